@@ -1,0 +1,1 @@
+//! The daemon that runs collectives for the ranks of its host.

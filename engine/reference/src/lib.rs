@@ -1,0 +1,1 @@
+//! Plain, slow collectives that outboard's results are checked against.

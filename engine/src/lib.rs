@@ -1,0 +1,1 @@
+//! The schedules and the progress state machine of outboard.

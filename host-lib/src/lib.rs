@@ -1,0 +1,1 @@
+//! Non-blocking collectives that a DPU runs while the host computes.

@@ -1,0 +1,47 @@
+//! The agent's answer to one descriptor.
+
+/// How a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Status {
+    /// It succeeded. The body is the output of an inline collective, or the reply to a team call.
+    Done = 1,
+    /// It failed, and the agent will not touch its buffers again. The body is an encoded `Fault`.
+    Failed,
+}
+
+/// The agent's answer to one descriptor.
+///
+/// In the completion table it is one 8-byte [word](Completion::word) followed by the body. The word is
+/// written last, and is all that a waiting rank reads.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion<'a> {
+    /// The descriptor's slot.
+    pub slot: u16,
+    /// The descriptor's generation.
+    pub generation: u32,
+    /// How it ended.
+    pub status: Status,
+    /// At most `INLINE_BYTES`.
+    pub body: &'a [u8],
+}
+
+impl Completion<'_> {
+    /// The generation in the high half, the body's length in bits 8 to 15, and the status in the low byte.
+    #[inline]
+    pub fn word(&self) -> u64 {
+        u64::from(self.generation) << 32 | (self.body.len() as u64) << 8 | self.status as u64
+    }
+
+    /// The status and the body's length, if `word` answers `generation`.
+    #[inline]
+    pub fn read_word(word: u64, generation: u32) -> Option<(Status, usize)> {
+        let status = match word as u8 {
+            _ if (word >> 32) as u32 != generation => return None,
+            0 => return None,
+            1 => Status::Done,
+            _ => Status::Failed,
+        };
+        Some((status, crate::INLINE_BYTES.min((word >> 8) as u8 as usize)))
+    }
+}

@@ -1,0 +1,138 @@
+//! One rank's fixed-size request.
+
+use strum::FromRepr;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::WireSignature;
+
+/// Requests that one client can have in flight, over all its teams.
+///
+/// The descriptor ring and the completion table both have this many entries. A descriptor takes a
+/// request slot until it completes, so the ring cannot overflow and needs no flow control.
+pub const REQUEST_SLOTS: usize = 1024;
+
+/// The most payload that rides in a descriptor or a completion.
+pub const INLINE_BYTES: usize = 208;
+
+/// What a descriptor asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Opcode {
+    /// A collective. The body is three [`BufferRef`]s: input, output and table.
+    Collective = 1,
+    /// A collective whose input is the body, and whose output comes back in the completion.
+    Inline,
+    /// Leave the team, once the rank's earlier operations have ended and their signatures are checked.
+    Close,
+    /// Fail the team on every rank.
+    Abort,
+}
+
+/// The part that every descriptor has.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Head {
+    /// An [`Opcode`].
+    pub opcode: u8,
+    /// How many bytes of the body are in use.
+    pub body_bytes: u8,
+    /// The entry of the completion table that answers it.
+    pub slot: u16,
+    /// The value that the completion's word will carry; it tells this use of the slot from the last.
+    pub generation: u32,
+    /// The handle that joining the team returned.
+    pub team: u32,
+    /// How long the operation may take, or 0 for ever.
+    pub timeout_ms: u32,
+    /// What to run.
+    pub signature: WireSignature,
+}
+
+/// One rank's request. With the ring's 8-byte stamp it fills 256 bytes, and 16 bytes of payload fit
+/// the first cache line.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Descriptor {
+    /// The fixed part.
+    pub head: Head,
+    /// Depends on the opcode.
+    pub body: [u8; INLINE_BYTES],
+}
+
+const _: () = assert!(size_of::<Head>() == 40 && size_of::<Descriptor>() == 248);
+
+impl Descriptor {
+    /// A descriptor with `body`, which is at most [`INLINE_BYTES`] long.
+    #[inline]
+    pub fn new(head: Head, body: &[u8]) -> Self {
+        let mut descriptor = Self::new_zeroed();
+        descriptor.body[..body.len()].copy_from_slice(body);
+        descriptor.head = Head { body_bytes: body.len() as u8, ..head };
+        descriptor
+    }
+
+    /// The part of the body that is in use.
+    #[inline]
+    pub fn body(&self) -> &[u8] {
+        &self.body[..INLINE_BYTES.min(self.head.body_bytes.into())]
+    }
+
+    /// The head and the body in use: all that a link has to move.
+    #[inline]
+    pub fn used(&self) -> &[u8] {
+        &self.as_bytes()[..size_of::<Head>() + self.body().len()]
+    }
+}
+
+/// How a [`BufferRef`] names memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u32)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// No buffer.
+    None,
+    /// `key` is a region that the client shared or exported, and `address` is a place in it.
+    Region,
+    /// `address` is in the client's own address space.
+    Process,
+    /// `key` is an RDMA remote key.
+    Rdma,
+}
+
+/// Host memory, in the terms of the client's link.
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct BufferRef {
+    /// Where it starts.
+    pub address: u64,
+    /// Its length.
+    pub bytes: u64,
+    /// Grants access, so it stays out of logs.
+    pub key: u32,
+    /// A [`MemoryKind`].
+    pub kind: u32,
+}
+
+impl BufferRef {
+    /// The `bytes` bytes that start `offset` bytes in.
+    #[inline]
+    pub fn slice(self, offset: u64, bytes: u64) -> Self {
+        Self { address: self.address + offset, bytes, ..self }
+    }
+}
+
+/// One block of a `v` collective.
+///
+/// A descriptor's table is an array of these, one for each rank of the team: the blocks of the input for
+/// `ReduceScatterv` (which lie end to end) and at the root of `Scatterv`; those of the output for
+/// `Allgatherv` and at the root of `Gatherv`; the input's and then the output's for `Alltoallv`. Other
+/// ranks of `Scatterv` and `Gatherv` pass no table: their one buffer is their block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Extent {
+    /// Bytes from the start of the buffer.
+    pub offset: u64,
+    /// The block's length.
+    pub bytes: u64,
+}

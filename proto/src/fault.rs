@@ -1,0 +1,179 @@
+//! Why a request failed, in a form that travels and fits a completion.
+
+use std::fmt;
+
+use arrayvec::{ArrayString, ArrayVec};
+use serde::{Deserialize, Serialize};
+use thiserror::Error;
+
+use crate::{Algorithm, Collective, DataType, INLINE_BYTES, MAX_RADIX, Op};
+
+const LISTED_RANKS: usize = 16;
+
+/// A set of ranks: how many there are, and the lowest few.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ranks {
+    lowest: ArrayVec<u32, LISTED_RANKS>,
+    count: u32,
+}
+
+impl Ranks {
+    /// Up to 16 of the ranks, in order.
+    pub fn lowest(&self) -> &[u32] {
+        &self.lowest
+    }
+
+    /// How many ranks the set has.
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// Adds the ranks of `other`, which has none in common with this set.
+    pub fn merge(&mut self, other: &Self) {
+        let count = self.count.saturating_add(other.count);
+        *self = Self { count, ..self.lowest.iter().chain(&other.lowest).copied().collect() };
+    }
+}
+
+impl FromIterator<u32> for Ranks {
+    fn from_iter<I: IntoIterator<Item = u32>>(ranks: I) -> Self {
+        let mut ranks: Vec<u32> = ranks.into_iter().collect();
+        ranks.sort_unstable();
+        Self { count: ranks.len() as u32, lowest: ranks.into_iter().take(LISTED_RANKS).collect() }
+    }
+}
+
+impl fmt::Display for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let listed: Vec<String> = self.lowest.iter().map(u32::to_string).collect();
+        match (self.count, self.count.saturating_sub(listed.len() as u32)) {
+            (0, _) => write!(f, "no rank"),
+            (1, _) => write!(f, "rank {}", listed.join(", ")),
+            (_, 0) => write!(f, "ranks {}", listed.join(", ")),
+            (_, more) => write!(f, "ranks {} and {more} more", listed.join(", ")),
+        }
+    }
+}
+
+/// A part of a signature.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Field {
+    /// The collective.
+    Collective,
+    /// The type of the elements.
+    DataType,
+    /// The operator.
+    Operator,
+    /// The root.
+    Root,
+    /// The length in bytes.
+    Bytes,
+    /// The block lengths of a `v` collective.
+    Counts,
+    /// The algorithm.
+    Algorithm,
+    /// The k of a tree.
+    Radix,
+    /// The option for narrow partial sums.
+    Narrow,
+}
+
+impl Field {
+    fn describe(self, value: u64) -> String {
+        fn name<T: ToString>(value: Option<T>) -> String {
+            value.map_or_else(|| "unknown".into(), |value| value.to_string())
+        }
+        let code = value as u8;
+        match self {
+            Self::Collective => format!("collective {}", name(Collective::from_repr(code))),
+            Self::DataType => format!("type {}", name(DataType::from_repr(code))),
+            Self::Operator => format!("operator {}", name(Op::from_repr(code))),
+            Self::Root => format!("root {value}"),
+            Self::Bytes => format!("length {value} bytes"),
+            Self::Counts => format!("counts with digest {value:08x}"),
+            Self::Algorithm => format!("algorithm {}", name(Algorithm::from_repr(code))),
+            Self::Radix => format!("radix {value}"),
+            Self::Narrow => format!("narrow partial sums {}", if value == 0 { "off" } else { "on" }),
+        }
+    }
+}
+
+/// A mistake in one rank's call.
+#[derive(Clone, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Misuse {
+    #[error("root {root} is not in the team; use a rank below {ranks}")]
+    Root { root: u32, ranks: u32 },
+    #[error("operator {op} is not defined on {dtype}; choose another operator or type")]
+    Operator { op: Op, dtype: DataType },
+    #[error("{bytes} bytes is not a whole number of {dtype} elements")]
+    PartialElement { bytes: u64, dtype: DataType },
+    #[error("radix {radix} is out of range; use 2 to {MAX_RADIX}")]
+    Radix { radix: u8 },
+    #[error("{bytes} bytes for each rank is more than can be addressed")]
+    TooLarge { bytes: u64 },
+    #[error("{collective} has no algorithm {algorithm}; use auto")]
+    Algorithm { collective: Collective, algorithm: Algorithm },
+    #[error("the input holds {has} bytes, and this call needs {needs}")]
+    InputLength { has: u64, needs: u64 },
+    #[error("the output holds {has} bytes, and this call needs {needs}")]
+    OutputLength { has: u64, needs: u64 },
+    #[error("the table of counts has {has} entries, and this call needs {needs}")]
+    TableLength { has: u64, needs: u64 },
+    #[error("a block ends at byte {end} of a buffer of {has}; check the counts and displacements")]
+    Block { end: u64, has: u64 },
+    #[error("the input and the output overlap; use separate buffers or the in-place form")]
+    Overlap,
+    #[error("the buffer does not belong to this context; allocate or register it there")]
+    ForeignBuffer,
+    #[error("the descriptor names no open team of this client")]
+    UnknownTeam,
+    #[error("the descriptor is malformed; check that the library and the agent are the same release")]
+    Malformed,
+}
+
+/// Why a request failed. A fault ends the whole team: its other and later requests fail with it too.
+#[derive(Clone, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Fault {
+    #[error(
+        "operation {operation}: rank {} posted {}, rank {} posted {}",
+        .ranks[0], .field.describe(.values[0]), .ranks[1], .field.describe(.values[1])
+    )]
+    Mismatch { operation: u64, field: Field, ranks: [u32; 2], values: [u64; 2] },
+    #[error("rank {rank} made a bad call: {misuse}")]
+    Misuse { rank: u32, misuse: Misuse },
+    #[error("rank {rank} exited or was killed without closing the team")]
+    RankDied { rank: u32 },
+    #[error("operation {operation}: rank {rank} closed the team without posting it")]
+    RankLeft { rank: u32, operation: u64 },
+    #[error("agent {agent}, which serves {ranks}, has died")]
+    AgentDied { agent: ArrayString<64>, ranks: Ranks },
+    #[error("agent {agent}, which serves {ranks}, is unreachable")]
+    AgentUnreachable { agent: ArrayString<64>, ranks: Ranks },
+    #[error("operation {operation} timed out after {timeout_ms} ms; late, but not known to be dead: {late}")]
+    Timeout { operation: u64, timeout_ms: u32, late: Ranks },
+    #[error("rank {rank} aborted the team")]
+    Aborted { rank: u32 },
+    #[error(
+        "the agent could not reach the memory of rank {rank}; it must stay mapped until the request ends"
+    )]
+    Memory { rank: u32 },
+    #[error("agent {agent} broke the protocol; check that all agents are the same release")]
+    Protocol { agent: ArrayString<64> },
+}
+
+impl Fault {
+    /// Encodes the fault as the body of a completion.
+    pub fn encode<'a>(&self, body: &'a mut [u8; INLINE_BYTES]) -> &'a [u8] {
+        postcard::to_slice(self, body).expect("every fault fits a completion")
+    }
+
+    /// Decodes the body of a completion.
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        postcard::from_bytes(body).ok()
+    }
+}

@@ -1,0 +1,38 @@
+//! The byte layouts and the control API of outboard.
+//!
+//! Records on the path of a collective are fixed-size and little-endian. Records off that path (faults,
+//! team descriptions) are [postcard](https://postcard.jamesmunns.com/wire-format) encodings, whose enums
+//! only ever gain variants at the end. [`PROTOCOL`] versions both.
+
+mod completion;
+mod descriptor;
+mod fabric;
+mod fault;
+mod names;
+mod signature;
+mod team;
+mod tuning;
+mod units;
+
+pub use completion::{Completion, Status};
+pub use descriptor::{BufferRef, Descriptor, Extent, Head, INLINE_BYTES, MemoryKind, Opcode, REQUEST_SLOTS};
+pub use fabric::{Header, Kind, Landing, MESSAGE_BYTES, Seq};
+pub use fault::{Fault, Field, Misuse, Ranks};
+pub use names::{Algorithm, Collective, DataType, Op};
+pub use signature::{MAX_RADIX, Signature, WireSignature};
+pub use team::{MAX_RANKS, NodeId, SpecError, TeamId, TeamSpec, VertexSpec};
+pub use tuning::{Rule, Tuning};
+pub use units::{SizeError, format_bytes, parse_bytes};
+
+/// The version of every layout in this crate.
+pub const PROTOCOL: u32 = 1;
+
+// The layouts use native integers, and sizes are converted between `u64` and `usize` freely.
+const _: () = assert!(cfg!(target_endian = "little") && size_of::<usize>() == 8);
+
+/// The gRPC control API.
+#[cfg(feature = "control")]
+#[allow(missing_docs)]
+pub mod control {
+    tonic::include_proto!("outboard.v1");
+}

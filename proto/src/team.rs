@@ -1,0 +1,87 @@
+//! What every rank and agent of a team knows about it. Fixed when the team forms.
+
+use arrayvec::ArrayString;
+use serde::{Deserialize, Serialize};
+use thiserror::Error;
+
+use crate::{MESSAGE_BYTES, Tuning};
+
+/// The largest team.
+pub const MAX_RANKS: u32 = 1 << 18;
+
+/// One run of one driver. Random, so an agent that restarts is a different node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeId(pub u64);
+
+/// Names a team on the fabric. Random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TeamId(pub u64);
+
+/// One agent of a team.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VertexSpec {
+    /// Its driver.
+    pub node: NodeId,
+    /// What error messages call it.
+    pub name: ArrayString<64>,
+    /// Where it listens on the team's fabric, as IP:PORT.
+    pub address: String,
+    /// Its rack or switch, numbered from 0. The vertices of a group are adjacent.
+    pub group: u32,
+}
+
+/// What every rank and agent of a team knows about it.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TeamSpec {
+    /// Names the team on the fabric.
+    pub id: TeamId,
+    /// Joining takes this, so it stays out of logs.
+    pub secret: [u8; 16],
+    /// The name of the fabric.
+    pub fabric: String,
+    /// The agents.
+    pub vertices: Vec<VertexSpec>,
+    /// The vertex of each rank.
+    pub placement: Vec<u32>,
+    /// The largest chunk that every agent can hold.
+    pub chunk_bytes: u32,
+    /// How `auto` chooses.
+    pub tuning: Tuning,
+}
+
+/// A description that no team can have.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[error("the team's description is invalid: {0}")]
+pub struct SpecError(&'static str);
+
+impl TeamSpec {
+    /// The form that travels.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a vector can grow")
+    }
+
+    /// Decodes and validates a description from outside.
+    pub fn decode(bytes: &[u8]) -> Result<Self, SpecError> {
+        let spec: Self = postcard::from_bytes(bytes).map_err(|_| SpecError("it cannot be decoded"))?;
+        spec.validate().map(|()| spec)
+    }
+
+    /// Checks what the engine relies on.
+    pub fn validate(&self) -> Result<(), SpecError> {
+        let require = |holds: bool, what: &'static str| holds.then_some(()).ok_or(SpecError(what));
+        require((1..=MAX_RANKS as usize).contains(&self.placement.len()), "no ranks, or too many")?;
+        let mut used = self.placement.clone();
+        used.sort_unstable();
+        used.dedup();
+        require(used.into_iter().eq(0..self.vertices.len() as u32), "ranks and agents do not match")?;
+        let mut nodes: Vec<NodeId> = self.vertices.iter().map(|vertex| vertex.node).collect();
+        nodes.sort_unstable();
+        require(nodes.windows(2).all(|pair| pair[0] != pair[1]), "an agent appears twice")?;
+        let steps = |pair: &[VertexSpec]| matches!(pair[1].group.checked_sub(pair[0].group), Some(0 | 1));
+        require(
+            self.vertices[0].group == 0 && self.vertices.windows(2).all(steps),
+            "groups are out of order",
+        )?;
+        require(self.chunk_bytes as usize >= MESSAGE_BYTES, "the chunk size is under 4 KiB")
+    }
+}

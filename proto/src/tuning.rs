@@ -1,0 +1,31 @@
+//! The table by which `auto` chooses.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Algorithm, Collective};
+
+/// One choice, and the cases that it covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    /// The collective.
+    pub collective: Collective,
+    /// It covers signatures of up to this many bytes.
+    pub max_bytes: u64,
+    /// It covers teams of up to this many agents.
+    pub max_agents: u32,
+    /// The algorithm to use.
+    pub algorithm: Algorithm,
+    /// The k of a tree, or 0 for the default.
+    pub radix: u8,
+    /// The size of a chunk, or 0 for the largest that the team allows.
+    pub chunk_bytes: u32,
+}
+
+/// A site's own choices. The first rule that covers a case decides it, and the built-in table decides the rest.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tuning {
+    /// The rules, in order.
+    pub rules: Vec<Rule>,
+    /// The size from which the MPI layer offloads, unless its own variable says otherwise.
+    pub offload_from_bytes: Option<u64>,
+}

@@ -1,0 +1,1 @@
+//! Runs outboard's engine on a virtual clock.

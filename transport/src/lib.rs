@@ -1,0 +1,8 @@
+//! Moves bytes: between a rank and its agent over a [host link](link), and between agents over a
+//! [fabric](fabric).
+
+pub mod fabric;
+pub mod link;
+mod memory;
+
+pub use memory::{Mapping, Span};

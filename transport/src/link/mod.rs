@@ -1,0 +1,223 @@
+//! Host links: how a rank and its agent reach each other.
+//!
+//! A link has two ends. The rank holds a [`HostEnd`], and the driver holds one [`AgentEnd`] for each client.
+//! They are made in three steps, whose two messages travel over the control API or the team's allgather:
+//! the host's [`dial`] makes an offer, the agent's [`Acceptor`] answers it, and the host [finishes](Dialing).
+#![allow(unsafe_code)] // Declares the unsafe methods of the two ends.
+
+use std::any::Any;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outboard_proto::{BufferRef, Completion, Descriptor, INLINE_BYTES, Status};
+use thiserror::Error;
+
+use crate::{Mapping, Span};
+
+/// A kind of link, with the settings of one end.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum LinkConfig {
+    /// Shared memory, for an agent on the same machine.
+    Shm,
+}
+
+impl LinkConfig {
+    /// The name in configs, offers and reports.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+        }
+    }
+}
+
+/// What one client may hold on its agent.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryQuota {
+    /// Bytes of shared or exported memory.
+    pub bytes: u64,
+    /// The number of regions that they may be in.
+    pub regions: u32,
+}
+
+/// Why a link is over.
+#[derive(Clone, Debug, Error)]
+#[non_exhaustive]
+pub enum LinkError {
+    /// The kernel or the adapter says that the other process is gone, so it has lost all access.
+    #[error("the other end has exited")]
+    Closed,
+    /// The other end broke the rules, or the link failed.
+    #[error("{0}")]
+    Broken(String),
+}
+
+/// The host's first step: an offer for the agent, and what finishes the link.
+pub fn dial(_config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// The agent's side of a kind of link, for a driver whose chunks are staged in `pool`.
+pub fn acceptor(_config: &LinkConfig, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Acceptor>> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// A link whose offer is on its way.
+pub trait Dialing: Send {
+    /// Finishes the link with the agent's answer. It needs no help from the driver's progress thread.
+    fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>>;
+}
+
+/// Who is calling, as far as the control plane has established it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// A process on this machine, from its socket's credentials.
+    Local {
+        /// Its process id.
+        pid: i32,
+        /// Its user id.
+        uid: u32,
+    },
+    /// A process elsewhere.
+    Remote,
+}
+
+/// Answers offers. It runs on the control plane, and never waits for the host.
+pub trait Acceptor: Send + Sync {
+    /// The end for the driver, and the answer for the host. `offer` is not trusted.
+    fn accept(
+        &self,
+        offer: &[u8],
+        caller: Caller,
+        quota: MemoryQuota,
+    ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)>;
+}
+
+/// How the driver reaches one buffer.
+#[derive(Clone, Debug)]
+pub enum Reach {
+    /// By loads and stores. The span is valid while the mapping is held.
+    Mapped(Span, Arc<Mapping>),
+    /// By [`ProcessMemory`] calls, which block and may run on any thread.
+    Process(ProcessMemory),
+    /// By [`AgentEnd::start_copy`], to and from the pool.
+    Device,
+}
+
+/// A range of another process's memory.
+#[derive(Clone, Debug)]
+pub struct ProcessMemory {}
+
+impl ProcessMemory {
+    /// Copies between `local` and as many bytes at `offset` in this range.
+    ///
+    /// # Safety
+    /// `local` must be valid for the access.
+    pub unsafe fn copy(&self, _direction: Direction, _offset: u64, _local: Span) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the host.
+    Fetch,
+    /// To the host.
+    Store,
+}
+
+/// The driver's end of one client's link. No method blocks, and nothing from the host is trusted.
+///
+/// Dropping it ends every copy: afterwards neither the pool nor the host's memory is touched.
+pub trait AgentEnd: Send {
+    /// Copies the next descriptor into `into`, if there is one. It makes no system call when there is none.
+    fn next_descriptor(&mut self, into: &mut Descriptor) -> Result<bool, LinkError>;
+
+    /// How to reach a buffer that is not empty, or `None` if it is not this client's to name.
+    fn reach(&mut self, buffer: &BufferRef) -> Option<Reach>;
+
+    /// Queues a copy between `local` and `host`, a slice of equal length of a [`Reach::Device`] buffer.
+    ///
+    /// # Safety
+    /// `local` must lie in the pool, and be left alone until the ticket is reported or this end is dropped.
+    unsafe fn start_copy(&mut self, direction: Direction, host: BufferRef, local: Span, ticket: u32);
+
+    /// Appends the tickets of the copies that have finished, in any order. A failed copy ends the link.
+    fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError>;
+
+    /// Queues a completion, whose slot is in range. The host sees it after every finished store.
+    fn complete(&mut self, completion: &Completion<'_>);
+
+    /// Sends what is queued, and wakes the host if it sleeps.
+    fn flush(&mut self);
+
+    /// Prepares for the driver to sleep on [`fd`](Self::fd). False if there is work already.
+    fn arm(&mut self) -> bool;
+
+    /// Says that the driver is polling again, so the host need not wake it.
+    fn disarm(&mut self);
+
+    /// Readable when [`service`](Self::service) is due. The same for the link's life.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Handles whatever made [`fd`](Self::fd) readable. This is where a client's death is learnt;
+    /// descriptors that it posted before can still be read afterwards.
+    fn service(&mut self) -> Result<(), LinkError>;
+}
+
+/// Host memory that the agent can reach, until this is dropped.
+pub struct Exposure {
+    /// How descriptors name it.
+    pub buffer: BufferRef,
+    /// Takes the access away when dropped, as far as the link can.
+    pub guard: Option<Box<dyn Any + Send + Sync>>,
+}
+
+/// A library buffer: memory that the link made for itself.
+pub struct Region {
+    /// Dropped before the mapping.
+    pub exposure: Exposure,
+    /// Zeroed at first.
+    pub mapping: Mapping,
+}
+
+/// The rank's end of its link. It has no thread, and any thread may call it.
+pub trait HostEnd: Send + Sync {
+    /// Makes a library buffer of at least `bytes`, without waiting for the driver's progress thread.
+    fn allocate(&self, bytes: usize) -> io::Result<Region>;
+
+    /// Lets the agent read, or read and write, the application's own memory. `None` if it cannot be
+    /// reached over this link, and has to be copied through a library buffer.
+    ///
+    /// # Safety
+    /// `memory` must stay valid for that access until the exposure is dropped, and that must not happen
+    /// while a request that names it is open.
+    unsafe fn expose(&self, memory: Span, writable: bool) -> io::Result<Option<Exposure>>;
+
+    /// Posts a descriptor, whose slot is free. It wakes the agent if that sleeps, and never waits for it.
+    fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError>;
+
+    /// Reads the one word that says whether `generation` of `slot` has ended. If so, its results are visible.
+    fn is_complete(&self, slot: u16, generation: u32) -> bool;
+
+    /// The status and body of a request that is complete.
+    fn completion<'a>(
+        &self,
+        slot: u16,
+        generation: u32,
+        body: &'a mut [u8; INLINE_BYTES],
+    ) -> Option<(Status, &'a [u8])>;
+
+    /// Sleeps until `done`, which looks at completions, may have become true, or for `timeout`. It can
+    /// return early, and many threads may sleep at once.
+    fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration);
+
+    /// Asks the kernel or the adapter whether the link still stands. It costs a system call.
+    fn check(&self) -> Result<(), LinkError>;
+
+    /// Ends the link, and says whether the agent has thereby lost all access to this process's memory.
+    fn sever(&self) -> bool;
+}

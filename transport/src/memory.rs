@@ -1,0 +1,125 @@
+//! Memory that another process, thread or device may be writing.
+//!
+//! No Rust reference to such bytes is ever formed here. They are reached through [`Span`]s, by raw copies.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr;
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+/// A range of addresses. It neither owns nor borrows them, so using it is `unsafe`.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: a span is only a pair of numbers; each access carries its own obligations.
+unsafe impl Send for Span {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Span {}
+
+impl Span {
+    /// No bytes.
+    pub const EMPTY: Self = Self { start: ptr::dangling_mut(), len: 0 };
+
+    /// The `len` bytes at `start`.
+    #[inline]
+    pub fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    /// The first address.
+    #[inline]
+    pub fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The `len` bytes that start `offset` bytes in, if they lie inside.
+    #[inline]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len).then(|| Self { start: self.start.wrapping_add(offset), len })
+    }
+}
+
+/// Whole pages, unmapped on drop. A forked child does not inherit them.
+#[derive(Debug)]
+pub struct Mapping(Span);
+
+impl Mapping {
+    /// Zeroed memory of this process. Pages cost nothing until they are touched.
+    pub fn private(bytes: usize) -> io::Result<Self> {
+        Self::map(bytes, None)
+    }
+
+    /// Zeroed memory, and the file by which another process can [`adopt`](Self::adopt) it.
+    pub fn shared(bytes: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = rustix::fs::memfd_create("outboard", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&file, whole_pages(bytes)? as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::map(bytes, Some(file.as_fd()))?, file))
+    }
+
+    /// Maps a file from a process that is not trusted.
+    ///
+    /// Touching a mapping past the end of its file raises SIGBUS, so the file must be sealed against
+    /// shrinking. Huge-page files are refused because a hole punched in one can raise it too.
+    pub fn adopt(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        if !sealed || rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC {
+            return Err(io::Error::other("shared memory must be a memfd that is sealed against shrinking"));
+        }
+        Self::map(rustix::fs::fstat(file)?.st_size as usize, Some(file))
+    }
+
+    fn map(bytes: usize, file: Option<BorrowedFd<'_>>) -> io::Result<Self> {
+        let (len, access) = (whole_pages(bytes)?, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let start = unsafe {
+            match file {
+                Some(file) => rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0),
+                None => rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE),
+            }
+        }?;
+        let mapping = Self(Span::new(start.cast(), len));
+        // SAFETY: the range is the mapping just made, and neither advice changes its contents.
+        unsafe {
+            rustix::mm::madvise(start, len, Advice::LinuxDontFork)?;
+            // Huge pages only make it faster, and not every kernel has them.
+            let _ = rustix::mm::madvise(start, len, Advice::LinuxHugepage);
+        }
+        Ok(mapping)
+    }
+
+    /// All of it, valid until the mapping is dropped.
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.0
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping's own, and whoever uses its spans keeps the mapping alive.
+        let _ = unsafe { rustix::mm::munmap(self.0.start.cast(), self.0.len) };
+    }
+}
+
+fn whole_pages(bytes: usize) -> io::Result<usize> {
+    bytes.max(1).checked_next_multiple_of(rustix::param::page_size()).ok_or(io::ErrorKind::OutOfMemory.into())
+}

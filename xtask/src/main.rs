@@ -1,0 +1,3 @@
+//! The project's checks, lab and builds.
+
+fn main() {}
