@@ -1,1 +1,120 @@
-//! The reduction kernels of outboard.
+//! The reduction kernels: every type and operator, in one pass over up to four inputs.
+//!
+//! A reduction that spans several calls passes *partials* between them. A partial has the element's own
+//! type, so that a raw element is a valid partial, except that `f16` and `bf16` have `f32` partials
+//! unless [`Reduction::narrow`] is set. Within one call they are always accumulated in `f32`.
+//!
+//! Each operator is written once, for one element (`operator`). The same loops (`pass`) are then
+//! compiled for each instruction set (`isa`), so all give the same bits, for partials too.
+
+#![allow(unsafe_code)]
+
+mod float_mode;
+mod isa;
+mod operator;
+mod pass;
+mod select;
+
+pub use isa::Isa;
+use outboard_proto::{DataType, Op};
+
+/// The most inputs that one call combines.
+pub const MAX_INPUTS: usize = 4;
+
+/// What one call computes.
+#[derive(Clone, Copy, Debug)]
+pub struct Reduction {
+    /// The type of the elements.
+    pub dtype: DataType,
+    /// The operator, which `dtype` must support.
+    pub op: Op,
+    /// Whether partials of `f16` and `bf16` keep that type.
+    pub narrow: bool,
+    /// Bit `i` is set if input `i` holds partials.
+    pub partial_inputs: u8,
+    /// `Some(n)` if the output is the final result of `n` contributions, `None` if it holds partials.
+    pub finish: Option<u32>,
+}
+
+impl Reduction {
+    /// The size of one element of input `index`.
+    #[inline]
+    pub const fn input_bytes(&self, index: usize) -> usize {
+        partial_bytes(self.dtype, self.narrow || self.partial_inputs >> index & 1 == 0)
+    }
+
+    /// The size of one element of the output.
+    #[inline]
+    pub const fn output_bytes(&self) -> usize {
+        partial_bytes(self.dtype, self.narrow || self.finish.is_some())
+    }
+}
+
+/// The size of one element in partial form.
+#[inline]
+pub const fn partial_bytes(dtype: DataType, narrow: bool) -> usize {
+    match dtype {
+        DataType::F16 | DataType::Bf16 if !narrow => 4,
+        _ => dtype.bytes(),
+    }
+}
+
+/// Folds `inputs` from left to right and writes the same `elements` results to each of `outputs`.
+///
+/// No reference to the memory is formed and nothing depends on its contents, so another process that
+/// writes to it meanwhile can only spoil the values.
+///
+/// # Safety
+///
+/// Each input must be readable, and each output writable, for `elements` elements of its form, at any
+/// alignment. An output may have exactly the address of an input whose elements have the same size, and
+/// must not overlap an input otherwise.
+///
+/// # Panics
+///
+/// If there are no inputs or more than [`MAX_INPUTS`], if the type does not support the operator, or if
+/// `finish` is `Some(0)`.
+#[inline]
+pub unsafe fn reduce(r: &Reduction, inputs: &[*const u8], outputs: &[*mut u8], elements: usize) {
+    // SAFETY: the contract is the same.
+    unsafe { Isa::chosen().reduce(r, inputs, outputs, elements) }
+}
+
+/// [`reduce`] over slices.
+///
+/// # Panics
+///
+/// As [`reduce`], and if the slices do not all hold the same whole number of elements.
+pub fn reduce_slices(r: &Reduction, inputs: &[&[u8]], output: &mut [u8]) {
+    Isa::chosen().reduce_slices(r, inputs, output);
+}
+
+impl Isa {
+    /// [`reduce`] with this instruction set.
+    ///
+    /// # Safety
+    ///
+    /// As [`reduce`].
+    pub unsafe fn reduce(self, r: &Reduction, inputs: &[*const u8], outputs: &[*mut u8], elements: usize) {
+        assert!((1..=MAX_INPUTS).contains(&inputs.len()), "a reduction takes 1 to {MAX_INPUTS} inputs");
+        assert!(r.finish != Some(0), "a result has at least one contribution");
+        let (kernel, lanes_per_element) = select::kernel(r.dtype, r.op);
+        let _mode = float_mode::Standard::enter();
+        // SAFETY: the caller vouches for the memory, and the kernel's lanes tile the elements exactly.
+        unsafe { kernel.run(self, r, inputs, outputs, elements * lanes_per_element) }
+    }
+
+    /// [`reduce_slices`] with this instruction set.
+    pub fn reduce_slices(self, r: &Reduction, inputs: &[&[u8]], output: &mut [u8]) {
+        assert!(inputs.len() <= MAX_INPUTS, "a reduction takes 1 to {MAX_INPUTS} inputs");
+        let elements = output.len() / r.output_bytes();
+        assert_eq!(output.len(), elements * r.output_bytes(), "the output ends inside an element");
+        let mut pointers = [std::ptr::null(); MAX_INPUTS];
+        for (index, input) in inputs.iter().enumerate() {
+            assert_eq!(input.len(), elements * r.input_bytes(index), "the length of input {index}");
+            pointers[index] = input.as_ptr();
+        }
+        // SAFETY: the lengths were checked, and the borrows rule out overlap.
+        unsafe { self.reduce(r, &pointers[..inputs.len()], &[output.as_mut_ptr()], elements) }
+    }
+}

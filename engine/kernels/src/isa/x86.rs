@@ -1,0 +1,152 @@
+//! AVX2 with F16C, and AVX-512.
+
+use std::arch::x86_64::*;
+
+use super::Vector;
+use crate::operator::{Half, Lane, Operator};
+use crate::pass::{self, Job};
+
+pub(super) fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+}
+
+pub(super) fn has_avx512() -> bool {
+    has_avx2()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+}
+
+/// [`pass::blocks`] with AVX2.
+#[target_feature(enable = "avx2,f16c")]
+pub(crate) unsafe fn avx2<O: Operator>(job: &Job, lanes: usize) {
+    // SAFETY: the contract is the same.
+    unsafe { pass::blocks::<O, __m256>(job, lanes) }
+}
+
+/// [`pass::blocks`] with AVX-512.
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+pub(crate) unsafe fn avx512<O: Operator>(job: &Job, lanes: usize) {
+    // SAFETY: the contract is the same.
+    unsafe { pass::blocks::<O, __m512>(job, lanes) }
+}
+
+/// The methods that differ between the two widths only in the names of their intrinsics.
+macro_rules! shuffles {
+    ($shuffle:ident, $low_32:ident, $high_32:ident, $low_64:ident, $high_64:ident, $to_64:ident, $to_32:ident) => {
+        #[inline(always)]
+        fn unzip([a, b]: [Self; 2], lane_bytes: usize) -> [Self; 2] {
+            match lane_bytes {
+                // SAFETY: a register exists, so the processor has its instructions.
+                4 => unsafe { [$shuffle::<0b10_00_10_00>(a, b), $shuffle::<0b11_01_11_01>(a, b)] },
+                _ => Self::zip([a, b], lane_bytes),
+            }
+        }
+
+        #[inline(always)]
+        fn zip([a, b]: [Self; 2], lane_bytes: usize) -> [Self; 2] {
+            // SAFETY: a register exists, so the processor has its instructions.
+            unsafe {
+                match lane_bytes {
+                    4 => [$low_32(a, b), $high_32(a, b)],
+                    _ => [$to_32($low_64($to_64(a), $to_64(b))), $to_32($high_64($to_64(a), $to_64(b)))],
+                }
+            }
+        }
+    };
+}
+
+// SAFETY: a register is plain bits.
+unsafe impl Lane for __m256 {}
+
+impl Vector for __m256 {
+    #[inline(always)]
+    unsafe fn load_half(half: Half, from: *const u8) -> Self {
+        // SAFETY: the caller vouches for the memory and the processor.
+        unsafe {
+            let bits = _mm_loadu_si128(from.cast());
+            match half {
+                Half::F16 => _mm256_cvtph_ps(bits),
+                Half::Bf16 => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits))),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn to_f16([a, b]: [Self; 2]) -> Self {
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe {
+            let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a);
+            let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(b);
+            _mm256_castsi256_ps(_mm256_set_m128i(high, low))
+        }
+    }
+
+    #[inline(always)]
+    fn pack([a, b]: [Self; 2]) -> Self {
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe {
+            let interleaved = _mm256_packus_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b));
+            _mm256_castsi256_ps(_mm256_permute4x64_epi64::<0b11_01_10_00>(interleaved))
+        }
+    }
+
+    shuffles!(
+        _mm256_shuffle_ps,
+        _mm256_unpacklo_ps,
+        _mm256_unpackhi_ps,
+        _mm256_unpacklo_pd,
+        _mm256_unpackhi_pd,
+        _mm256_castps_pd,
+        _mm256_castpd_ps
+    );
+}
+
+// SAFETY: a register is plain bits.
+unsafe impl Lane for __m512 {}
+
+impl Vector for __m512 {
+    #[inline(always)]
+    unsafe fn load_half(half: Half, from: *const u8) -> Self {
+        // SAFETY: the caller vouches for the memory and the processor.
+        unsafe {
+            let bits = _mm256_loadu_si256(from.cast());
+            match half {
+                Half::F16 => _mm512_cvtph_ps(bits),
+                Half::Bf16 => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(bits))),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn to_f16([a, b]: [Self; 2]) -> Self {
+        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe { join(_mm512_cvtps_ph::<NEAREST>(a), _mm512_cvtps_ph::<NEAREST>(b)) }
+    }
+
+    #[inline(always)]
+    fn pack([a, b]: [Self; 2]) -> Self {
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe {
+            join(_mm512_cvtepi32_epi16(_mm512_castps_si512(a)), _mm512_cvtepi32_epi16(_mm512_castps_si512(b)))
+        }
+    }
+
+    shuffles!(
+        _mm512_shuffle_ps,
+        _mm512_unpacklo_ps,
+        _mm512_unpackhi_ps,
+        _mm512_unpacklo_pd,
+        _mm512_unpackhi_pd,
+        _mm512_castps_pd,
+        _mm512_castpd_ps
+    );
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn join(low: __m256i, high: __m256i) -> __m512 {
+    _mm512_castsi512_ps(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
+}

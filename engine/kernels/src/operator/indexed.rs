@@ -1,0 +1,67 @@
+//! `minloc` and `maxloc`. Each value maps to an integer rank, and the least (rank, index) wins.
+
+use super::{NAN_32, NAN_64, Operator};
+use crate::isa::{Block, Vector};
+
+/// A 32-bit value, then its index.
+pub(crate) struct Loc32<const FLOAT: bool, const MAX: bool>;
+/// A 64-bit value, then a word whose low half is its index.
+pub(crate) struct Loc64<const FLOAT: bool, const MAX: bool>;
+
+macro_rules! rank {
+    ($name:ident, $bits:ty, $signed:ty, $float:ty) => {
+        #[inline(always)]
+        fn $name<const FLOAT: bool, const MAX: bool>(bits: $bits) -> $signed {
+            let signed = bits as $signed;
+            // Negative floats sort backwards until all but their sign is inverted.
+            let ascending = if FLOAT {
+                signed ^ ((signed >> (<$bits>::BITS - 1)) as $bits >> 1) as $signed
+            } else {
+                signed
+            };
+            let rank = if MAX { !ascending } else { ascending };
+            if FLOAT && <$float>::from_bits(bits).is_nan() { <$signed>::MIN } else { rank }
+        }
+    };
+}
+rank!(rank_32, u32, i32, f32);
+rank!(rank_64, u64, i64, f64);
+
+macro_rules! locate {
+    ($name:ident, $bits:ty, $signed:ty, $float:ty, $nan:expr, $rank:ident) => {
+        impl<const FLOAT: bool, const MAX: bool> Operator for $name<FLOAT, MAX> {
+            type Lane = [$bits; 2];
+
+            #[inline(always)]
+            fn combine(a: Self::Lane, b: Self::Lane) -> Self::Lane {
+                const PADDING: u32 = <$bits>::BITS - 32;
+                let (rank_a, rank_b) = ($rank::<FLOAT, MAX>(a[0]), $rank::<FLOAT, MAX>(b[0]));
+                let lower_index = ((b[1] << PADDING) as $signed) < (a[1] << PADDING) as $signed;
+                let second = (rank_b < rank_a) | (rank_b == rank_a) & lower_index;
+                [if second { b[0] } else { a[0] }, if second { b[1] } else { a[1] }]
+            }
+
+            #[inline(always)]
+            fn canonical([value, index]: Self::Lane) -> Self::Lane {
+                let is_nan = FLOAT && <$float>::from_bits(value).is_nan();
+                [if is_nan { $nan } else { value }, index & <$bits>::from(u32::MAX)]
+            }
+
+            #[inline(always)]
+            fn combine_block<V: Vector>(a: Block<V>, b: Block<V>) -> Block<V> {
+                a.zip_pairs(b, Self::combine)
+            }
+
+            #[inline(always)]
+            fn canonical_block<V: Vector>(a: Block<V>) -> Block<V> {
+                a.zip_pairs(
+                    a,
+                    #[inline(always)]
+                    |a, _| Self::canonical(a),
+                )
+            }
+        }
+    };
+}
+locate!(Loc32, u32, i32, f32, NAN_32, rank_32);
+locate!(Loc64, u64, i64, f64, NAN_64, rank_64);

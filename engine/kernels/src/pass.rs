@@ -1,0 +1,298 @@
+//! The loops over memory.
+//!
+//! Each loads a lane or a block from every input before it stores to any output, which is what lets an
+//! output be an input. The numbers of inputs and outputs are not compiled in: that would multiply the
+//! code for branches that are always predicted.
+
+use std::mem::{MaybeUninit, transmute_copy};
+use std::ptr;
+
+use crate::isa::{self, Block, Level, REGISTERS, Vector};
+use crate::operator::Operator;
+use crate::{Isa, MAX_INPUTS, Reduction};
+
+/// The size of the widest block.
+const MAX_BLOCK_BYTES: usize = REGISTERS * 64;
+/// Up to this many lanes are quicker one by one than padded to a block.
+const FEW_LANES: usize = 8;
+/// More streams of stores than this, at the same offset in their pages, evict each other from the cache.
+const DIRECT_OUTPUTS: usize = 4;
+/// The results that are kept in the first-level cache while they are copied to many outputs.
+const STAGE_BYTES: usize = 8192;
+
+/// The operands of one loop.
+#[derive(Clone, Copy)]
+pub(crate) struct Job<'a> {
+    /// Never empty.
+    inputs: &'a [*const u8],
+    outputs: &'a [*mut u8],
+    /// For 16-bit floats, bit `i` is set if input `i` holds `f32`.
+    wide_inputs: u8,
+    /// For 16-bit floats, whether the outputs hold `f32`.
+    wide_output: bool,
+    finish: Option<u32>,
+}
+
+type Loop = unsafe fn(&Job, usize);
+
+/// One operator's loops.
+pub(crate) struct Kernel {
+    lane_bytes: usize,
+    is_half: bool,
+    scalar: Loop,
+    #[cfg(target_arch = "x86_64")]
+    avx2: Loop,
+    #[cfg(target_arch = "x86_64")]
+    avx512: Loop,
+    #[cfg(target_arch = "aarch64")]
+    neon: Loop,
+}
+
+impl Kernel {
+    pub(crate) const fn of<O: Operator>() -> Self {
+        assert!(O::HALF.is_none() || size_of::<O::Lane>() == size_of::<f32>());
+        Self {
+            lane_bytes: size_of::<O::Lane>(),
+            is_half: O::HALF.is_some(),
+            scalar: one_by_one::<O>,
+            #[cfg(target_arch = "x86_64")]
+            avx2: isa::x86::avx2::<O>,
+            #[cfg(target_arch = "x86_64")]
+            avx512: isa::x86::avx512::<O>,
+            #[cfg(target_arch = "aarch64")]
+            neon: isa::arm::neon::<O>,
+        }
+    }
+
+    /// Reduces `lanes` lanes.
+    ///
+    /// # Safety
+    ///
+    /// As [`crate::reduce`], with 1 to `MAX_INPUTS` inputs.
+    #[inline]
+    pub(crate) unsafe fn run(
+        &self,
+        isa: Isa,
+        r: &Reduction,
+        inputs: &[*const u8],
+        outputs: &[*mut u8],
+        lanes: usize,
+    ) {
+        let wide_inputs = if r.narrow { 0 } else { r.partial_inputs };
+        let wide_output = !r.narrow && r.finish.is_none();
+        let job = Job { inputs, outputs, wide_inputs, wide_output, finish: r.finish };
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            if lanes <= FEW_LANES {
+                (self.scalar)(&job, lanes);
+            } else if outputs.len() <= DIRECT_OUTPUTS {
+                self.direct(isa, &job, lanes);
+            } else {
+                self.staged(isa, &job, lanes);
+            }
+        }
+    }
+
+    /// The size in memory of one lane.
+    fn stride(&self, wide: bool) -> usize {
+        if self.is_half && !wide { 2 } else { self.lane_bytes }
+    }
+
+    /// The job's inputs from lane `start` on.
+    fn inputs_from(&self, job: &Job, start: usize) -> [*const u8; MAX_INPUTS] {
+        let mut inputs = [ptr::null(); MAX_INPUTS];
+        for (index, (to, from)) in inputs.iter_mut().zip(job.inputs).enumerate() {
+            *to = from.wrapping_add(start * self.stride(job.is_wide(index)));
+        }
+        inputs
+    }
+
+    /// Stores to every output in the same pass. There are at most `DIRECT_OUTPUTS`.
+    unsafe fn direct(&self, isa: Isa, job: &Job, lanes: usize) {
+        let (vector, register_bytes) = match isa.0 {
+            // SAFETY: the caller vouches for the memory.
+            Level::Scalar => return unsafe { (self.scalar)(job, lanes) },
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => (self.avx2, 32),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => (self.avx512, 64),
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => (self.neon, 16),
+        };
+        let block_lanes = (REGISTERS * register_bytes) >> self.lane_bytes.trailing_zeros();
+        let rest = lanes & (block_lanes - 1);
+        let whole = lanes - rest;
+        // SAFETY: these are whole blocks of the caller's memory, and an `Isa` is one that the processor has.
+        unsafe { vector(job, whole) };
+        if rest == 0 {
+            return;
+        }
+
+        let mut inputs = self.inputs_from(job, whole);
+        let inputs = &mut inputs[..job.inputs.len()];
+        let stride = self.stride(job.wide_output);
+        let mut outputs = [ptr::null_mut(); DIRECT_OUTPUTS];
+        let outputs = &mut outputs[..job.outputs.len()];
+        for (to, from) in outputs.iter_mut().zip(job.outputs) {
+            *to = from.wrapping_add(whole * stride);
+        }
+        if rest <= FEW_LANES {
+            // SAFETY: these are the last lanes of the caller's memory.
+            return unsafe { (self.scalar)(&Job { inputs, outputs, ..*job }, rest) };
+        }
+        let mut padded = [[0u8; MAX_BLOCK_BYTES]; MAX_INPUTS];
+        let mut result = [0u8; MAX_BLOCK_BYTES];
+        // SAFETY: the last lanes of the caller's memory, fewer than a block, go through local blocks.
+        unsafe {
+            for (index, (input, block)) in inputs.iter_mut().zip(&mut padded).enumerate() {
+                ptr::copy_nonoverlapping(*input, block.as_mut_ptr(), rest * self.stride(job.is_wide(index)));
+                *input = block.as_ptr();
+            }
+            vector(&Job { inputs, outputs: &[result.as_mut_ptr()], ..*job }, block_lanes);
+            for output in outputs {
+                ptr::copy_nonoverlapping(result.as_ptr(), *output, rest * stride);
+            }
+        }
+    }
+
+    /// Copies to the outputs from private memory, so that the owner of one cannot change another.
+    #[inline(never)]
+    unsafe fn staged(&self, isa: Isa, job: &Job, lanes: usize) {
+        #[repr(align(64))]
+        struct Stage(MaybeUninit<[u8; STAGE_BYTES]>);
+        let mut stage = Stage(MaybeUninit::uninit());
+        let stage = stage.0.as_mut_ptr().cast::<u8>();
+        let stride = self.stride(job.wide_output);
+        let step = STAGE_BYTES / stride;
+        for start in (0..lanes).step_by(step) {
+            let count = step.min(lanes - start);
+            let inputs = &self.inputs_from(job, start)[..job.inputs.len()];
+            // SAFETY: these lanes lie in the caller's memory, and their results fit the stage.
+            unsafe {
+                self.direct(isa, &Job { inputs, outputs: &[stage], ..*job }, count);
+                for output in job.outputs {
+                    ptr::copy_nonoverlapping(stage, output.add(start * stride), count * stride);
+                }
+            }
+        }
+    }
+}
+
+impl Job<'_> {
+    #[inline(always)]
+    fn is_wide(&self, input: usize) -> bool {
+        self.wide_inputs.wrapping_shr(input as u32) & 1 != 0
+    }
+}
+
+/// The scalar loop. The job's memory must hold `lanes` lanes.
+unsafe fn one_by_one<O: Operator>(job: &Job, lanes: usize) {
+    let job = *job;
+    let divisor = job.finish.map(O::divisor);
+    for lane in 0..lanes {
+        // SAFETY: the lane lies in the job's memory, and the lanes of 16-bit floats are `f32`.
+        unsafe {
+            let load = |index: usize| {
+                let input = *job.inputs.get_unchecked(index);
+                match O::HALF {
+                    Some(half) if !job.is_wide(index) => {
+                        transmute_copy(&half.widen(input.cast::<u16>().add(lane).read_unaligned()))
+                    }
+                    _ => input.cast::<O::Lane>().add(lane).read_unaligned(),
+                }
+            };
+            let mut value = load(0);
+            for index in 1..job.inputs.len().min(MAX_INPUTS) {
+                value = O::combine(value, load(index));
+            }
+            if let Some(divisor) = &divisor {
+                value = O::finish(value, divisor);
+            }
+            value = O::canonical(value);
+            match O::HALF {
+                Some(half) if !job.wide_output => store(&job, lane * 2, half.narrow(transmute_copy(&value))),
+                _ => store(&job, lane * size_of::<O::Lane>(), value),
+            }
+        }
+    }
+}
+
+/// The vector loop. The job's memory must hold `lanes` lanes, which make whole blocks, and the processor
+/// must have `V`.
+#[inline(always)]
+pub(crate) unsafe fn blocks<O: Operator, V: Vector>(job: &Job, lanes: usize) {
+    let job = *job;
+    let divisor = job.finish.map(O::divisor);
+    let mut lane = 0;
+    while lane < lanes {
+        // SAFETY: the block lies in the job's memory.
+        unsafe {
+            let mut block = load_block::<O, V>(&job, 0, lane);
+            let mut index = 1;
+            while index < job.inputs.len() {
+                block = O::combine_block(block, load_block::<O, V>(&job, index, lane));
+                index += 1;
+            }
+            if let Some(divisor) = &divisor {
+                block = block.map(
+                    #[inline(always)]
+                    |a| O::finish(a, divisor),
+                );
+            }
+            block = O::canonical_block(block);
+            match O::HALF {
+                Some(half) if !job.wide_output => store_registers(&job, lane * 2, block.narrow(half)),
+                _ => store_registers(&job, lane * size_of::<O::Lane>(), block.0),
+            }
+        }
+        lane += size_of::<Block<V>>() / size_of::<O::Lane>();
+    }
+}
+
+#[inline(always)]
+unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usize) -> Block<V> {
+    // SAFETY: the caller names an input, and a block that lies in it.
+    unsafe {
+        let input = *job.inputs.get_unchecked(index);
+        match O::HALF {
+            Some(half) if !job.is_wide(index) => {
+                let (at, step) = (input.add(lane * 2), size_of::<V>() / 2);
+                Block([
+                    V::load_half(half, at),
+                    V::load_half(half, at.add(step)),
+                    V::load_half(half, at.add(2 * step)),
+                    V::load_half(half, at.add(3 * step)),
+                ])
+            }
+            _ => {
+                let at = input.cast::<O::Lane>().add(lane).cast::<V>();
+                Block([
+                    at.read_unaligned(),
+                    at.add(1).read_unaligned(),
+                    at.add(2).read_unaligned(),
+                    at.add(3).read_unaligned(),
+                ])
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store<T: Copy>(job: &Job, offset: usize, value: T) {
+    for output in job.outputs {
+        // SAFETY: the caller names a place that lies in every output.
+        unsafe { output.add(offset).cast::<T>().write_unaligned(value) };
+    }
+}
+
+#[inline(always)]
+unsafe fn store_registers<V: Vector, const N: usize>(job: &Job, offset: usize, registers: [V; N]) {
+    for &output in job.outputs {
+        let mut index = 0;
+        while index < N {
+            // SAFETY: the caller names a place that lies in every output.
+            unsafe { output.add(offset).cast::<V>().add(index).write_unaligned(registers[index]) };
+            index += 1;
+        }
+    }
+}
