@@ -55,6 +55,17 @@ impl Signature {
         }
     }
 
+    /// Sets `bytes` and `shape` of an `Allgatherv` or a `ReduceScatterv` from the length in bytes of each
+    /// rank's block. The agent refuses a table that does not give the same two values.
+    #[must_use]
+    pub fn with_blocks(self, lengths: impl IntoIterator<Item = u64>) -> Self {
+        let (bytes, digest) = lengths.into_iter().fold((0, 1), |(bytes, digest): (u64, u64), length| {
+            let mixed = (digest ^ length).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            (bytes.saturating_add(length), mixed ^ mixed >> 32)
+        });
+        Self { bytes, shape: digest as u32, ..self }
+    }
+
     /// Checks the fields against each other and against a team of `ranks`.
     #[inline]
     pub fn validate(&self, ranks: u32) -> Result<(), Misuse> {
