@@ -1,1 +1,21 @@
-//! The schedules and the progress state machine of outboard.
+//! Schedules and the state machine that runs them. No I/O, threads or clock.
+//!
+//! A [schedule](schedule) turns a collective into rounds of steps. The [`Engine`] admits those steps in
+//! order as pool slots allow, and runs each when its inputs are ready. Events enter through its methods;
+//! everything that it wants done leaves through [`Effects`].
+#![forbid(unsafe_code)]
+
+mod control;
+mod effects;
+mod engine;
+mod graph;
+mod layout;
+mod pool;
+mod round;
+pub mod schedule;
+mod team;
+
+pub use effects::{Access, Buffer, Effects, MAX_OUTPUTS, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket};
+pub use engine::{Engine, JoinError, Nanos};
+pub use layout::Layout;
+pub use pool::{Limits, RESERVED_SLOTS};

@@ -109,6 +109,18 @@ impl Signature {
         })
     }
 
+    /// The entries of the [`Extent`](crate::Extent) table that `rank` passes, in a team of `ranks`.
+    pub fn table_entries(&self, rank: u32, ranks: u32) -> u64 {
+        use Collective::*;
+        u64::from(ranks)
+            * match self.collective {
+                Alltoallv => 2,
+                Allgatherv | ReduceScatterv => 1,
+                Gatherv | Scatterv => u64::from(rank == self.root),
+                _ => 0,
+            }
+    }
+
     /// The first field in which the two differ, with both values.
     pub fn difference(&self, other: &Self) -> Option<(Field, [u64; 2])> {
         let fields = |s: &Self| {

@@ -1,0 +1,154 @@
+//! What the engine asks of whoever drives it, and the words in which it asks.
+
+use outboard_kernels::Reduction;
+use outboard_proto::{Fault, Header, Landing, Signature};
+
+/// The most places that one reduction writes.
+pub const MAX_OUTPUTS: usize = 4;
+
+/// The engine's small number for a team. It is reused after [`Effects::removed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TeamKey(pub u32);
+
+/// Names one piece of work that is under way. Tickets are small, and reused once they have ended.
+pub type Ticket = u32;
+
+/// Another vertex of a team.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer {
+    /// The team.
+    pub team: TeamKey,
+    /// The vertex.
+    pub vertex: u32,
+}
+
+/// One of a request's three buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// What the rank supplies.
+    Input,
+    /// What the rank receives.
+    Output,
+    /// The block lengths of a `v` collective.
+    Table,
+}
+
+/// A piece of memory that the engine can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    /// The driver's pool.
+    Pool,
+    /// A buffer of the request with this number.
+    Host(u32, Side),
+}
+
+/// An address, in the engine's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The memory.
+    pub space: Space,
+    /// Bytes from its start.
+    pub offset: u64,
+}
+
+impl Place {
+    #[inline]
+    pub(crate) fn pool(offset: u64) -> Self {
+        Self { space: Space::Pool, offset }
+    }
+
+    /// The place `bytes` further on.
+    #[inline]
+    pub fn plus(self, bytes: u64) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+}
+
+/// How the driver can reach a buffer. The pool and mapped buffers are *local* memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Access {
+    /// Directly, so values can live there and need no slot.
+    #[default]
+    Mapped,
+    /// By copies to and from any local memory.
+    Copied,
+    /// By copies to and from the pool.
+    Device,
+}
+
+/// One buffer of a request.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Buffer {
+    /// Its length. The engine never names a byte beyond it.
+    pub bytes: u64,
+    /// How it is reached.
+    pub access: Access,
+}
+
+/// One rank's part of a collective.
+#[derive(Clone, Copy, Debug)]
+pub struct Post {
+    /// The driver's number for the request, used in [`Space::Host`] and [`Effects::complete`].
+    pub request: u32,
+    /// What to run.
+    pub signature: Signature,
+    /// How long it may take, or 0 for ever.
+    pub timeout_ms: u32,
+    /// By [`Side`].
+    pub buffers: [Buffer; 3],
+    /// Whether the input and the output share memory.
+    pub in_place: bool,
+}
+
+/// How a piece of work stands when the call that starts it returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It is finished.
+    Done,
+    /// It will be reported through `Engine::finished`.
+    Pending,
+    /// The host's memory could not be reached.
+    Failed,
+    /// The process that owned the memory is gone.
+    Died,
+}
+
+/// Everything that the engine wants done. No method may block or call back into the engine.
+pub trait Effects {
+    /// Copies between two places, of which at least one is local. They may be the same memory.
+    fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome;
+
+    /// Copies between two local places before it returns. They may be the same memory.
+    fn copy_now(&mut self, from: Place, to: Place, bytes: u32);
+
+    /// Runs a kernel over local places.
+    fn reduce(&mut self, ticket: Ticket, how: &Reduction, inputs: &[Place], outputs: &[Place], elements: u32) -> Outcome;
+
+    /// Reads a local place.
+    fn read(&mut self, from: Place, into: &mut [u8]);
+
+    /// Writes a local place.
+    fn write(&mut self, to: Place, bytes: &[u8]);
+
+    /// Sends a message. Everything to one peer arrives in order, puts included.
+    fn send(&mut self, to: Peer, header: &Header, payload: &[u8]);
+
+    /// Sends a message whose payload is copied from a local place before the call returns.
+    fn send_from(&mut self, to: Peer, header: &Header, from: Place);
+
+    /// Sets a place aside for a put, which is reported through `Engine::landed`.
+    fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing;
+
+    /// Starts a put. `Engine::finished` reports when its source is free.
+    fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place);
+
+    /// Tries to end an `expect` or a `put` now. It must succeed on a fabric that takes any memory, and for
+    /// an `expect` when `peer_is_done`.
+    fn withdraw(&mut self, peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool;
+
+    /// Ends a request. The engine will not name its buffers again.
+    fn complete(&mut self, request: u32, result: Result<(), &Fault>);
+
+    /// Says that a team is gone and holds nothing.
+    fn removed(&mut self, team: TeamKey);
+}

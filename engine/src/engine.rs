@@ -1,0 +1,192 @@
+//! The engine's front: the teams of one driver, and the events that reach them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use outboard_proto::{Fault, Header};
+use thiserror::Error;
+
+use crate::graph::Graph;
+use crate::pool::Pool;
+use crate::team::{NEVER, Standing, Team, Turn};
+use crate::{Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, Ticket};
+
+/// Nanoseconds on the caller's monotonic clock.
+pub type Nanos = u64;
+
+/// Why a team or a rank is refused.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[allow(missing_docs)]
+pub enum JoinError {
+    #[error("the pool is fully reserved by {teams} teams; close a team, or give the agent a larger pool")]
+    PoolReserved { teams: u32 },
+    #[error("the team's chunks of {chunk_bytes} bytes do not fit this agent's slots of {slot_bytes}")]
+    ChunkTooLarge { chunk_bytes: u32, slot_bytes: u32 },
+    #[error("rank {rank} is not one of this agent's ranks in the team, or has joined already")]
+    Rank { rank: u32 },
+}
+
+/// Runs the collectives of one vertex of many teams.
+///
+/// After any event, call [`advance`](Self::advance) until it returns false, and again at
+/// [`deadline`](Self::deadline). A `local` is a rank's position among the ranks of this vertex.
+pub struct Engine {
+    teams: Vec<Option<Box<Team>>>,
+    graph: Graph,
+    pool: Pool,
+    /// Teams that have had an event, or have work left from their last turn.
+    queue: VecDeque<TeamKey>,
+    deadline: Nanos,
+    now: Nanos,
+}
+
+impl Engine {
+    /// An engine with no teams. The driver provides `limits.pool_bytes()` of memory as the pool.
+    pub fn new(limits: Limits) -> Self {
+        Self { teams: Vec::new(), graph: Graph::default(), pool: Pool::new(limits), queue: VecDeque::new(), deadline: NEVER, now: 0 }
+    }
+
+    /// Sets the time of the events that follow.
+    #[inline]
+    pub fn set_time(&mut self, now: Nanos) {
+        self.now = now;
+    }
+
+    /// Reserves room for a team in which this engine is `vertex`. One of its ranks must join at once.
+    pub fn add_team(&mut self, layout: Arc<Layout>, vertex: u32, fabric_takes_any_memory: bool) -> Result<TeamKey, JoinError> {
+        let Limits { slot_bytes, teams, .. } = self.pool.limits;
+        let chunk_bytes = layout.spec().chunk_bytes;
+        let index = self.teams.iter().position(Option::is_none).unwrap_or(self.teams.len());
+        if chunk_bytes > slot_bytes {
+            return Err(JoinError::ChunkTooLarge { chunk_bytes, slot_bytes });
+        } else if index == teams as usize {
+            return Err(JoinError::PoolReserved { teams });
+        }
+        let key = TeamKey(index as u32);
+        self.teams.resize_with(self.teams.len().max(index + 1), || None);
+        self.teams[index] = Some(Box::new(Team::new(key, layout, vertex, fabric_takes_any_memory)));
+        Ok(key)
+    }
+
+    /// Lets `rank` join, and returns its `local`.
+    pub fn join(&mut self, team: TeamKey, rank: u32) -> Result<u32, JoinError> {
+        let members = &mut self.teams[team.0 as usize].as_mut().expect("the team exists").members;
+        let local = members.iter().position(|member| member.rank == rank && member.standing == Standing::Absent);
+        let local = local.ok_or(JoinError::Rank { rank })?;
+        members[local].standing = Standing::Joined;
+        Ok(local as u32)
+    }
+
+    /// Gives a team a turn with `act`, and then queues it or removes it.
+    #[inline]
+    fn with<E: Effects>(&mut self, key: TeamKey, effects: &mut E, act: impl FnOnce(&mut Turn<'_, E>) -> bool) {
+        let Some(team) = self.teams[key.0 as usize].as_deref_mut() else { return };
+        let mut turn = Turn { team, graph: &mut self.graph, pool: &mut self.pool, effects, now: self.now };
+        let more = act(&mut turn);
+        if turn.team.is_over() {
+            turn.leave();
+            self.teams[key.0 as usize] = None;
+            return self.queue.retain(|queued| *queued != key);
+        }
+        self.deadline = self.deadline.min(team.deadline);
+        if more && !std::mem::replace(&mut team.queued, true) {
+            self.queue.push_back(key);
+        }
+    }
+
+    #[inline]
+    fn event<E: Effects>(&mut self, key: TeamKey, effects: &mut E, act: impl FnOnce(&mut Turn<'_, E>)) {
+        self.with(key, effects, |turn| {
+            act(turn);
+            true
+        });
+    }
+
+    /// Takes a rank's next operation. Its request always completes, at once if the team has failed.
+    #[inline]
+    pub fn post(&mut self, team: TeamKey, local: u32, post: &Post, effects: &mut impl Effects) {
+        self.event(team, effects, |turn| turn.post(local, post));
+    }
+
+    /// Takes a rank's last request, which completes when every rank has closed or the team has failed.
+    pub fn close(&mut self, team: TeamKey, local: u32, request: u32, timeout_ms: u32, effects: &mut impl Effects) {
+        self.event(team, effects, |turn| turn.close(local, request, timeout_ms));
+    }
+
+    /// Fails a team on every vertex.
+    pub fn fail(&mut self, team: TeamKey, fault: Fault, effects: &mut impl Effects) {
+        self.event(team, effects, |turn| turn.fail(fault));
+    }
+
+    /// Reports that a rank's process is gone. Its open requests still complete.
+    pub fn rank_died(&mut self, team: TeamKey, local: u32, effects: &mut impl Effects) {
+        self.event(team, effects, |turn| turn.rank_died(local));
+    }
+
+    /// Takes a message that is known to come from the other vertex that `header.from` names. A driver answers a
+    /// message for a team that it does not know with `Kind::Gone`, unless that is the message's own kind.
+    #[inline]
+    pub fn receive(&mut self, team: TeamKey, header: &Header, payload: &[u8], effects: &mut impl Effects) {
+        self.event(team, effects, |turn| turn.receive(header, payload));
+    }
+
+    /// Reports a put that has filled the place expected under `header.landing.ticket`.
+    #[inline]
+    pub fn landed(&mut self, header: &Header, effects: &mut impl Effects) {
+        let ticket = header.landing.ticket;
+        self.event(self.graph[ticket].team, effects, |turn| turn.landed(ticket, header));
+    }
+
+    /// Reports the end of a pending copy or reduction, or that the source of a put is free.
+    #[inline]
+    pub fn finished(&mut self, ticket: Ticket, outcome: Outcome, effects: &mut impl Effects) {
+        self.event(self.graph[ticket].team, effects, |turn| turn.finished(ticket, outcome));
+    }
+
+    /// Reports that the connection to a peer has ended, and with it every ticket there. `dead` says that its
+    /// process is known to be gone.
+    pub fn peer_lost(&mut self, peer: Peer, dead: bool, effects: &mut impl Effects) {
+        self.event(peer.team, effects, |turn| turn.peer_lost(peer.vertex, dead));
+    }
+
+    /// Fires the timers that are due, and gives each team that can move one bounded turn. True if there is more.
+    #[inline]
+    pub fn advance(&mut self, effects: &mut impl Effects) -> bool {
+        if self.now >= self.deadline {
+            self.deadline = NEVER;
+            for key in (0..self.teams.len() as u32).map(TeamKey) {
+                self.with(key, effects, |turn| {
+                    let due = turn.now >= turn.team.deadline;
+                    if due {
+                        turn.tick();
+                    }
+                    due
+                });
+            }
+        }
+        for _ in 0..self.queue.len() {
+            let Some(key) = self.queue.pop_front() else { break };
+            self.with(key, effects, |turn| {
+                turn.team.queued = false;
+                turn.advance()
+            });
+        }
+        !self.queue.is_empty() || self.now >= self.deadline
+    }
+
+    /// When [`advance`](Self::advance) is next due without an event. It may be early.
+    #[inline]
+    pub fn deadline(&self) -> Option<Nanos> {
+        (self.deadline != NEVER).then_some(self.deadline)
+    }
+
+    /// The slots that hold a value.
+    pub fn slots_in_use(&self) -> u32 {
+        self.pool.slots_in_use()
+    }
+
+    /// Whether it has no team and holds nothing.
+    pub fn is_empty(&self) -> bool {
+        self.teams.iter().all(Option::is_none) && self.graph.len() == 0 && self.pool.is_unused()
+    }
+}
