@@ -122,7 +122,14 @@ pub trait Effects {
     fn copy_now(&mut self, from: Place, to: Place, bytes: u32);
 
     /// Runs a kernel over local places.
-    fn reduce(&mut self, ticket: Ticket, how: &Reduction, inputs: &[Place], outputs: &[Place], elements: u32) -> Outcome;
+    fn reduce(
+        &mut self,
+        ticket: Ticket,
+        how: &Reduction,
+        inputs: &[Place],
+        outputs: &[Place],
+        elements: u32,
+    ) -> Outcome;
 
     /// Reads a local place.
     fn read(&mut self, from: Place, into: &mut [u8]);

@@ -43,7 +43,14 @@ pub struct Engine {
 impl Engine {
     /// An engine with no teams. The driver provides `limits.pool_bytes()` of memory as the pool.
     pub fn new(limits: Limits) -> Self {
-        Self { teams: Vec::new(), graph: Graph::default(), pool: Pool::new(limits), queue: VecDeque::new(), deadline: NEVER, now: 0 }
+        Self {
+            teams: Vec::new(),
+            graph: Graph::default(),
+            pool: Pool::new(limits),
+            queue: VecDeque::new(),
+            deadline: NEVER,
+            now: 0,
+        }
     }
 
     /// Sets the time of the events that follow.
@@ -53,7 +60,12 @@ impl Engine {
     }
 
     /// Reserves room for a team in which this engine is `vertex`. One of its ranks must join at once.
-    pub fn add_team(&mut self, layout: Arc<Layout>, vertex: u32, fabric_takes_any_memory: bool) -> Result<TeamKey, JoinError> {
+    pub fn add_team(
+        &mut self,
+        layout: Arc<Layout>,
+        vertex: u32,
+        fabric_takes_any_memory: bool,
+    ) -> Result<TeamKey, JoinError> {
         let Limits { slot_bytes, teams, .. } = self.pool.limits;
         let chunk_bytes = layout.spec().chunk_bytes;
         let index = self.teams.iter().position(Option::is_none).unwrap_or(self.teams.len());
@@ -71,7 +83,8 @@ impl Engine {
     /// Lets `rank` join, and returns its `local`.
     pub fn join(&mut self, team: TeamKey, rank: u32) -> Result<u32, JoinError> {
         let members = &mut self.teams[team.0 as usize].as_mut().expect("the team exists").members;
-        let local = members.iter().position(|member| member.rank == rank && member.standing == Standing::Absent);
+        let local =
+            members.iter().position(|member| member.rank == rank && member.standing == Standing::Absent);
         let local = local.ok_or(JoinError::Rank { rank })?;
         members[local].standing = Standing::Joined;
         Ok(local as u32)
@@ -79,7 +92,12 @@ impl Engine {
 
     /// Gives a team a turn with `act`, and then queues it or removes it.
     #[inline]
-    fn with<E: Effects>(&mut self, key: TeamKey, effects: &mut E, act: impl FnOnce(&mut Turn<'_, E>) -> bool) {
+    fn with<E: Effects>(
+        &mut self,
+        key: TeamKey,
+        effects: &mut E,
+        act: impl FnOnce(&mut Turn<'_, E>) -> bool,
+    ) {
         let Some(team) = self.teams[key.0 as usize].as_deref_mut() else { return };
         let mut turn = Turn { team, graph: &mut self.graph, pool: &mut self.pool, effects, now: self.now };
         let more = act(&mut turn);
@@ -109,7 +127,14 @@ impl Engine {
     }
 
     /// Takes a rank's last request, which completes when every rank has closed or the team has failed.
-    pub fn close(&mut self, team: TeamKey, local: u32, request: u32, timeout_ms: u32, effects: &mut impl Effects) {
+    pub fn close(
+        &mut self,
+        team: TeamKey,
+        local: u32,
+        request: u32,
+        timeout_ms: u32,
+        effects: &mut impl Effects,
+    ) {
         self.event(team, effects, |turn| turn.close(local, request, timeout_ms));
     }
 

@@ -25,15 +25,34 @@ pub(crate) struct Transfer {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Step {
-    Fetch { local: u32, side: Side, offset: u64, snapshot: bool },
+    Fetch {
+        local: u32,
+        side: Side,
+        offset: u64,
+        snapshot: bool,
+    },
     /// `ranks` are the sender and the receiver, for naming a difference in `extent`.
-    Recv { from: Transfer, ranks: [u32; 2] },
-    Reduce { partial_inputs: u8, finish: Option<u32>, elements: u32 },
+    Recv {
+        from: Transfer,
+        ranks: [u32; 2],
+    },
+    Reduce {
+        partial_inputs: u8,
+        finish: Option<u32>,
+        elements: u32,
+    },
     Join,
-    Send { to: Transfer },
+    Send {
+        to: Transfer,
+    },
     /// A second input, if any, only delays it.
-    Store { local: u32, offset: u64 },
-    Learn { word: usize },
+    Store {
+        local: u32,
+        offset: u64,
+    },
+    Learn {
+        word: usize,
+    },
     /// A store that the step before it has done already.
     Elided,
 }

@@ -24,7 +24,8 @@ impl Layout {
         let vertices = 0..=spec.vertices.len() as u32;
         let starts = vertices.map(|v| ranks.partition_point(|rank| vertex_of(rank) < v) as u32).collect();
         let groups = 0..=spec.vertices.last().map_or(0, |vertex| vertex.group + 1);
-        let groups = groups.map(|g| spec.vertices.partition_point(|vertex| vertex.group < g) as u32).collect();
+        let groups =
+            groups.map(|g| spec.vertices.partition_point(|vertex| vertex.group < g) as u32).collect();
         Self { spec, ranks, starts, groups }
     }
 
@@ -66,7 +67,8 @@ impl Layout {
     /// The ranks of a run of vertices, ordered by vertex and then by rank.
     #[inline]
     pub fn ranks_in(&self, vertices: Range<u32>) -> &[u32] {
-        &self.ranks[self.starts[vertices.start as usize] as usize..self.starts[vertices.end as usize] as usize]
+        &self.ranks
+            [self.starts[vertices.start as usize] as usize..self.starts[vertices.end as usize] as usize]
     }
 
     /// The number of topology groups.

@@ -15,7 +15,9 @@ mod round;
 pub mod schedule;
 mod team;
 
-pub use effects::{Access, Buffer, Effects, MAX_OUTPUTS, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket};
+pub use effects::{
+    Access, Buffer, Effects, MAX_OUTPUTS, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket,
+};
 pub use engine::{Engine, JoinError, Nanos};
 pub use layout::Layout;
 pub use pool::{Limits, RESERVED_SLOTS};

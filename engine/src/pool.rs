@@ -45,7 +45,12 @@ impl Limits {
         let cell_slots = cell_slots.min(spare - shared_slots);
         let teams = (slots - shared_slots - cell_slots) / RESERVED_SLOTS;
         let cells = cell_slots.saturating_mul(slot_bytes / MESSAGE_BYTES as u32);
-        (teams > 0).then(|| Self { shared_slots, borrow_slots: 24, cells, ..Self::smallest(slot_bytes, teams) })
+        (teams > 0).then(|| Self {
+            shared_slots,
+            borrow_slots: 24,
+            cells,
+            ..Self::smallest(slot_bytes, teams)
+        })
     }
 
     /// The memory that the driver must provide as the pool.
@@ -91,7 +96,8 @@ impl Pool {
     #[inline]
     pub fn take_slot(&mut self, held: &mut u32) -> Option<Place> {
         if *held >= RESERVED_SLOTS {
-            if *held - RESERVED_SLOTS == self.limits.borrow_slots || self.borrowed == self.limits.shared_slots {
+            if *held - RESERVED_SLOTS == self.limits.borrow_slots || self.borrowed == self.limits.shared_slots
+            {
                 return None;
             }
             self.borrowed += 1;

@@ -138,7 +138,8 @@ impl Round<'_> {
         {
             return only.as_partial();
         }
-        let count = |value: &Value| value.bytes >> if value.partial { partial } else { element }.trailing_zeros();
+        let count =
+            |value: &Value| value.bytes >> if value.partial { partial } else { element }.trailing_zeros();
         let elements = count(&inputs[0]);
         assert!(inputs.iter().all(|input| count(input) == elements));
         let partial_inputs = inputs.iter().rev().fold(0, |mask, input| mask << 1 | u8::from(input.partial));

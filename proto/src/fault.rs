@@ -132,6 +132,8 @@ pub enum Misuse {
     UnknownTeam,
     #[error("the descriptor is malformed; check that the library and the agent are the same release")]
     Malformed,
+    #[error("it has over {limit} requests in flight; wait for some, or raise the agent's quota")]
+    RequestQuota { limit: u32 },
 }
 
 /// Why a request failed. A fault ends the whole team: its other and later requests fail with it too.

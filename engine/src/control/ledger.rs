@@ -58,7 +58,8 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub fn new(neighbours: impl Iterator<Item = u32>) -> Self {
-        let neighbours = neighbours.map(|vertex| Neighbour { vertex, sent: 0, received: 0, heard: 0, told: 0 });
+        let neighbours =
+            neighbours.map(|vertex| Neighbour { vertex, sent: 0, received: 0, heard: 0, told: 0 });
         Self { front: 0, entries: VecDeque::new(), own: 0, neighbours: neighbours.collect() }
     }
 
@@ -92,7 +93,9 @@ impl Ledger {
 
     fn enter(&mut self, operation: u64, new: Run) -> Result<(), Objection> {
         match self.entries.get((operation - self.front) as usize) {
-            Some(&known) if known.signature != new.signature => Err(Objection::Differs { operation, known, new }),
+            Some(&known) if known.signature != new.signature => {
+                Err(Objection::Differs { operation, known, new })
+            }
             Some(_) => Ok(()),
             None => {
                 self.entries.push_back(Run { count: 1, ..new });
@@ -142,21 +145,22 @@ impl Ledger {
 
     /// The next message, and the vertex that it is for.
     pub fn next_batch(&mut self) -> Option<(u32, Batch)> {
-        let index = self.neighbours.iter().position(|n| self.sendable(n) > 0 || self.front - n.told >= URGENT)?;
+        let index =
+            self.neighbours.iter().position(|n| self.sendable(n) > 0 || self.front - n.told >= URGENT)?;
         let neighbour = &self.neighbours[index];
         let mut runs = ArrayVec::new();
         let mut sent = neighbour.sent;
-        for entry in self.entries.range((sent - self.front) as usize..).take(self.sendable(neighbour) as usize) {
-            match runs.last_mut() {
-                Some(Run { signature, rank, count }) if *signature == entry.signature && *rank == entry.rank => {
-                    *count += 1;
-                }
-                _ if runs.try_push(*entry).is_ok() => {}
-                _ => break,
+        for entry in
+            self.entries.range((sent - self.front) as usize..).take(self.sendable(neighbour) as usize)
+        {
+            let continues = |run: &&mut Run| (run.signature, run.rank) == (entry.signature, entry.rank);
+            if let Some(run) = runs.last_mut().filter(continues) {
+                run.count += 1;
+            } else if runs.try_push(*entry).is_err() {
+                break;
             }
             sent += 1;
         }
-        // The front is told before this batch retires entries, so it never passes what the neighbour has sent.
         let batch = Batch { front: Seq::of(self.front), runs };
         let neighbour = &mut self.neighbours[index];
         (neighbour.sent, neighbour.told) = (sent, self.front);

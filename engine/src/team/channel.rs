@@ -239,7 +239,9 @@ impl<E: Effects> Turn<'_, E> {
             Some(Kind::Gone) => self.peer_left(vertex),
             _ if self.team.fault.is_some() => {}
             Some(Kind::Grant) => self.receive_grant(header),
-            Some(kind @ (Kind::Eager | Kind::Granted)) if is_small(header.bytes) => self.receive_data(kind, header, payload),
+            Some(kind @ (Kind::Eager | Kind::Granted)) if is_small(header.bytes) => {
+                self.receive_data(kind, header, payload)
+            }
             Some(Kind::Credit) => {}
             _ => self.fail_on_protocol(vertex),
         }
@@ -287,7 +289,8 @@ impl<E: Effects> Turn<'_, E> {
         channel.credits = channel.credits.saturating_add(header.credits);
         loop {
             let channel = self.team.channels.open(header.from);
-            let waiting = (channel.credits > 0).then(|| take(&mut channel.sends, |&(_, id)| is_small(self.graph[id].bytes)));
+            let waiting = (channel.credits > 0)
+                .then(|| take(&mut channel.sends, |&(_, id)| is_small(self.graph[id].bytes)));
             let Some((_, id)) = waiting.flatten() else { return };
             channel.credits -= 1;
             let message = self.team.describe(self.graph, id);
@@ -298,7 +301,9 @@ impl<E: Effects> Turn<'_, E> {
     /// Handles a put that has filled the place of receive `id`.
     #[inline]
     pub fn landed(&mut self, id: NodeId, header: &Header) {
-        let Step::Recv { from, .. } = self.graph[id].step else { unreachable!("ticket {id} expected nothing") };
+        let Step::Recv { from, .. } = self.graph[id].step else {
+            unreachable!("ticket {id} expected nothing")
+        };
         self.graph[id].state = State::Waiting;
         self.team.on_wire -= 1;
         if self.team.fault.is_some() {

@@ -52,8 +52,11 @@ impl<E: Effects> Turn<'_, E> {
         }
         for id in self.graph.of_team(self.team.key) {
             let node = &mut self.graph[id];
-            let (Step::Send { to: transfer } | Step::Recv { from: transfer, .. }) = node.step else { continue };
-            let (peer, done) = (self.team.peer(transfer.vertex), self.team.channels.open(transfer.vertex).peer_is_done);
+            let (Step::Send { to: transfer } | Step::Recv { from: transfer, .. }) = node.step else {
+                continue;
+            };
+            let (peer, done) =
+                (self.team.peer(transfer.vertex), self.team.channels.open(transfer.vertex).peer_is_done);
             let over = match lost {
                 _ if node.state != State::OnWire => false,
                 Some(vertex) => vertex == peer.vertex,
@@ -97,8 +100,14 @@ impl<E: Effects> Turn<'_, E> {
             Ok(Message::Failed(fault)) => {
                 if let (Some(ours), None) = (&self.team.fault, self.team.channels.find(header.from)) {
                     // It was not told, and may hold slots until it is.
-                    let reply = postcard::to_stdvec(&Message::Failed(ours.clone())).expect("a vector can grow");
-                    self.send_message(header.from, Kind::Control, Header { tag: control::MESSAGE, ..Header::default() }, &reply);
+                    let reply =
+                        postcard::to_stdvec(&Message::Failed(ours.clone())).expect("a vector can grow");
+                    self.send_message(
+                        header.from,
+                        Kind::Control,
+                        Header { tag: control::MESSAGE, ..Header::default() },
+                        &reply,
+                    );
                 }
                 self.peer_is_done(header.from, fault);
             }
@@ -132,8 +141,12 @@ impl<E: Effects> Turn<'_, E> {
             return;
         }
         self.withdraw(Some(vertex));
-        let (agent, ranks) = (self.team.layout.spec().vertices[vertex as usize].name, self.team.layout.served_by(vertex));
-        self.peer_is_done(vertex, if dead { Fault::AgentDied { agent, ranks } } else { Fault::AgentUnreachable { agent, ranks } });
+        let (agent, ranks) =
+            (self.team.layout.spec().vertices[vertex as usize].name, self.team.layout.served_by(vertex));
+        self.peer_is_done(
+            vertex,
+            if dead { Fault::AgentDied { agent, ranks } } else { Fault::AgentUnreachable { agent, ranks } },
+        );
     }
 
     /// Handles the death of a local rank's process.
@@ -165,8 +178,13 @@ impl<E: Effects> Turn<'_, E> {
             team.wake_at(due);
         }
         for operation in team.oldest..team.oldest + team.operations.len() as u64 {
-            let (deadline, timeout_ms) = (team.operation(operation).deadline, team.operation(operation).timeout_ms);
-            if !team.members.iter().any(|member| member.part(operation).is_some_and(|part| part.request.is_some())) {
+            let (deadline, timeout_ms) =
+                (team.operation(operation).deadline, team.operation(operation).timeout_ms);
+            if !team
+                .members
+                .iter()
+                .any(|member| member.part(operation).is_some_and(|part| part.request.is_some()))
+            {
                 team.operation_mut(operation).deadline = super::NEVER;
             } else if deadline <= self.now {
                 let late = team.members.iter().filter(|m| m.posted() <= operation).map(|m| m.rank).collect();

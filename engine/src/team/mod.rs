@@ -129,7 +129,8 @@ pub(crate) struct Team {
 
 impl Team {
     pub fn new(key: TeamKey, layout: Arc<Layout>, vertex: u32, fabric_takes_any_memory: bool) -> Self {
-        let member = |&rank: &u32| Member { rank, standing: Standing::Absent, first: 0, parts: VecDeque::new() };
+        let member =
+            |&rank: &u32| Member { rank, standing: Standing::Absent, first: 0, parts: VecDeque::new() };
         Self {
             key,
             vertex,

@@ -56,7 +56,10 @@ impl<E: Effects> Turn<'_, E> {
         let failed = self.team.fault.is_some();
         self.team.members[local as usize].standing = if failed { Standing::Left } else { Standing::Closing };
         let signature = closing_signature();
-        self.enter(local, &Post { request, signature, timeout_ms, buffers: Default::default(), in_place: false });
+        self.enter(
+            local,
+            &Post { request, signature, timeout_ms, buffers: Default::default(), in_place: false },
+        );
     }
 
     #[inline]
@@ -66,7 +69,11 @@ impl<E: Effects> Turn<'_, E> {
         }
         let member = &mut self.team.members[local as usize];
         let (rank, number) = (member.rank, member.posted());
-        member.parts.push_back(Part { request: Some(post.request), buffers: post.buffers, in_place: post.in_place });
+        member.parts.push_back(Part {
+            request: Some(post.request),
+            buffers: post.buffers,
+            in_place: post.in_place,
+        });
         if number == self.team.known() {
             self.take_up(post.signature, rank);
             if self.team.fault.is_some() {
@@ -118,7 +125,8 @@ impl<E: Effects> Turn<'_, E> {
     #[inline]
     pub(super) fn may_start(&mut self) -> bool {
         let number = self.team.writing;
-        if !self.team.ledger.admits(number) || (number == self.team.known() && !self.take_up_foreseen_bcast()) {
+        if !self.team.ledger.admits(number) || (number == self.team.known() && !self.take_up_foreseen_bcast())
+        {
             return false;
         }
         let team = &mut *self.team;
@@ -127,7 +135,8 @@ impl<E: Effects> Turn<'_, E> {
             // When a close has finished anywhere, everything before it has finished everywhere.
             return number == team.oldest || signature != closing_signature();
         }
-        let root_is_late = |team: &Team| team.members.iter().any(|m| m.rank == signature.root && m.posted() <= number);
+        let root_is_late =
+            |team: &Team| team.members.iter().any(|m| m.rank == signature.root && m.posted() <= number);
         if signature.collective != Collective::Bcast || team.layout.vertices() == 1 || root_is_late(team) {
             return false;
         }
@@ -141,7 +150,9 @@ impl<E: Effects> Turn<'_, E> {
     fn take_up_foreseen_bcast(&mut self) -> bool {
         let ranks = self.team.layout.ranks();
         let foreseen = self.team.ledger.foreseen().and_then(|run| Some((run.signature.decode()?, run.rank)));
-        let usable = |(s, _): &(Signature, u32)| s.collective == Collective::Bcast && schedule::validate(s, ranks).is_ok();
+        let usable = |(s, _): &(Signature, u32)| {
+            s.collective == Collective::Bcast && schedule::validate(s, ranks).is_ok()
+        };
         let Some((signature, rank)) = foreseen.filter(usable) else { return false };
         self.take_up(signature, rank);
         true
@@ -165,7 +176,11 @@ impl<E: Effects> Turn<'_, E> {
                 member.standing = Standing::Left;
             }
         }
-        while team.operations.front().is_some_and(|front| front.written && front.open == 0 && front.missing == 0) {
+        while team
+            .operations
+            .front()
+            .is_some_and(|front| front.written && front.open == 0 && front.missing == 0)
+        {
             team.operations.pop_front();
             team.oldest += 1;
             for member in &mut team.members {

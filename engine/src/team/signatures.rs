@@ -32,10 +32,12 @@ impl<E: Effects> Turn<'_, E> {
                 self.team.signatures_due = self.team.signatures_due.min(due);
                 self.team.wake_at(due);
             }
-            Err(Objection::Differs { operation, known, new }) => match (known.signature.decode(), new.signature.decode()) {
-                (Some(a), Some(b)) => self.fail_on_difference(operation, (known.rank, a), (new.rank, b)),
-                _ => self.fail_on_protocol(source),
-            },
+            Err(Objection::Differs { operation, known, new }) => {
+                match (known.signature.decode(), new.signature.decode()) {
+                    (Some(a), Some(b)) => self.fail_on_difference(operation, (known.rank, a), (new.rank, b)),
+                    _ => self.fail_on_protocol(source),
+                }
+            }
             Err(Objection::Protocol) => self.fail_on_protocol(source),
         }
     }

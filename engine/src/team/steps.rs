@@ -20,13 +20,22 @@ const STEP_BYTES: u64 = 256;
 impl Team {
     /// The `bytes` at `offset` of a rank's buffer and how they are reached, or `None` before it has posted.
     #[inline]
-    fn locate(&self, operation: u64, local: u32, side: Side, offset: u64, bytes: u32) -> Option<Result<(Place, Access), Fault>> {
+    fn locate(
+        &self,
+        operation: u64,
+        local: u32,
+        side: Side,
+        offset: u64,
+        bytes: u32,
+    ) -> Option<Result<(Place, Access), Fault>> {
         let member = &self.members[local as usize];
         let part = member.part(operation)?;
         let (buffer, end) = (part.buffers[side as usize], offset.saturating_add(bytes.into()));
         Some(match part.request {
             _ if bytes == 0 => Ok((Place::pool(0), Access::Mapped)),
-            Some(request) if end <= buffer.bytes => Ok((Place { space: Space::Host(request, side), offset }, buffer.access)),
+            Some(request) if end <= buffer.bytes => {
+                Ok((Place { space: Space::Host(request, side), offset }, buffer.access))
+            }
             _ => Err(Fault::Misuse { rank: member.rank, misuse: Misuse::Block { end, has: buffer.bytes } }),
         })
     }
@@ -54,7 +63,10 @@ impl Team {
             let by_device = match node.step {
                 Step::Send { .. } => !self.fabric_takes_any_memory && node.bytes as usize > MESSAGE_BYTES,
                 Step::Store { local, offset } => {
-                    matches!(self.locate(node.operation, local, Side::Output, offset, node.bytes), Some(Ok((_, Access::Device))))
+                    matches!(
+                        self.locate(node.operation, local, Side::Output, offset, node.bytes),
+                        Some(Ok((_, Access::Device)))
+                    )
                 }
                 _ => false,
             };
@@ -84,7 +96,9 @@ impl Team {
                     (_, Access::Copied) => {}
                 }
             }
-            Step::Recv { .. } if !self.fabric_takes_any_memory && node.bytes as usize > MESSAGE_BYTES => return None,
+            Step::Recv { .. } if !self.fabric_takes_any_memory && node.bytes as usize > MESSAGE_BYTES => {
+                return None;
+            }
             _ => {}
         }
         let mut consumers = graph.consumers(id);
@@ -123,7 +137,10 @@ impl<E: Effects> Turn<'_, E> {
     #[inline]
     fn write_round(&mut self) -> bool {
         let window = self.pool.limits.window_steps.saturating_mul(self.team.members.len() as u32);
-        if self.team.active >= window || self.team.script.learning != 0 || (self.team.started.is_none() && !self.may_start()) {
+        if self.team.active >= window
+            || self.team.script.learning != 0
+            || (self.team.started.is_none() && !self.may_start())
+        {
             return false;
         }
         let team = &mut *self.team;
@@ -131,7 +148,8 @@ impl<E: Effects> Turn<'_, E> {
         let operation = &mut team.operations[(number - team.oldest) as usize];
         let (plan, cursor) = team.started.get_or_insert_with(|| {
             let cached = team.last_plan.filter(|(wire, _)| *wire == operation.wire);
-            let plan = cached.map_or_else(|| schedule::plan(&operation.signature, &team.layout), |(_, plan)| plan);
+            let plan =
+                cached.map_or_else(|| schedule::plan(&operation.signature, &team.layout), |(_, plan)| plan);
             team.last_plan = Some((operation.wire, plan));
             team.script.words.clear();
             (plan, Cursor::default())
@@ -170,9 +188,13 @@ impl<E: Effects> Turn<'_, E> {
     #[inline]
     fn admit(&mut self, id: NodeId) -> bool {
         let node = &self.graph[id];
-        if node.bytes != 0 && matches!(node.step, Step::Fetch { .. } | Step::Recv { .. } | Step::Reduce { .. } | Step::Join) {
+        if node.bytes != 0
+            && matches!(node.step, Step::Fetch { .. } | Step::Recv { .. } | Step::Reduce { .. } | Step::Join)
+        {
             let home = self.team.home(self.graph, id);
-            let Some(place) = home.or_else(|| self.pool.take_slot(&mut self.team.slots)) else { return false };
+            let Some(place) = home.or_else(|| self.pool.take_slot(&mut self.team.slots)) else {
+                return false;
+            };
             let node = &mut self.graph[id];
             (node.place, node.has_slot) = (place, home.is_none());
         }
@@ -210,7 +232,9 @@ impl<E: Effects> Turn<'_, E> {
                 self.finish(id);
                 return 0;
             }
-            Step::Reduce { partial_inputs, finish, elements } => self.reduce(id, partial_inputs, finish, elements),
+            Step::Reduce { partial_inputs, finish, elements } => {
+                self.reduce(id, partial_inputs, finish, elements)
+            }
             Step::Join => {
                 let mut to = place;
                 for (index, input) in node.inputs.iter().enumerate().filter(|(_, input)| input.bytes != 0) {
@@ -221,10 +245,8 @@ impl<E: Effects> Turn<'_, E> {
             }
             Step::Learn { word } => {
                 let script = &mut self.team.script;
-                // The words are the next operation's once this one's last round is written.
-                if node.operation == self.team.writing {
-                    self.effects.read(self.graph.input(id, 0), script.words[word..][..bytes as usize / 8].as_mut_bytes());
-                }
+                let words = &mut script.words[word..][..bytes as usize / 8];
+                self.effects.read(self.graph.input(id, 0), words.as_mut_bytes());
                 script.learning -= 1;
                 Outcome::Done
             }
@@ -252,7 +274,8 @@ impl<E: Effects> Turn<'_, E> {
                 return 0;
             }
         };
-        let (from, to) = if node.inputs.is_empty() { (host, node.place) } else { (self.graph.input(id, 0), host) };
+        let (from, to) =
+            if node.inputs.is_empty() { (host, node.place) } else { (self.graph.input(id, 0), host) };
         if from == to || bytes == 0 {
             self.finish(id);
             return 0;
@@ -281,8 +304,10 @@ impl<E: Effects> Turn<'_, E> {
     fn reduce(&mut self, id: NodeId, partial_inputs: u8, finish: Option<u32>, elements: u32) -> Outcome {
         let node = &self.graph[id];
         let operation = self.team.operation(node.operation);
-        let (dtype, op, narrow) = (operation.signature.dtype, operation.signature.op, operation.signature.narrow);
-        let inputs: ArrayVec<Place, MAX_INPUTS> = (0..node.inputs.len()).map(|i| self.graph.input(id, i)).collect();
+        let (dtype, op, narrow) =
+            (operation.signature.dtype, operation.signature.op, operation.signature.narrow);
+        let inputs: ArrayVec<Place, MAX_INPUTS> =
+            (0..node.inputs.len()).map(|i| self.graph.input(id, i)).collect();
         let mut outputs: ArrayVec<Place, MAX_OUTPUTS> = ArrayVec::new();
         outputs.push(node.place);
         let mut consumers = self.graph.consumers(id);
@@ -294,7 +319,13 @@ impl<E: Effects> Turn<'_, E> {
                 }
             }
         }
-        self.effects.reduce(id, &Reduction { dtype, op, narrow, partial_inputs, finish }, &inputs, &outputs, elements)
+        self.effects.reduce(
+            id,
+            &Reduction { dtype, op, narrow, partial_inputs, finish },
+            &inputs,
+            &outputs,
+            elements,
+        )
     }
 
     #[inline]
@@ -310,7 +341,11 @@ impl<E: Effects> Turn<'_, E> {
                     unreachable!("only a copy with the host can fail");
                 };
                 let rank = self.team.members[local as usize].rank;
-                self.fail(if outcome == Outcome::Died { Fault::RankDied { rank } } else { Fault::Memory { rank } });
+                self.fail(if outcome == Outcome::Died {
+                    Fault::RankDied { rank }
+                } else {
+                    Fault::Memory { rank }
+                });
             }
         }
     }
