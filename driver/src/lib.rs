@@ -1,1 +1,24 @@
-//! The progress loop of outboard.
+//! The progress loop that joins the engine to host links and fabrics.
+//!
+//! One thread owns a [`Driver`] and calls [`Driver::turn`]: an agent's progress thread, a rank's own, or a rank
+//! inside `test` and `wait`. Other threads reach it through a [`Handle`].
+
+mod clients;
+mod config;
+mod driver;
+mod handle;
+mod io;
+mod memory;
+mod spin;
+mod stats;
+mod teams;
+mod wire;
+mod workers;
+
+pub use clients::Token;
+pub use config::{Config, Quota, SetupError};
+pub use driver::Driver;
+pub use handle::{AttachError, FabricOffer, Handle};
+pub use spin::Spin;
+pub use stats::Stats;
+pub use teams::JoinError;

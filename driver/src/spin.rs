@@ -1,0 +1,60 @@
+//! How every thread waits before it sleeps.
+
+use std::time::{Duration, Instant};
+
+use rustix::thread::CpuSet;
+
+/// Polls that only pause. An answer from another core comes within these.
+const TIGHT_POLLS: u32 = 48;
+
+/// Paces a polling loop: first tightly, then yielding the core to whoever shares it, and then no more.
+#[derive(Debug)]
+pub struct Spin {
+    patience: Duration,
+    polls: u32,
+    since: Option<Instant>,
+}
+
+impl Spin {
+    /// A pace that gives up after `patience` without work.
+    #[inline]
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, polls: 0, since: None }
+    }
+
+    /// Says that there was work.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.polls, self.since) = (0, None);
+    }
+
+    /// Waits a moment after a poll that found nothing. False once it is time to sleep instead.
+    #[inline]
+    pub fn again(&mut self) -> bool {
+        if self.polls < TIGHT_POLLS && !self.patience.is_zero() {
+            self.polls += 1;
+            std::hint::spin_loop();
+            return true;
+        }
+        let patient = self.since.get_or_insert_with(Instant::now).elapsed() < self.patience;
+        if patient {
+            std::thread::yield_now();
+        }
+        patient
+    }
+}
+
+pub(crate) fn may_run_on(core: usize) -> bool {
+    core < CpuSet::MAX_CPU
+        && rustix::thread::sched_getaffinity(None).is_ok_and(|allowed| allowed.is_set(core))
+}
+
+/// Keeps this thread on `core`, if there is one.
+pub(crate) fn pin(core: Option<usize>) {
+    let Some(core) = core else { return };
+    let mut set = CpuSet::new();
+    set.set(core);
+    if let Err(error) = rustix::thread::sched_setaffinity(None, &set) {
+        tracing::warn!(core, %error, "cannot pin the thread");
+    }
+}

@@ -1,0 +1,144 @@
+//! Joins clients to teams, and finds the connection behind each vertex.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use outboard_engine::{Layout, Peer, TeamKey};
+use outboard_proto::TeamSpec;
+use thiserror::Error;
+
+use crate::clients::Seat;
+use crate::wire::{Route, Wire};
+use crate::{Driver, Token};
+
+/// Why a rank cannot join.
+#[derive(Clone, Debug, Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum JoinError {
+    #[error("the agent does not know this client; it may have restarted, so make a new context")]
+    UnknownClient,
+    #[error("this client has reached its quota of {0} teams; close one, or raise the agent's quota")]
+    TeamQuota(u32),
+    #[error("rank {0} is placed on another agent")]
+    NotHere(u32),
+    #[error("there is no fabric {0:?} here")]
+    NoSuchFabric(String),
+    #[error("{0:?} is not an agent's address")]
+    Address(String),
+    #[error("the team exists with another secret or description")]
+    Credentials,
+    #[error(transparent)]
+    Engine(#[from] outboard_engine::JoinError),
+}
+
+struct Entry {
+    layout: Arc<Layout>,
+    vertex: u32,
+    fabric: usize,
+    /// By vertex, for those that have been used.
+    routes: Vec<Option<Route>>,
+}
+
+/// The driver's side of the engine's teams.
+#[derive(Default)]
+pub(crate) struct Teams {
+    /// By key.
+    entries: Vec<Option<Entry>>,
+    keys: HashMap<u64, TeamKey>,
+}
+
+impl Teams {
+    #[inline]
+    fn entry(&mut self, key: TeamKey) -> &mut Entry {
+        self.entries[key.0 as usize].as_mut().expect("the engine and the driver have the same teams")
+    }
+
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    #[inline]
+    pub fn key_of(&self, id: u64) -> Option<TeamKey> {
+        self.keys.get(&id).copied()
+    }
+
+    #[inline]
+    pub fn route(&mut self, peer: Peer, wire: &mut Wire) -> Route {
+        let entry = self.entry(peer.team);
+        *entry.routes[peer.vertex as usize].get_or_insert_with(|| {
+            let vertex = &entry.layout.spec().vertices[peer.vertex as usize];
+            wire.add_user(
+                entry.fabric,
+                vertex.node,
+                vertex.address.parse().expect("checked on joining"),
+                peer,
+            )
+        })
+    }
+
+    /// The team with this id, if `route` really leads to its vertex `from`.
+    #[inline]
+    pub fn authenticate(&mut self, id: u64, from: u32, route: Route, wire: &mut Wire) -> Option<TeamKey> {
+        let team = self.key_of(id)?;
+        let entry = self.entry(team);
+        let is_peer = from < entry.layout.vertices() && from != entry.vertex;
+        (is_peer && self.route(Peer { team, vertex: from }, wire) == route).then_some(team)
+    }
+
+    pub fn remove(&mut self, team: TeamKey, wire: &mut Wire) {
+        let entry = self.entries[team.0 as usize].take().expect("a team is removed once");
+        self.keys.remove(&entry.layout.spec().id.0);
+        for route in entry.routes.into_iter().flatten() {
+            wire.remove_user(route, team);
+        }
+        tracing::debug!(team = entry.layout.spec().id.0, "team ended");
+    }
+}
+
+impl Driver {
+    /// Makes a client `rank` of the team that the valid `spec` describes, and returns its handle for it.
+    pub fn join(&mut self, token: &Token, spec: TeamSpec, rank: u32) -> Result<u32, JoinError> {
+        let found = self.io.clients.iter().find(|(_, client)| client.token == *token && !client.ended);
+        let (client, seats) =
+            found.map(|(key, client)| (key, client.seats.len())).ok_or(JoinError::UnknownClient)?;
+        if seats >= self.quota.teams as usize {
+            return Err(JoinError::TeamQuota(self.quota.teams));
+        }
+        let is_here = |vertex: &&u32| spec.vertices[**vertex as usize].node == self.handle.node();
+        let vertex = *spec.placement.get(rank as usize).filter(is_here).ok_or(JoinError::NotHere(rank))?;
+        let (id, ranks, agents) = (spec.id.0, spec.placement.len() as u32, spec.vertices.len());
+        let team = match self.io.teams.key_of(id) {
+            Some(team) if *self.io.teams.entry(team).layout.spec() == spec => team,
+            Some(_) => return Err(JoinError::Credentials),
+            None => self.add_team(spec, vertex)?,
+        };
+        let local = self.engine.join(team, rank)?;
+        let client = &mut self.io.clients[client];
+        tracing::debug!(job = client.job, team = id, rank, ranks, agents, "rank joined");
+        Ok(client.seats.insert(Seat { team, rank, local, ranks, uses_fabric: agents > 1 }) as u32)
+    }
+
+    fn add_team(&mut self, spec: TeamSpec, vertex: u32) -> Result<TeamKey, JoinError> {
+        let (mut fabric, mut takes_any_memory) = (0, true);
+        if spec.vertices.len() > 1 {
+            let named = self.handle.fabrics().iter().position(|offer| offer.name == spec.fabric);
+            fabric = named.ok_or_else(|| JoinError::NoSuchFabric(spec.fabric.clone()))?;
+            takes_any_memory = self.io.wire.takes_any_memory(fabric);
+            if let Some(bad) =
+                spec.vertices.iter().find(|vertex| vertex.address.parse::<SocketAddr>().is_err())
+            {
+                return Err(JoinError::Address(bad.address.clone()));
+            }
+        }
+        let (id, routes) = (spec.id.0, vec![None; spec.vertices.len()]);
+        let layout = Arc::new(Layout::new(spec));
+        let team = self.engine.add_team(layout.clone(), vertex, takes_any_memory)?;
+        let entries = &mut self.io.teams.entries;
+        entries.resize_with(entries.len().max(team.0 as usize + 1), || None);
+        entries[team.0 as usize] = Some(Entry { layout, vertex, fabric, routes });
+        self.io.teams.keys.insert(id, team);
+        Ok(team)
+    }
+}
