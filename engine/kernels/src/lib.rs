@@ -99,7 +99,8 @@ impl Isa {
         assert!((1..=MAX_INPUTS).contains(&inputs.len()), "a reduction takes 1 to {MAX_INPUTS} inputs");
         assert!(r.finish != Some(0), "a result has at least one contribution");
         let (kernel, lanes_per_element) = select::kernel(r.dtype, r.op);
-        let _mode = float_mode::Standard::enter();
+        let is_integer = r.dtype <= DataType::U64;
+        let _mode = (!is_integer).then(float_mode::Standard::enter);
         // SAFETY: the caller vouches for the memory, and the kernel's lanes tile the elements exactly.
         unsafe { kernel.run(self, r, inputs, outputs, elements * lanes_per_element) }
     }

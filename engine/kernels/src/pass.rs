@@ -25,6 +25,7 @@ const STAGE_BYTES: usize = 8192;
 pub(crate) struct Job<'a> {
     /// Never empty.
     inputs: &'a [*const u8],
+    /// A loop takes at most `DIRECT_OUTPUTS`.
     outputs: &'a [*mut u8],
     /// For 16-bit floats, bit `i` is set if input `i` holds `f32`.
     wide_inputs: u8,
@@ -83,12 +84,12 @@ impl Kernel {
         let job = Job { inputs, outputs, wide_inputs, wide_output, finish: r.finish };
         // SAFETY: the caller vouches for the memory.
         unsafe {
-            if lanes <= FEW_LANES {
-                (self.scalar)(&job, lanes);
-            } else if outputs.len() <= DIRECT_OUTPUTS {
-                self.direct(isa, &job, lanes);
-            } else {
+            if outputs.len() > DIRECT_OUTPUTS {
                 self.staged(isa, &job, lanes);
+            } else if lanes <= FEW_LANES {
+                (self.scalar)(&job, lanes);
+            } else {
+                self.direct(isa, &job, lanes);
             }
         }
     }
@@ -187,7 +188,6 @@ impl Job<'_> {
 
 /// The scalar loop. The job's memory must hold `lanes` lanes.
 unsafe fn one_by_one<O: Operator>(job: &Job, lanes: usize) {
-    let job = *job;
     let divisor = job.finish.map(O::divisor);
     for lane in 0..lanes {
         // SAFETY: the lane lies in the job's memory, and the lanes of 16-bit floats are `f32`.
@@ -210,8 +210,8 @@ unsafe fn one_by_one<O: Operator>(job: &Job, lanes: usize) {
             }
             value = O::canonical(value);
             match O::HALF {
-                Some(half) if !job.wide_output => store(&job, lane * 2, half.narrow(transmute_copy(&value))),
-                _ => store(&job, lane * size_of::<O::Lane>(), value),
+                Some(half) if !job.wide_output => store(job, lane * 2, [half.narrow(transmute_copy(&value))]),
+                _ => store(job, lane * size_of::<O::Lane>(), [value]),
             }
         }
     }
@@ -241,8 +241,8 @@ pub(crate) unsafe fn blocks<O: Operator, V: Vector>(job: &Job, lanes: usize) {
             }
             block = O::canonical_block(block);
             match O::HALF {
-                Some(half) if !job.wide_output => store_registers(&job, lane * 2, block.narrow(half)),
-                _ => store_registers(&job, lane * size_of::<O::Lane>(), block.0),
+                Some(half) if !job.wide_output => store(&job, lane * 2, block.narrow(half)),
+                _ => store(&job, lane * size_of::<O::Lane>(), block.0),
             }
         }
         lane += size_of::<Block<V>>() / size_of::<O::Lane>();
@@ -277,22 +277,20 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
     }
 }
 
+/// Writes `values` to each output. It is spelt out because a loop's own cost would show.
 #[inline(always)]
-unsafe fn store<T: Copy>(job: &Job, offset: usize, value: T) {
-    for output in job.outputs {
-        // SAFETY: the caller names a place that lies in every output.
-        unsafe { output.add(offset).cast::<T>().write_unaligned(value) };
+unsafe fn store<T: Copy, const N: usize>(job: &Job, offset: usize, values: [T; N]) {
+    const _: () = assert!(DIRECT_OUTPUTS == 4);
+    macro_rules! outputs {
+        ($($index:literal)*) => {$(
+            let Some(&output) = job.outputs.get($index) else { return };
+            let mut index = 0;
+            while index < N {
+                // SAFETY: the caller names a place that lies in every output.
+                unsafe { output.add(offset).cast::<T>().add(index).write_unaligned(values[index]) };
+                index += 1;
+            }
+        )*};
     }
-}
-
-#[inline(always)]
-unsafe fn store_registers<V: Vector, const N: usize>(job: &Job, offset: usize, registers: [V; N]) {
-    for &output in job.outputs {
-        let mut index = 0;
-        while index < N {
-            // SAFETY: the caller names a place that lies in every output.
-            unsafe { output.add(offset).cast::<V>().add(index).write_unaligned(registers[index]) };
-            index += 1;
-        }
-    }
+    outputs!(0 1 2 3);
 }

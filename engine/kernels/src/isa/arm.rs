@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::Vector;
+use super::{REGISTERS, Vector};
 use crate::operator::{Half, Lane, Operator};
 use crate::pass::{self, Job};
 
@@ -19,6 +19,39 @@ unsafe impl Lane for uint32x4_t {}
 
 // The `f16` conversions are in assembly so that they cannot bring in Armv8.2's half-precision extension.
 impl Vector for uint32x4_t {
+    #[inline(always)]
+    fn opaque(mut self) -> Self {
+        // SAFETY: there is no instruction.
+        unsafe { asm!("/* {:v} */", inout(vreg) self, options(pure, nomem, nostack, preserves_flags)) };
+        self
+    }
+
+    #[inline(always)]
+    fn any_nan(block: [Self; REGISTERS], lane_bytes: usize) -> bool {
+        // SAFETY: a register exists, so the processor has its instructions. Its maximum propagates NaN.
+        unsafe {
+            if lane_bytes == 4 {
+                let [a, b, c, d] = block.map(|register| vreinterpretq_f32_u32(register));
+                return vmaxvq_f32(vmaxq_f32(vmaxq_f32(a, b), vmaxq_f32(c, d))).is_nan();
+            }
+            let [a, b, c, d] = block.map(|register| vreinterpretq_f64_u32(register));
+            vmaxvq_f64(vmaxq_f64(vmaxq_f64(a, b), vmaxq_f64(c, d))).is_nan()
+        }
+    }
+
+    #[inline(always)]
+    fn extreme<const MAX: bool>(self, other: Self, lane_bytes: usize) -> Self {
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe {
+            if lane_bytes == 4 {
+                let (a, b) = (vreinterpretq_f32_u32(self), vreinterpretq_f32_u32(other));
+                return vreinterpretq_u32_f32(if MAX { vmaxq_f32(a, b) } else { vminq_f32(a, b) });
+            }
+            let (a, b) = (vreinterpretq_f64_u32(self), vreinterpretq_f64_u32(other));
+            vreinterpretq_u32_f64(if MAX { vmaxq_f64(a, b) } else { vminq_f64(a, b) })
+        }
+    }
+
     #[inline(always)]
     unsafe fn load_half(half: Half, from: *const u8) -> Self {
         // SAFETY: the caller vouches for the memory and the processor.

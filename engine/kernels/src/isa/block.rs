@@ -17,6 +17,16 @@ pub(crate) trait Vector: Lane {
     /// They must be readable, and the processor must have the instruction set.
     unsafe fn load_half(half: Half, from: *const u8) -> Self;
 
+    /// The same value, which the optimiser must take as one register and cannot see through. Otherwise
+    /// it mixes the lanes of one step into the next, and fails to put the registers back together.
+    fn opaque(self) -> Self;
+
+    /// Whether any lane of the block, each `lane_bytes` (4 or 8) wide, is a NaN.
+    fn any_nan(block: [Self; REGISTERS], lane_bytes: usize) -> bool;
+
+    /// The least or greatest of each pair of float lanes: some NaN if either is one, and -0 below +0.
+    fn extreme<const MAX: bool>(self, other: Self, lane_bytes: usize) -> Self;
+
     /// Rounds the `f32` lanes of two registers to `f16`.
     fn to_f16(pair: [Self; 2]) -> Self;
 
@@ -36,10 +46,13 @@ pub(crate) struct Block<V>(pub [V; REGISTERS]);
 /// Applies `f` to the lanes at each position of the registers in `from`.
 #[inline(always)]
 fn lanewise<V: Vector, T: Lane, const IN: usize, const OUT: usize>(
-    from: [V; IN],
+    mut from: [V; IN],
     f: impl Fn([T; IN]) -> [T; OUT],
 ) -> [V; OUT] {
     const { assert!(size_of::<V>().is_multiple_of(size_of::<T>()) && align_of::<V>() >= align_of::<T>()) };
+    for register in &mut from {
+        *register = register.opaque();
+    }
     let mut to = [from[0]; OUT];
     let lanes = size_of::<V>() / size_of::<T>();
     let (source, target) = (from.as_ptr().cast::<T>(), to.as_mut_ptr().cast::<T>());
@@ -58,6 +71,9 @@ fn lanewise<V: Vector, T: Lane, const IN: usize, const OUT: usize>(
             target.add((OUT - 1) * lanes + lane).write(results[OUT - 1]);
         }
         lane += 1;
+    }
+    for register in &mut to {
+        *register = register.opaque();
     }
     to
 }
@@ -87,19 +103,31 @@ impl<V: Vector> Block<V> {
         self
     }
 
+    #[inline(always)]
+    pub fn extreme<const MAX: bool>(mut self, other: Self, lane_bytes: usize) -> Self {
+        for index in 0..REGISTERS {
+            self.0[index] = self.0[index].extreme::<MAX>(other.0[index], lane_bytes);
+        }
+        self
+    }
+
     /// `zip` for lanes that are pairs, with their first and second parts in separate registers.
     #[inline(always)]
     pub fn zip_pairs<T: Lane>(mut self, other: Self, f: impl Fn([T; 2], [T; 2]) -> [T; 2]) -> Self {
-        for index in [0, 2] {
-            let [a, b] = V::unzip([self.0[index], self.0[index + 1]], size_of::<T>());
-            let [c, d] = V::unzip([other.0[index], other.0[index + 1]], size_of::<T>());
-            let parts = lanewise(
-                [a, b, c, d],
-                #[inline(always)]
-                |[a, b, c, d]| f([a, b], [c, d]),
-            );
-            [self.0[index], self.0[index + 1]] = V::zip(parts, size_of::<T>());
+        macro_rules! pair {
+            ($first:literal, $second:literal) => {
+                let [a, b] = V::unzip([self.0[$first], self.0[$second]], size_of::<T>());
+                let [c, d] = V::unzip([other.0[$first], other.0[$second]], size_of::<T>());
+                let parts = lanewise(
+                    [a, b, c, d],
+                    #[inline(always)]
+                    |[a, b, c, d]| f([a, b], [c, d]),
+                );
+                [self.0[$first], self.0[$second]] = V::zip(parts, size_of::<T>());
+            };
         }
+        pair!(0, 1);
+        pair!(2, 3);
         self
     }
 

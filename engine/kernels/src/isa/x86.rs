@@ -1,8 +1,9 @@
 //! AVX2 with F16C, and AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::Vector;
+use super::{REGISTERS, Vector};
 use crate::operator::{Half, Lane, Operator};
 use crate::pass::{self, Job};
 
@@ -57,10 +58,62 @@ macro_rules! shuffles {
     };
 }
 
+/// These `min` and `max` instructions give their second operand for a NaN or for two zeros. So both
+/// orders are tried, and the union of the bits is a NaN if either was, and -0 if either was.
+macro_rules! extreme {
+    ($min_32:ident, $min_64:ident, $or:ident, $xor:ident, $splat:ident, $to_64:ident, $to_32:ident) => {
+        #[inline(always)]
+        fn extreme<const MAX: bool>(self, other: Self, lane_bytes: usize) -> Self {
+            // SAFETY: a register exists, so the processor has its instructions.
+            unsafe {
+                // The greatest is minus the least of the negations.
+                let signs = if lane_bytes == 4 { 0x8000_0000_8000_0000 } else { 1 << 63 };
+                let flip = $to_32($splat(f64::from_bits(if MAX { signs } else { 0 })));
+                let (a, b) = ($xor(self, flip), $xor(other, flip));
+                let least = if lane_bytes == 4 {
+                    $or($min_32(a, b), $min_32(b, a))
+                } else {
+                    let (a, b) = ($to_64(a), $to_64(b));
+                    $or($to_32($min_64(a, b)), $to_32($min_64(b, a)))
+                };
+                $xor(least, flip)
+            }
+        }
+    };
+}
+
 // SAFETY: a register is plain bits.
 unsafe impl Lane for __m256 {}
 
 impl Vector for __m256 {
+    #[inline(always)]
+    fn opaque(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn hide(mut value: __m256) -> __m256 {
+            // SAFETY: there is no instruction.
+            unsafe { asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
+            value
+        }
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe { hide(self) }
+    }
+
+    #[inline(always)]
+    fn any_nan([a, b, c, d]: [Self; REGISTERS], lane_bytes: usize) -> bool {
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe {
+            if lane_bytes == 4 {
+                let found =
+                    _mm256_or_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, b), _mm256_cmp_ps::<_CMP_UNORD_Q>(c, d));
+                return _mm256_movemask_ps(found) != 0;
+            }
+            let first = _mm256_cmp_pd::<_CMP_UNORD_Q>(_mm256_castps_pd(a), _mm256_castps_pd(b));
+            let second = _mm256_cmp_pd::<_CMP_UNORD_Q>(_mm256_castps_pd(c), _mm256_castps_pd(d));
+            _mm256_movemask_pd(_mm256_or_pd(first, second)) != 0
+        }
+    }
+
     #[inline(always)]
     unsafe fn load_half(half: Half, from: *const u8) -> Self {
         // SAFETY: the caller vouches for the memory and the processor.
@@ -92,6 +145,16 @@ impl Vector for __m256 {
         }
     }
 
+    extreme!(
+        _mm256_min_ps,
+        _mm256_min_pd,
+        _mm256_or_ps,
+        _mm256_xor_ps,
+        _mm256_set1_pd,
+        _mm256_castps_pd,
+        _mm256_castpd_ps
+    );
+
     shuffles!(
         _mm256_shuffle_ps,
         _mm256_unpacklo_ps,
@@ -107,6 +170,31 @@ impl Vector for __m256 {
 unsafe impl Lane for __m512 {}
 
 impl Vector for __m512 {
+    #[inline(always)]
+    fn opaque(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn hide(mut value: __m512) -> __m512 {
+            // SAFETY: there is no instruction.
+            unsafe { asm!("/* {} */", inout(zmm_reg) value, options(pure, nomem, nostack, preserves_flags)) };
+            value
+        }
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe { hide(self) }
+    }
+
+    #[inline(always)]
+    fn any_nan([a, b, c, d]: [Self; REGISTERS], lane_bytes: usize) -> bool {
+        // SAFETY: a register exists, so the processor has its instructions.
+        unsafe {
+            if lane_bytes == 4 {
+                return _mm512_cmpunord_ps_mask(a, b) | _mm512_cmpunord_ps_mask(c, d) != 0;
+            }
+            let first = _mm512_cmpunord_pd_mask(_mm512_castps_pd(a), _mm512_castps_pd(b));
+            first | _mm512_cmpunord_pd_mask(_mm512_castps_pd(c), _mm512_castps_pd(d)) != 0
+        }
+    }
+
     #[inline(always)]
     unsafe fn load_half(half: Half, from: *const u8) -> Self {
         // SAFETY: the caller vouches for the memory and the processor.
@@ -133,6 +221,16 @@ impl Vector for __m512 {
             join(_mm512_cvtepi32_epi16(_mm512_castps_si512(a)), _mm512_cvtepi32_epi16(_mm512_castps_si512(b)))
         }
     }
+
+    extreme!(
+        _mm512_min_ps,
+        _mm512_min_pd,
+        _mm512_or_ps,
+        _mm512_xor_ps,
+        _mm512_set1_pd,
+        _mm512_castps_pd,
+        _mm512_castpd_ps
+    );
 
     shuffles!(
         _mm512_shuffle_ps,

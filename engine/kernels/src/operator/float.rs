@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{Divisor, Half, Operator};
+use crate::isa::{Block, Vector};
 
 pub(crate) struct F16;
 pub(crate) struct Bf16;
@@ -34,6 +35,11 @@ macro_rules! operator {
                 if a.is_nan() { <$lane>::from_bits($nan) } else { a }
             }
 
+            #[inline(always)]
+            fn canonical_block<V: Vector>(a: Block<V>) -> Block<V> {
+                if V::any_nan(a.0, size_of::<$lane>()) { a.map(Self::canonical) } else { a }
+            }
+
             $(#[inline(always)] $more)*
         }
     };
@@ -43,13 +49,26 @@ macro_rules! real {
     ($type:ty, $lane:ty, $half:expr, $nan:expr) => {
         operator!(FloatSum<$type>, $lane, $half, $nan, |a, b| a + b);
         operator!(FloatProd<$type>, $lane, $half, $nan, |a, b| a * b);
-        operator!(FloatMin<$type>, $lane, $half, $nan, |a, b| {
-            // The two choices differ only for a NaN or for zeros, and then the union of their bits is
-            // a NaN, or -0 if either is.
-            let (one, other) = (if a < b { a } else { b }, if b < a { b } else { a });
-            <$lane>::from_bits(one.to_bits() | other.to_bits())
-        });
-        operator!(FloatMax<$type>, $lane, $half, $nan, |a, b| -FloatMin::<$type>::combine(-a, -b));
+        operator!(
+            FloatMin<$type>,
+            $lane,
+            $half,
+            $nan,
+            |a, b| if b.is_nan() || !a.is_nan() && b.total_cmp(&a).is_lt() { b } else { a },
+            fn combine_block<V: Vector>(a: Block<V>, b: Block<V>) -> Block<V> {
+                a.extreme::<false>(b, size_of::<$lane>())
+            }
+        );
+        operator!(
+            FloatMax<$type>,
+            $lane,
+            $half,
+            $nan,
+            |a, b| if b.is_nan() || !a.is_nan() && b.total_cmp(&a).is_gt() { b } else { a },
+            fn combine_block<V: Vector>(a: Block<V>, b: Block<V>) -> Block<V> {
+                a.extreme::<true>(b, size_of::<$lane>())
+            }
+        );
         operator!(
             FloatAvg<$type>,
             $lane,
@@ -81,6 +100,16 @@ macro_rules! complex {
             #[inline(always)]
             fn canonical([a, b]: Self::Lane) -> Self::Lane {
                 [FloatSum::<$part>::canonical(a), FloatSum::<$part>::canonical(b)]
+            }
+
+            #[inline(always)]
+            fn combine_block<V: Vector>(a: Block<V>, b: Block<V>) -> Block<V> {
+                if size_of::<$part>() == 4 { a.zip_pairs(b, Self::combine) } else { a.zip(b, Self::combine) }
+            }
+
+            #[inline(always)]
+            fn canonical_block<V: Vector>(a: Block<V>) -> Block<V> {
+                FloatSum::<$part>::canonical_block(a)
             }
         }
     };

@@ -1,5 +1,7 @@
 //! `minloc` and `maxloc`. Each value maps to an integer rank, and the least (rank, index) wins.
 
+use std::hint::select_unpredictable;
+
 use super::{NAN_32, NAN_64, Operator};
 use crate::isa::{Block, Vector};
 
@@ -27,6 +29,13 @@ macro_rules! rank {
 rank!(rank_32, u32, i32, f32);
 rank!(rank_64, u64, i64, f64);
 
+/// For an `i32` value, rank and index fit one integer together.
+#[inline(always)]
+fn pick<const MAX: bool>(a: u64, b: u64) -> u64 {
+    let flip = if MAX { 0xffff_ffff_8000_0000 } else { 0x8000_0000 };
+    select_unpredictable(((b.rotate_left(32) ^ flip) as i64) < (a.rotate_left(32) ^ flip) as i64, b, a)
+}
+
 macro_rules! locate {
     ($name:ident, $bits:ty, $signed:ty, $float:ty, $nan:expr, $rank:ident) => {
         impl<const FLOAT: bool, const MAX: bool> Operator for $name<FLOAT, MAX> {
@@ -38,7 +47,7 @@ macro_rules! locate {
                 let (rank_a, rank_b) = ($rank::<FLOAT, MAX>(a[0]), $rank::<FLOAT, MAX>(b[0]));
                 let lower_index = ((b[1] << PADDING) as $signed) < (a[1] << PADDING) as $signed;
                 let second = (rank_b < rank_a) | (rank_b == rank_a) & lower_index;
-                [if second { b[0] } else { a[0] }, if second { b[1] } else { a[1] }]
+                [select_unpredictable(second, b[0], a[0]), select_unpredictable(second, b[1], a[1])]
             }
 
             #[inline(always)]
@@ -49,11 +58,19 @@ macro_rules! locate {
 
             #[inline(always)]
             fn combine_block<V: Vector>(a: Block<V>, b: Block<V>) -> Block<V> {
-                a.zip_pairs(b, Self::combine)
+                if FLOAT || <$bits>::BITS == 64 {
+                    a.zip_pairs(b, Self::combine)
+                } else {
+                    a.zip(b, pick::<MAX>)
+                }
             }
 
             #[inline(always)]
             fn canonical_block<V: Vector>(a: Block<V>) -> Block<V> {
+                // An index can look like a NaN too, which only costs time.
+                if <$bits>::BITS == 32 && !(FLOAT && V::any_nan(a.0, 4)) {
+                    return a;
+                }
                 a.zip_pairs(
                     a,
                     #[inline(always)]

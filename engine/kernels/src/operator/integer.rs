@@ -1,5 +1,6 @@
 //! Operators on integers.
 
+use std::hint::select_unpredictable;
 use std::marker::PhantomData;
 
 use super::{Divisor, Operator};
@@ -53,9 +54,9 @@ macro_rules! width {
         operator!(IntMax<$unsigned>, $unsigned, |a, b| a.max(b));
         operator!(IntMin<$signed>, $signed, |a, b| a.min(b));
         operator!(IntMax<$signed>, $signed, |a, b| a.max(b));
-        logical!(Land<$unsigned>, $unsigned, |a, b| if b == 0 { 0 } else { a });
+        logical!(Land<$unsigned>, $unsigned, |a, b| a.min(b));
         logical!(Lor<$unsigned>, $unsigned, |a, b| a | b);
-        logical!(Lxor<$unsigned>, $unsigned, |a, b| if (a == 0) == (b == 0) { 0 } else { !0 });
+        logical!(Lxor<$unsigned>, $unsigned, |a, b| select_unpredictable((a == 0) == (b == 0), 0, !0));
 
         // No vector unit divides integers. This is the exact method of Granlund and Montgomery,
         // "Division by Invariant Integers using Multiplication", section 4.
@@ -89,7 +90,8 @@ macro_rules! width {
             },
             fn finish(a: $signed, n: &Divisor) -> $signed {
                 let magnitude = IntAvg::<$unsigned>::finish(a.unsigned_abs(), n) as $signed;
-                if a < 0 { magnitude.wrapping_neg() } else { magnitude }
+                let sign = a >> (<$signed>::BITS - 1);
+                (magnitude ^ sign).wrapping_sub(sign)
             }
         );
     };
