@@ -13,6 +13,9 @@ pub struct Layout {
     starts: Vec<u32>,
     /// The first vertex of each group, and then the end.
     groups: Vec<u32>,
+    /// The first rank of each lap.
+    laps: Vec<u32>,
+    most_locals: u32,
 }
 
 impl Layout {
@@ -22,11 +25,15 @@ impl Layout {
         let mut ranks: Vec<u32> = (0..spec.placement.len() as u32).collect();
         ranks.sort_by_key(vertex_of);
         let vertices = 0..=spec.vertices.len() as u32;
-        let starts = vertices.map(|v| ranks.partition_point(|rank| vertex_of(rank) < v) as u32).collect();
+        let starts: Vec<u32> =
+            vertices.map(|v| ranks.partition_point(|rank| vertex_of(rank) < v) as u32).collect();
         let groups = 0..=spec.vertices.last().map_or(0, |vertex| vertex.group + 1);
         let groups =
             groups.map(|g| spec.vertices.partition_point(|vertex| vertex.group < g) as u32).collect();
-        Self { spec, ranks, starts, groups }
+        let starts_lap = |rank: &u32| *rank == 0 || vertex_of(rank) < vertex_of(&(rank - 1));
+        let laps = (0..ranks.len() as u32).filter(starts_lap).collect();
+        let most_locals = starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        Self { spec, ranks, starts, groups, laps, most_locals }
     }
 
     /// The description.
@@ -69,6 +76,16 @@ impl Layout {
     pub fn ranks_in(&self, vertices: Range<u32>) -> &[u32] {
         &self.ranks
             [self.starts[vertices.start as usize] as usize..self.starts[vertices.end as usize] as usize]
+    }
+
+    /// The most ranks that one vertex serves.
+    pub(crate) fn most_locals(&self) -> u32 {
+        self.most_locals
+    }
+
+    /// The first rank of each *lap*: a longest run of consecutive ranks whose vertices never go back.
+    pub(crate) fn laps(&self) -> &[u32] {
+        &self.laps
     }
 
     /// The number of topology groups.

@@ -30,11 +30,6 @@ pub(crate) struct Value {
 }
 
 impl Value {
-    #[inline]
-    pub fn bytes(self) -> u32 {
-        self.bytes
-    }
-
     /// A piece of it. That costs nothing, but the whole value stays while any piece is in use.
     #[inline]
     pub fn slice(self, offset: u32, bytes: u32) -> Self {
@@ -199,6 +194,11 @@ impl Round<'_> {
     /// The length of a local rank's buffer. Only a broadcast runs before all local ranks have posted.
     pub fn buffer_bytes(&self, local: u32, side: Side) -> u64 {
         self.members[local as usize].part(self.operation).map_or(0, |part| part.buffers[side as usize].bytes)
+    }
+
+    /// Whether a local rank's input and output share memory.
+    pub fn is_in_place(&self, local: u32) -> bool {
+        self.members[local as usize].part(self.operation).is_some_and(|part| part.in_place)
     }
 
     /// The operation's number in its team, for a fault.

@@ -28,7 +28,7 @@ pub(crate) struct Part {
     /// `None` once it has completed.
     request: Option<u32>,
     pub buffers: [Buffer; 3],
-    in_place: bool,
+    pub in_place: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
