@@ -9,6 +9,7 @@ use std::ptr;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::process::Pid;
 
 /// A range of addresses. It neither owns nor borrows them, so using it is `unsafe`.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +60,10 @@ impl Span {
 
 /// Whole pages, unmapped on drop. A forked child does not inherit them.
 #[derive(Debug)]
-pub struct Mapping(Span);
+pub struct Mapping {
+    span: Span,
+    owner: Pid,
+}
 
 impl Mapping {
     /// Zeroed memory of this process. Pages cost nothing until they are touched.
@@ -69,10 +73,8 @@ impl Mapping {
 
     /// Zeroed memory, and the file by which another process can [`adopt`](Self::adopt) it.
     pub fn shared(bytes: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = rustix::fs::memfd_create("outboard", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&file, whole_pages(bytes)? as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::map(bytes, Some(file.as_fd()))?, file))
+        let file = sealed_file(whole_pages(bytes)? as u64)?;
+        Ok((Self::window(file.as_fd(), 0, bytes)?, file))
     }
 
     /// Maps a file from a process that is not trusted.
@@ -84,19 +86,26 @@ impl Mapping {
         if !sealed || rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC {
             return Err(io::Error::other("shared memory must be a memfd that is sealed against shrinking"));
         }
-        Self::map(rustix::fs::fstat(file)?.st_size as usize, Some(file))
+        Self::window(file, 0, rustix::fs::fstat(file)?.st_size as usize)
     }
 
-    fn map(bytes: usize, file: Option<BorrowedFd<'_>>) -> io::Result<Self> {
+    /// Maps `bytes` at `offset` of a file that is long enough and cannot shrink.
+    pub(crate) fn window(file: BorrowedFd<'_>, offset: u64, bytes: usize) -> io::Result<Self> {
+        Self::map(bytes, Some((file, offset)))
+    }
+
+    fn map(bytes: usize, file: Option<(BorrowedFd<'_>, u64)>) -> io::Result<Self> {
         let (len, access) = (whole_pages(bytes)?, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         let start = unsafe {
             match file {
-                Some(file) => rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0),
+                Some((file, at)) => {
+                    rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, at)
+                }
                 None => rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE),
             }
         }?;
-        let mapping = Self(Span::new(start.cast(), len));
+        let mapping = Self { span: Span::new(start.cast(), len), owner: rustix::process::getpid() };
         // SAFETY: the range is the mapping just made, and neither advice changes its contents.
         unsafe {
             rustix::mm::madvise(start, len, Advice::LinuxDontFork)?;
@@ -109,17 +118,42 @@ impl Mapping {
     /// All of it, valid until the mapping is dropped.
     #[inline]
     pub fn span(&self) -> Span {
-        self.0
+        self.span
+    }
+
+    /// Maps up to `bytes` of shared memory now, many pages at a time, instead of by a fault for each.
+    pub(crate) fn prefault(&self, bytes: usize) -> io::Result<()> {
+        let (start, len) = (self.span.start.cast(), self.span.len.min(bytes));
+        // SAFETY: the range lies in this mapping, and the advice does not change its contents.
+        match unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateRead) } {
+            Err(rustix::io::Errno::NOMEM | rustix::io::Errno::FAULT) => {
+                Err(io::ErrorKind::OutOfMemory.into())
+            }
+            // Kernels before 5.14 refuse it, and fault the pages in as they are used.
+            _ => Ok(()),
+        }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // In a forked child these addresses are free, or hold something else by now.
+        if self.owner != rustix::process::getpid() {
+            return;
+        }
         // SAFETY: the range is this mapping's own, and whoever uses its spans keeps the mapping alive.
-        let _ = unsafe { rustix::mm::munmap(self.0.start.cast(), self.0.len) };
+        let _ = unsafe { rustix::mm::munmap(self.span.start.cast(), self.span.len) };
     }
 }
 
-fn whole_pages(bytes: usize) -> io::Result<usize> {
+/// A file of `bytes` zeros, in memory, whose length nobody can change.
+pub(crate) fn sealed_file(bytes: u64) -> io::Result<OwnedFd> {
+    let file = rustix::fs::memfd_create("outboard", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&file, bytes)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+pub(crate) fn whole_pages(bytes: usize) -> io::Result<usize> {
     bytes.max(1).checked_next_multiple_of(rustix::param::page_size()).ok_or(io::ErrorKind::OutOfMemory.into())
 }

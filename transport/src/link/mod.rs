@@ -5,6 +5,11 @@
 //! the host's [`dial`] makes an offer, the agent's [`Acceptor`] answers it, and the host [finishes](Dialing).
 #![allow(unsafe_code)] // Declares the unsafe methods of the two ends.
 
+mod process;
+mod shm;
+mod table;
+mod word;
+
 use std::any::Any;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -14,6 +19,7 @@ use std::time::Duration;
 use outboard_proto::{BufferRef, Completion, Descriptor, INLINE_BYTES, Status};
 use thiserror::Error;
 
+pub use self::process::ProcessMemory;
 use crate::{Mapping, Span};
 
 /// A kind of link, with the settings of one end.
@@ -22,13 +28,15 @@ use crate::{Mapping, Span};
 pub enum LinkConfig {
     /// Shared memory, for an agent on the same machine.
     Shm,
+    /// [`Shm`](Self::Shm) without cross-process copy: the agent reaches only library buffers.
+    ShmSharedOnly,
 }
 
 impl LinkConfig {
     /// The name in configs, offers and reports.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Shm => "shm",
+            Self::Shm | Self::ShmSharedOnly => "shm",
         }
     }
 }
@@ -55,13 +63,19 @@ pub enum LinkError {
 }
 
 /// The host's first step: an offer for the agent, and what finishes the link.
-pub fn dial(_config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
-    Err(io::ErrorKind::Unsupported.into())
+pub fn dial(config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+    match config {
+        LinkConfig::Shm => shm::ShmDialing::start(true),
+        LinkConfig::ShmSharedOnly => shm::ShmDialing::start(false),
+    }
 }
 
 /// The agent's side of a kind of link, for a driver whose chunks are staged in `pool`.
-pub fn acceptor(_config: &LinkConfig, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Acceptor>> {
-    Err(io::ErrorKind::Unsupported.into())
+pub fn acceptor(config: &LinkConfig, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Acceptor>> {
+    match config {
+        LinkConfig::Shm => Ok(Box::new(shm::ShmAcceptor { process_copy: true })),
+        LinkConfig::ShmSharedOnly => Ok(Box::new(shm::ShmAcceptor { process_copy: false })),
+    }
 }
 
 /// A link whose offer is on its way.
@@ -104,20 +118,6 @@ pub enum Reach {
     Process(ProcessMemory),
     /// By [`AgentEnd::start_copy`], to and from the pool.
     Device,
-}
-
-/// A range of another process's memory.
-#[derive(Clone, Debug)]
-pub struct ProcessMemory {}
-
-impl ProcessMemory {
-    /// Copies between `local` and as many bytes at `offset` in this range.
-    ///
-    /// # Safety
-    /// `local` must be valid for the access.
-    pub unsafe fn copy(&self, _direction: Direction, _offset: u64, _local: Span) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
 }
 
 /// Which way a copy goes.

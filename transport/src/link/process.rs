@@ -1,0 +1,116 @@
+//! Copies to and from the plain memory of a client on this machine.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags};
+use rustix::thread::CapabilitySet;
+
+use super::Direction;
+use crate::Span;
+
+/// One process, told from a later one with the same id.
+#[derive(Debug)]
+pub(super) struct Process {
+    pid: Pid,
+    pidfd: OwnedFd,
+    revoked: AtomicBool,
+}
+
+impl Process {
+    /// `None` if the process is gone or in another namespace, or the kernel has no pidfds.
+    pub fn open(pid: i32) -> Option<Arc<Self>> {
+        let pid = Pid::from_raw(pid.max(0))?;
+        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?;
+        Some(Arc::new(Self { pid, pidfd, revoked: AtomicBool::new(false) }))
+    }
+
+    /// Readable once the process has exited.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
+    /// Makes every later copy fail.
+    pub fn revoke(&self) {
+        self.revoked.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether copies are safe for a client of user `uid`, and work: its word at `address` must be
+    /// `expected`, and writable.
+    pub fn probe(self: &Arc<Self>, uid: u32, address: u64, expected: u64) -> bool {
+        let can_trace_all = rustix::thread::capabilities(None)
+            .map_or(true, |sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
+        let mut word = !expected;
+        let local = Span::new((&raw mut word).cast(), size_of::<u64>());
+        let Some(remote) = self.range(address, local.len() as u64) else { return false };
+        lends_no_privilege(rustix::process::geteuid().as_raw(), can_trace_all, uid)
+            // SAFETY: `local` is `word`, which nothing else uses meanwhile.
+            && unsafe { remote.copy(Direction::Fetch, 0, local) }.is_ok()
+            && word == expected
+            // SAFETY: as above.
+            && unsafe { remote.copy(Direction::Store, 0, local) }.is_ok()
+    }
+
+    /// The `bytes` bytes at `address`, unless they wrap around.
+    pub fn range(self: &Arc<Self>, address: u64, bytes: u64) -> Option<ProcessMemory> {
+        address.checked_add(bytes).map(|_| ProcessMemory { process: self.clone(), address, bytes })
+    }
+}
+
+/// Whether the kernel would refuse the agent whatever it would refuse the client. A client can keep its
+/// link in a child and execute a set-user-id program, whose memory a stronger agent would open to it.
+pub(super) fn lends_no_privilege(agent_uid: u32, agent_can_trace_all: bool, client_uid: u32) -> bool {
+    client_uid == agent_uid && (client_uid == 0 || !agent_can_trace_all)
+}
+
+/// Whether `fd` has one of `events`, or has hung up, right now.
+pub(super) fn is_ready(fd: BorrowedFd<'_>, events: PollFlags) -> io::Result<bool> {
+    let mut fds = [PollFd::new(&fd, events)];
+    Ok(rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, Some(&Timespec::default())))? > 0)
+}
+
+/// A range of another process's memory.
+#[derive(Clone, Debug)]
+pub struct ProcessMemory {
+    process: Arc<Process>,
+    address: u64,
+    bytes: u64,
+}
+
+impl ProcessMemory {
+    /// Copies between `local` and as many bytes at `offset` in this range.
+    ///
+    /// # Safety
+    /// `local` must be valid for the access.
+    pub unsafe fn copy(&self, direction: Direction, offset: u64, local: Span) -> io::Result<()> {
+        if offset.checked_add(local.len() as u64).is_none_or(|end| end > self.bytes) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let call = match direction {
+            Direction::Fetch => libc::process_vm_readv,
+            Direction::Store => libc::process_vm_writev,
+        };
+        let mut done = 0;
+        // One call moves under 2 GiB, and stops short at a page that it cannot reach.
+        while done < local.len() {
+            // The call takes an id, which may be another process's once this one has exited.
+            if self.process.revoked.load(Ordering::Relaxed) || is_ready(self.process.fd(), PollFlags::IN)? {
+                return Err(rustix::io::Errno::SRCH.into());
+            }
+            let iov_len = local.len() - done;
+            let here = libc::iovec { iov_base: local.start().wrapping_add(done).cast(), iov_len };
+            let there = libc::iovec { iov_base: (self.address + offset + done as u64) as *mut _, iov_len };
+            // SAFETY: the caller vouches for `here`, and the kernel checks `there`.
+            match unsafe { call(self.process.pid.as_raw_pid(), &here, 1, &there, 1, 0) } {
+                ..0 => return Err(io::Error::last_os_error()),
+                0 => return Err(rustix::io::Errno::FAULT.into()),
+                moved => done += moved as usize,
+            }
+        }
+        Ok(())
+    }
+}

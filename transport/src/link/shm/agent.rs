@@ -1,0 +1,188 @@
+//! The agent's end.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, PROTOCOL};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec};
+use rustix::net::Shutdown;
+use zerocopy::IntoBytes;
+
+use super::arena::Windows;
+use super::handshake::{self, Answer, Offer};
+use super::layout::Shared;
+use super::ring::FIRST_POSITION;
+use crate::Span;
+use crate::link::process::Process;
+use crate::link::{Acceptor, AgentEnd, Caller, Direction, LinkError, MemoryQuota, Reach};
+
+const DOORBELL: u64 = 0;
+const HOST_GONE: u64 = 1;
+
+pub(in crate::link) struct ShmAcceptor {
+    pub process_copy: bool,
+}
+
+impl Acceptor for ShmAcceptor {
+    fn accept(
+        &self,
+        offer: &[u8],
+        caller: Caller,
+        quota: MemoryQuota,
+    ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)> {
+        let offer: Offer = handshake::decode(offer)?;
+        let called_from = if let Caller::Local { pid, .. } = caller { Process::open(pid) } else { None };
+        let socket = handshake::connect(offer.name, called_from.as_deref())?;
+        // The files go to the listener alone, so it is the client even if the call came over a network.
+        let (pid, uid) = handshake::credentials(&socket)?;
+        if caller != Caller::Remote && caller != (Caller::Local { pid, uid }) {
+            let message = "the shm offer was made by another process than the one that called";
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
+        }
+        let host = called_from.or_else(|| Process::open(pid));
+        let process_copy = self.process_copy
+            && host.as_ref().is_some_and(|host| host.probe(uid, offer.probe_address, offer.probe_value));
+
+        let (shared, shared_file) = Shared::create()?;
+        let windows = Windows::new(quota)?;
+        let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        // The host shares the doorbell's flags and could make a read block, so only its edges are watched.
+        epoll::add(&events, &doorbell, EventData::new_u64(DOORBELL), EventFlags::IN | EventFlags::ET)?;
+        epoll::add(&events, &socket, EventData::new_u64(HOST_GONE), EventFlags::HUP)?;
+        if let Some(host) = &host {
+            // A forked child can keep the socket open after the host has died.
+            epoll::add(&events, host.fd(), EventData::new_u64(HOST_GONE), EventFlags::IN)?;
+        }
+
+        let secret = handshake::random()?;
+        let agent = Process::open(rustix::process::getpid().as_raw_pid());
+        let mut files = vec![shared_file.as_fd(), windows.file().as_fd(), doorbell.as_fd()];
+        files.extend(agent.as_deref().map(Process::fd));
+        handshake::send_files(&socket, secret, &files)?;
+        let answer = Answer {
+            protocol: PROTOCOL.into(),
+            secret,
+            quota_bytes: quota.bytes,
+            quota_regions: quota.regions,
+            process_copy: process_copy.into(),
+        };
+        let end = ShmAgent {
+            shared,
+            head: FIRST_POSITION,
+            armed: false,
+            completed: false,
+            windows: Some(windows),
+            host,
+            process_copy,
+            events,
+            socket,
+            _doorbell: doorbell,
+            owner: rustix::process::getpid(),
+        };
+        Ok((Box::new(end), answer.as_bytes().to_vec()))
+    }
+}
+
+struct ShmAgent {
+    shared: Shared,
+    /// The position of the next descriptor.
+    head: u64,
+    /// Spares the shared flag a write when it is clear already.
+    armed: bool,
+    /// Whether there are completions since the last flush.
+    completed: bool,
+    /// Taken only on drop.
+    windows: Option<Windows>,
+    host: Option<Arc<Process>>,
+    process_copy: bool,
+    events: OwnedFd,
+    socket: OwnedFd,
+    _doorbell: OwnedFd,
+    owner: rustix::process::Pid,
+}
+
+impl AgentEnd for ShmAgent {
+    fn next_descriptor(&mut self, into: &mut Descriptor) -> Result<bool, LinkError> {
+        self.shared.ring().pop(&mut self.head, into)
+    }
+
+    fn reach(&mut self, buffer: &BufferRef) -> Option<Reach> {
+        match MemoryKind::from_repr(buffer.kind)? {
+            MemoryKind::Region => self.windows.as_mut()?.reach(self.shared.regions(), buffer),
+            MemoryKind::Process if self.process_copy => {
+                self.host.as_ref()?.range(buffer.address, buffer.bytes).map(Reach::Process)
+            }
+            _ => None,
+        }
+    }
+
+    #[allow(unsafe_code)] // The trait's signature.
+    unsafe fn start_copy(&mut self, _: Direction, _: BufferRef, _: Span, _: u32) {
+        unreachable!("no buffer of the shm link is reached by a device");
+    }
+
+    fn finished_copies(&mut self, _: &mut Vec<u32>) -> Result<(), LinkError> {
+        Ok(())
+    }
+
+    fn complete(&mut self, completion: &Completion<'_>) {
+        self.shared.table().write(completion);
+        self.completed = true;
+    }
+
+    fn flush(&mut self) {
+        if std::mem::take(&mut self.completed) {
+            self.shared.wake();
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        self.armed = true;
+        self.shared.agent().armed.set();
+        self.shared.ring().is_empty(self.head)
+    }
+
+    fn disarm(&mut self) {
+        if std::mem::take(&mut self.armed) {
+            self.shared.agent().armed.clear();
+        }
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    fn service(&mut self) -> Result<(), LinkError> {
+        let mut space = [MaybeUninit::uninit(); 3];
+        match epoll::wait(&self.events, &mut space, Some(&Timespec::default())) {
+            Ok((events, _)) if events.iter().any(|event| { event.data }.u64() == HOST_GONE) => {
+                Err(LinkError::Closed)
+            }
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(error) => Err(LinkError::Broken(format!("cannot watch the client: {error}"))),
+        }
+    }
+}
+
+impl Drop for ShmAgent {
+    fn drop(&mut self) {
+        // A driver inside a rank can be dropped by that rank's forked child.
+        if self.owner != rustix::process::getpid() {
+            return;
+        }
+        if let Some(host) = &self.host {
+            host.revoke();
+        }
+        self.shared.agent().dropped.store(1, SeqCst);
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+        self.shared.wake();
+        if let Some(windows) = self.windows.take() {
+            windows.release();
+        }
+    }
+}

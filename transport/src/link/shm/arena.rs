@@ -1,0 +1,216 @@
+//! Library buffers: windows on one sparse file, which the agent makes for each client.
+//!
+//! A region's key says where its window starts, and a word in shared memory says how long it is. So the
+//! host allocates and frees without a message or a new file descriptor, and freed pages go back to the
+//! kernel at once, even while the agent is stopped. The agent maps a region when a descriptor first
+//! names it, and never handles a file that a client chose.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use outboard_proto::{BufferRef, MemoryKind, format_bytes};
+use rustix::fs::FallocateFlags;
+use rustix::process::{Pid, Resource};
+
+use super::layout::Shared;
+use crate::Mapping;
+use crate::link::{Exposure, MemoryQuota, Reach, Region};
+use crate::memory::{sealed_file, whole_pages};
+
+/// The most regions of one client. A key is an index below this, and above that a count of its reuses.
+pub(super) const MAX_REGIONS: usize = 1 << 16;
+const KEYS: u32 = 1 << 22;
+/// Windows are a tebibyte apart.
+const WINDOW_BITS: u32 = 40;
+const FILE_BYTES: u64 = (KEYS as u64) << WINDOW_BITS;
+/// The most that the agent maps ahead of its use, which bounds the pause in its other work.
+const PREFAULT_BYTES: usize = 256 << 20;
+
+/// A region as the shared list has it. Zero is no region.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Listing(u64);
+
+impl Listing {
+    fn new(key: u32, bytes: u64) -> Self {
+        Self(u64::from(key) << WINDOW_BITS | bytes)
+    }
+
+    fn key(self) -> u32 {
+        (self.0 >> WINDOW_BITS) as u32 % KEYS
+    }
+
+    fn index(self) -> usize {
+        self.key() as usize % MAX_REGIONS
+    }
+
+    fn offset(self) -> u64 {
+        u64::from(self.key()) << WINDOW_BITS
+    }
+
+    fn bytes(self) -> u64 {
+        self.0 % (1 << WINDOW_BITS)
+    }
+}
+
+/// The host's side.
+pub(super) struct Allocator {
+    file: OwnedFd,
+    shared: Arc<Shared>,
+    quota: MemoryQuota,
+    owner: Pid,
+    usage: Mutex<Usage>,
+}
+
+#[derive(Default)]
+struct Usage {
+    bytes: u64,
+    regions: u32,
+    /// The next key of each index that was used and is free.
+    free: Vec<u32>,
+}
+
+impl Allocator {
+    pub fn new(file: OwnedFd, shared: Arc<Shared>, quota: MemoryQuota) -> Arc<Self> {
+        Arc::new(Self { file, shared, quota, owner: rustix::process::getpid(), usage: Mutex::default() })
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Region> {
+        let len = whole_pages(bytes).unwrap_or(usize::MAX);
+        let lease = Lease { listing: self.reserve(len as u64)?, allocator: self.clone() };
+        let mapping = Mapping::window(self.file.as_fd(), lease.listing.offset(), len)?;
+        // The pages are made here, so that they count against this process and cost the agent no time.
+        mapping.prefault(len)?;
+        // The stamp of a descriptor that names the region publishes this.
+        self.shared.regions()[lease.listing.index()].store(lease.listing.0, Relaxed);
+        let kind = MemoryKind::Region as u32;
+        let buffer = BufferRef { address: 0, bytes: len as u64, key: lease.listing.key(), kind };
+        Ok(Region { exposure: Exposure { buffer, guard: Some(Box::new(lease)) }, mapping })
+    }
+
+    fn reserve(&self, bytes: u64) -> io::Result<Listing> {
+        let mut usage = self.usage.lock().unwrap_or_else(PoisonError::into_inner);
+        let regions = self.quota.regions.min(MAX_REGIONS as u32);
+        if usage.regions >= regions || bytes > self.quota.bytes - usage.bytes {
+            let message = format!(
+                "a buffer of {} is over this client's quota: it holds {} in {} buffers, and the agent \
+                 allows {} in {regions}; free some, or raise the quota in the agent's config",
+                format_bytes(bytes),
+                format_bytes(usage.bytes),
+                usage.regions,
+                format_bytes(self.quota.bytes),
+            );
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
+        }
+        let machine = rustix::system::sysinfo();
+        let limit = (machine.totalram * u64::from(machine.mem_unit)).min((1 << WINDOW_BITS) - 1);
+        if bytes > limit {
+            let message = format!("a buffer of {bytes} bytes is over this machine's limit of {limit}");
+            return Err(io::Error::new(io::ErrorKind::OutOfMemory, message));
+        }
+        let key = usage.free.pop().unwrap_or(usage.regions);
+        usage.regions += 1;
+        usage.bytes += bytes;
+        Ok(Listing::new(key, bytes))
+    }
+}
+
+/// Frees a region when dropped.
+struct Lease {
+    allocator: Arc<Allocator>,
+    listing: Listing,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Self { allocator, listing } = self;
+        // A forked child shares the file with its parent, whose buffer this still is.
+        if allocator.owner != rustix::process::getpid() {
+            return;
+        }
+        allocator.shared.regions()[listing.index()].store(0, Relaxed);
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // The next user of the window expects zeros, so it stays reserved unless it was emptied.
+        if rustix::fs::fallocate(&allocator.file, punch, listing.offset(), listing.bytes()).is_ok() {
+            let mut usage = allocator.usage.lock().unwrap_or_else(PoisonError::into_inner);
+            usage.regions -= 1;
+            usage.bytes -= listing.bytes();
+            usage.free.push((listing.key() + MAX_REGIONS as u32) % KEYS);
+        }
+    }
+}
+
+/// The agent's side: the regions that it has mapped, by index.
+pub(super) struct Windows {
+    file: OwnedFd,
+    quota: MemoryQuota,
+    mapped: Vec<Option<(Listing, Arc<Mapping>)>>,
+    mapped_bytes: u64,
+}
+
+impl Windows {
+    pub fn new(quota: MemoryQuota) -> io::Result<Self> {
+        // Sizing the file past this limit would raise SIGXFSZ.
+        if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < FILE_BYTES) {
+            return Err(io::Error::other(
+                "the shm link keeps buffers in a sparse file, which the agent's file size limit forbids; \
+                 start it under `ulimit -f unlimited`",
+            ));
+        }
+        Ok(Self { file: sealed_file(FILE_BYTES)?, quota, mapped: Vec::new(), mapped_bytes: 0 })
+    }
+
+    pub fn file(&self) -> &OwnedFd {
+        &self.file
+    }
+
+    /// How to reach `buffer`, if it lies in a region of `list`, which is not trusted.
+    pub fn reach(&mut self, list: &[AtomicU64], buffer: &BufferRef) -> Option<Reach> {
+        let index = buffer.key as usize % MAX_REGIONS;
+        let listing = Listing(list[index].load(Relaxed));
+        if listing.key() != buffer.key || buffer.address.checked_add(buffer.bytes)? > listing.bytes() {
+            return None;
+        }
+        let mapping = match self.mapped.get(index) {
+            Some(Some((known, mapping))) if *known == listing => mapping.clone(),
+            _ => self.map(list, listing)?,
+        };
+        Some(Reach::Mapped(mapping.span().get(buffer.address as usize, buffer.bytes as usize)?, mapping))
+    }
+
+    #[cold]
+    fn map(&mut self, list: &[AtomicU64], listing: Listing) -> Option<Arc<Mapping>> {
+        let index = listing.index();
+        if index >= self.quota.regions as usize {
+            return None;
+        }
+        self.mapped.resize(self.mapped.len().max(index + 1), None);
+        for (at, (window, listed)) in self.mapped.iter_mut().zip(list).enumerate() {
+            if let Some((freed, _)) =
+                window.take_if(|(known, _)| at == index || known.0 != listed.load(Relaxed))
+            {
+                self.mapped_bytes -= freed.bytes();
+            }
+        }
+        if listing.bytes() > self.quota.bytes - self.mapped_bytes {
+            return None;
+        }
+        let mapping = Mapping::window(self.file.as_fd(), listing.offset(), listing.bytes() as usize)
+            .inspect_err(|error| tracing::warn!(%error, "cannot map a client's buffer"))
+            .ok()?;
+        mapping.prefault(PREFAULT_BYTES).ok()?;
+        self.mapped_bytes += listing.bytes();
+        Some(self.mapped[index].insert((listing, Arc::new(mapping))).1.clone())
+    }
+
+    /// Lets go of everything. Freeing what a killed client left takes about a tenth of a second for each
+    /// gibibyte, which other clients should not wait for.
+    pub fn release(self) {
+        const SMALL_BYTES: i64 = 16 << 20;
+        if rustix::fs::fstat(&self.file).is_ok_and(|stat| stat.st_blocks * 512 > SMALL_BYTES) {
+            let _ = std::thread::Builder::new().name("outboard-free".into()).spawn(move || drop(self));
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The rank's end.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use outboard_proto::{BufferRef, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL, Status};
+use rustix::event::PollFlags;
+use rustix::net::Shutdown;
+use rustix::process::Pid;
+use zerocopy::IntoBytes;
+
+use super::arena::Allocator;
+use super::handshake::{self, Answer, Offer};
+use super::layout::Shared;
+use super::ring::FIRST_POSITION;
+use crate::Span;
+use crate::link::process::is_ready;
+use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
+
+/// The word on which agents try cross-process copy. It is static because an agent may get to the offer
+/// long after its caller has given up.
+static PROBE: AtomicU64 = AtomicU64::new(u64::from_le_bytes(*b"outboard"));
+
+pub(in crate::link) struct ShmDialing {
+    listener: OwnedFd,
+}
+
+impl ShmDialing {
+    pub fn start(process_copy: bool) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+        let offer = Offer {
+            protocol: PROTOCOL.into(),
+            name: handshake::random()?,
+            probe_address: if process_copy { PROBE.as_ptr().expose_provenance() as u64 } else { 0 },
+            probe_value: PROBE.load(Relaxed),
+        };
+        Ok((offer.as_bytes().to_vec(), Box::new(Self { listener: handshake::listen(offer.name)? })))
+    }
+}
+
+impl Dialing for ShmDialing {
+    fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
+        let answer: Answer = handshake::decode(answer)?;
+        let (socket, files) = handshake::receive_files(&self.listener, answer.secret)?;
+        let mut files = files.into_iter();
+        let mut next = || files.next().ok_or_else(handshake::incompatible);
+        let shared = Arc::new(Shared::adopt(next()?.as_fd())?);
+        let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions };
+        Ok(Arc::new(ShmHost {
+            allocator: Allocator::new(next()?, shared.clone(), quota),
+            doorbell: next()?,
+            agent: next().ok(),
+            shared,
+            tail: AtomicU64::new(FIRST_POSITION),
+            severed: AtomicBool::new(false),
+            process_copy: answer.process_copy != 0,
+            socket,
+            owner: rustix::process::getpid(),
+        }))
+    }
+}
+
+struct ShmHost {
+    shared: Arc<Shared>,
+    /// The position of the next descriptor.
+    tail: AtomicU64,
+    severed: AtomicBool,
+    allocator: Arc<Allocator>,
+    process_copy: bool,
+    doorbell: OwnedFd,
+    socket: OwnedFd,
+    /// The agent's pidfd, where the kernel has them.
+    agent: Option<OwnedFd>,
+    owner: Pid,
+}
+
+impl ShmHost {
+    /// Whether either end has ended the link on purpose.
+    #[inline]
+    fn is_ended(&self) -> bool {
+        self.severed.load(SeqCst) || self.shared.agent().dropped.load(SeqCst) != 0
+    }
+
+    fn status(&self) -> io::Result<Result<(), LinkError>> {
+        if self.agent.as_ref().map_or(Ok(false), |agent| is_ready(agent.as_fd(), PollFlags::IN))? {
+            return Ok(Err(LinkError::Closed));
+        }
+        let hung_up = is_ready(self.socket.as_fd(), PollFlags::empty())?;
+        // Whoever ends the link says so before hanging up. Otherwise it was the kernel that closed the
+        // socket, which it does once the agent's last thread has stopped.
+        Ok(match (self.is_ended(), hung_up) {
+            (true, _) => Err(self.ended()),
+            (false, true) => Err(LinkError::Closed),
+            (false, false) => Ok(()),
+        })
+    }
+
+    #[cold]
+    fn ended(&self) -> LinkError {
+        LinkError::Broken(match self.severed.load(Relaxed) {
+            true => "this rank has ended its link to the agent".into(),
+            false => "the agent has ended the link; its log says why".into(),
+        })
+    }
+
+    /// Ends the link even if a forked child holds the socket too.
+    fn hang_up(&self) {
+        self.severed.store(true, SeqCst);
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+impl HostEnd for ShmHost {
+    fn allocate(&self, bytes: usize) -> io::Result<Region> {
+        self.allocator.allocate(bytes)
+    }
+
+    #[allow(unsafe_code)] // The trait's signature.
+    unsafe fn expose(&self, memory: Span, _writable: bool) -> io::Result<Option<Exposure>> {
+        let (address, bytes) = (memory.start().expose_provenance() as u64, memory.len() as u64);
+        let buffer = BufferRef { address, bytes, key: 0, kind: MemoryKind::Process as u32 };
+        Ok(self.process_copy.then_some(Exposure { buffer, guard: None }))
+    }
+
+    fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {
+        if self.is_ended() {
+            return Err(self.ended());
+        }
+        self.shared.ring().push(&self.tail, descriptor);
+        if self.shared.agent().armed.take() {
+            rustix::io::write(&self.doorbell, 1u64.as_bytes())
+                .map_err(|error| LinkError::Broken(format!("cannot wake the agent: {error}")))?;
+        }
+        Ok(())
+    }
+
+    fn is_complete(&self, slot: u16, generation: u32) -> bool {
+        self.shared.table().is_complete(slot, generation)
+    }
+
+    fn completion<'a>(
+        &self,
+        slot: u16,
+        generation: u32,
+        body: &'a mut [u8; INLINE_BYTES],
+    ) -> Option<(Status, &'a [u8])> {
+        self.shared.table().read(slot, generation, body)
+    }
+
+    fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
+        self.shared.sleep(done, timeout);
+    }
+
+    fn check(&self) -> Result<(), LinkError> {
+        self.status().map_err(|error| LinkError::Broken(format!("cannot watch the agent: {error}")))?
+    }
+
+    fn sever(&self) -> bool {
+        if self.owner != rustix::process::getpid() {
+            return false;
+        }
+        let dead = matches!(self.check(), Err(LinkError::Closed));
+        // A dead agent's link is left as it is, so that it goes on being reported as dead.
+        if !dead {
+            self.hang_up();
+        }
+        self.shared.wake();
+        dead
+    }
+}
+
+impl Drop for ShmHost {
+    fn drop(&mut self) {
+        if self.owner == rustix::process::getpid() {
+            self.hang_up();
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The completion table: one [`Entry`] for each request slot, in the host's memory.
+//!
+//! An entry is the completion's word and then its body. Whoever fills it, a processor or a device, writes
+//! the word last.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use outboard_proto::{Completion, INLINE_BYTES, REQUEST_SLOTS, Status};
+
+use super::word::{ENTRY_BYTES, Entry, Word, load_bytes, store_bytes};
+use crate::Mapping;
+
+/// The size of a table.
+pub(crate) const TABLE_BYTES: usize = REQUEST_SLOTS * ENTRY_BYTES;
+
+/// A view of a table. A zeroed one has no completion.
+pub(crate) struct Table<'a, W = AtomicU64>(pub &'a [Entry<W>]);
+
+impl<'a> Table<'a> {
+    /// The table in the first [`TABLE_BYTES`] of `mapping`.
+    #[inline]
+    pub fn at_start_of(mapping: &'a Mapping) -> Self {
+        let span = mapping.span().get(0, TABLE_BYTES).expect("the mapping holds a table");
+        // SAFETY: the range is page-aligned and lives as long as the borrow, and entries are only atomics,
+        // which hold any bits and may change at any time.
+        Self(unsafe { std::slice::from_raw_parts(span.start().cast(), REQUEST_SLOTS) })
+    }
+}
+
+impl<W: Word> Table<'_, W> {
+    /// Publishes a completion.
+    #[inline]
+    pub fn write(&self, completion: &Completion<'_>) {
+        let entry = &self.0[usize::from(completion.slot)];
+        store_bytes(&entry.payload, completion.body);
+        // Release: the body, the results and the agent's last reads of the input all come first.
+        entry.word.store(completion.word(), Release);
+    }
+
+    /// Whether `generation` of `slot` has ended.
+    #[inline]
+    pub fn is_complete(&self, slot: u16, generation: u32) -> bool {
+        self.word(slot, generation).is_some()
+    }
+
+    /// The status and body of `generation` of `slot`, if it has ended.
+    #[inline]
+    pub fn read<'b>(
+        &self,
+        slot: u16,
+        generation: u32,
+        body: &'b mut [u8; INLINE_BYTES],
+    ) -> Option<(Status, &'b [u8])> {
+        let (status, len) = self.word(slot, generation)?;
+        load_bytes(&self.0[usize::from(slot)].payload, &mut body[..len.next_multiple_of(8)]);
+        Some((status, &body[..len]))
+    }
+
+    #[inline]
+    fn word(&self, slot: u16, generation: u32) -> Option<(Status, usize)> {
+        // Acquire: the caller goes on to read the body and the results.
+        Completion::read_word(self.0.get(usize::from(slot))?.word.load(Acquire), generation)
+    }
+}
