@@ -8,7 +8,11 @@ mod arena;
 mod handshake;
 mod host;
 mod layout;
+#[cfg(test)]
+mod model;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod wake;
 
 pub(super) use agent::ShmAcceptor;

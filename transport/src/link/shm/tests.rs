@@ -1,0 +1,392 @@
+//! Both ends, with real sockets, files and processes.
+#![allow(unsafe_code)]
+
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use outboard_proto::{
+    BufferRef, Completion, Descriptor, Head, INLINE_BYTES, MemoryKind, REQUEST_SLOTS, Status,
+};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, Signal, WaitOptions};
+use zerocopy::FromZeros;
+
+use super::handshake::{self, Answer, Offer};
+use super::layout::Shared;
+use crate::link::process::{is_ready, lends_no_privilege};
+use crate::link::*;
+use crate::{Mapping, Span};
+
+const QUOTA: MemoryQuota = MemoryQuota { bytes: 8 << 20, regions: 4 };
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn caller(pid: Pid) -> Caller {
+    Caller::Local { pid: pid.as_raw_pid(), uid: rustix::process::geteuid().as_raw() }
+}
+
+fn accept(config: LinkConfig, offer: &[u8], caller: Caller) -> std::io::Result<(Box<dyn AgentEnd>, Vec<u8>)> {
+    acceptor(&config, &Arc::new(Mapping::private(1)?))?.accept(offer, caller, QUOTA)
+}
+
+fn link_with(host: LinkConfig, agent: LinkConfig) -> (Arc<dyn HostEnd>, Box<dyn AgentEnd>) {
+    let (offer, dialing) = dial(&host).unwrap();
+    let (agent, answer) = accept(agent, &offer, caller(rustix::process::getpid())).unwrap();
+    (dialing.finish(&answer).unwrap(), agent)
+}
+
+fn link() -> (Arc<dyn HostEnd>, Box<dyn AgentEnd>) {
+    link_with(LinkConfig::Shm, LinkConfig::Shm)
+}
+
+/// A host that has the link's socket and files, and none of its manners.
+fn bare_link() -> (Shared, OwnedFd, Vec<OwnedFd>, Box<dyn AgentEnd>) {
+    let offer = Offer { protocol: 1, name: handshake::random().unwrap(), probe_address: 0, probe_value: 0 };
+    let listener = handshake::listen(offer.name).unwrap();
+    let (agent, answer) =
+        accept(LinkConfig::Shm, zerocopy::IntoBytes::as_bytes(&offer), Caller::Remote).unwrap();
+    let secret = handshake::decode::<Answer>(&answer).unwrap().secret;
+    let (socket, files) = handshake::receive_files(&listener, secret).unwrap();
+    (Shared::adopt(files[0].as_fd()).unwrap(), socket, files, agent)
+}
+
+fn descriptor(slot: u16, generation: u32, body: &[u8]) -> Descriptor {
+    Descriptor::new(Head { slot, generation, ..Head::default() }, body)
+}
+
+fn echo(agent: &mut dyn AgentEnd) -> bool {
+    let mut got = Descriptor::new_zeroed();
+    let found = agent.next_descriptor(&mut got).unwrap();
+    if found {
+        let Head { slot, generation, .. } = got.head;
+        agent.complete(&Completion { slot, generation, status: Status::Done, body: got.body() });
+        agent.flush();
+    }
+    found
+}
+
+fn wait_readable(agent: &dyn AgentEnd) {
+    let (fd, timeout) = (agent.fd(), PATIENCE.try_into().unwrap());
+    assert_eq!(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)), Ok(1));
+}
+
+fn first_byte(span: Span) -> u8 {
+    // SAFETY: each caller holds the mapping.
+    unsafe { span.start().read_volatile() }
+}
+
+fn fill(span: Span, byte: u8) {
+    // SAFETY: each caller holds the mapping.
+    unsafe { span.start().write_bytes(byte, span.len()) }
+}
+
+/// A forked process, killed on drop, and a way to talk to it.
+struct Child(Pid, UnixDatagram);
+
+impl Child {
+    fn fork(run: impl FnOnce(&UnixDatagram)) -> Self {
+        let (ours, theirs) = UnixDatagram::pair().unwrap();
+        // SAFETY: the child takes no lock but the allocator's, and never returns to the test harness.
+        match Pid::from_raw(unsafe { libc::fork() }) {
+            Some(pid) => Self(pid, ours),
+            // SAFETY: it only ends the child.
+            None => unsafe { libc::_exit(catch_unwind(AssertUnwindSafe(|| run(&theirs))).is_err().into()) },
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = rustix::process::kill_process(self.0, Signal::KILL);
+        let _ = rustix::process::waitpid(Some(self.0), WaitOptions::empty());
+    }
+}
+
+fn receive(socket: &UnixDatagram) -> Vec<u8> {
+    let mut bytes = [0; 256];
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let len = socket.recv(&mut bytes).unwrap();
+    bytes[..len].to_vec()
+}
+
+#[test]
+fn threads_post_every_body_length_for_several_laps_with_both_sides_sleeping() {
+    let (host, mut agent) = link();
+    let posts = REQUEST_SLOTS as u32;
+    std::thread::scope(|scope| {
+        for slot in [0, 1, REQUEST_SLOTS as u16 - 1] {
+            let host = &host;
+            scope.spawn(move || {
+                for count in 0..posts {
+                    let generation = (u32::MAX - 5).wrapping_add(count);
+                    let body: Vec<u8> = (0..count % 209).map(|at| (at + count) as u8).collect();
+                    assert!(!host.is_complete(slot, generation));
+                    host.post(&descriptor(slot, generation, &body)).unwrap();
+                    let (done, start) = (|| host.is_complete(slot, generation), Instant::now());
+                    while !done() {
+                        host.sleep(&done, PATIENCE);
+                        assert!(start.elapsed() < PATIENCE, "a wake was lost");
+                    }
+                    let into = &mut [0; INLINE_BYTES];
+                    assert_eq!(host.completion(slot, generation, into), Some((Status::Done, &body[..])));
+                }
+            });
+        }
+        for _ in 0..3 * posts {
+            while !echo(&mut *agent) {
+                if agent.arm() {
+                    wait_readable(&*agent);
+                    agent.service().unwrap();
+                }
+                agent.disarm();
+            }
+        }
+    });
+}
+
+#[test]
+fn only_the_first_post_to_an_armed_agent_rings() {
+    let (host, mut agent) = link();
+    let rung = |agent: &dyn AgentEnd| is_ready(agent.fd(), PollFlags::IN).unwrap();
+    host.post(&descriptor(0, 1, &[])).unwrap();
+    assert!(!rung(&*agent) && !agent.arm() && echo(&mut *agent) && agent.arm());
+    host.post(&descriptor(1, 1, &[])).unwrap();
+    assert!(rung(&*agent));
+    agent.service().unwrap();
+    host.post(&descriptor(2, 1, &[])).unwrap();
+    assert!(!rung(&*agent));
+}
+
+#[test]
+fn library_buffers_are_shared_and_come_back_zeroed_without_the_agent() {
+    let (host, mut agent) = link();
+    for round in 0..3000 {
+        let region = host.allocate(1 + round % 3 * 70_000).unwrap();
+        assert_eq!(first_byte(region.mapping.span()), 0);
+        fill(region.mapping.span(), 7);
+        if round % 64 == 0 {
+            let buffer = region.exposure.buffer;
+            let Some(Reach::Mapped(span, _held)) = agent.reach(&buffer.slice(5, 9)) else { panic!() };
+            assert_eq!((first_byte(span), span.len()), (7, 9));
+            fill(span, 9);
+            assert_eq!(first_byte(region.mapping.span().get(13, 1).unwrap()), 9);
+            drop(region);
+            assert!(agent.reach(&buffer).is_none());
+        }
+    }
+}
+
+#[test]
+fn the_host_refuses_what_is_over_the_quota() {
+    let (host, _agent) = link();
+    let refusal = |bytes| host.allocate(bytes).err().unwrap();
+    assert!(refusal(9 << 20).to_string().contains("allows 8 MiB in 4"));
+    assert_eq!(refusal(usize::MAX).kind(), ErrorKind::QuotaExceeded);
+    let held: Vec<Region> = (0..4).map(|_| host.allocate(0).unwrap()).collect();
+    assert_eq!(refusal(1).kind(), ErrorKind::QuotaExceeded);
+    drop(held);
+    host.allocate(8 << 20).unwrap();
+}
+
+#[test]
+fn the_agent_keeps_the_quota_itself() {
+    let (shared, _socket, _files, mut agent) = bare_link();
+    let mut claim = |key: u32, bytes: u64| {
+        shared.regions()[key as usize].store(u64::from(key) << 40 | bytes, Relaxed);
+        agent.reach(&BufferRef { address: 0, bytes, key, kind: MemoryKind::Region as u32 }).is_some()
+    };
+    assert!(claim(0, 6 << 20) && !claim(1, 3 << 20) && claim(1, 2 << 20));
+    assert!(claim(0, 4096) && !claim(4, 4096) && !claim(2, (1 << 40) - 1));
+}
+
+#[test]
+fn a_client_reaches_only_its_own_memory() {
+    let ((host, mut agent), (_other, mut others_agent)) = (link(), link());
+    let region = host.allocate(4096).unwrap();
+    let own = region.exposure.buffer;
+    assert!(others_agent.reach(&own).is_none());
+    for foreign in [
+        own.slice(1, own.bytes),
+        BufferRef { address: u64::MAX, bytes: 2, ..own },
+        BufferRef { key: own.key + 1, ..own },
+        BufferRef { key: own.key + (1 << 16), ..own },
+        BufferRef { key: u32::MAX, ..own },
+        BufferRef { kind: MemoryKind::Rdma as u32, ..own },
+        BufferRef { kind: 99, ..own },
+        BufferRef { address: u64::MAX, kind: MemoryKind::Process as u32, ..own },
+    ] {
+        assert!(agent.reach(&foreign).is_none());
+    }
+}
+
+#[test]
+fn garbage_in_shared_memory_ends_only_in_an_error() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let (shared, _socket, _files, mut agent) = bare_link();
+    let (ring, mut got) = (shared.ring().0, Descriptor::new_zeroed());
+    for position in (0..500).map(|count| super::ring::FIRST_POSITION.wrapping_add(count)) {
+        let entry = &ring[position as usize % REQUEST_SLOTS];
+        entry.payload.iter().for_each(|word| word.store(random.u64(..), Relaxed));
+        entry.word.store(position, Relaxed);
+        assert!(agent.next_descriptor(&mut got).unwrap());
+        let key = random.u32(..4) | random.u32(..64) << 16;
+        let listing = u64::from(key) << 40 | random.u64(..) >> random.u32(..64);
+        shared.regions()[key as usize % 4].store(listing, Relaxed);
+        let buffer = BufferRef { address: random.u64(..99), bytes: random.u64(1..99), key, kind: 1 };
+        if let Some(Reach::Mapped(span, _held)) = agent.reach(&buffer) {
+            fill(span, 1);
+        }
+    }
+    ring.iter().for_each(|entry| entry.word.store(random.u64(..), Relaxed));
+    assert!(!agent.arm());
+    assert!(matches!(agent.next_descriptor(&mut got), Err(LinkError::Broken(_))));
+}
+
+#[test]
+fn a_host_can_neither_pass_nor_shrink_a_file_nor_make_the_agent_block() {
+    let (_shared, socket, files, mut agent) = bare_link();
+    let error = handshake::send_files(&socket, [0; 2], &[files[0].as_fd()]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::BrokenPipe);
+    assert!(files[..2].iter().all(|file| rustix::fs::ftruncate(file, 0).is_err()));
+    rustix::io::ioctl_fionbio(&files[2], false).unwrap();
+    rustix::io::write(&files[2], &1u64.to_le_bytes()).unwrap();
+    rustix::io::read(&files[2], &mut [0; 8]).unwrap();
+    agent.service().unwrap();
+}
+
+#[test]
+fn an_unsealed_or_wrong_file_is_not_mapped() {
+    let unsealed = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    rustix::fs::ftruncate(&unsealed, 4 << 20).unwrap();
+    let short = Mapping::shared(1).unwrap().1;
+    let socket = UnixDatagram::unbound().unwrap().into();
+    assert!([unsealed, short, socket].iter().all(|file| Shared::adopt(file.as_fd()).is_err()));
+}
+
+#[test]
+fn a_bad_offer_or_answer_is_refused() {
+    let refusal = |offer: &[u8], caller| accept(LinkConfig::Shm, offer, caller).err().unwrap().kind();
+    let (offer, dialing) = dial(&LinkConfig::Shm).unwrap();
+    assert_eq!(refusal(&offer[..39], Caller::Remote), ErrorKind::InvalidData);
+    assert_eq!(refusal(&[9; 40], Caller::Remote), ErrorKind::InvalidData);
+    let other = Child::fork(|parent| drop(receive(parent)));
+    assert_eq!(refusal(&offer, caller(other.0)), ErrorKind::PermissionDenied);
+    let (_agent, mut answer) = accept(LinkConfig::Shm, &offer, Caller::Remote).unwrap();
+    answer[8] ^= 1;
+    assert_eq!(dialing.finish(&answer).err().unwrap().kind(), ErrorKind::NotConnected);
+    let nobody = [&offer[..8], &[0; 32]].concat();
+    assert_eq!(refusal(&nobody, Caller::Remote), ErrorKind::ConnectionRefused);
+}
+
+#[test]
+fn plain_memory_is_copied_within_its_range_until_the_link_ends() {
+    let (host, mut agent) = link();
+    let (mut plain, mut staged) = ([1u8, 2, 3, 4], [0u8; 2]);
+    let local = Span::new(staged.as_mut_ptr(), 2);
+    // SAFETY: both arrays outlive every use of their spans.
+    unsafe {
+        let buffer = host.expose(Span::new(plain.as_mut_ptr(), 4), true).unwrap().unwrap().buffer;
+        let Some(Reach::Process(memory)) = agent.reach(&buffer) else { panic!() };
+        memory.copy(Direction::Fetch, 2, local).unwrap();
+        memory.copy(Direction::Store, 0, local).unwrap();
+        assert!(memory.copy(Direction::Store, 3, local).is_err());
+        let Some(Reach::Process(unmapped)) = agent.reach(&BufferRef { address: 8, ..buffer }) else {
+            panic!()
+        };
+        assert!(unmapped.copy(Direction::Fetch, 0, local).is_err());
+        drop(agent);
+        assert!(memory.copy(Direction::Store, 2, local).is_err());
+    }
+    assert_eq!(plain, [3, 4, 3, 4]);
+}
+
+#[test]
+fn either_end_can_turn_cross_process_copy_off() {
+    use LinkConfig::{Shm, ShmSharedOnly};
+    for (host, mut agent) in [link_with(Shm, ShmSharedOnly), link_with(ShmSharedOnly, Shm)] {
+        // SAFETY: the span is empty.
+        assert!(unsafe { host.expose(Span::EMPTY, false) }.unwrap().is_none());
+        assert!(
+            agent
+                .reach(&BufferRef { address: 8, bytes: 8, key: 0, kind: MemoryKind::Process as u32 })
+                .is_none()
+        );
+    }
+}
+
+#[test]
+fn an_agent_copies_only_for_clients_as_strong_as_itself() {
+    assert!(lends_no_privilege(0, true, 0) && lends_no_privilege(1000, false, 1000));
+    assert!(!lends_no_privilege(0, true, 1000) && !lends_no_privilege(1000, true, 1000));
+    assert!(!lends_no_privilege(999, false, 1000));
+}
+
+#[test]
+fn a_killed_host_is_noticed_while_its_child_holds_the_socket() {
+    let host = Child::fork(|parent| {
+        let (offer, dialing) = dial(&LinkConfig::Shm).unwrap();
+        parent.send(&offer).unwrap();
+        let host = dialing.finish(&receive(parent)).unwrap();
+        host.post(&descriptor(0, 1, b"last")).unwrap();
+        let _holder = Child::fork(|_| drop(receive(parent)));
+        parent.send(&[]).unwrap();
+        std::thread::sleep(PATIENCE);
+    });
+    let (mut agent, answer) = accept(LinkConfig::Shm, &receive(&host.1), caller(host.0)).unwrap();
+    host.1.send(&answer).unwrap();
+    receive(&host.1);
+    agent.service().unwrap();
+    rustix::process::kill_process(host.0, Signal::KILL).unwrap();
+    wait_readable(&*agent);
+    assert!(matches!(agent.service(), Err(LinkError::Closed)) && echo(&mut *agent));
+    host.1.send(b"release the holder").unwrap();
+}
+
+#[test]
+fn only_a_dead_agent_counts_as_severed() {
+    let (host, agent) = link();
+    drop(agent);
+    assert!(matches!(host.check(), Err(LinkError::Broken(_))) && !host.sever());
+    assert!(host.post(&descriptor(0, 1, &[])).is_err());
+
+    let (host, mut agent) = link();
+    assert!(!host.sever() && !host.sever());
+    assert!(matches!(agent.service(), Err(LinkError::Closed)));
+
+    let (offer, dialing) = dial(&LinkConfig::Shm).unwrap();
+    let us = caller(rustix::process::getpid());
+    let agent = Child::fork(|parent| {
+        let (_agent, answer) = accept(LinkConfig::Shm, &offer, us).unwrap();
+        parent.send(&answer).unwrap();
+        receive(parent);
+    });
+    let host = dialing.finish(&receive(&agent.1)).unwrap();
+    rustix::process::kill_process(agent.0, Signal::STOP).unwrap();
+    host.check().unwrap();
+    drop(agent);
+    assert!(matches!(host.check(), Err(LinkError::Closed)) && host.sever());
+}
+
+#[test]
+fn a_forked_child_that_drops_everything_harms_nothing() {
+    let (host, agent) = link();
+    let region = host.allocate(1).unwrap();
+    fill(region.mapping.span(), 5);
+    let mut held = Some((host, agent, region));
+    let child = Child::fork(|parent| {
+        let inherited = held.take().unwrap();
+        assert!(!inherited.0.sever());
+        drop(inherited);
+        parent.send(&[]).unwrap();
+    });
+    receive(&child.1);
+    let (host, mut agent, region) = held.unwrap();
+    assert!(
+        host.check().is_ok() && agent.service().is_ok() && agent.reach(&region.exposure.buffer).is_some()
+    );
+    assert_eq!(first_byte(region.mapping.span()), 5);
+}
