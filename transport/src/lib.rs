@@ -4,5 +4,6 @@
 pub mod fabric;
 pub mod link;
 mod memory;
+pub mod verbs;
 
 pub use memory::{Mapping, Span};

@@ -6,6 +6,8 @@
 #![allow(unsafe_code)] // Declares the unsafe methods of the two ends.
 
 mod process;
+#[cfg(feature = "verbs")]
+mod rdma;
 mod shm;
 mod table;
 mod word;
@@ -20,6 +22,7 @@ use outboard_proto::{BufferRef, Completion, Descriptor, INLINE_BYTES, Status};
 use thiserror::Error;
 
 pub use self::process::ProcessMemory;
+use crate::verbs::RdmaConfig;
 use crate::{Mapping, Span};
 
 /// A kind of link, with the settings of one end.
@@ -30,6 +33,8 @@ pub enum LinkConfig {
     Shm,
     /// [`Shm`](Self::Shm) without cross-process copy: the agent reaches only library buffers.
     ShmSharedOnly,
+    /// RDMA, for an agent on a DPU or on another machine. It needs the `verbs` feature.
+    Rdma(RdmaConfig),
 }
 
 impl LinkConfig {
@@ -37,6 +42,7 @@ impl LinkConfig {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Shm | Self::ShmSharedOnly => "shm",
+            Self::Rdma(_) => "rdma",
         }
     }
 }
@@ -67,6 +73,10 @@ pub fn dial(config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     match config {
         LinkConfig::Shm => shm::ShmDialing::start(true),
         LinkConfig::ShmSharedOnly => shm::ShmDialing::start(false),
+        #[cfg(feature = "verbs")]
+        LinkConfig::Rdma(config) => rdma::dial(config),
+        #[cfg(not(feature = "verbs"))]
+        LinkConfig::Rdma(_) => Err(crate::verbs::not_built()),
     }
 }
 
@@ -75,6 +85,10 @@ pub fn acceptor(config: &LinkConfig, _pool: &Arc<Mapping>) -> io::Result<Box<dyn
     match config {
         LinkConfig::Shm => Ok(Box::new(shm::ShmAcceptor { process_copy: true })),
         LinkConfig::ShmSharedOnly => Ok(Box::new(shm::ShmAcceptor { process_copy: false })),
+        #[cfg(feature = "verbs")]
+        LinkConfig::Rdma(config) => Ok(Box::new(rdma::RdmaAcceptor::new(config, _pool)?)),
+        #[cfg(not(feature = "verbs"))]
+        LinkConfig::Rdma(_) => Err(crate::verbs::not_built()),
     }
 }
 

@@ -1,0 +1,193 @@
+//! A completion queue, with the channel on which to sleep for it.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use ibverbs_sys::{self as sys, ibv_wc_status as Status};
+
+use super::{Adapter, created, set_nonblocking, status};
+use crate::verbs::shortage::Wanted;
+
+/// How many completions one poll takes.
+const BATCH: usize = 32;
+
+/// The size of an entry on common adapters.
+const ENTRY_BYTES: u64 = 64;
+
+/// Set in the id of a receive.
+pub(super) const RECEIVE: u64 = 1 << 63;
+
+/// One completion.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Finished {
+    /// The queue pair's tag.
+    pub tag: u32,
+    /// Its number, which tells it from an earlier one with the same tag.
+    pub queue_pair: u32,
+    pub outcome: Result<Done, Failure>,
+}
+
+/// A request that succeeded.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Done {
+    /// The request with this id, and all posted before it.
+    Sent { id: u32 },
+    /// The oldest receive.
+    Received { bytes: u32, immediate: u32 },
+}
+
+/// A request that failed, and took its queue pair with it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Failure {
+    status: Status::Type,
+    vendor: u32,
+}
+
+impl Failure {
+    /// Whether no adapter answered for the other queue pair.
+    pub fn is_silence(self) -> bool {
+        self.status == Status::IBV_WC_RETRY_EXC_ERR
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = match self.status {
+            Status::IBV_WC_RETRY_EXC_ERR => "the other end does not answer",
+            Status::IBV_WC_REM_ACCESS_ERR => "a request named memory that the other end has not registered",
+            Status::IBV_WC_WR_FLUSH_ERR => "the adapter closed the connection",
+            _ => "a request failed",
+        };
+        // SAFETY: the call returns a static string for any value.
+        let name = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(self.status)) }.to_string_lossy();
+        write!(f, "{meaning} ({name}, vendor code {:#x})", self.vendor)
+    }
+}
+
+struct Channel {
+    raw: NonNull<sys::ibv_comp_channel>,
+    adapter: Arc<Adapter>,
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if !self.adapter.device.is_inherited() {
+            // SAFETY: its one queue is gone, or was never made.
+            unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+        }
+    }
+}
+
+/// A completion queue. One that overflows is lost, so its owner counts what can be outstanding.
+pub(crate) struct CompletionQueue {
+    pub(super) raw: NonNull<sys::ibv_cq>,
+    channel: Channel,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    pub fn new(adapter: &Arc<Adapter>, entries: u32) -> io::Result<Arc<Self>> {
+        let device = &adapter.device;
+        let refused =
+            |error| device.refused(error, Wanted::CompletionQueue(u64::from(entries) * ENTRY_BYTES));
+        // SAFETY: the context is open.
+        let raw = created(unsafe { sys::ibv_create_comp_channel(device.context()) }).map_err(refused)?;
+        let channel = Channel { raw, adapter: adapter.clone() };
+        // SAFETY: the context is open, and the channel outlives the queue.
+        let raw =
+            unsafe { sys::ibv_create_cq(device.context(), entries as i32, ptr::null_mut(), raw.as_ptr(), 0) };
+        let queue = Self { raw: created(raw).map_err(refused)?, channel };
+        set_nonblocking(queue.fd())?;
+        Ok(Arc::new(queue))
+    }
+
+    /// Makes room for at least `entries`, keeping what it holds.
+    pub fn reserve(&self, entries: u32) -> io::Result<()> {
+        let device = &self.channel.adapter.device;
+        // SAFETY: the queue is alive, and only this call changes its size.
+        if unsafe { (*self.raw.as_ptr()).cqe } as u32 >= entries {
+            return Ok(());
+        }
+        // Adapters round up to a power of two, and keep one entry for themselves.
+        let entries = ((entries + 1).next_power_of_two() - 1).min(device.limits.max_cqe as u32).max(entries);
+        // SAFETY: the queue is alive.
+        status(unsafe { sys::ibv_resize_cq(self.raw.as_ptr(), entries as i32) })
+            .map_err(|error| device.refused(error, Wanted::CompletionQueue(u64::from(entries) * ENTRY_BYTES)))
+    }
+
+    /// Hands one batch of completions to `handle`, and says whether there may be more. It makes no
+    /// system call, and the provider's barrier makes received data visible.
+    #[inline]
+    pub fn poll(&self, mut handle: impl FnMut(Finished)) -> io::Result<bool> {
+        let poll = self.channel.adapter.device.ops().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
+        let mut batch = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; BATCH];
+        // SAFETY: the queue is alive, and the batch has room for as many as the call is told.
+        let count = unsafe { poll(self.raw.as_ptr(), BATCH as i32, batch.as_mut_ptr().cast()) };
+        let count =
+            usize::try_from(count).map_err(|_| io::Error::other("the completion queue has failed"))?;
+        for entry in &batch[..count] {
+            // SAFETY: the provider has filled the entry. Each accessor reads only fields that are set
+            // for the status and the flags in question.
+            let entry = unsafe { entry.assume_init_ref() };
+            let id = entry.wr_id();
+            let outcome = match entry.error() {
+                Some((status, vendor)) => Err(Failure { status, vendor }),
+                None if id & RECEIVE == 0 => Ok(Done::Sent { id: id as u32 }),
+                None => Ok(Done::Received {
+                    bytes: entry.len() as u32,
+                    immediate: entry.imm_data().map_or(0, u32::from_be),
+                }),
+            };
+            handle(Finished { tag: ((id & !RECEIVE) >> 32) as u32, queue_pair: entry.qp_num, outcome });
+        }
+        Ok(count == BATCH)
+    }
+
+    /// Has the next completion make [`fd`](Self::fd) readable, or only the next receive or failure. One
+    /// that came before does not, so look once more before sleeping.
+    pub fn arm(&self, receives_only: bool) -> io::Result<()> {
+        let arm = self.channel.adapter.device.ops().req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the queue is alive.
+        status(unsafe { arm(self.raw.as_ptr(), receives_only.into()) })
+    }
+
+    /// Takes the notice that made [`fd`](Self::fd) readable, and says whether there was one.
+    pub fn take_notice(&self) -> bool {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive and does not block. A notice that is not acknowledged would hold
+        // up the queue's destruction.
+        unsafe {
+            let noticed = sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut queue, &mut context) == 0;
+            if noticed {
+                sys::ibv_ack_cq_events(queue, 1);
+            }
+            noticed
+        }
+    }
+
+    pub fn adapter(&self) -> &Adapter {
+        &self.channel.adapter
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel owns the descriptor until it is destroyed.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw.as_ptr()).fd) }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        if !self.channel.adapter.device.is_inherited() {
+            // SAFETY: its queue pairs hold it, so none is left.
+            unsafe { sys::ibv_destroy_cq(self.raw.as_ptr()) };
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! Protection domains, and the memory registered in them.
+
+use std::io;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ibverbs_sys::{self as sys, ibv_access_flags as Flags};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::device::LOCKED_BYTES;
+use super::{Adapter, created};
+use crate::verbs::shortage::Wanted;
+use crate::{Mapping, Span};
+
+/// Orders the read of a flag that a device wrote before the reads of the data that it announces.
+///
+/// Rust's fences order only what other processors do; a device is in the outer shareable domain.
+#[inline]
+pub(crate) fn after_device_wrote() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no register and no memory.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+}
+
+/// A set of queue pairs and registrations. A key is good only on the queue pairs of its own domain.
+pub(crate) struct Domain {
+    pub(super) raw: NonNull<sys::ibv_pd>,
+    pub adapter: Arc<Adapter>,
+}
+
+// SAFETY: libibverbs is thread-safe, and a domain's fields never change.
+unsafe impl Send for Domain {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Domain {}
+
+impl Domain {
+    pub fn new(adapter: Arc<Adapter>) -> io::Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = created(unsafe { sys::ibv_alloc_pd(adapter.device.context()) });
+        let raw = raw.map_err(|error| adapter.device.refused(error, Wanted::Domain))?;
+        Ok(Arc::new(Self { raw, adapter }))
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if !self.adapter.device.is_inherited() {
+            // SAFETY: whatever was made in the domain holds it, so none of that is left.
+            unsafe { sys::ibv_dealloc_pd(self.raw.as_ptr()) };
+        }
+    }
+}
+
+/// Who may do what to registered memory. This end's adapter can always read it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Access {
+    /// This end's requests write it.
+    Private,
+    /// Peers read it.
+    PeersRead,
+    /// Peers read and write it.
+    PeersReadWrite,
+    /// Peers write it.
+    PeersWrite,
+    /// Peers write it, and no write passes an earlier one, so it can hold flags that are polled.
+    PeersWriteInOrder,
+}
+
+impl Access {
+    fn flags(self) -> Flags {
+        let (read, local) = (Flags::IBV_ACCESS_REMOTE_READ, Flags::IBV_ACCESS_LOCAL_WRITE);
+        let write = Flags::IBV_ACCESS_REMOTE_WRITE | local;
+        // Some hosts reach only a part of the link's rate without it. Completions stay in order.
+        let relaxed = Flags::IBV_ACCESS_RELAXED_ORDERING;
+        match self {
+            Self::Private => local | relaxed,
+            Self::PeersRead => read | relaxed,
+            Self::PeersReadWrite => read | write | relaxed,
+            Self::PeersWrite => write | relaxed,
+            Self::PeersWriteInOrder => write,
+        }
+    }
+}
+
+/// Registered bytes of this process, as a request names them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Local {
+    pub span: Span,
+    pub key: u32,
+}
+
+impl Local {
+    pub const EMPTY: Self = Self { span: Span::EMPTY, key: 0 };
+}
+
+/// A place in another process's registered memory.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Remote {
+    pub address: u64,
+    pub key: u32,
+    reserved: u32,
+}
+
+impl Remote {
+    #[inline]
+    pub fn new(address: u64, key: u32) -> Self {
+        Self { address, key, reserved: 0 }
+    }
+
+    /// The place `offset` bytes further on. The adapter at the other end checks it.
+    #[inline]
+    pub fn at(self, offset: usize) -> Self {
+        Self::new(self.address.wrapping_add(offset as u64), self.key)
+    }
+}
+
+/// Pinned memory with its keys. Dropping it revokes them.
+pub(crate) struct Registration {
+    raw: NonNull<sys::ibv_mr>,
+    span: Span,
+    local_key: u32,
+    remote_key: u32,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: libibverbs is thread-safe, and a region's fields never change.
+unsafe impl Send for Registration {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    /// Registers exactly `span`, which is not empty.
+    ///
+    /// # Safety
+    /// It must stay mapped while this lives, and be fit for what `access` lets the adapter do to it.
+    pub unsafe fn new(domain: &Arc<Domain>, span: Span, access: Access) -> io::Result<Self> {
+        let (start, bytes) = (span.start(), span.len());
+        // SAFETY: the domain is alive, and the caller vouches for the memory.
+        let raw = created(unsafe {
+            sys::ibv_reg_mr_iova2(domain.raw.as_ptr(), start.cast(), bytes, start as u64, access.flags().0)
+        });
+        let raw = raw.map_err(|error| domain.adapter.device.refused(error, Wanted::Memory(bytes as u64)))?;
+        LOCKED_BYTES.fetch_add(bytes as u64, Relaxed);
+        // SAFETY: the region was just made.
+        let sys::ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
+        Ok(Self { raw, span, local_key: lkey, remote_key: rkey, domain: domain.clone() })
+    }
+
+    /// `span`, which lies inside, for a request of this end.
+    #[inline]
+    pub fn local(&self, span: Span) -> Local {
+        Local { span, key: self.local_key }
+    }
+
+    /// Its start, for the requests of peers.
+    #[inline]
+    pub fn remote(&self) -> Remote {
+        Remote::new(self.span.start() as u64, self.remote_key)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if !self.domain.adapter.device.is_inherited() {
+            // SAFETY: the region is this value's own. A request that still names it fails.
+            unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) };
+            LOCKED_BYTES.fetch_sub(self.span.len() as u64, Relaxed);
+        }
+    }
+}
+
+/// A registered mapping, reached only by copies.
+pub(crate) struct Buffer {
+    /// Dropped before the mapping.
+    pub registration: Registration,
+    pub mapping: Arc<Mapping>,
+}
+
+impl Buffer {
+    /// New, zeroed memory.
+    pub fn new(domain: &Arc<Domain>, bytes: usize, access: Access) -> io::Result<Self> {
+        Self::of(domain, Arc::new(Mapping::private(bytes)?), access)
+    }
+
+    pub fn of(domain: &Arc<Domain>, mapping: Arc<Mapping>, access: Access) -> io::Result<Self> {
+        // SAFETY: the buffer keeps the mapping, to whose bytes no reference is ever formed.
+        let registration = unsafe { Registration::new(domain, mapping.span(), access) }?;
+        Ok(Self { registration, mapping })
+    }
+
+    /// The `bytes` at `offset`.
+    #[inline]
+    pub fn local(&self, offset: usize, bytes: usize) -> Local {
+        self.registration.local(self.mapping.span().get(offset, bytes).expect("the range is in the buffer"))
+    }
+
+    /// Copies `bytes` to `offset`.
+    #[inline]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let to = self.local(offset, bytes.len()).span.start();
+        // SAFETY: the range is in the mapping, which no slice can overlap.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+    }
+
+    /// Fills `into` from `offset`.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let from = self.local(offset, into.len()).span.start();
+        // SAFETY: as in `write`. Whatever the adapter has put there is a valid `u8`.
+        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+    }
+
+    /// Appends the `bytes` at `offset` to `onto`.
+    #[inline]
+    pub fn append(&self, offset: usize, bytes: usize, onto: &mut Vec<u8>) {
+        let from = self.local(offset, bytes).span.start();
+        onto.reserve(bytes);
+        // SAFETY: as in `read`, into room that was just reserved.
+        unsafe {
+            ptr::copy_nonoverlapping(from, onto.as_mut_ptr().add(onto.len()), bytes);
+            onto.set_len(onto.len() + bytes);
+        }
+    }
+}

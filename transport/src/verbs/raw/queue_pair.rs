@@ -1,0 +1,298 @@
+//! A reliable connection.
+
+use std::io;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrayvec::ArrayVec;
+use ibverbs_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
+use ibverbs_sys::{ibv_access_flags as Access, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
+use tracing::debug;
+
+use super::completion::RECEIVE;
+use super::device::{LOCKED_BYTES, QUEUE_PAIRS};
+use super::{CompletionQueue, Domain, Local, Remote, created, status};
+use crate::verbs::path::{RETRIES, path, timeout_code};
+use crate::verbs::shortage::Wanted;
+use crate::verbs::{Choice, Endpoint};
+
+/// The most requests that go to the adapter with one ring of its doorbell.
+pub(crate) const CHAIN: usize = 32;
+
+/// Inline sizes to ask for, in turn, since no query gives the limit. The first fills a 256-byte entry.
+const INLINE_BYTES: [u32; 3] = [216, 48, 0];
+
+/// With fewer READs under way, each waits out a round trip.
+const READS: i32 = 16;
+
+/// Retry for as long as the peer has no receive posted, every 0.64 ms. Credits keep that from happening.
+const NOT_READY_RETRIES: u8 = 7;
+const NOT_READY_TIMER: u8 = 12;
+
+/// The size of a queue pair.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub sends: u32,
+    pub receives: u32,
+    /// Unless the settings give one.
+    pub timeout_ms: u32,
+}
+
+impl Shape {
+    /// The completions that it can have outstanding, as it does when it fails.
+    pub const fn completions(self) -> u32 {
+        self.sends + self.receives
+    }
+
+    /// About how much locked memory its queues take.
+    fn bytes(self) -> u64 {
+        u64::from(self.sends * 256 + self.receives * 16)
+    }
+}
+
+/// What a request does with its local bytes.
+#[derive(Clone, Copy)]
+pub(crate) enum Operation {
+    /// Sends them to the peer's oldest receive.
+    Send,
+    Write(Remote),
+    /// Writes them, and then completes the peer's oldest receive with a value, which wakes the peer.
+    WriteAndTell(Remote, u32),
+    Read(Remote),
+}
+
+/// One request of a chain.
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    pub operation: Operation,
+    pub local: Local,
+    /// If it is to have a completion of its own.
+    pub id: Option<u32>,
+}
+
+/// A reliable connection. Once it is dropped, the adapter touches no memory on its behalf.
+pub(crate) struct QueuePair {
+    raw: NonNull<sys::ibv_qp>,
+    /// What the other end needs to know.
+    pub endpoint: Endpoint,
+    pub shape: Shape,
+    choice: Choice,
+    tag: u64,
+    inline_bytes: usize,
+    pub domain: Arc<Domain>,
+    _completions: Arc<CompletionQueue>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// A queue pair that can take receives. Its completions carry `tag`, which has 31 bits. Its address
+    /// suits `peer`, if that is known.
+    pub fn new(
+        domain: &Arc<Domain>,
+        completions: &Arc<CompletionQueue>,
+        shape: Shape,
+        tag: u32,
+        peer: Option<&Endpoint>,
+    ) -> io::Result<Self> {
+        let (adapter, limits) = (&domain.adapter, &domain.adapter.device.limits);
+        let choice = adapter.address(peer.and_then(Endpoint::gid))?;
+        let first_packet = getrandom::u32().map_err(|error| io::Error::other(error.to_string()))?;
+        let create = |inline_bytes| {
+            let mut wanted = sys::ibv_qp_init_attr {
+                send_cq: completions.raw.as_ptr(),
+                recv_cq: completions.raw.as_ptr(),
+                qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: shape.sends,
+                    max_recv_wr: shape.receives,
+                    max_send_sge: 1,
+                    max_recv_sge: 1,
+                    max_inline_data: inline_bytes,
+                },
+                ..Default::default()
+            };
+            // SAFETY: the domain and the completion queue are alive, and the queue pair will hold them.
+            created(unsafe { sys::ibv_create_qp(domain.raw.as_ptr(), &mut wanted) })
+                .map(|raw| (raw, inline_bytes))
+        };
+        let (raw, inline_bytes) = INLINE_BYTES[1..]
+            .iter()
+            .fold(create(INLINE_BYTES[0]), |made, &smaller| made.or_else(|_| create(smaller)))
+            .map_err(|error| adapter.device.refused(error, Wanted::QueuePair(shape.bytes())))?;
+        QUEUE_PAIRS.fetch_add(1, Relaxed);
+        LOCKED_BYTES.fetch_add(shape.bytes(), Relaxed);
+
+        // SAFETY: the queue pair was just made.
+        let number = unsafe { (*raw.as_ptr()).qp_num };
+        let reads = limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(1, READS) as u8;
+        let pair = Self {
+            raw,
+            endpoint: Endpoint::new(&choice, number, first_packet, reads),
+            shape,
+            choice,
+            tag: u64::from(tag) << 32,
+            inline_bytes: inline_bytes as usize,
+            domain: domain.clone(),
+            _completions: completions.clone(),
+        };
+        let attributes = sys::ibv_qp_attr {
+            qp_state: State::IBV_QPS_INIT,
+            pkey_index: pair.choice.pkey_index,
+            port_num: adapter.port,
+            // The keys of the domain's registrations decide what the peer really reaches.
+            qp_access_flags: (Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_REMOTE_WRITE).0,
+            ..Default::default()
+        };
+        pair.modify(attributes, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS)?;
+        Ok(pair)
+    }
+
+    /// Makes it ready to receive from `peer` and to send. It must not send until the peer has done the same.
+    pub fn connect(&self, peer: &Endpoint) -> io::Result<()> {
+        let config = &self.domain.adapter.config;
+        let path = path(&self.endpoint, peer, config).map_err(io::Error::other)?;
+        let route = |destination: std::net::Ipv6Addr| sys::ibv_global_route {
+            dgid: sys::ibv_gid { raw: destination.octets() },
+            flow_label: 0,
+            sgid_index: self.choice.gid.index,
+            hop_limit: u8::MAX,
+            traffic_class: path.traffic_class,
+        };
+        let receiving = sys::ibv_qp_attr {
+            qp_state: State::IBV_QPS_RTR,
+            path_mtu: (path.mtu_bytes / 128).ilog2(),
+            dest_qp_num: peer.queue_pair,
+            rq_psn: peer.first_packet,
+            max_dest_rd_atomic: path.reads,
+            min_rnr_timer: NOT_READY_TIMER,
+            ah_attr: sys::ibv_ah_attr {
+                grh: path.global.map(route).unwrap_or_default(),
+                is_global: path.global.is_some().into(),
+                dlid: path.lid,
+                sl: path.service_level,
+                port_num: self.choice.port.number,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
+        let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.modify(receiving, mask).map_err(|error| {
+            let to = path.global.map_or(format!("LID {}", path.lid), |gid| gid.to_canonical().to_string());
+            let advice = "check that the two can reach each other, or set `device` and `subnet`";
+            io::Error::new(error.kind(), format!("no path from {} to {to} ({error}): {advice}", self.choice))
+        })?;
+        let sending = sys::ibv_qp_attr {
+            qp_state: State::IBV_QPS_RTS,
+            sq_psn: self.endpoint.first_packet,
+            max_rd_atomic: path.reads,
+            retry_cnt: RETRIES,
+            rnr_retry: NOT_READY_RETRIES,
+            timeout: timeout_code(config.timeout_ms.map_or(self.shape.timeout_ms, Into::into)),
+            ..Default::default()
+        };
+        let mask = Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC | Mask::IBV_QP_TIMEOUT;
+        self.modify(sending, mask | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY)?;
+        debug!(from = %self.choice, ?path, "queue pair connected");
+        Ok(())
+    }
+
+    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: Mask) -> io::Result<()> {
+        // SAFETY: the queue pair is alive, and the attributes are plain values.
+        status(unsafe {
+            sys::ibv_modify_qp(self.raw.as_ptr(), &mut attributes, (mask | Mask::IBV_QP_STATE).0 as i32)
+        })
+    }
+
+    /// Posts at most [`CHAIN`] requests, for which the send queue has room. The provider's barrier orders
+    /// earlier stores before the adapter's reads.
+    ///
+    /// # Safety
+    /// Each request's bytes must stay valid for it until it has completed or the queue pair is dropped.
+    pub unsafe fn post(&mut self, requests: impl Iterator<Item = Request>) -> io::Result<()> {
+        let post = self.domain.adapter.device.ops().post_send.ok_or(io::ErrorKind::Unsupported)?;
+        let mut chain = ArrayVec::<(sys::ibv_send_wr, sys::ibv_sge), CHAIN>::new();
+        for Request { operation, local, id } in requests {
+            let none = Flags(0);
+            let inline = if local.span.len() <= self.inline_bytes { Flags::IBV_SEND_INLINE } else { none };
+            let (opcode, flags, remote, immediate) = match operation {
+                Operation::Send => (Opcode::IBV_WR_SEND, inline, Remote::default(), 0),
+                Operation::Write(to) => (Opcode::IBV_WR_RDMA_WRITE, inline, to, 0),
+                Operation::WriteAndTell(to, value) => {
+                    (Opcode::IBV_WR_RDMA_WRITE_WITH_IMM, inline | Flags::IBV_SEND_SOLICITED, to, value)
+                }
+                Operation::Read(from) => (Opcode::IBV_WR_RDMA_READ, none, from, 0),
+            };
+            let mut request = sys::ibv_send_wr {
+                wr_id: self.tag | u64::from(id.unwrap_or(0)),
+                // To some adapters an element of length 0 means 2 GiB.
+                num_sge: (!local.span.is_empty()).into(),
+                opcode,
+                send_flags: (flags | id.map_or(none, |_| Flags::IBV_SEND_SIGNALED)).0,
+                ..Default::default()
+            };
+            request.__bindgen_anon_1.imm_data = immediate.to_be();
+            request.wr.rdma.remote_addr = remote.address;
+            request.wr.rdma.rkey = remote.key;
+            chain.push((request, element(local)));
+        }
+        let mut next = ptr::null_mut();
+        for (request, element) in chain.iter_mut().rev() {
+            (request.next, request.sg_list) = (next, element);
+            next = request;
+        }
+        // SAFETY: the chain lives through the call, and the caller vouches for the bytes that it names.
+        status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
+    }
+
+    /// Posts receives that take only the values of [`Operation::WriteAndTell`].
+    pub fn expect_values(&mut self, count: u32) -> io::Result<()> {
+        // SAFETY: they name no memory.
+        unsafe { self.receive((0..count).map(|_| Local::EMPTY)) }
+    }
+
+    /// Posts a receive into each of `places`, for which the receive queue has room.
+    ///
+    /// # Safety
+    /// Each must stay writable until its receive has completed or the queue pair is dropped.
+    pub unsafe fn receive(&mut self, mut places: impl Iterator<Item = Local>) -> io::Result<()> {
+        let post = self.domain.adapter.device.ops().post_recv.ok_or(io::ErrorKind::Unsupported)?;
+        loop {
+            let mut chain = ArrayVec::<(sys::ibv_recv_wr, sys::ibv_sge), CHAIN>::new();
+            for place in places.by_ref().take(CHAIN) {
+                let num_sge = (!place.span.is_empty()).into();
+                let request = sys::ibv_recv_wr { wr_id: RECEIVE | self.tag, num_sge, ..Default::default() };
+                chain.push((request, element(place)));
+            }
+            let mut next = ptr::null_mut();
+            for (request, element) in chain.iter_mut().rev() {
+                (request.next, request.sg_list) = (next, element);
+                next = request;
+            }
+            if next.is_null() {
+                return Ok(());
+            }
+            // SAFETY: the chain lives through the call, and the caller vouches for the places.
+            status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })?;
+        }
+    }
+}
+
+fn element(local: Local) -> sys::ibv_sge {
+    sys::ibv_sge { addr: local.span.start() as u64, length: local.span.len() as u32, lkey: local.key }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        if !self.domain.adapter.device.is_inherited() {
+            // SAFETY: the queue pair is this value's own, and each of its events has been acknowledged
+            // or is about to be. The kernel returns once the adapter has stopped working for it.
+            unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) };
+            QUEUE_PAIRS.fetch_sub(1, Relaxed);
+            LOCKED_BYTES.fetch_sub(self.shape.bytes(), Relaxed);
+        }
+    }
+}
