@@ -166,10 +166,10 @@ impl Source {
             let real = self.reals(24);
             return [real(2 * at), real(2 * at + 1)];
         }
-        // The sign of a zero depends on the order, so no part of the whole product may be zero: one
-        // rank has a number off the axes, and the others rotate it.
+        // The sign of a zero depends on the order, so no part of a result may be zero: rank 0, which
+        // every prefix of a scan includes, has a number off the axes, and the others rotate it.
         let own = self.own(at);
-        match self.turn(at) {
+        match self.rank {
             0 => [f32::from(own as u8) + 1.0, f32::from((own >> 8) as u8) + 1.0],
             _ => [[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0], [0.0, -1.0]][own as usize & 3],
         }

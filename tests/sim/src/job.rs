@@ -1,0 +1,265 @@
+//! One team in a world: its ranks post at drawn times, and their memory is checked against the reference.
+
+use fastrand::Rng;
+use outboard_engine::{Access, Limits, Nanos};
+use outboard_proto::{Fault, NodeId, TeamId, TeamSpec, Tuning, VertexSpec};
+
+use crate::{AgentSetup, Drawn, Operation, Part, RequestId, TeamIndex, World};
+
+/// Ways to place ranks on agents. Each gives the vertex of every rank.
+pub mod placement {
+    use fastrand::Rng;
+
+    /// `each` consecutive ranks on every agent.
+    pub fn blocked(agents: u32, each: u32) -> Vec<u32> {
+        (0..agents * each).map(|rank| rank / each).collect()
+    }
+
+    /// Ranks dealt to the agents in turn.
+    pub fn interleaved(agents: u32, ranks: u32) -> Vec<u32> {
+        (0..ranks).map(|rank| rank % agents).collect()
+    }
+
+    /// One rank on every agent and `more` on drawn ones, with the ranks of an agent consecutive.
+    pub fn uneven(agents: u32, more: u32, rng: &mut Rng) -> Vec<u32> {
+        let mut placement = shuffled(agents, more, rng);
+        placement.sort_unstable();
+        placement
+    }
+
+    /// Like [`uneven`], but in no order.
+    pub fn shuffled(agents: u32, more: u32, rng: &mut Rng) -> Vec<u32> {
+        let crowded = rng.u32(1..=agents);
+        let mut placement: Vec<u32> =
+            (0..agents).chain((0..more).map(|_| agents - 1 - rng.u32(..crowded))).collect();
+        rng.shuffle(&mut placement);
+        placement
+    }
+}
+
+/// A team, and the agents that it runs on. Vertex `i` is agent `i`.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The vertex of each rank.
+    pub placement: Vec<u32>,
+    /// The group of each vertex, or nothing for one group.
+    pub groups: Vec<u32>,
+    /// How `auto` chooses.
+    pub tuning: Tuning,
+    /// The sizes of every engine. The team's chunks are as large as the slots.
+    pub limits: Limits,
+    /// Drawn for the world if it is `None`.
+    pub fabric_takes_any_memory: Option<bool>,
+    /// Drawn for each buffer if it is `None`.
+    pub access: Option<Access>,
+}
+
+impl Setup {
+    /// The size of a slot, unless a test sets another. A whole chunk is put, and half of one is a message.
+    pub const SLOT_BYTES: u32 = 8192;
+
+    /// Agents with slots to borrow and cells for early messages.
+    pub fn roomy(placement: Vec<u32>) -> Self {
+        let limits = Limits {
+            shared_slots: 32,
+            borrow_slots: 24,
+            cells: 128,
+            ..Limits::smallest(Self::SLOT_BYTES, 2)
+        };
+        let (groups, tuning) = (Vec::new(), Tuning::default());
+        Self { placement, groups, tuning, limits, fabric_takes_any_memory: None, access: None }
+    }
+
+    /// The worst that a schedule must survive: only the reserved slots, a slot for every value, no cells,
+    /// and the narrowest window.
+    pub fn tight(placement: Vec<u32>) -> Self {
+        let limits = Limits { window_steps: 1, ..Limits::smallest(Self::SLOT_BYTES, 2) };
+        Self {
+            limits,
+            fabric_takes_any_memory: Some(false),
+            access: Some(Access::Device),
+            ..Self::roomy(placement)
+        }
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> u32 {
+        self.placement.len() as u32
+    }
+
+    /// The number of agents.
+    pub fn agents(&self) -> u32 {
+        self.placement.iter().max().map_or(0, |last| last + 1)
+    }
+
+    /// The agents, with what is not set drawn from `seed`.
+    pub fn agent_setups(&self, seed: u64) -> Vec<AgentSetup> {
+        let fabric_takes_any_memory = self.fabric_takes_any_memory.unwrap_or(Rng::with_seed(!seed).bool());
+        vec![AgentSetup { limits: self.limits, fabric_takes_any_memory }; self.agents() as usize]
+    }
+
+    /// A world of the agents, with delays drawn from `seed`.
+    pub fn world(&self, seed: u64) -> World {
+        World::new(&self.agent_setups(seed), Drawn::new(seed))
+    }
+
+    /// The team's description.
+    pub fn spec(&self, id: u64) -> TeamSpec {
+        let vertex = |vertex: u32| VertexSpec {
+            node: NodeId(vertex.into()),
+            name: format!("agent{vertex}").as_str().try_into().expect("the name is short"),
+            address: String::new(),
+            group: self.groups.get(vertex as usize).copied().unwrap_or(0),
+        };
+        TeamSpec {
+            id: TeamId(id),
+            secret: [0; 16],
+            fabric: "simulated".into(),
+            vertices: (0..self.agents()).map(vertex).collect(),
+            placement: self.placement.clone(),
+            chunk_bytes: self.limits.slot_bytes,
+            tuning: self.tuning.clone(),
+        }
+    }
+}
+
+/// The ranks of one team.
+pub struct Job {
+    /// The team in its world.
+    pub team: TeamIndex,
+    /// When each rank last posted. Raise one to make that rank late.
+    pub clocks: Vec<Nanos>,
+    /// Ranks pause for less than two to this power of nanoseconds before each post.
+    pub pause_bits: u32,
+    access: Option<Access>,
+    rng: Rng,
+}
+
+impl Job {
+    /// Forms the team of `setup` in `world`. The teams of one world need different seeds.
+    pub fn new(world: &mut World, setup: &Setup, seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed ^ 0x5eed);
+        // Pauses of milliseconds let a broadcast pass through the agent of a late rank.
+        let pause_bits = [0, 12, 16, 23][rng.usize(..4)];
+        // Values live in the ranks' buffers only if none is a device's, which drawing each one would seldom give.
+        let access = setup.access.or(rng.bool().then_some(Access::Mapped));
+        let (team, clocks) = (world.add_team(setup.spec(seed)), vec![0; setup.placement.len()]);
+        Self { team, clocks, pause_bits, access, rng }
+    }
+
+    /// Runs `operations` in a new world, checks them, and closes the team.
+    pub fn check(setup: &Setup, seed: u64, operations: &[Operation]) -> World {
+        let mut world = setup.world(seed);
+        let mut job = Self::new(&mut world, setup, seed);
+        let posted: Vec<Posted> =
+            operations.iter().map(|operation| job.post(&mut world, operation)).collect();
+        world.run();
+        for (posted, operation) in posted.iter().zip(operations) {
+            if let Err(problem) = posted.compare(&world, &operation.outputs()) {
+                let Operation { signature, in_place, .. } = operation;
+                let Setup { placement, groups, limits, .. } = setup;
+                panic!(
+                    "{problem}\nseed {seed}, in place: {in_place}, {signature:?}\n{placement:?} in {groups:?}, {limits:?}"
+                );
+            }
+        }
+        assert_eq!(job.close(&mut world), None, "seed {seed}");
+        world.assert_nothing_left();
+        world
+    }
+
+    /// Each rank's part of `operation`, for a test that changes some before they are posted.
+    pub fn parts(&mut self, operation: &Operation) -> Vec<Part> {
+        let part = |rank: u32| {
+            let drawn =
+                |_| [Access::Mapped, Access::Mapped, Access::Copied, Access::Device][self.rng.usize(..4)];
+            let access = self.access.map_or_else(|| [(); 3].map(drawn), |access| [access; 3]);
+            operation.part(rank, access, &mut self.rng)
+        };
+        (0..self.clocks.len() as u32).map(part).collect()
+    }
+
+    /// Has every rank post its part of `operation`.
+    pub fn post(&mut self, world: &mut World, operation: &Operation) -> Posted {
+        let parts = self.parts(operation);
+        self.post_parts(world, parts)
+    }
+
+    /// Has every rank post one of `parts`.
+    pub fn post_parts(&mut self, world: &mut World, parts: Vec<Part>) -> Posted {
+        let post = |(rank, part): (u32, &Part)| {
+            let time = self.pause(world, rank);
+            world.post(time, self.team, rank, part.call.clone())
+        };
+        Posted { requests: (0..).zip(&parts).map(post).collect(), parts }
+    }
+
+    /// Has every rank close the team, runs the world, and returns the first fault that a rank got, if any.
+    pub fn close(mut self, world: &mut World) -> Option<Fault> {
+        let ranks = self.clocks.len() as u32;
+        let close = |rank: u32| {
+            let time = self.pause(world, rank);
+            world.close(time, self.team, rank)
+        };
+        let requests: Vec<RequestId> = (0..ranks).map(close).collect();
+        world.run();
+        requests.iter().find_map(|&id| world.request(id).ended.clone().expect("a close ends").1.err())
+    }
+
+    fn pause(&mut self, world: &World, rank: u32) -> Nanos {
+        let (bits, clock) = (self.rng.u32(0..=self.pause_bits), &mut self.clocks[rank as usize]);
+        *clock = world.now().max(*clock) + self.rng.u64(0..1 << bits);
+        *clock
+    }
+}
+
+/// An operation that every rank was told to post.
+pub struct Posted {
+    /// By rank.
+    pub requests: Vec<RequestId>,
+    parts: Vec<Part>,
+}
+
+impl Posted {
+    /// Each rank's fault, or `None` if it has succeeded. Every request must have ended.
+    pub fn faults(&self, world: &World) -> Vec<Option<Fault>> {
+        self.requests
+            .iter()
+            .map(|&id| world.request(id).ended.clone().expect("no request hangs").1.err())
+            .collect()
+    }
+
+    /// Each rank's output, with its blocks end to end.
+    pub fn outputs(&self, world: &World) -> Vec<Vec<u8>> {
+        let output = |(&id, part): (&RequestId, &Part)| {
+            let memory = &world.request(id).call.memory;
+            part.results.iter().map(|block| &memory[block.clone()]).collect::<Vec<_>>().concat()
+        };
+        self.requests.iter().zip(&self.parts).map(output).collect()
+    }
+
+    /// Checks that every rank has succeeded with its one of `outputs`.
+    pub fn compare(&self, world: &World, outputs: &[Vec<u8>]) -> Result<(), String> {
+        (0..).zip(outputs).try_for_each(|(rank, output)| self.compare_rank(world, rank, output))
+    }
+
+    /// Checks that `rank` has succeeded with `output`, and that the rest of its memory is as it was.
+    pub fn compare_rank(&self, world: &World, rank: usize, mut output: &[u8]) -> Result<(), String> {
+        let (request, Part { call, results }) = (world.request(self.requests[rank]), &self.parts[rank]);
+        match &request.ended {
+            None => return Err(format!("rank {rank} hangs")),
+            Some((_, Err(fault))) => return Err(format!("rank {rank} failed: {fault}")),
+            Some((_, Ok(()))) => {}
+        }
+        let mut expected = call.memory.clone();
+        for block in results {
+            expected[block.clone()]
+                .copy_from_slice(output.split_off(..block.len()).expect("the output is whole"));
+        }
+        if expected == request.call.memory {
+            return Ok(());
+        }
+        let at = expected.iter().zip(&request.call.memory).take_while(|(a, b)| a == b).count();
+        Err(format!("rank {rank} has a wrong byte at {at} of its memory, which holds {:?}", call.windows))
+    }
+}

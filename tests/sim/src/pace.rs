@@ -1,0 +1,96 @@
+//! How long things take.
+
+use fastrand::Rng;
+use outboard_engine::Nanos;
+
+/// A copy or a reduction.
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    /// A copy of this many bytes from a rank's buffer.
+    Fetch(u64),
+    /// A copy of this many bytes to a rank's buffer.
+    Store(u64),
+    /// A reduction that reads and writes this many bytes in all.
+    Reduce(u64),
+}
+
+/// When pending work reads its inputs, writes its outputs and is reported, in that order.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct WorkTimes {
+    pub reads: Nanos,
+    pub writes: Nanos,
+    pub ends: Nanos,
+}
+
+/// The times of a transfer. A connection delays an arrival further if that keeps it in order.
+#[derive(Clone, Copy, Debug)]
+pub struct Transit {
+    /// When a put reads its source. Not after the other two.
+    pub reads: Nanos,
+    /// When the sender of a put learns that the source is free.
+    pub ends: Nanos,
+    /// When it reaches the other agent.
+    pub arrives: Nanos,
+}
+
+/// Decides how long things take in a world.
+pub trait Pace {
+    /// The times of work that `agent` starts, or `None` if it is done at once.
+    fn work(&mut self, agent: u32, now: Nanos, work: Work) -> Option<WorkTimes>;
+
+    /// The times of `bytes` of payload from one agent to another.
+    fn transfer(&mut self, from: u32, to: u32, now: Nanos, bytes: u64) -> Transit;
+
+    /// When `agent` next advances its engine, after an event.
+    fn turn(&mut self, agent: u32, now: Nanos) -> Nanos;
+}
+
+/// Delays drawn from a seed, over so many orders of magnitude that anything may overtake anything.
+pub struct Drawn {
+    rng: Rng,
+    /// Of every four pieces of work, how many are done at once.
+    at_once: u8,
+    /// Delays are below two to these powers. Worlds differ in which is their slow part.
+    work: u32,
+    wire: u32,
+    turn: u32,
+}
+
+impl Drawn {
+    /// The delays of `seed`.
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self {
+            at_once: rng.u8(0..=4),
+            work: rng.u32(6..=16),
+            wire: rng.u32(6..=16),
+            turn: rng.u32(0..=12),
+            rng,
+        }
+    }
+
+    fn after(&mut self, time: Nanos, most_bits: u32) -> Nanos {
+        let bits = self.rng.u32(0..=most_bits);
+        time + self.rng.u64(0..1 << bits)
+    }
+}
+
+impl Pace for Drawn {
+    fn work(&mut self, _agent: u32, now: Nanos, _work: Work) -> Option<WorkTimes> {
+        (self.rng.u8(0..4) >= self.at_once).then(|| {
+            let reads = self.after(now, self.work);
+            let writes = self.after(reads, self.work);
+            WorkTimes { reads, writes, ends: self.after(writes, self.work) }
+        })
+    }
+
+    fn transfer(&mut self, _from: u32, _to: u32, now: Nanos, _bytes: u64) -> Transit {
+        let reads = self.after(now, self.wire);
+        Transit { reads, ends: self.after(reads, self.wire), arrives: self.after(reads, self.wire) }
+    }
+
+    fn turn(&mut self, _agent: u32, now: Nanos) -> Nanos {
+        self.after(now, self.turn)
+    }
+}

@@ -1,0 +1,247 @@
+//! Does what an engine asks, and fails the test if it asks what the contract of `Effects` forbids.
+
+use outboard_engine::{Access, Effects, MAX_OUTPUTS, Nanos, Outcome, Peer, Place, Space, TeamKey, Ticket};
+use outboard_kernels::{Reduction, reduce_slices};
+use outboard_proto::{Fault, Header, Kind, Landing, MESSAGE_BYTES};
+
+use super::network::{Expected, Parcel, Sending};
+use super::{Event, Outside};
+use crate::{Work, WorkTimes};
+
+/// A copy or a reduction. It takes all its inputs at one moment, and gives all its outputs at another.
+pub(super) struct Task {
+    pub ticket: Ticket,
+    pub times: Option<WorkTimes>,
+    how: Option<Reduction>,
+    inputs: Vec<(Place, usize)>,
+    outputs: Vec<Place>,
+    output_bytes: usize,
+    result: Vec<u8>,
+}
+
+/// The world outside one engine.
+pub(super) struct Agent<'a> {
+    pub id: u32,
+    pub outside: &'a mut Outside,
+}
+
+impl Agent<'_> {
+    fn take(&mut self, place: Place, bytes: usize) -> Vec<u8> {
+        self.outside.memory.read(self.id, place, bytes).to_vec()
+    }
+
+    fn assert_local(&self, place: Place) {
+        assert!(self.outside.memory.is_local(place), "agent {}: {place:?} is not local", self.id);
+    }
+
+    fn takes_any_memory(&self) -> bool {
+        self.outside.agents[self.id as usize].setup.fabric_takes_any_memory
+    }
+
+    fn assert_fabric_reaches(&self, place: Place, bytes: u32) {
+        self.assert_local(place);
+        self.outside.memory.locate(self.id, place, bytes as usize);
+        assert!(place.space == Space::Pool || self.takes_any_memory(), "the fabric cannot reach {place:?}");
+    }
+
+    fn agent_of(&self, peer: Peer) -> u32 {
+        let team = self.outside.agents[self.id as usize].teams[&peer.team.0];
+        let agent = self.outside.teams[team].spec().vertices[peer.vertex as usize].node.0 as u32;
+        assert_ne!(agent, self.id, "a vertex took itself for a peer");
+        agent
+    }
+
+    /// The task of a copy, or `None` if the two places are the same memory.
+    fn copying(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Option<Task> {
+        let bytes = bytes as usize;
+        let [source, target] = [from, to].map(|place| self.outside.memory.locate(self.id, place, bytes));
+        assert!(source.is_same_or_apart(&target), "a copy from {from:?} overlaps {to:?}");
+        (source != target).then(|| {
+            self.outside.counters.copied_bytes += bytes as u64;
+            let (inputs, outputs) = (vec![(from, bytes)], vec![to]);
+            Task { ticket, times: None, how: None, inputs, outputs, output_bytes: bytes, result: Vec::new() }
+        })
+    }
+
+    fn start(&mut self, mut task: Task, work: Work) -> Outcome {
+        task.times = self.outside.pace.work(self.id, self.outside.clock.now, work);
+        let Some(times) = task.times else {
+            self.run_now(task);
+            return Outcome::Done;
+        };
+        self.outside.clock.schedule(times.reads, (self.id, Event::TaskReads(task)));
+        Outcome::Pending
+    }
+
+    fn run_now(&mut self, mut task: Task) {
+        self.read_inputs(&mut task);
+        self.write_outputs(&task);
+    }
+
+    pub fn read_inputs(&mut self, task: &mut Task) {
+        let mut inputs: Vec<Vec<u8>> =
+            task.inputs.iter().map(|&(place, bytes)| self.take(place, bytes)).collect();
+        match task.how {
+            Some(how) if !self.outside.memory.hollow => {
+                task.result = vec![0; task.output_bytes];
+                reduce_slices(&how, &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut task.result);
+            }
+            _ => task.result = inputs.swap_remove(0),
+        }
+    }
+
+    pub fn write_outputs(&mut self, task: &Task) {
+        for &output in &task.outputs {
+            self.outside.memory.write(self.id, output, task.output_bytes, &task.result);
+        }
+    }
+
+    pub fn send_to(&mut self, to: u32, header: &Header, payload: Vec<u8>) {
+        let outside = &mut *self.outside;
+        let transit = outside.pace.transfer(self.id, to, outside.clock.now, payload.len() as u64);
+        self.dispatch(Parcel { from: self.id, to, header: *header, payload }, transit.arrives);
+    }
+
+    fn dispatch(&mut self, parcel: Parcel, earliest: Nanos) -> usize {
+        let (outside, Parcel { to, header, .. }) = (&mut *self.outside, &parcel);
+        let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted | Kind::Put));
+        let (to, data_bytes) = (*to, if is_data { header.bytes.into() } else { 0 });
+        outside.counters.transfers += u64::from(is_data);
+        let (key, arrives) = outside.network.accept(parcel, earliest, data_bytes);
+        outside.clock.schedule(arrives, (to, Event::Arrives(key)));
+        key
+    }
+
+    /// Reads the source of a put, unless that has been done.
+    pub fn read_put(&mut self, ticket: Ticket) {
+        let sending = self.outside.network.sending.get_mut(&(self.id, ticket)).expect("the put is open");
+        if let Some((source, parcel)) = sending.unread.take() {
+            let bytes = self.outside.network.parcels[parcel].header.payload_bytes();
+            self.outside.network.parcels[parcel].payload = self.take(source, bytes);
+        }
+    }
+}
+
+impl Effects for Agent<'_> {
+    fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome {
+        let memory = &self.outside.memory;
+        for (one, other) in [(from, to), (to, from)] {
+            let reachable = match memory.access(one) {
+                Some(Access::Device) => other.space == Space::Pool,
+                Some(Access::Copied) => memory.is_local(other),
+                _ => true,
+            };
+            assert!(reachable, "agent {} cannot copy between {one:?} and {other:?}", self.id);
+        }
+        let work =
+            if to.space == Space::Pool { Work::Fetch(bytes.into()) } else { Work::Store(bytes.into()) };
+        self.copying(ticket, from, to, bytes).map_or(Outcome::Done, |task| self.start(task, work))
+    }
+
+    fn copy_now(&mut self, from: Place, to: Place, bytes: u32) {
+        self.assert_local(from);
+        self.assert_local(to);
+        if let Some(task) = self.copying(0, from, to, bytes) {
+            self.run_now(task);
+        }
+    }
+
+    fn reduce(
+        &mut self,
+        ticket: Ticket,
+        how: &Reduction,
+        inputs: &[Place],
+        outputs: &[Place],
+        elements: u32,
+    ) -> Outcome {
+        assert!((1..=MAX_OUTPUTS).contains(&outputs.len()));
+        inputs.iter().chain(outputs).for_each(|&place| self.assert_local(place));
+        let output_bytes = elements as usize * how.output_bytes();
+        let inputs: Vec<_> =
+            (0..).zip(inputs).map(|(i, &place)| (place, elements as usize * how.input_bytes(i))).collect();
+        for &output in outputs {
+            let locate = |place: Place, bytes: usize| self.outside.memory.locate(self.id, place, bytes);
+            let fits = |&(input, bytes): &(Place, usize)| {
+                locate(input, bytes).is_same_or_apart(&locate(output, output_bytes))
+            };
+            assert!(inputs.iter().all(fits), "a reduction's output {output:?} overlaps part of an input");
+        }
+        let touched = inputs.iter().map(|input| input.1).sum::<usize>() + outputs.len() * output_bytes;
+        self.outside.counters.reductions += 1;
+        let outputs = outputs.to_vec();
+        let task =
+            Task { ticket, times: None, how: Some(*how), inputs, outputs, output_bytes, result: Vec::new() };
+        self.start(task, Work::Reduce(touched as u64))
+    }
+
+    fn read(&mut self, from: Place, into: &mut [u8]) {
+        self.assert_local(from);
+        into.copy_from_slice(self.outside.memory.read(self.id, from, into.len()));
+    }
+
+    fn write(&mut self, to: Place, bytes: &[u8]) {
+        self.assert_local(to);
+        self.outside.memory.write(self.id, to, bytes.len(), bytes);
+    }
+
+    fn send(&mut self, to: Peer, header: &Header, payload: &[u8]) {
+        assert!(payload.len() == header.payload_bytes() && payload.len() <= MESSAGE_BYTES);
+        self.send_to(self.agent_of(to), header, payload.to_vec());
+    }
+
+    fn send_from(&mut self, to: Peer, header: &Header, from: Place) {
+        self.assert_local(from);
+        let mut payload = self.take(from, header.payload_bytes());
+        payload.resize(header.payload_bytes(), 0);
+        self.send(to, header, &payload);
+    }
+
+    fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing {
+        self.assert_fabric_reaches(into, bytes);
+        let expected =
+            Expected { serial: self.outside.network.serial(), from: self.agent_of(from), into, bytes };
+        let earlier = self.outside.network.expected.insert((self.id, ticket), expected);
+        assert!(earlier.is_none(), "ticket {ticket} is in use");
+        Landing { address: expected.serial, key: 0, ticket }
+    }
+
+    fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place) {
+        self.assert_fabric_reaches(from, header.bytes);
+        self.outside.counters.puts += 1;
+        let (to, serial) = (self.agent_of(to), self.outside.network.serial());
+        let transit = self.outside.pace.transfer(self.id, to, self.outside.clock.now, header.bytes.into());
+        self.outside.clock.schedule(transit.reads, (self.id, Event::PutReads { ticket, serial }));
+        self.outside.clock.schedule(transit.ends, (self.id, Event::PutEnds { ticket, serial }));
+        let parcel = self
+            .dispatch(Parcel { from: self.id, to, header: *header, payload: Vec::new() }, transit.arrives);
+        let sending = Sending { serial, unread: Some((from, parcel)) };
+        assert!(
+            self.outside.network.sending.insert((self.id, ticket), sending).is_none(),
+            "ticket {ticket} is in use"
+        );
+    }
+
+    fn withdraw(&mut self, _peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool {
+        let (key, always) = ((self.id, ticket), self.takes_any_memory());
+        let network = &mut self.outside.network;
+        if network.expected.contains_key(&key) {
+            return (always || peer_is_done) && network.expected.remove(&key).is_some();
+        }
+        assert!(network.sending.contains_key(&key), "ticket {ticket} is not on the wire");
+        if always {
+            self.read_put(ticket);
+            self.outside.network.sending.remove(&key);
+        }
+        always
+    }
+
+    fn complete(&mut self, request: u32, result: Result<(), &Fault>) {
+        let request = &mut self.outside.memory.requests[request as usize];
+        assert!(request.agent == self.id && request.ended.is_none(), "a request ended twice or elsewhere");
+        request.ended = Some((self.outside.clock.now, result.map_err(Fault::clone)));
+    }
+
+    fn removed(&mut self, team: TeamKey) {
+        self.outside.agents[self.id as usize].teams.remove(&team.0).expect("the team exists");
+    }
+}

@@ -1,0 +1,332 @@
+//! Agents, their memory and their network, on one clock. It knows nothing of what a collective should give.
+
+mod clock;
+mod effects;
+mod memory;
+mod network;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use clock::Clock;
+use effects::{Agent, Task};
+use memory::Memory;
+pub use memory::{Call, Request, RequestId, Window};
+use network::{Network, Parcel};
+use outboard_engine::{Access, Buffer, Engine, Layout, Limits, Nanos, Outcome, Post, TeamKey, Ticket};
+use outboard_proto::{Collective, Header, Kind, Signature, TeamSpec};
+
+use crate::Pace;
+
+/// Names a team in its world.
+pub type TeamIndex = usize;
+
+/// What an agent is made with.
+#[derive(Clone, Copy, Debug)]
+pub struct AgentSetup {
+    /// The sizes of its engine.
+    pub limits: Limits,
+    /// Whether its fabric is like TCP, or like RDMA, which reaches only the pool.
+    pub fabric_takes_any_memory: bool,
+}
+
+/// What all agents of a world have done so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Bytes that were copied, other than by the fabric or onto themselves.
+    pub copied_bytes: u64,
+    /// Calls of a kernel.
+    pub reductions: u64,
+    /// Messages and puts with the data of a collective.
+    pub transfers: u64,
+    /// The puts among them.
+    pub puts: u64,
+    /// The most slots that one agent held after a turn.
+    pub most_slots: u32,
+}
+
+/// Something that happens at one agent.
+enum Event {
+    Post { team: TeamIndex, rank: u32, request: RequestId, closes: bool },
+    Turn,
+    Timer,
+    TaskReads(Task),
+    TaskWrites(Task),
+    TaskEnds(Ticket),
+    PutReads { ticket: Ticket, serial: u64 },
+    PutEnds { ticket: Ticket, serial: u64 },
+    Arrives(usize),
+}
+
+/// What a driver would know.
+struct Driver {
+    setup: AgentSetup,
+    /// By the engine's keys.
+    teams: BTreeMap<u32, TeamIndex>,
+    turn_is_due: bool,
+    timer: Option<Nanos>,
+}
+
+impl Driver {
+    fn key(&self, wanted: impl Fn(TeamIndex) -> bool) -> Option<TeamKey> {
+        self.teams.iter().find(|(_, team)| wanted(**team)).map(|(&key, _)| TeamKey(key))
+    }
+}
+
+/// Everything but the engines.
+struct Outside {
+    clock: Clock<(u32, Event)>,
+    pace: Box<dyn Pace>,
+    memory: Memory,
+    network: Network,
+    agents: Vec<Driver>,
+    teams: Vec<Arc<Layout>>,
+    counters: Counters,
+}
+
+/// Agents, their memory and their network. Agent `i` is `NodeId(i)`.
+pub struct World {
+    engines: Vec<Engine>,
+    outside: Outside,
+}
+
+impl World {
+    /// A world with these agents and no teams.
+    pub fn new(agents: &[AgentSetup], pace: impl Pace + 'static) -> Self {
+        let driver =
+            |&setup: &AgentSetup| Driver { setup, teams: BTreeMap::new(), turn_is_due: false, timer: None };
+        let pools = agents.iter().map(|agent| (agent.limits.pool_bytes(), Vec::new())).collect();
+        let outside = Outside {
+            clock: Clock::new(),
+            pace: Box::new(pace),
+            memory: Memory { pools, ..Memory::default() },
+            network: Network::default(),
+            agents: agents.iter().map(driver).collect(),
+            teams: Vec::new(),
+            counters: Counters::default(),
+        };
+        Self { engines: agents.iter().map(|agent| Engine::new(agent.limits)).collect(), outside }
+    }
+
+    /// Makes it keep no data, so that it can run any size. It still checks every access.
+    #[must_use]
+    pub fn hollow(mut self) -> Self {
+        self.outside.memory.hollow = true;
+        self
+    }
+
+    /// Forms a team on its agents, with every rank joined.
+    pub fn add_team(&mut self, spec: TeamSpec) -> TeamIndex {
+        spec.validate().expect("the team is valid");
+        let (layout, team) = (Arc::new(Layout::new(spec)), self.outside.teams.len());
+        for (vertex, spec) in (0..).zip(&layout.spec().vertices) {
+            let agent = spec.node.0 as usize;
+            let (engine, driver) = (&mut self.engines[agent], &mut self.outside.agents[agent]);
+            let key = engine.add_team(layout.clone(), vertex, driver.setup.fabric_takes_any_memory);
+            let key = key.expect("the agent has room for the team");
+            driver.teams.insert(key.0, team);
+            for &rank in layout.ranks_of(vertex) {
+                engine.join(key, rank).expect("the rank is new");
+            }
+        }
+        self.outside.teams.push(layout);
+        team
+    }
+
+    /// The layout of a team.
+    pub fn layout(&self, team: TeamIndex) -> &Layout {
+        &self.outside.teams[team]
+    }
+
+    /// Has `rank` post `call` at `time`.
+    pub fn post(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call) -> RequestId {
+        self.submit(time, team, rank, call, false)
+    }
+
+    /// Has `rank` close the team at `time`.
+    pub fn close(&mut self, time: Nanos, team: TeamIndex, rank: u32) -> RequestId {
+        let call = Call::hollow(Signature::new(Collective::Barrier, 0), 0, 1, Access::Mapped);
+        self.submit(time, team, rank, call, true)
+    }
+
+    fn submit(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call, closes: bool) -> RequestId {
+        let layout = self.layout(team);
+        let agent = layout.spec().vertices[layout.vertex_of(rank) as usize].node.0 as u32;
+        let (posted, requests) = (time.max(self.now()), &mut self.outside.memory.requests);
+        let request = requests.len() as RequestId;
+        requests.push(Request { call, agent, posted, ended: None, written_bytes: 0, written_end: 0 });
+        self.outside.clock.schedule(posted, (agent, Event::Post { team, rank, request, closes }));
+        request
+    }
+
+    /// A request as it stands.
+    pub fn request(&self, id: RequestId) -> &Request {
+        &self.outside.memory.requests[id as usize]
+    }
+
+    /// The time of the latest event.
+    pub fn now(&self) -> Nanos {
+        self.outside.clock.now
+    }
+
+    /// What the agents have done.
+    pub fn counters(&self) -> Counters {
+        self.outside.counters
+    }
+
+    /// The bytes of data that have gone over each connection that has carried anything: from, to and bytes.
+    pub fn traffic(&self) -> impl Iterator<Item = (u32, u32, u64)> {
+        self.outside
+            .network
+            .connections
+            .iter()
+            .map(|(&(from, to), connection)| (from, to, connection.data_bytes))
+    }
+
+    /// Runs until nothing more will happen.
+    pub fn run(&mut self) {
+        self.run_until(Nanos::MAX);
+    }
+
+    /// Runs the events up to `limit`.
+    pub fn run_until(&mut self, limit: Nanos) {
+        while let Some((id, event)) = self.outside.clock.next(limit) {
+            let engine = &mut self.engines[id as usize];
+            engine.set_time(self.outside.clock.now);
+            let mut agent = Agent { id, outside: &mut self.outside };
+            if agent.handle(engine, event) {
+                agent.ask_for_turn();
+            }
+        }
+    }
+
+    /// Checks that every request has ended, and that no agent has a team, a slot or a ticket left.
+    pub fn assert_nothing_left(&self) {
+        let Outside { memory, network, .. } = &self.outside;
+        assert_eq!(
+            memory.requests.iter().position(|request| request.ended.is_none()),
+            None,
+            "a request is open"
+        );
+        assert_eq!(self.engines.iter().position(|engine| !engine.is_empty()), None, "an engine is not empty");
+        assert!(network.expected.is_empty() && network.sending.is_empty(), "a ticket is still on the wire");
+    }
+}
+
+impl Agent<'_> {
+    fn driver(&mut self) -> &mut Driver {
+        &mut self.outside.agents[self.id as usize]
+    }
+
+    fn schedule(&mut self, time: Nanos, event: Event) {
+        self.outside.clock.schedule(time, (self.id, event));
+    }
+
+    fn ask_for_turn(&mut self) {
+        if !std::mem::replace(&mut self.driver().turn_is_due, true) {
+            let time = self.outside.pace.turn(self.id, self.outside.clock.now);
+            self.schedule(time, Event::Turn);
+        }
+    }
+
+    /// Says whether the engine needs a turn.
+    fn handle(&mut self, engine: &mut Engine, event: Event) -> bool {
+        match event {
+            Event::Post { team, rank, request, closes } => self.post(engine, team, rank, request, closes),
+            Event::Turn => return self.turn(engine),
+            Event::Timer => {
+                let now = self.outside.clock.now;
+                return self.driver().timer.take_if(|due| *due <= now).is_some();
+            }
+            Event::TaskReads(mut task) => {
+                self.read_inputs(&mut task);
+                self.schedule(task.times.expect("it is pending").writes, Event::TaskWrites(task));
+                return false;
+            }
+            Event::TaskWrites(task) => {
+                self.write_outputs(&task);
+                self.schedule(task.times.expect("it is pending").ends, Event::TaskEnds(task.ticket));
+                return false;
+            }
+            Event::TaskEnds(ticket) => engine.finished(ticket, Outcome::Done, self),
+            Event::PutReads { ticket, serial } | Event::PutEnds { ticket, serial }
+                if !self.outside.network.is_sending(self.id, ticket, serial) =>
+            {
+                return false;
+            }
+            Event::PutReads { ticket, .. } => {
+                self.read_put(ticket);
+                return false;
+            }
+            Event::PutEnds { ticket, .. } => {
+                self.outside.network.sending.remove(&(self.id, ticket));
+                engine.finished(ticket, Outcome::Done, self);
+            }
+            Event::Arrives(parcel) => {
+                let parcel = self.outside.network.parcels.remove(parcel);
+                if parcel.header.kind == Kind::Put as u8 {
+                    self.land(engine, &parcel)
+                } else {
+                    self.receive(engine, &parcel)
+                }
+            }
+        }
+        true
+    }
+
+    fn turn(&mut self, engine: &mut Engine) -> bool {
+        self.driver().turn_is_due = false;
+        let more = engine.advance(self);
+        self.outside.counters.most_slots = self.outside.counters.most_slots.max(engine.slots_in_use());
+        if let Some(deadline) = engine.deadline()
+            && self.driver().timer.is_none_or(|timer| deadline < timer)
+        {
+            self.driver().timer = Some(deadline);
+            self.schedule(deadline, Event::Timer);
+        }
+        more
+    }
+
+    fn post(&mut self, engine: &mut Engine, team: TeamIndex, rank: u32, request: RequestId, closes: bool) {
+        let key =
+            self.driver().key(|index| index == team).expect("a team stays until its ranks have closed it");
+        let local = self.outside.teams[team].local_of(rank);
+        let Call { signature, timeout_ms, windows, in_place, .. } =
+            self.outside.memory.requests[request as usize].call;
+        if closes {
+            engine.close(key, local, request, timeout_ms, self);
+        } else {
+            let buffers = windows.map(|Window { bytes, access, .. }| Buffer { bytes, access });
+            engine.post(key, local, &Post { request, signature, timeout_ms, buffers, in_place }, self);
+        }
+    }
+
+    fn receive(&mut self, engine: &mut Engine, Parcel { from, header, payload, .. }: &Parcel) {
+        let (teams, driver) = (&self.outside.teams, &self.outside.agents[self.id as usize]);
+        let is_named = |team: TeamIndex| teams[team].spec().id.0 == header.team;
+        if let Some(key) = driver.key(is_named) {
+            engine.receive(key, header, payload, self);
+        } else if header.kind != Kind::Gone as u8 {
+            let team = (0..teams.len()).find(|&team| is_named(team)).expect("the team once existed");
+            let vertex =
+                teams[team].spec().vertices.iter().position(|vertex| vertex.node.0 == self.id.into());
+            let vertex = vertex.expect("the agent was in the team") as u32;
+            let gone =
+                Header { kind: Kind::Gone as u8, team: header.team, from: vertex, ..Header::default() };
+            self.send_to(*from, &gone, Vec::new());
+        }
+    }
+
+    fn land(&mut self, engine: &mut Engine, Parcel { from, header, payload, .. }: &Parcel) {
+        let key = (self.id, header.landing.ticket);
+        let expected = self.outside.network.expected.get(&key).copied();
+        let Some(expected) = expected.filter(|expected| expected.serial == header.landing.address) else {
+            let is_dropped = self.driver().setup.fabric_takes_any_memory;
+            return assert!(is_dropped, "agent {from} wrote to memory that was no longer set aside for it");
+        };
+        assert_eq!((expected.from, expected.bytes), (*from, header.bytes), "a put does not match its grant");
+        self.outside.network.expected.remove(&key);
+        self.outside.memory.write(self.id, expected.into, header.bytes as usize, payload);
+        engine.landed(header, self);
+    }
+}

@@ -1,0 +1,71 @@
+//! Reliable connections between agents, each of which keeps its order.
+
+use std::collections::BTreeMap;
+
+use outboard_engine::{Nanos, Place, Ticket};
+use outboard_proto::Header;
+use slab::Slab;
+
+/// A message or a put on its way.
+pub(super) struct Parcel {
+    pub from: u32,
+    pub to: u32,
+    pub header: Header,
+    pub payload: Vec<u8>,
+}
+
+/// A place that is set aside for a put.
+#[derive(Clone, Copy)]
+pub(super) struct Expected {
+    /// Tells it from other uses of its ticket. It is the landing's address.
+    pub serial: u64,
+    pub from: u32,
+    pub into: Place,
+    pub bytes: u32,
+}
+
+/// A put whose sender has not heard that it is over.
+#[derive(Clone, Copy)]
+pub(super) struct Sending {
+    pub serial: u64,
+    /// Its source and its parcel, until the one has been read into the other.
+    pub unread: Option<(Place, usize)>,
+}
+
+#[derive(Default)]
+pub(super) struct Connection {
+    pub last_arrival: Nanos,
+    /// The payload of collectives, without headers and control messages.
+    pub data_bytes: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Network {
+    /// By sender and receiver.
+    pub connections: BTreeMap<(u32, u32), Connection>,
+    pub parcels: Slab<Parcel>,
+    /// By agent and ticket.
+    pub expected: BTreeMap<(u32, Ticket), Expected>,
+    pub sending: BTreeMap<(u32, Ticket), Sending>,
+    serials: u64,
+}
+
+impl Network {
+    pub fn serial(&mut self) -> u64 {
+        self.serials += 1;
+        self.serials
+    }
+
+    /// Whether a put is still open, and has not been withdrawn.
+    pub fn is_sending(&self, agent: u32, ticket: Ticket, serial: u64) -> bool {
+        self.sending.get(&(agent, ticket)).is_some_and(|sending| sending.serial == serial)
+    }
+
+    /// Takes a parcel that alone would arrive at `earliest`, and returns its key and when it does arrive.
+    pub fn accept(&mut self, parcel: Parcel, earliest: Nanos, data_bytes: u64) -> (usize, Nanos) {
+        let connection = self.connections.entry((parcel.from, parcel.to)).or_default();
+        connection.last_arrival = connection.last_arrival.max(earliest);
+        connection.data_bytes += data_bytes;
+        (self.parcels.insert(parcel), connection.last_arrival)
+    }
+}

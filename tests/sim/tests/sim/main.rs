@@ -1,0 +1,10 @@
+//! Scenarios for the simulator.
+
+mod arithmetic;
+mod choice;
+mod collectives;
+mod common;
+mod costs;
+mod tables;
+mod teams;
+mod waiting;
