@@ -1,5 +1,6 @@
 //! Allgather and alltoall in log n exchanges over distances 1, 2, 4 and so on, after Bruck and others, in packets.
 
+use arrayvec::ArrayVec;
 use outboard_proto::Extent;
 
 use super::packet::{MAX_BLOCKS, Packet, Runs};
@@ -72,14 +73,13 @@ impl Cell {
     }
 }
 
-/// Moves as many cells as fit a chunk, from `cursor.item` on, all the way.
+/// Moves as many cells as fit a chunk, from `cursor.item` on, all the way. The blocks are not empty.
 pub(super) fn alltoall(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
     let (block_bytes, chunks) = (shape.signature.bytes, Chunks(shape.plan.chunk_bytes));
     let Some(span) = chunks.get(Extent { offset: 0, bytes: block_bytes }, cursor.chunk) else { return false };
-    let together = (u64::from(chunks.0) / block_bytes.max(1)).clamp(1, MAX_BLOCKS as u64);
+    let together = (u64::from(chunks.0) / block_bytes).clamp(1, MAX_BLOCKS as u64);
     let (end, tag) = (Cell::count(shape).min(cursor.item + together), tag(cursor.item, cursor.chunk));
-    let cells: arrayvec::ArrayVec<Cell, MAX_BLOCKS> =
-        (cursor.item..end).map(|i| Cell::new(shape, i)).collect();
+    let cells: ArrayVec<Cell, MAX_BLOCKS> = (cursor.item..end).map(|i| Cell::new(shape, i)).collect();
     let offset = |rank: u32| block_bytes * u64::from(rank) + span.offset;
 
     let mut inputs = Runs::default();

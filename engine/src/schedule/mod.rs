@@ -141,6 +141,10 @@ pub(crate) fn next_round(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Rou
         (Scan | Exscan, _) => scan::along_ranks(shape, cursor, round),
 
         (Allgather | Allgatherv, Bruck) if !alone => bruck::allgather(shape, cursor, round),
+        // Empty blocks leave no trace in a packet, so they would not synchronise.
+        (Alltoall, Bruck) if !alone && shape.signature.bytes == 0 => {
+            recursive_doubling::run(shape, cursor, round)
+        }
         (Alltoall, Bruck) if !alone => bruck::alltoall(shape, cursor, round),
         (Alltoallv, Bruck) if !alone => relay::alltoallv(shape, cursor, round),
         (Gather | Gatherv, Binomial) if !alone => binomial_blocks::gather(shape, cursor, round),

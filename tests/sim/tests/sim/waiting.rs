@@ -50,10 +50,9 @@ fn nobody_leaves_a_barrier_before_the_last_has_entered() {
 
 #[test]
 fn a_count_of_zero_still_synchronises() {
-    assert_nobody_leaves_early(
-        &[Allreduce, Allgather, Allgatherv, ReduceScatter, ReduceScatterv, Alltoall],
-        7,
-    );
+    let blocks = [Allgather, Allgatherv, ReduceScatter, ReduceScatterv, Alltoall, Alltoallv];
+    assert_nobody_leaves_early(&[Allreduce], 7);
+    assert_nobody_leaves_early(&blocks, 7);
 }
 
 #[test]
