@@ -5,11 +5,13 @@
 //! [`Operation`]s and checks them against the reference. The same seed gives the same run.
 
 mod job;
+mod model;
 mod operation;
 mod pace;
 mod world;
 
 pub use job::{Job, Posted, Setup, placement};
+pub use model::Machine;
 pub use operation::{Operation, Part};
 pub use pace::{Drawn, Pace, Transit, Work, WorkTimes};
 pub use world::{AgentSetup, Call, Counters, Request, RequestId, TeamIndex, Window, World};

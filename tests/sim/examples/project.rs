@@ -1,0 +1,83 @@
+//! Prints what the model projects for 60 nodes, as Markdown: `cargo run -p outboard-sim --example project`.
+
+use outboard_engine::Limits;
+use outboard_engine::schedule::algorithms;
+use outboard_proto::{Algorithm, Collective, DataType, Signature, format_bytes};
+use outboard_sim::{Machine, Setup, placement};
+
+const NODES: u32 = 60;
+const SIZES: [u64; 4] = [8, 64 << 10, 1 << 20, 16 << 20];
+
+/// The memory rates and the numbers of cores are published. The rest is assumed.
+fn machines(gigabits: f64, ranks: u32) -> [(&'static str, Machine); 3] {
+    let link_rate = gigabits / 8.0;
+    let machine = |host_link_rate, memory_rate, cores, core_rate, step_ns| Machine {
+        link_rate,
+        latency_ns: 2000,
+        host_link_rate,
+        memory_rate,
+        cores,
+        core_rate,
+        step_ns,
+    };
+    [
+        ("BlueField-2", machine(Some(link_rate), 25.6, 7, 8.0, 400)),
+        ("BlueField-3", machine(Some(link_rate), 83.0, 15, 16.0, 200)),
+        ("Host", machine(None, 200.0, ranks, 25.0, 100)),
+    ]
+}
+
+fn microseconds(
+    machine: &Machine,
+    ranks: u32,
+    collective: Collective,
+    algorithm: Algorithm,
+    bytes: u64,
+) -> f64 {
+    let limits = Limits::within(256 << 20, 128 << 10).expect("the default pool holds a team");
+    let setup = Setup { limits, ..Setup::roomy(placement::blocked(NODES, ranks)) };
+    let signature = Signature { algorithm, dtype: DataType::F32, ..Signature::new(collective, bytes) };
+    machine.time(&setup, signature) as f64 / 1000.0
+}
+
+fn heading(columns: &[String]) {
+    println!("\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+}
+
+fn main() {
+    println!("A MODEL of {NODES} nodes, not a measurement. Times are in microseconds.");
+    let dpus = [0, 1].into_iter().flat_map(|dpu| [100.0, 200.0].map(|rate| (rate, machines(rate, 1)[dpu])));
+    let dpus: Vec<_> = dpus.collect();
+
+    for collective in [Collective::Allreduce, Collective::Bcast] {
+        let names = dpus.iter().map(|(rate, (name, _))| format!("{name}, {rate} Gb/s"));
+        let sizes = SIZES.map(format_bytes).join(" / ");
+        heading(
+            &[format!("{collective} of {sizes}, one rank a node")]
+                .into_iter()
+                .chain(names)
+                .collect::<Vec<_>>(),
+        );
+        for &algorithm in [Algorithm::Auto].iter().chain(algorithms(collective)) {
+            let cell = |(_, (_, machine)): &(f64, (&str, Machine))| {
+                SIZES
+                    .map(|bytes| format!("{:.0}", microseconds(machine, 1, collective, algorithm, bytes)))
+                    .join(" / ")
+            };
+            println!("| `{algorithm}` | {} |", dpus.iter().map(cell).collect::<Vec<_>>().join(" | "));
+        }
+    }
+
+    heading(
+        &["allreduce of 16 MiB, ranks a node", "Gb/s", "BlueField-2", "BlueField-3", "Host"]
+            .map(String::from),
+    );
+    for (ranks, rate) in [1, 2, 8, 32].into_iter().flat_map(|ranks| [(ranks, 100.0), (ranks, 200.0)]) {
+        let time =
+            |(_, machine)| microseconds(&machine, ranks, Collective::Allreduce, Algorithm::Auto, 16 << 20);
+        println!(
+            "| {ranks} | {rate} | {} |",
+            machines(rate, ranks).map(|m| format!("{:.0}", time(m))).join(" | ")
+        );
+    }
+}

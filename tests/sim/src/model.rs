@@ -1,0 +1,125 @@
+//! Projects how long a collective takes from the rates of a machine. It is a model, and never a measurement.
+//!
+//! Each agent has ports, a host link, memory, cores and a progress thread. Each of those serves its requests one
+//! after the other, and work ends when the slowest that it uses has served it. There is no cache, and the switch
+//! between the agents is never congested.
+
+use outboard_engine::{Access, Nanos};
+use outboard_proto::Signature;
+
+use crate::{Call, Pace, Setup, Transit, Work, WorkTimes, World};
+
+/// One node. Rates are in GB/s, which is bytes in a nanosecond.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    /// Of the fabric, in each direction.
+    pub link_rate: f64,
+    /// From one agent to another, and from an agent to its host and back.
+    pub latency_ns: Nanos,
+    /// Of the link to the ranks' memory, in each direction. `None` for an agent that maps it.
+    pub host_link_rate: Option<f64>,
+    /// Of the agent's memory. Every byte that arrives, leaves, or is read or written by a kernel counts.
+    pub memory_rate: f64,
+    /// The cores that run kernels.
+    pub cores: u32,
+    /// The bytes that one of them reads and writes.
+    pub core_rate: f64,
+    /// What the progress thread spends on each transfer, copy and reduction.
+    pub step_ns: Nanos,
+}
+
+impl Machine {
+    /// The time from when all ranks of `setup` post `signature` until the last has its result.
+    ///
+    /// A first run, which is not timed, opens the channels.
+    pub fn time(&self, setup: &Setup, signature: Signature) -> Nanos {
+        let access = if self.host_link_rate.is_some() { Access::Device } else { Access::Mapped };
+        let setup = Setup { fabric_takes_any_memory: Some(access == Access::Mapped), ..setup.clone() };
+        let pace = Model { machine: *self, nodes: vec![Node::default(); setup.agents() as usize] };
+        let mut world = World::new(&setup.agent_setups(0), pace).hollow();
+        let (team, ranks) = (world.add_team(setup.spec(0)), setup.ranks());
+        let mut run = |signature: Signature| {
+            let start = world.now();
+            let post = |rank| world.post(start, team, rank, Call::hollow(signature, rank, ranks, access));
+            let requests: Vec<_> = (0..ranks).map(post).collect();
+            world.run();
+            let end = |&id| match world.request(id).ended {
+                Some((time, Ok(()))) => time,
+                ref other => panic!("{signature:?} ended as {other:?}"),
+            };
+            requests.iter().map(end).max().unwrap_or(start) - start
+        };
+        run(Signature { bytes: signature.bytes.min(4096), ..signature });
+        run(signature)
+    }
+}
+
+/// When something that serves one request at a time is next free.
+#[derive(Clone, Copy, Default)]
+struct Server(f64);
+
+impl Server {
+    fn serve(&mut self, now: Nanos, duration: f64) -> Nanos {
+        self.0 = self.0.max(now as f64) + duration;
+        self.0 as Nanos
+    }
+}
+
+#[derive(Clone, Default)]
+struct Node {
+    progress: Server,
+    port_out: Server,
+    port_in: Server,
+    from_host: Server,
+    to_host: Server,
+    memory: Server,
+    cores: Server,
+}
+
+struct Model {
+    machine: Machine,
+    nodes: Vec<Node>,
+}
+
+impl Pace for Model {
+    fn work(&mut self, agent: u32, now: Nanos, work: Work) -> Option<WorkTimes> {
+        let (machine, node) = (&self.machine, &mut self.nodes[agent as usize]);
+        let now = node.progress.serve(now, machine.step_ns as f64);
+        let on_cores = |node: &mut Node, bytes: u64| {
+            let alone = bytes as f64 / machine.core_rate;
+            (bytes, node.cores.serve(now, alone / f64::from(machine.cores)).max(now + alone as Nanos))
+        };
+        let over = |link: &mut Server, bytes: u64, rate: f64| {
+            (bytes, link.serve(now, bytes as f64 / rate) + machine.latency_ns)
+        };
+        let (touched, done) = match (work, machine.host_link_rate) {
+            (Work::Fetch(bytes), Some(rate)) => over(&mut node.from_host, bytes, rate),
+            (Work::Store(bytes), Some(rate)) => over(&mut node.to_host, bytes, rate),
+            (Work::Fetch(bytes) | Work::Store(bytes), None) => on_cores(node, 2 * bytes),
+            (Work::Reduce(bytes), _) => on_cores(node, bytes),
+        };
+        let ends = done.max(node.memory.serve(now, touched as f64 / machine.memory_rate));
+        Some(WorkTimes { reads: now, writes: ends, ends })
+    }
+
+    fn transfer(&mut self, from: u32, to: u32, now: Nanos, bytes: u64) -> Transit {
+        let machine = &self.machine;
+        let (on_wire, in_memory) = (bytes as f64 / machine.link_rate, bytes as f64 / machine.memory_rate);
+        let sender = &mut self.nodes[from as usize];
+        let reads = sender.progress.serve(now, machine.step_ns as f64);
+        let mut passed = reads;
+        // Grants and credits slip in between the packets of other connections.
+        if bytes != 0 {
+            passed = sender.port_out.serve(reads, on_wire).max(sender.memory.serve(reads, in_memory));
+            let receiver = &mut self.nodes[to as usize];
+            passed = passed
+                .max(receiver.port_in.serve(reads, on_wire))
+                .max(receiver.memory.serve(reads, in_memory));
+        }
+        Transit { reads, arrives: passed + machine.latency_ns, ends: passed + 2 * machine.latency_ns }
+    }
+
+    fn turn(&mut self, _agent: u32, now: Nanos) -> Nanos {
+        now
+    }
+}
