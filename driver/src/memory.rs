@@ -242,8 +242,8 @@ impl Job {
             Self::Copy { from, to } if from.start() == to.start() => {}
             // SAFETY: both spans were checked and are equally long. A client may make them overlap.
             Self::Copy { from, to } => unsafe { std::ptr::copy(from.start(), to.start(), to.len()) },
-            // SAFETY: `local` was checked.
             Self::Process { memory, direction, offset, local } => {
+                // SAFETY: `local` was checked.
                 match unsafe { memory.copy(*direction, *offset, *local) } {
                     Ok(()) => {}
                     Err(error) if error.raw_os_error() == Some(rustix::io::Errno::SRCH.raw_os_error()) => {

@@ -1,1 +1,65 @@
 //! Non-blocking collectives that a DPU runs while the host computes.
+//!
+//! A [`Context`] connects a process to its agent. Contexts form a [`Team`], on which each rank posts the same
+//! [`Call`]s in the same order. Posting writes one descriptor, and gives a [`Request`] that owns the buffers until
+//! the agents have done the work.
+//!
+//! ```no_run
+//! use outboard::{Context, Op};
+//!
+//! let context = Context::new()?;
+//! let team = context.team_from_env()?;
+//! let mut gradient = context.buffer::<f32>(1 << 20)?;
+//! gradient.fill(1.0);
+//! let request = team.iallreduce(gradient, Op::Sum)?;
+//! // Compute here.
+//! let gradient = request.wait()?;
+//! assert_eq!(gradient[0], team.size() as f32);
+//! team.close()?;
+//! # Ok::<(), outboard::Error>(())
+//! ```
+
+mod bootstrap;
+mod buffer;
+mod call;
+mod context;
+mod control;
+mod element;
+mod error;
+mod fork;
+mod form;
+mod future;
+mod launcher;
+mod local;
+mod operands;
+mod operation;
+mod request;
+mod session;
+mod settings;
+mod staging;
+mod team;
+
+pub use bootstrap::Bootstrap;
+pub use buffer::Buffer;
+pub use call::{Blocks, Call};
+pub use context::Context;
+pub use element::{Complex, Element, Indexed};
+pub use error::{Error, Result};
+pub use future::Awaited;
+pub use half::{bf16, f16};
+pub use launcher::Launch;
+pub use operands::{Buffers, Memory, RawBuffer, RawBuffers};
+pub use outboard_proto::{Algorithm, Collective, DataType, Fault, Field, Misuse, Op, Ranks};
+pub use request::{Failed, Persistent, Request};
+pub use settings::{ContextBuilder, Progress, TeamOptions};
+pub use team::Team;
+
+/// The algorithms that `collective` has, besides [`Algorithm::Auto`].
+pub fn algorithms(collective: Collective) -> &'static [Algorithm] {
+    outboard_engine::schedule::algorithms(collective)
+}
+
+/// Locks a mutex whose contents stay valid even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -8,7 +8,7 @@ use thiserror::Error;
 
 use crate::{Algorithm, Collective, DataType, INLINE_BYTES, MAX_RADIX, Op};
 
-const LISTED_RANKS: usize = 16;
+const LISTED_RANKS: usize = 8;
 
 /// A set of ranks: how many there are, and the lowest few.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,7 +18,7 @@ pub struct Ranks {
 }
 
 impl Ranks {
-    /// Up to 16 of the ranks, in order.
+    /// Up to 8 of the ranks, in order.
     pub fn lowest(&self) -> &[u32] {
         &self.lowest
     }

@@ -1,0 +1,145 @@
+//! Memory that the agent can reach at no cost for each call.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use outboard_transport::link::Exposure;
+use outboard_transport::{Mapping, Span};
+
+use crate::fork::Maker;
+use crate::{Context, Element, Error, Result};
+
+/// A buffer's memory. Requests share it, so that it outlives a handle that is freed too early.
+pub(crate) struct Backing {
+    pub span: Span,
+    pub context: u64,
+    /// The session through which it is reached, and how. Without one it counts as plain memory.
+    pub exposure: Option<(u64, Exposure)>,
+    /// Dropped after the exposure.
+    owner: Option<Box<dyn Any + Send + Sync>>,
+    maker: Maker,
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        if self.maker.is_parent() {
+            std::mem::forget((self.exposure.take(), self.owner.take()));
+        }
+    }
+}
+
+/// Elements that the agent reaches at no cost for each call: a library buffer, or registered memory.
+///
+/// It works as a slice, and with any team of the context that made it.
+pub struct Buffer<T: Element> {
+    pub(crate) backing: Arc<Backing>,
+    elements: PhantomData<T>,
+}
+
+impl Context {
+    /// Allocates a library buffer of `len` zeros. An agent on the same machine works in it directly.
+    ///
+    /// In the `host` and `thread` modes the first team decides which rank runs the collectives, so form it first:
+    /// a buffer made earlier, or used on a team that another rank leads, is treated as plain memory.
+    pub fn buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let failed = Error::system("allocate a buffer");
+        let (mapping, exposure) = match self.0.first_session()? {
+            Some(session) => {
+                let region = session.link.allocate(bytes).map_err(failed)?;
+                (region.mapping, Some((session.id, region.exposure)))
+            }
+            None => (Mapping::private(bytes).map_err(failed)?, None),
+        };
+        Ok(self.wrap(Span::new(mapping.span().start(), bytes), exposure, Some(Box::new(mapping))))
+    }
+
+    /// Registers the application's own elements, until [`Buffer::into_vec`] gives them back.
+    pub fn register<T: Element>(&self, mut elements: Vec<T>) -> Result<Buffer<T>, crate::Failed<Vec<T>>> {
+        let span = Span::new(elements.as_mut_ptr().cast(), size_of_val(&*elements));
+        // SAFETY: the backing owns the vector, and drops the exposure first.
+        match unsafe { self.expose(span) } {
+            Ok(exposure) => Ok(self.wrap(span, exposure, Some(Box::new(elements)))),
+            Err(error) => Err(crate::Failed::released(error, elements)),
+        }
+    }
+
+    /// Registers `bytes` bytes of the application's own memory, until the buffer is dropped.
+    ///
+    /// # Safety
+    /// The memory must stay valid for reading and writing until then, and until every request on it has ended.
+    /// The buffer may be used as a slice only while nothing else uses that memory.
+    pub unsafe fn register_raw(&self, start: *mut u8, bytes: usize) -> Result<Buffer<u8>> {
+        let span = if bytes == 0 { Span::EMPTY } else { Span::new(start, bytes) };
+        // SAFETY: the caller's promise.
+        Ok(self.wrap(span, unsafe { self.expose(span) }?, None))
+    }
+
+    /// # Safety
+    /// As for `HostEnd::expose`, with writing.
+    unsafe fn expose(&self, span: Span) -> Result<Option<(u64, Exposure)>> {
+        let Some(session) = self.0.first_session()?.filter(|_| !span.is_empty()) else { return Ok(None) };
+        // SAFETY: the caller's promise.
+        let exposure =
+            unsafe { session.link.expose(span, true) }.map_err(Error::system("register memory"))?;
+        Ok(exposure.map(|exposure| (session.id, exposure)))
+    }
+
+    fn wrap<T: Element>(
+        &self,
+        span: Span,
+        exposure: Option<(u64, Exposure)>,
+        owner: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Buffer<T> {
+        let backing = Backing { span, context: self.0.id, exposure, owner, maker: self.0.maker };
+        Buffer { backing: Arc::new(backing), elements: PhantomData }
+    }
+}
+
+impl<T: Element> Buffer<T> {
+    /// The elements as a vector: the very one that was registered, or else a copy.
+    pub fn into_vec(mut self) -> Vec<T> {
+        if let Some(backing) = Arc::get_mut(&mut self.backing)
+            && let Some(elements) = backing.owner.as_mut().and_then(|owner| owner.downcast_mut::<Vec<T>>())
+        {
+            return std::mem::take(elements);
+        }
+        self.to_vec()
+    }
+
+    /// The first element, without making a reference to memory that a raw request may be using.
+    pub fn as_raw_ptr(&self) -> *mut T {
+        self.backing.span.start().cast()
+    }
+
+    fn as_raw_slice(&self) -> *mut [T] {
+        std::ptr::slice_from_raw_parts_mut(self.as_raw_ptr(), self.backing.span.len() / size_of::<T>())
+    }
+}
+
+impl<T: Element> Deref for Buffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the memory is aligned and initialised, any bits are a `T`, and the agent writes to it only
+        // while a request owns the buffer.
+        unsafe { &*self.as_raw_slice() }
+    }
+}
+
+impl<T: Element> DerefMut for Buffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for `deref`, and this is the only handle.
+        unsafe { &mut *self.as_raw_slice() }
+    }
+}
+
+impl<T: Element> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer([{}; {}])", T::TYPE, self.as_raw_slice().len())
+    }
+}

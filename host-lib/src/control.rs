@@ -1,0 +1,154 @@
+//! Calls to the agent's control service. Each has a connection, a runtime and a thread of its own, none of which
+//! outlasts it, so it works from inside any executor and leaves nothing running.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use outboard_driver::Token;
+use outboard_proto::control::control_client::ControlClient;
+use outboard_proto::control::{AttachRequest, DescribeRequest, JoinTeamRequest};
+use outboard_proto::{NodeId, PROTOCOL, TeamSpec};
+use outboard_transport::link::{self, LinkConfig};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tonic::transport::{Channel, Endpoint};
+
+use crate::form::DriverInfo;
+use crate::session::Session;
+use crate::settings::Settings;
+use crate::{Error, Result};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+/// An agent's control service.
+pub(crate) struct Control {
+    address: String,
+}
+
+impl Control {
+    pub fn new(address: &str) -> Self {
+        Self { address: address.into() }
+    }
+
+    async fn open(&self) -> io::Result<Box<dyn Stream>> {
+        let path = match self.address.strip_prefix('@') {
+            Some(name) => format!("\0{name}"),
+            None if self.address.contains('/') || !self.address.contains(':') => self.address.clone(),
+            None => {
+                let stream = tokio::net::TcpStream::connect(&self.address).await?;
+                stream.set_nodelay(true)?;
+                return Ok(Box::new(stream));
+            }
+        };
+        Ok(Box::new(tokio::net::UnixStream::connect(path).await?))
+    }
+
+    fn absent(&self, cause: impl ToString) -> Error {
+        Error::NoAgent { address: self.address.clone(), cause: cause.to_string() }
+    }
+
+    fn refused(&self, reason: impl Into<String>) -> Error {
+        Error::Refused { agent: self.address.clone(), reason: reason.into() }
+    }
+
+    fn failed(&self, status: tonic::Status) -> Error {
+        match std::error::Error::source(&status) {
+            Some(cause) => self.absent(format!("it does not answer as an agent ({cause})")),
+            None => self.refused(status.message()),
+        }
+    }
+
+    fn call<T: Send>(
+        &self,
+        calls: impl AsyncFnOnce(ControlClient<Channel>) -> Result<T> + Send,
+    ) -> Result<T> {
+        let run = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            let all = async {
+                let mut stream = Some(TokioIo::new(self.open().await.map_err(|error| self.absent(error))?));
+                let connector = tower::service_fn(move |_| {
+                    std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+                });
+                let channel = Endpoint::from_static("http://agent").connect_with_connector(connector).await;
+                calls(ControlClient::new(channel.map_err(|error| self.absent(error))?)).await
+            };
+            let timed = runtime
+                .map_err(Error::system("call the agent"))?
+                .block_on(async { tokio::time::timeout(CALL_TIMEOUT, all).await });
+            timed.map_err(|_| self.absent(format!("it did not answer in {CALL_TIMEOUT:?}")))?
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("ob-control".into()).spawn_scoped(scope, run);
+            thread
+                .map_err(Error::system("call the agent"))?
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    /// Becomes the agent's client. Returns what the agent is, the name of the link, and the session.
+    pub fn attach(&self, settings: &Settings) -> Result<(DriverInfo, String, Arc<Session>)> {
+        self.call(async |mut client| {
+            let about =
+                client.describe(DescribeRequest {}).await.map_err(|status| self.failed(status))?.into_inner();
+            if !(about.oldest_protocol..=about.newest_protocol).contains(&PROTOCOL) {
+                let (theirs, ours) = (&about.version, env!("CARGO_PKG_VERSION"));
+                return Err(self.refused(format!(
+                    "it is release {theirs}, which cannot work with this library's {ours}; upgrade the older"
+                )));
+            }
+            let name = settings.link.clone().or(about.links.first().cloned()).unwrap_or_default();
+            if !about.links.contains(&name) {
+                return Err(self.refused(format!(
+                    "it has no host link {name:?}; it offers: {}",
+                    about.links.join(", ")
+                )));
+            }
+            let (offer, dialing) =
+                link::dial(&link_config(&name)?).map_err(Error::system("start the host link"))?;
+            let request =
+                AttachRequest { protocol: PROTOCOL, link: name.clone(), offer, job: settings.job.clone() };
+            let reply = client.attach(request).await.map_err(|status| self.failed(status))?.into_inner();
+            let link = dialing.finish(&reply.answer).map_err(Error::system("finish the host link"))?;
+            let token = Token::try_from(reply.token).map_err(|_| self.refused("its token is malformed"))?;
+            let session = Session::new(token, about.name.clone(), link);
+            let fabrics = about.fabrics.into_iter().map(|offer| (offer.name, offer.address)).collect();
+            let (node, chunk_bytes) = (NodeId(about.node), about.chunk_bytes);
+            Ok((
+                DriverInfo {
+                    node,
+                    name: about.name,
+                    group: about.group,
+                    chunk_bytes,
+                    fabrics,
+                    tuning: about.tuning,
+                },
+                name,
+                session,
+            ))
+        })
+    }
+
+    /// Joins a team, and returns the handle for it.
+    pub fn join(&self, token: &Token, spec: &TeamSpec, rank: u32) -> Result<u32> {
+        let request = JoinTeamRequest { token: token.to_vec(), team: spec.encode(), rank };
+        self.call(async |mut client| {
+            Ok(client.join_team(request).await.map_err(|status| self.failed(status))?.get_ref().handle)
+        })
+    }
+}
+
+fn link_config(name: &str) -> Result<LinkConfig> {
+    match name {
+        "shm" => Ok(LinkConfig::Shm),
+        _ => Err(Error::Setting {
+            name: "the host link",
+            value: name.into(),
+            remedy: "this build of the library has only shm".into(),
+        }),
+    }
+}

@@ -1,0 +1,90 @@
+//! Lets a request be awaited on any executor.
+//!
+//! Something has to call the waker, so each session gets a thread for as long as a task awaits one of its
+//! requests. Programs that only test and wait never have it.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{self, Poll, Waker};
+use std::time::Instant;
+
+use crate::context::ContextState;
+use crate::operation::CHECK_PERIOD;
+use crate::session::{Session, Ticket};
+use crate::{Buffers, Error, Failed, Request, Result, lock};
+
+/// By session, for those that have a thread; and then by slot.
+pub(crate) type Wakers = Mutex<HashMap<u64, HashMap<u16, (Ticket, Waker)>>>;
+
+/// What awaiting a [`Request`] polls.
+pub struct Awaited<B: Buffers>(Option<Request<B>>);
+
+impl<B: Buffers> IntoFuture for Request<B> {
+    type Output = Result<B, Failed<B>>;
+    type IntoFuture = Awaited<B>;
+
+    fn into_future(self) -> Awaited<B> {
+        Awaited(Some(self))
+    }
+}
+
+impl<B: Buffers> Future for Awaited<B> {
+    type Output = Result<B, Failed<B>>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let mut request = self.0.take().expect("a future is not polled after it is ready");
+        if let (Ok(false), Some(ticket)) = (request.test(), request.operation.ticket()) {
+            let team = &request.operation.team;
+            if register(&team.context, &team.session, ticket, task.waker()).is_err() {
+                task.waker().wake_by_ref();
+            }
+            // The thread may have gone to sleep after this request completed, and before it knew of it.
+            if request.test() == Ok(false) {
+                self.0 = Some(request);
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(request.wait())
+    }
+}
+
+fn register(
+    context: &Arc<ContextState>,
+    session: &Arc<Session>,
+    ticket: Ticket,
+    waker: &Waker,
+) -> Result<()> {
+    let mut wakers = lock(&context.wakers);
+    if !wakers.contains_key(&session.id) {
+        let (context, session) = (context.clone(), session.clone());
+        let thread = std::thread::Builder::new().name("ob-waker".into());
+        thread.spawn(move || wake_tasks(&context, &session)).map_err(Error::system("start a thread"))?;
+    }
+    wakers.entry(session.id).or_default().insert(ticket.slot, (ticket, waker.clone()));
+    Ok(())
+}
+
+fn wake_tasks(context: &ContextState, session: &Session) {
+    let mut checked = Instant::now();
+    loop {
+        let is_complete = |(ticket, _): &(Ticket, Waker)| session.is_complete(*ticket);
+        let any =
+            || lock(&context.wakers).get(&session.id).is_some_and(|tasks| tasks.values().any(is_complete));
+        context.wait(session, &any, CHECK_PERIOD, false);
+        // A request checks on its agent when it is polled, so now and then all are woken.
+        let all = checked.elapsed() >= CHECK_PERIOD;
+        if all {
+            checked = Instant::now();
+        }
+        let mut wakers = lock(&context.wakers);
+        let tasks = wakers.entry(session.id).or_default();
+        let due: Vec<_> = tasks.extract_if(|_, task| all || is_complete(task)).collect();
+        let last = tasks.is_empty() && wakers.remove(&session.id).is_some();
+        drop(wakers);
+        due.into_iter().for_each(|(_, (_, waker))| waker.wake());
+        if last {
+            return;
+        }
+    }
+}

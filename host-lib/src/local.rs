@@ -1,0 +1,137 @@
+//! The driver inside a rank, for the `host` and `thread` modes.
+
+use std::sync::{Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use outboard_driver::{Config, Driver, Handle, Spin};
+
+use crate::form::DriverInfo;
+use crate::session::Session;
+use crate::settings::Settings;
+use crate::{Error, Progress, Result};
+
+/// The longest sleep of a rank that has two things to listen to, and can sleep on only one.
+const NAP: Duration = Duration::from_millis(1);
+
+enum Runner {
+    Callers(Box<Mutex<Driver>>),
+    Thread(Option<JoinHandle<()>>),
+}
+
+pub(crate) struct LocalDriver {
+    pub handle: Handle,
+    runner: Runner,
+    spin: Duration,
+    /// How long its end waits for the other ranks to close their teams.
+    patience: Duration,
+}
+
+impl LocalDriver {
+    pub fn start(settings: &Settings) -> Result<Self> {
+        let mut config = Config::default();
+        config.silence = None;
+        config.fabrics[0].listen.set_ip(settings.listen);
+        let driver = Driver::new(&config).map_err(Error::system("run collectives in this rank"))?;
+        let handle = driver.handle().clone();
+        let runner = match settings.progress {
+            Progress::Thread => {
+                Runner::Thread(Some(driver.spawn().map_err(Error::system("start the progress thread"))?))
+            }
+            _ => Runner::Callers(Box::new(Mutex::new(driver))),
+        };
+        Ok(Self { handle, runner, spin: config.spin, patience: settings.timeout })
+    }
+
+    pub fn describe(&self, rank: u32) -> DriverInfo {
+        DriverInfo {
+            node: self.handle.node(),
+            name: format!("in rank {rank} (pid {})", std::process::id()),
+            group: String::new(),
+            chunk_bytes: self.handle.chunk_bytes(),
+            fabrics: self
+                .handle
+                .fabrics()
+                .iter()
+                .map(|offer| (offer.name.clone(), offer.address.to_string()))
+                .collect(),
+            tuning: Vec::new(),
+        }
+    }
+
+    /// Uses the driver, if it is the callers' to run and no other thread is running it.
+    #[inline]
+    fn try_with<T>(&self, act: impl FnOnce(&mut Driver) -> T) -> Option<T> {
+        let Runner::Callers(driver) = &self.runner else { return None };
+        Some(act(&mut *driver.try_lock().ok()?))
+    }
+
+    /// Has whoever runs the driver run `command`, and waits for that.
+    pub fn call<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Driver) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, result) = mpsc::channel();
+        self.handle.call(move |driver| drop(reply.send(command(driver))));
+        loop {
+            self.try_with(Driver::run_commands);
+            match result.recv_timeout(NAP) {
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                result => return result.map_err(Error::system("reach the progress thread")),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn turn(&self) -> bool {
+        self.try_with(Driver::turn) == Some(true)
+    }
+
+    /// Runs the driver until `done`, or for about `timeout`. `is_own` says that this driver serves `session`.
+    pub fn drive(
+        &self,
+        session: &Session,
+        is_own: bool,
+        done: &dyn Fn() -> bool,
+        timeout: Duration,
+        spin_first: bool,
+    ) {
+        let started = Instant::now();
+        let mut spin = Spin::new(if spin_first { self.spin } else { Duration::ZERO });
+        loop {
+            let busy = self.turn();
+            let left = timeout.saturating_sub(started.elapsed());
+            if done() || left.is_zero() {
+                return;
+            } else if busy {
+                spin = Spin::new(self.spin);
+            } else if !spin.again() {
+                // Another thread may have completed the request since `done` was asked.
+                let sleep = |driver: &mut Driver| (!done()).then(|| driver.sleep(left));
+                if !is_own || self.try_with(sleep).is_none() {
+                    session.link.sleep(done, left.min(NAP));
+                }
+            }
+        }
+    }
+}
+
+impl Drop for LocalDriver {
+    /// Other ranks depend on this driver until they have closed their teams too.
+    fn drop(&mut self) {
+        let started = Instant::now();
+        while !std::thread::panicking()
+            && started.elapsed() < self.patience
+            && self.call(Driver::is_finished) == Ok(false)
+        {
+            if !self.turn() && self.try_with(|driver| driver.sleep(NAP)).is_none() {
+                std::thread::sleep(NAP);
+            }
+        }
+        if let Runner::Thread(thread) = &mut self.runner {
+            self.handle.call(Driver::stop);
+            // A panic there has been printed already.
+            let _ = thread.take().map(JoinHandle::join);
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! One request, from its post until the agent is done with its memory.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outboard_proto::{DataType, Descriptor, Fault, Head, INLINE_BYTES, Misuse, Opcode, Status};
+
+use crate::session::{Orphan, Ticket};
+use crate::staging::{Loan, Staged};
+use crate::team::TeamState;
+use crate::{Call, Collective, Error, RawBuffer, RawBuffers, Result};
+
+/// How often a waiting rank asks the kernel whether its agent lives.
+pub(crate) const CHECK_PERIOD: Duration = Duration::from_millis(50);
+/// How long after a request's timeout the agent may take to report it. It first asks the team who is late.
+const TIMEOUT_GRACE: Duration = Duration::from_secs(10);
+/// How long after an abort the agent may take to hand the buffers back.
+const ABORT_GRACE: Duration = Duration::from_millis(200);
+
+pub(crate) struct Operation {
+    pub team: Arc<TeamState>,
+    head: Head,
+    staged: Staged,
+    /// Held for as long as the agent may be working on it.
+    ticket: Option<Ticket>,
+    /// `None` while it runs. An error can come before the ticket ends.
+    result: Option<Result<()>>,
+    /// When it was first found running, and when the agent was last checked on. Posting reads no clock.
+    watch: Option<(Instant, Instant)>,
+    /// What owns its memory, once its request is dropped.
+    pub owned: Option<Box<dyn Any + Send>>,
+}
+
+/// A timeout as descriptors carry it.
+pub(crate) fn to_timeout_ms(timeout: Duration) -> u32 {
+    u32::try_from(timeout.as_millis().max(1)).unwrap_or(0)
+}
+
+impl Operation {
+    /// Checks and stages a call, without posting it.
+    ///
+    /// # Safety
+    /// As for [`Staged::new`].
+    #[inline]
+    pub unsafe fn prepare(
+        team: &Arc<TeamState>,
+        call: &Call<'_>,
+        dtype: DataType,
+        buffers: RawBuffers,
+        loan: Loan,
+    ) -> Result<Self> {
+        team.context.refuse_child()?;
+        let resolved = call.resolve(dtype, buffers, team.rank, team.layout.ranks())?;
+        let timeout_ms = call.timeout.map_or(team.timeout_ms, to_timeout_ms);
+        let head = Head {
+            team: team.handle,
+            timeout_ms,
+            signature: resolved.signature.to_wire(),
+            ..Head::default()
+        };
+        // SAFETY: the caller's promise.
+        let staged = unsafe { Staged::new(resolved, &team.session, team.context.id, loan) }?;
+        Ok(Self {
+            team: team.clone(),
+            head,
+            staged,
+            ticket: None,
+            result: Some(Ok(())),
+            watch: None,
+            owned: None,
+        })
+    }
+
+    /// Posts a request that concerns the team itself and has no buffers.
+    pub fn of_team(team: &Arc<TeamState>, opcode: Opcode) -> Result<Self> {
+        let (call, none) = (Call::new(Collective::Barrier), RawBuffers::One(RawBuffer::EMPTY));
+        // SAFETY: it has no memory.
+        let mut operation = unsafe { Self::prepare(team, &call, DataType::U8, none, Loan::UntilReturn) }?;
+        operation.post(Descriptor::new(Head { opcode: opcode as u8, ..operation.head }, &[]))?;
+        Ok(operation)
+    }
+
+    #[inline]
+    pub fn start(&mut self) -> Result<()> {
+        self.team.context.refuse_child()?;
+        if self.ticket.is_some() && !self.collect() {
+            return Err(Error::Running);
+        } else if self.team.aborted.get().is_some() {
+            return Err(self.aborted());
+        }
+        self.post(self.staged.describe(self.head))
+    }
+
+    #[inline]
+    fn post(&mut self, mut descriptor: Descriptor) -> Result<()> {
+        self.ticket = Some(self.team.session.post(&mut descriptor, &self.team.closed)?);
+        (self.result, self.watch) = (None, None);
+        Ok(())
+    }
+
+    fn aborted(&self) -> Error {
+        Fault::Aborted { rank: self.team.rank }.into()
+    }
+
+    pub fn ticket(&self) -> Option<Ticket> {
+        self.ticket
+    }
+
+    /// Takes the completion, if it is there.
+    #[inline]
+    fn collect(&mut self) -> bool {
+        let session = &self.team.session;
+        let Some(ticket) = self.ticket.filter(|&ticket| session.is_complete(ticket)) else { return false };
+        let mut body = [0; INLINE_BYTES];
+        let Some((status, body)) = session.link.completion(ticket.slot, ticket.generation, &mut body) else {
+            return false;
+        };
+        if self.result.is_none() {
+            self.result = Some(match status {
+                Status::Done => {
+                    self.staged.deliver(body);
+                    Ok(())
+                }
+                Status::Failed => Err(Fault::decode(body).map_or(Misuse::Malformed.into(), Error::Fault)),
+            });
+        }
+        session.retire(ticket);
+        self.ticket = None;
+        true
+    }
+
+    /// The result, once there is one.
+    #[inline]
+    pub fn test(&mut self) -> Option<Result<()>> {
+        if let Err(error) = self.team.context.refuse_child() {
+            return Some(Err(error));
+        }
+        if self.result.is_none() && !self.collect() {
+            self.team.context.lend_a_turn();
+            if !self.collect() {
+                self.check_on_agent();
+            }
+        }
+        self.result.clone()
+    }
+
+    /// Fails the request if the agent cannot be expected to.
+    fn check_on_agent(&mut self) {
+        let now = Instant::now();
+        let (since, checked) = self.watch.get_or_insert((now, now));
+        if now - *checked < CHECK_PERIOD {
+            return;
+        }
+        let waited = now - *since;
+        *checked = now;
+        let (session, timeout) = (&self.team.session, Duration::from_millis(self.head.timeout_ms.into()));
+        let error = match session.link.check() {
+            Err(error) => session.lost(&error),
+            Ok(()) if self.team.aborted.get().is_some_and(|at| at.elapsed() > ABORT_GRACE) => self.aborted(),
+            Ok(()) if !timeout.is_zero() && waited > timeout + TIMEOUT_GRACE => {
+                let cause = format!("it has not answered a request whose timeout was {timeout:?}");
+                Error::AgentLost { agent: session.agent.clone(), cause }
+            }
+            Ok(()) => return,
+        };
+        // The agent may have answered just before it ended.
+        if !self.collect() {
+            self.result = Some(Err(error));
+        }
+    }
+
+    /// Waits for the result, for at most `timeout`.
+    #[inline]
+    pub fn wait(&mut self, timeout: Duration) -> Option<Result<()>> {
+        let mut started = None;
+        loop {
+            if let Some(ticket) =
+                self.ticket.filter(|_| self.result.is_none() && !self.team.context.maker.is_parent())
+            {
+                let session = &self.team.session;
+                if !session.is_complete(ticket) {
+                    let first = started.is_none();
+                    let left = timeout.saturating_sub(started.get_or_insert_with(Instant::now).elapsed());
+                    if left.is_zero() {
+                        return self.test();
+                    }
+                    self.team.context.wait(
+                        session,
+                        &|| session.is_complete(ticket),
+                        left.min(CHECK_PERIOD),
+                        first,
+                    );
+                }
+            }
+            if let Some(result) = self.test() {
+                return Some(result);
+            }
+        }
+    }
+
+    /// Whether the caller's memory is its own again: the agent has answered, has lost access, or never had it.
+    pub fn is_released(&mut self) -> bool {
+        if self.ticket.is_none() || self.team.context.maker.is_parent() {
+            return true;
+        }
+        self.team.context.lend_a_turn();
+        let link = self.team.session.link.clone();
+        if self.result.is_some() && link.check().is_err() && link.sever() {
+            self.ticket = None;
+        }
+        self.collect() || self.ticket.is_none() || (self.result.is_some() && !self.staged.is_direct)
+    }
+}
+
+impl Drop for Operation {
+    #[inline]
+    fn drop(&mut self) {
+        let held = std::mem::take(&mut self.staged.held);
+        match self.ticket {
+            _ if self.team.context.maker.is_parent() => std::mem::forget(held),
+            None => held.release(&self.team.session),
+            Some(ticket) => {
+                let timeout_ms = if self.head.timeout_ms == 0 { u32::MAX } else { self.head.timeout_ms };
+                let patience =
+                    self.result.is_none().then(|| Instant::now() + Duration::from_millis(timeout_ms.into()));
+                self.team.session.adopt(Orphan { ticket, held, owned: self.owned.take(), patience });
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! One link to one driver: its request slots, its scratch, and the requests that their owners have let go.
+
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use outboard_driver::Token;
+use outboard_proto::{Descriptor, Misuse, Opcode, REQUEST_SLOTS};
+use outboard_transport::link::{HostEnd, LinkError, Region};
+
+use crate::staging::Held;
+use crate::{Error, Result, lock};
+
+/// Slots that collectives leave free, so that teams can still be aborted and closed.
+const SPARE_SLOTS: usize = 64;
+/// The smallest piece of scratch, and the most that is kept for reuse: pieces, and bytes beyond the newest two.
+const SCRATCH_BYTES: usize = 16 << 10;
+const KEPT_PIECES: usize = 256;
+const KEPT_BYTES: usize = 128 << 20;
+
+/// One use of a request slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    pub slot: u16,
+    pub generation: u32,
+}
+
+/// A request that nobody waits for. What it holds is dropped once the agent is done with it, and otherwise never.
+pub(crate) struct Orphan {
+    pub ticket: Ticket,
+    pub held: Held,
+    pub owned: Option<Box<dyn Any + Send>>,
+    /// Until when the context's end waits for it, so that the other ranks get their results.
+    pub patience: Option<Instant>,
+}
+
+struct Slots {
+    /// A stack, so that a rank that waits for each request keeps to one cache line of the table.
+    free: Vec<Ticket>,
+    orphans: Vec<Orphan>,
+}
+
+pub(crate) struct Session {
+    pub id: u64,
+    pub token: Token,
+    /// What messages call the other end.
+    pub agent: String,
+    pub link: Arc<dyn HostEnd>,
+    slots: Mutex<Slots>,
+    scratch: Mutex<Vec<Region>>,
+}
+
+impl Session {
+    pub fn new(token: Token, agent: String, link: Arc<dyn HostEnd>) -> Arc<Self> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        // Generations start just below their limit, so that every run crosses it.
+        let free =
+            (0..REQUEST_SLOTS as u16).rev().map(|slot| Ticket { slot, generation: u32::MAX - 2 }).collect();
+        let slots = Mutex::new(Slots { free, orphans: Vec::new() });
+        Arc::new(Self { id: IDS.fetch_add(1, Relaxed), token, agent, link, slots, scratch: Mutex::default() })
+    }
+
+    /// Posts on a team unless it is `closed`, which a close sets. The agent reuses a closed team's handle.
+    #[inline]
+    pub fn post(&self, descriptor: &mut Descriptor, closed: &AtomicBool) -> Result<Ticket> {
+        let is = |opcode: Opcode| descriptor.head.opcode == opcode as u8;
+        let (closes, spare) =
+            (is(Opcode::Close), if is(Opcode::Collective) || is(Opcode::Inline) { SPARE_SLOTS } else { 0 });
+        let mut slots = lock(&self.slots);
+        if !slots.orphans.is_empty() {
+            self.reap(&mut slots);
+        }
+        if closed.load(Relaxed) {
+            return Err(Misuse::UnknownTeam.into());
+        } else if slots.free.len() <= spare {
+            return Err(Error::TooManyRequests { limit: REQUEST_SLOTS - SPARE_SLOTS });
+        }
+        let ticket = slots.free.pop().expect("there is a free slot");
+        (descriptor.head.slot, descriptor.head.generation) = (ticket.slot, ticket.generation);
+        closed.store(closes, Relaxed);
+        self.link.post(descriptor).map_err(|error| self.lost(&error))?;
+        Ok(ticket)
+    }
+
+    #[inline]
+    pub fn is_complete(&self, ticket: Ticket) -> bool {
+        self.link.is_complete(ticket.slot, ticket.generation)
+    }
+
+    /// Frees the slot of a request that is complete.
+    #[inline]
+    pub fn retire(&self, ticket: Ticket) {
+        lock(&self.slots).free.push(next_use(ticket));
+    }
+
+    pub fn adopt(&self, orphan: Orphan) {
+        lock(&self.slots).orphans.push(orphan);
+    }
+
+    #[cold]
+    fn reap(&self, slots: &mut Slots) {
+        for orphan in slots.orphans.extract_if(.., |orphan| self.is_complete(orphan.ticket)) {
+            slots.free.push(next_use(orphan.ticket));
+            orphan.held.release(self);
+            drop(orphan.owned);
+        }
+    }
+
+    /// An orphan that is still worth waiting for.
+    pub fn awaited_orphan(&self) -> Option<Ticket> {
+        let awaited = |orphan: &&Orphan| {
+            orphan.patience.is_some_and(|end| Instant::now() < end) && !self.is_complete(orphan.ticket)
+        };
+        lock(&self.slots).orphans.iter().find(awaited).map(|orphan| orphan.ticket)
+    }
+
+    pub fn lost(&self, error: &LinkError) -> Error {
+        let cause = if matches!(error, LinkError::Closed) {
+            "it has exited or was killed".into()
+        } else {
+            error.to_string()
+        };
+        Error::AgentLost { agent: self.agent.clone(), cause }
+    }
+
+    pub fn take_scratch(&self, bytes: usize) -> Result<Region> {
+        let mut kept = lock(&self.scratch);
+        // Sizes go up in steps of at most an eighth, so that a growing call does not allocate each time.
+        let wanted = bytes.next_multiple_of(SCRATCH_BYTES.max(bytes.next_power_of_two() / 16));
+        let fits =
+            |region: &Region| (bytes..=wanted.max(64 << 10) * 2).contains(&region.mapping.span().len());
+        match kept.iter().rposition(fits) {
+            Some(index) => Ok(kept.remove(index)),
+            None => self
+                .link
+                .allocate(wanted)
+                .map_err(Error::system("allocate memory to copy the buffer through")),
+        }
+    }
+
+    pub fn return_scratch(&self, region: Region) {
+        let mut kept = lock(&self.scratch);
+        kept.push(region);
+        let older_bytes = |kept: &[Region]| {
+            kept.iter().rev().skip(2).map(|region| region.mapping.span().len()).sum::<usize>()
+        };
+        while kept.len() > KEPT_PIECES || older_bytes(&kept) > KEPT_BYTES {
+            kept.remove(0);
+        }
+    }
+}
+
+#[inline]
+fn next_use(ticket: Ticket) -> Ticket {
+    Ticket { generation: ticket.generation.wrapping_add(1), ..ticket }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let mut slots = lock(&self.slots);
+        self.reap(&mut slots);
+        slots
+            .orphans
+            .retain(|orphan| orphan.patience.is_some() || orphan.owned.is_some() || !orphan.held.is_empty());
+        if !slots.orphans.is_empty() && !self.link.sever() {
+            std::mem::forget(std::mem::take(&mut slots.orphans));
+        }
+    }
+}

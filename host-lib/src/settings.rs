@@ -1,0 +1,143 @@
+//! Options, and the environment variables that stand in for those not given.
+
+use std::fmt::Display;
+use std::net::{IpAddr, Ipv4Addr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::{Context, Error, Launch, Result};
+
+const DEFAULT_AGENT: &str = "/run/outboard/agent.sock";
+
+/// Who runs the collectives. All three give the same bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Progress {
+    /// The agent does.
+    #[default]
+    Offload,
+    /// The lowest rank of each machine does, inside `test` and `wait`, as an MPI library would.
+    Host,
+    /// A thread in that rank does.
+    Thread,
+}
+
+/// Makes a [`Context`]. What is not set here comes from the variable named beside it.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ContextBuilder {
+    agent: Option<String>,
+    progress: Option<Progress>,
+    link: Option<String>,
+    fabric: Option<String>,
+    local_rank: Option<usize>,
+    spin: Option<Duration>,
+}
+
+/// A context's settings, complete.
+pub(crate) struct Settings {
+    pub agent: String,
+    pub progress: Progress,
+    pub link: Option<String>,
+    pub fabric: Option<String>,
+    pub job: String,
+    pub listen: IpAddr,
+    pub spin: Duration,
+    pub timeout: Duration,
+}
+
+/// The value of a variable, unless it is unset or blank.
+pub(crate) fn variable<T: FromStr>(name: &'static str, remedy: impl Display) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
+    let wrong = |_| Error::Setting { name, value: value.clone(), remedy: remedy.to_string() };
+    (!value.is_empty()).then(|| value.parse().map_err(wrong)).transpose()
+}
+
+/// The value of a variable that may hold any text.
+pub(crate) fn text(name: &'static str) -> Option<String> {
+    variable(name, "").ok().flatten()
+}
+
+fn duration(name: &'static str) -> Result<Option<Duration>> {
+    Ok(variable::<humantime::Duration>(name, "write a time with its unit, such as 50us, 30s or 10min")?
+        .map(Into::into))
+}
+
+impl ContextBuilder {
+    /// `OUTBOARD_AGENT`: the agent's socket path, `@name` or `HOST:PORT`. With a comma-separated list, a machine's
+    /// ranks are dealt out over the agents. In the `host` and `thread` modes it only says which ranks share a driver.
+    pub fn agent(self, agent: impl Into<String>) -> Self {
+        Self { agent: Some(agent.into()), ..self }
+    }
+
+    /// `OUTBOARD_PROGRESS`: who runs the collectives.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress: Some(progress), ..self }
+    }
+
+    /// `OUTBOARD_LINK`: the host link. The default is the one that the agent prefers.
+    pub fn link(self, link: impl Into<String>) -> Self {
+        Self { link: Some(link.into()), ..self }
+    }
+
+    /// `OUTBOARD_FABRIC`: the fabric of teams that name none. The default is the one that the agents prefer.
+    pub fn fabric(self, fabric: impl Into<String>) -> Self {
+        Self { fabric: Some(fabric.into()), ..self }
+    }
+
+    /// This rank's number on its machine, which picks from a list of agents. The default is the launcher's.
+    pub fn local_rank(self, local_rank: usize) -> Self {
+        Self { local_rank: Some(local_rank), ..self }
+    }
+
+    /// `OUTBOARD_SPIN`: how long a wait polls before it sleeps.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin: Some(spin), ..self }
+    }
+
+    /// Makes the context. In `offload` mode it connects to the agent.
+    pub fn build(self) -> Result<Context> {
+        let launch = Launch::detect()?;
+        let list = self.agent.or_else(|| text("OUTBOARD_AGENT")).unwrap_or_default();
+        let agents: Vec<&str> = list.split(',').map(str::trim).filter(|agent| !agent.is_empty()).collect();
+        let local_rank = self.local_rank.or(launch.as_ref().map(|launch| launch.local_rank)).unwrap_or(0);
+        let name = |given: Option<String>, variable| {
+            given.or_else(|| text(variable)).map(|name| name.to_lowercase())
+        };
+        Context::with_settings(Settings {
+            agent: agents.get(local_rank % agents.len().max(1)).unwrap_or(&DEFAULT_AGENT).to_string(),
+            progress: match self.progress {
+                Some(progress) => progress,
+                None => variable("OUTBOARD_PROGRESS", "use offload, host or thread")?.unwrap_or_default(),
+            },
+            link: name(self.link, "OUTBOARD_LINK"),
+            fabric: name(self.fabric, "OUTBOARD_FABRIC"),
+            job: crate::launcher::job(),
+            listen: variable("OUTBOARD_LISTEN", "give an IP address of this machine")?
+                .unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(Duration::from_micros(100)),
+            timeout: duration("OUTBOARD_TIMEOUT")?.unwrap_or(Duration::from_secs(600)),
+        })
+    }
+}
+
+/// The options of a team.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct TeamOptions {
+    pub(crate) fabric: Option<String>,
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl TeamOptions {
+    /// Picks the fabric by its name in the agents' config. Every rank must pick the same.
+    pub fn fabric(self, fabric: impl Into<String>) -> Self {
+        Self { fabric: Some(fabric.into().to_lowercase()), ..self }
+    }
+
+    /// How long a request may take, instead of `OUTBOARD_TIMEOUT` or 10 minutes. `Duration::MAX` waits for ever.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
