@@ -1,6 +1,9 @@
 //! Fabrics: how agents reach each other.
 #![allow(unsafe_code)] // Declares the two unsafe methods of `Fabric`.
 
+mod setup;
+mod tcp;
+
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -39,8 +42,10 @@ impl FabricKind {
 }
 
 /// Opens a fabric for `node`, whose chunks are staged in `pool`.
-pub fn open(_config: &FabricConfig, _node: NodeId, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
-    Err(io::ErrorKind::Unsupported.into())
+pub fn open(config: &FabricConfig, node: NodeId, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
+    match config.kind {
+        FabricKind::Tcp => Ok(Box::new(tcp::Tcp::open(config.listen, node)?)),
+    }
 }
 
 /// A fabric's own small number for another node. Numbers are dense, and reused after [`Fabric::forget`].
@@ -50,9 +55,9 @@ pub struct PeerId(pub u32);
 /// How a connection ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// The peer's kernel closed or refused it, or another node answered: the process is gone.
+    /// The peer's kernel refuses to connect, or another node answers: the process is gone.
     Dead,
-    /// It timed out or broke. The process may live.
+    /// It timed out, broke or was cut. The process may live.
     Unreachable,
 }
 

@@ -1,0 +1,347 @@
+//! The fabric over TCP. Bulk data goes between its span and the kernel with no copy of ours.
+
+mod incoming;
+mod outgoing;
+mod tickets;
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::mem::MaybeUninit;
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use outboard_proto::{Header, Landing, NodeId};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use slab::Slab;
+
+use self::incoming::Incoming;
+use self::outgoing::Outgoing;
+use self::tickets::{Ticket, Tickets};
+use super::setup::{Outcome, Setup};
+use super::{Event, Fabric, Inbox, Loss, PeerId};
+use crate::Span;
+
+/// The epoll token of the set-up. A connection's is its peer's number.
+const SETUP: u64 = u64::MAX;
+/// Credits keep a peer's queue far below this, unless it asks for replies and never reads them.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+
+enum State {
+    Idle,
+    Dialling,
+    Open(Connection),
+    /// The connection is over, and its loss is yet to be reported.
+    Ending,
+}
+
+struct Connection {
+    stream: TcpStream,
+    incoming: Incoming,
+    /// Whether the kernel's buffer was full at the last write.
+    blocked: bool,
+    watching_for_room: bool,
+}
+
+struct Peer {
+    node: NodeId,
+    /// Unknown for a node that called before any team here had it.
+    address: Option<SocketAddr>,
+    /// Whether the driver holds the number.
+    wanted: bool,
+    state: State,
+    outgoing: Outgoing,
+}
+
+pub(super) struct Tcp {
+    setup: Setup,
+    events: OwnedFd,
+    peers: Slab<Peer>,
+    numbers: HashMap<NodeId, PeerId>,
+    tickets: Tickets,
+    /// Peers whose queues have stopped being empty since the last flush.
+    unflushed: Vec<PeerId>,
+    /// For the next poll: puts that have gone, peers that were cut, and numbers that may be free.
+    sent: Vec<u32>,
+    cut: Vec<PeerId>,
+    unused: Vec<PeerId>,
+}
+
+impl Tcp {
+    pub fn open(listen: SocketAddr, node: NodeId) -> io::Result<Self> {
+        let (setup, events) = (Setup::listen(listen, node)?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        epoll::add(&events, setup.fd(), EventData::new_u64(SETUP), EventFlags::IN)?;
+        Ok(Self {
+            setup,
+            events,
+            peers: Slab::new(),
+            numbers: HashMap::new(),
+            tickets: Tickets::default(),
+            unflushed: Vec::new(),
+            sent: Vec::new(),
+            cut: Vec::new(),
+            unused: Vec::new(),
+        })
+    }
+
+    fn number(&mut self, node: NodeId) -> PeerId {
+        *self.numbers.entry(node).or_insert_with(|| {
+            let peer = Peer {
+                node,
+                address: None,
+                wanted: false,
+                state: State::Idle,
+                outgoing: Outgoing::default(),
+            };
+            PeerId(self.peers.insert(peer) as u32)
+        })
+    }
+
+    /// The queue for `id`, with a connection on its way if there is none.
+    #[inline]
+    fn queue(&mut self, id: PeerId) -> &mut Outgoing {
+        let peer = &mut self.peers[id.0 as usize];
+        match (&peer.state, peer.address) {
+            (State::Idle, Some(address)) => {
+                peer.state = State::Dialling;
+                self.setup.dial(peer.node, address, &[]);
+            }
+            (State::Idle, None) => self.disconnect(id),
+            _ if peer.outgoing.backlog() > MAX_BACKLOG_BYTES => self.disconnect(id),
+            _ if peer.outgoing.is_empty() => self.unflushed.push(id),
+            _ => {}
+        }
+        &mut self.peers[id.0 as usize].outgoing
+    }
+
+    fn write(&mut self, id: PeerId) {
+        let Some(Peer { state: State::Open(connection), outgoing, .. }) = self.peers.get_mut(id.0 as usize)
+        else {
+            return;
+        };
+        if connection.blocked {
+            return;
+        }
+        let was_empty = outgoing.is_empty();
+        let written = outgoing.write(&connection.stream, |ticket| self.sent.push(ticket));
+        connection.blocked = !matches!(written, Ok(true));
+        // Room is watched for until it is reported in vain, so a busy connection does not keep switching.
+        let watch = connection.blocked || (connection.watching_for_room && !was_empty);
+        let interest = if watch { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        let watched = std::mem::replace(&mut connection.watching_for_room, watch) == watch
+            || epoll::modify(&self.events, &connection.stream, EventData::new_u64(id.0.into()), interest)
+                .is_ok();
+        if written.is_err() || !watched {
+            // What the peer sent before is still read, and then the end of the stream.
+            let _ = connection.stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    fn serve(&mut self, id: PeerId, flags: EventFlags, inbox: &mut Inbox) {
+        let Some(Peer { state: State::Open(connection), node, address, .. }) =
+            self.peers.get_mut(id.0 as usize)
+        else {
+            return;
+        };
+        if flags != EventFlags::OUT
+            && let Err(error) = connection.incoming.read(&connection.stream, id, &mut self.tickets, inbox)
+        {
+            let (node, closed) = (*node, error.kind() == ErrorKind::ConnectionReset);
+            if !closed {
+                tracing::warn!(?address, %error, "a fabric connection has failed");
+            }
+            // A live peer closes a connection too, when it has given up on this node.
+            let suspect = address.filter(|_| closed);
+            self.close(id);
+            match suspect {
+                Some(address) => self.setup.probe(node, address),
+                None => self.lose(id, Loss::Unreachable, inbox),
+            }
+        } else if flags.contains(EventFlags::OUT) {
+            connection.blocked = false;
+            self.write(id);
+        }
+    }
+
+    #[cold]
+    fn serve_setup(&mut self, inbox: &mut Inbox) {
+        while let Some(outcome) = self.setup.next() {
+            match outcome {
+                Outcome::Failed { node, loss } => self.lose(self.numbers[&node], loss, inbox),
+                Outcome::Connected { node, stream, .. } => self.adopt(node, stream, inbox),
+                Outcome::Called(call) => self.adopt(call.node, call.answer(&[]), inbox),
+            }
+        }
+    }
+
+    fn adopt(&mut self, node: NodeId, stream: TcpStream, inbox: &mut Inbox) {
+        let id = self.number(node);
+        if matches!(self.peers[id.0 as usize].state, State::Open(_) | State::Ending) {
+            self.lose(id, Loss::Unreachable, inbox);
+        }
+        if epoll::add(&self.events, &stream, EventData::new_u64(id.0.into()), EventFlags::IN).is_err() {
+            return self.disconnect(id);
+        }
+        let connection =
+            Connection { stream, incoming: Incoming::new(), blocked: false, watching_for_room: false };
+        self.peers[id.0 as usize].state = State::Open(connection);
+        self.write(id);
+    }
+
+    fn hang_up(&mut self, id: PeerId) {
+        if let State::Open(connection) =
+            std::mem::replace(&mut self.peers[id.0 as usize].state, State::Ending)
+        {
+            // Closing would do neither while a forked child holds the socket.
+            let _ = epoll::delete(&self.events, &connection.stream);
+            let _ = connection.stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    fn close(&mut self, id: PeerId) {
+        self.hang_up(id);
+        self.setup.cancel(self.peers[id.0 as usize].node);
+    }
+
+    #[cold]
+    fn lose(&mut self, id: PeerId, loss: Loss, inbox: &mut Inbox) {
+        self.hang_up(id);
+        self.report_sent(inbox);
+        self.tickets.close_all(id);
+        let peer = &mut self.peers[id.0 as usize];
+        (peer.state, peer.outgoing) = (State::Idle, Outgoing::default());
+        self.cut.retain(|&cut| cut != id);
+        self.unused.push(id);
+        inbox.events.push(Event::Lost { peer: id, loss });
+    }
+
+    #[inline]
+    fn report_sent(&mut self, inbox: &mut Inbox) {
+        for ticket in self.sent.drain(..) {
+            self.tickets.close(ticket);
+            inbox.events.push(Event::Sent { ticket });
+        }
+    }
+}
+
+#[allow(unsafe_code)] // The trait's two unsafe methods.
+impl Fabric for Tcp {
+    fn address(&self) -> SocketAddr {
+        self.setup.address()
+    }
+
+    fn takes_any_memory(&self) -> bool {
+        true
+    }
+
+    fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
+        let id = self.number(node);
+        let peer = &mut self.peers[id.0 as usize];
+        (peer.address, peer.wanted) = (Some(address), true);
+        id
+    }
+
+    fn forget(&mut self, peer: PeerId) {
+        self.peers[peer.0 as usize].wanted = false;
+        self.unused.push(peer);
+    }
+
+    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]) {
+        assert_eq!(header.payload_bytes(), payload.len());
+        self.queue(peer).message(header, payload);
+    }
+
+    unsafe fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing {
+        self.tickets.expect(peer, ticket, into)
+    }
+
+    unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span) {
+        assert_eq!(header.payload_bytes(), from.len());
+        self.tickets.put(peer, ticket);
+        // SAFETY: the caller's promise is the same, and a loss drops the queue.
+        unsafe { self.queue(peer).put(ticket, header, from) };
+    }
+
+    fn withdraw(&mut self, ticket: u32, _peer_is_done: bool) -> bool {
+        match self.tickets.close(ticket) {
+            Some(Ticket::Put { peer }) => {
+                self.peers[peer.0 as usize].outgoing.withdraw(ticket);
+                self.sent.retain(|&sent| sent != ticket);
+            }
+            Some(Ticket::Expect { peer, .. }) => {
+                if let Some(Peer { state: State::Open(connection), .. }) = self.peers.get_mut(peer.0 as usize)
+                {
+                    connection.incoming.withdraw(ticket);
+                }
+            }
+            None => {}
+        }
+        true
+    }
+
+    fn flush(&mut self) {
+        for index in 0..self.unflushed.len() {
+            self.write(self.unflushed[index]);
+        }
+        self.unflushed.clear();
+    }
+
+    fn poll(&mut self, inbox: &mut Inbox) {
+        // A number outlives the poll that reports its loss, since the driver may answer earlier events.
+        while let Some(id) = self.unused.pop() {
+            if let Some(Peer { wanted: false, state: State::Idle, .. }) = self.peers.get(id.0 as usize) {
+                self.numbers.remove(&self.peers.remove(id.0 as usize).node);
+            }
+        }
+        while let Some(id) = self.cut.pop() {
+            self.lose(id, Loss::Unreachable, inbox);
+        }
+        let mut space = [MaybeUninit::uninit(); 64];
+        // It fails only when a signal interrupts it.
+        let ready = epoll::wait(&self.events, &mut space, Some(&Timespec::default()));
+        for event in ready.iter().flat_map(|(ready, _)| ready.iter()) {
+            match event.data.u64() {
+                SETUP => self.serve_setup(inbox),
+                id => self.serve(PeerId(id as u32), event.flags, inbox),
+            }
+        }
+        self.report_sent(inbox);
+    }
+
+    fn is_drained(&mut self) -> bool {
+        self.flush();
+        self.peers.iter().all(|(_, peer)| match &peer.state {
+            State::Open(connection) => {
+                peer.outgoing.is_empty() && outgoing::is_acknowledged(&connection.stream)
+            }
+            State::Dialling => false,
+            State::Idle | State::Ending => true,
+        })
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.close(peer);
+        self.cut.push(peer);
+    }
+
+    fn arm(&mut self) -> bool {
+        self.flush();
+        self.sent.is_empty() && self.cut.is_empty()
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+/// What a read or a write returned, or `None` if it would have blocked.
+fn moved(result: isize) -> io::Result<Option<usize>> {
+    match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn skip(span: Span, bytes: usize) -> Span {
+    span.get(bytes, span.len() - bytes).expect("no more has moved than there was")
+}

@@ -1,0 +1,136 @@
+//! What waits to be sent on one connection.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+
+use outboard_proto::Header;
+use zerocopy::IntoBytes;
+
+use crate::Span;
+
+/// The most pieces in one system call.
+const PIECES: usize = 32;
+const COMPACT_BYTES: usize = 64 << 10;
+
+/// A put's data, which is sent from where it lies.
+struct Put {
+    /// It follows this much of [`Outgoing::bytes`].
+    after: usize,
+    unsent: Span,
+    source: Source,
+}
+
+enum Source {
+    Ticket(u32),
+    /// What was unsent when the ticket was withdrawn.
+    Copy(#[allow(dead_code)] Vec<u8>),
+}
+
+#[derive(Default)]
+pub(super) struct Outgoing {
+    /// Headers and messages, end to end.
+    bytes: Vec<u8>,
+    /// How much of `bytes` has gone.
+    sent: usize,
+    puts: VecDeque<Put>,
+}
+
+impl Outgoing {
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty() && self.puts.is_empty()
+    }
+
+    /// The bytes of headers and messages that wait.
+    pub fn backlog(&self) -> usize {
+        self.bytes.len() - self.sent
+    }
+
+    pub fn message(&mut self, header: &Header, payload: &[u8]) {
+        self.bytes.extend_from_slice(header.as_bytes());
+        self.bytes.extend_from_slice(payload);
+    }
+
+    /// # Safety
+    /// `from` must stay readable until the ticket is sent or withdrawn, or this is dropped.
+    pub unsafe fn put(&mut self, ticket: u32, header: &Header, from: Span) {
+        self.message(header, &[]);
+        self.puts.push_back(Put { after: self.bytes.len(), unsent: from, source: Source::Ticket(ticket) });
+    }
+
+    /// Copies what is left of a put, so that the stream stays whole without its source.
+    pub fn withdraw(&mut self, ticket: u32) {
+        if let Some(put) =
+            self.puts.iter_mut().find(|put| matches!(put.source, Source::Ticket(t) if t == ticket))
+        {
+            let mut copy = vec![0; put.unsent.len()];
+            // SAFETY: the source is readable until this returns, and the copy is as long.
+            unsafe { put.unsent.start().copy_to_nonoverlapping(copy.as_mut_ptr(), copy.len()) };
+            put.unsent = Span::new(copy.as_mut_ptr(), copy.len());
+            put.source = Source::Copy(copy);
+        }
+    }
+
+    /// Sends as much as the kernel takes, and reports each put that has gone. True if that was everything.
+    pub fn write(&mut self, stream: &TcpStream, mut on_sent: impl FnMut(u32)) -> io::Result<bool> {
+        while !self.is_empty() {
+            let mut pieces = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; PIECES];
+            let (mut count, mut offered) = (0, 0);
+            for span in self.unsent().filter(|span| !span.is_empty()).take(PIECES) {
+                pieces[count] = libc::iovec { iov_base: span.start().cast(), iov_len: span.len() };
+                (count, offered) = (count + 1, offered + span.len());
+            }
+            // SAFETY: a zeroed `msghdr` is valid, and each piece is `bytes`, a copy or an open put's source.
+            let taken = unsafe {
+                let mut message: libc::msghdr = std::mem::zeroed();
+                (message.msg_iov, message.msg_iovlen) = (pieces.as_mut_ptr(), count as _);
+                libc::sendmsg(stream.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+            };
+            let Some(taken) = super::moved(taken)? else { return Ok(false) };
+            self.consume(taken, &mut on_sent);
+            if taken < offered {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn unsent(&self) -> impl Iterator<Item = Span> {
+        let mut at = self.sent;
+        let puts = self.puts.iter().map(|put| (put.after, put.unsent));
+        puts.chain([(self.bytes.len(), Span::EMPTY)]).flat_map(move |(after, data)| {
+            let before = &self.bytes[std::mem::replace(&mut at, after)..after];
+            [Span::new(before.as_ptr().cast_mut(), before.len()), data]
+        })
+    }
+
+    fn consume(&mut self, mut taken: usize, on_sent: &mut impl FnMut(u32)) {
+        while let Some(put) = self.puts.front_mut().filter(|put| put.after <= self.sent + taken) {
+            taken -= put.after - std::mem::replace(&mut self.sent, put.after);
+            let of_put = taken.min(put.unsent.len());
+            (put.unsent, taken) = (super::skip(put.unsent, of_put), taken - of_put);
+            if !put.unsent.is_empty() {
+                break;
+            }
+            if let Source::Ticket(ticket) = put.source {
+                on_sent(ticket);
+            }
+            self.puts.pop_front();
+        }
+        self.sent += taken;
+        if self.backlog() == 0 || self.sent > COMPACT_BYTES.max(self.backlog()) {
+            self.bytes.drain(..self.sent);
+            self.puts.iter_mut().for_each(|put| put.after -= self.sent);
+            self.sent = 0;
+        }
+    }
+}
+
+/// Whether the peer's kernel has acknowledged all that was written.
+pub(super) fn is_acknowledged(stream: &TcpStream) -> bool {
+    let mut waiting: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut waiting) != 0 || waiting == 0 }
+}
