@@ -1,5 +1,6 @@
 //! The project's checks, lab and builds.
 
+mod checks;
 mod cross;
 mod debian;
 mod lab;
@@ -13,12 +14,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run the checks that `.ci/run` runs after `cargo test`.
+    Ci(checks::Checks),
+    /// Run every check, the slow ones too.
+    Full(checks::Checks),
     Cross(cross::Cross),
     Lab(lab::Lab),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Ci(checks) => checks.quick(),
+        Task::Full(checks) => checks.full(),
         Task::Cross(task) => task.run(),
         Task::Lab(task) => task.run(),
     };

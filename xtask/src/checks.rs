@@ -1,0 +1,76 @@
+//! `cargo xtask ci` and `cargo xtask full`: the checks beyond `cargo test`.
+
+use std::process::{Command, ExitCode};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use crate::tools::{cargo, read, require, run, workspace};
+
+/// A check and its name.
+type Check = (&'static str, fn() -> Result<()>);
+
+/// What `.ci/run` runs after `cargo test`. All of it has to fit in 40 minutes on two cores.
+const QUICK: &[Check] = &[
+    ("rustfmt", || run(cargo("fmt").args(["--all", "--check"]))),
+    ("clippy", || clippy(&[])),
+    ("clippy-all-features", || clippy(&["--all-features"])),
+    ("shellcheck", shellcheck),
+    ("xtask", || run(cargo("test").args(["--package", "xtask"]))),
+];
+
+/// What is too slow for that.
+const SLOW: &[Check] = &[("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored"])))];
+
+/// Which checks to run.
+#[derive(clap::Args)]
+pub struct Checks {
+    /// Only the checks with these names.
+    #[arg(value_name = "NAME")]
+    only: Vec<String>,
+}
+
+impl Checks {
+    pub fn quick(&self) -> Result<ExitCode> {
+        self.run(QUICK)
+    }
+
+    pub fn full(&self) -> Result<ExitCode> {
+        self.run(&[&[("test", || run(&mut cargo("test")))], QUICK, SLOW].concat())
+    }
+
+    /// Runs every check, also after one has failed, and ends with a summary.
+    fn run(&self, checks: &[Check]) -> Result<ExitCode> {
+        let names: Vec<&str> = checks.iter().map(|(name, _)| *name).collect();
+        for name in &self.only {
+            ensure!(names.contains(&name.as_str()), "there is no check {name:?}; use {}", names.join(", "));
+        }
+        let is_wanted = |name: &str| self.only.is_empty() || self.only.iter().any(|only| only == name);
+        let mut outcomes = Vec::new();
+        for (name, check) in checks.iter().filter(|(name, _)| is_wanted(name)) {
+            eprintln!("==> {name}");
+            let started = Instant::now();
+            outcomes.push((name, check(), started.elapsed().as_secs()));
+        }
+        for (name, outcome, seconds) in &outcomes {
+            match outcome {
+                Ok(()) => eprintln!("passed {seconds:>5} s  {name}"),
+                Err(error) => eprintln!("FAILED {seconds:>5} s  {name}: {error:#}"),
+            }
+        }
+        Ok(u8::from(outcomes.iter().any(|(_, outcome, _)| outcome.is_err())).into())
+    }
+}
+
+fn clippy(flags: &[&str]) -> Result<()> {
+    run(cargo("clippy").args(["--workspace", "--all-targets"]).args(flags).args(["--", "-D", "warnings"]))
+}
+
+/// Lints every tracked file that names a shell on its first line.
+fn shellcheck() -> Result<()> {
+    require(&[("shellcheck", "shellcheck")])?;
+    let mut grep = Command::new("git");
+    let found = read(grep.current_dir(workspace()).args(["grep", "--line-number", "-E", "^#!.*sh$"]))?;
+    let scripts = found.lines().filter_map(|line| Some(line.split_once(":1:")?.0));
+    run(Command::new("shellcheck").current_dir(workspace()).args(scripts))
+}
