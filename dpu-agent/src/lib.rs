@@ -1,1 +1,90 @@
 //! The daemon that runs collectives for the ranks of its host.
+//!
+//! The main thread serves the control API. The driver has threads of its own, and is reached by its handle.
+
+mod config;
+mod flags;
+mod listen;
+mod logs;
+mod service;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::{self, ExitCode};
+use std::{panic, thread};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use outboard_driver::Driver;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::config::Config;
+pub use self::flags::Flags;
+use self::listen::Listeners;
+use self::service::Service;
+
+/// Runs the agent with a command line, the program's name first.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    match run(&Flags::parse_from(args)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("outboard-agent: {}", format!("{error:#}").trim_end());
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(flags: &Flags) -> Result<()> {
+    let config = Config::load(flags.check_config.as_deref().or(flags.config.as_deref()), &flags.settings()?)?;
+    if let Some(file) = &flags.check_config {
+        return Ok(writeln!(io::stdout(), "{} is valid", file.display())?);
+    }
+    logs::start(&config);
+    abort_on_panic();
+    // Each client and each peer takes a file, and the usual soft limit is 1,024.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, rustix::process::Rlimit { current: files.maximum, ..files }).ok();
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(flags, &config))
+}
+
+/// An agent whose progress thread had died would hang its ranks, while one that is gone fails them at once.
+fn abort_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        report(info);
+        process::abort();
+    }));
+}
+
+async fn serve(flags: &Flags, config: &Config) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let driver = Driver::new(&config.driver())?;
+    let handle = driver.handle().clone();
+    let listeners = Listeners::bind(&config.listen).await?;
+    let addresses = listeners.addresses().join(" ");
+    let progress = driver.spawn().context("cannot start the progress thread")?;
+    for fabric in handle.fabrics() {
+        tracing::info!(fabric = fabric.name, kind = fabric.kind, address = %fabric.address, "fabric open");
+    }
+    tracing::info!(name = config.name, addresses, links = handle.links().join(" "), "ready");
+    if flags.ready {
+        writeln!(io::stdout(), "ready {addresses}")?;
+    }
+    tokio::select! {
+        served = listeners.serve(Service::new(handle.clone(), config)) => served?,
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        () = end_of_input(), if flags.exit_with_stdin => {}
+    }
+    tracing::info!("stopping");
+    handle.call(Driver::stop);
+    progress.join().expect("a panic aborts");
+    Ok(())
+}
+
+async fn end_of_input() {
+    let (ended, wait) = tokio::sync::oneshot::channel();
+    thread::spawn(|| ended.send(io::copy(&mut io::stdin(), &mut io::sink())));
+    wait.await.ok();
+}

@@ -1,18 +1,13 @@
 //! Calls to the agent's control service. Each has a connection, a runtime and a thread of its own, none of which
 //! outlasts it, so it works from inside any executor and leaves nothing running.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper_util::rt::TokioIo;
 use outboard_driver::Token;
-use outboard_proto::control::control_client::ControlClient;
-use outboard_proto::control::{AttachRequest, DescribeRequest, JoinTeamRequest};
+use outboard_proto::control::{Address, AttachRequest, Client, DescribeRequest, JoinTeamRequest};
 use outboard_proto::{NodeId, PROTOCOL, TeamSpec};
 use outboard_transport::link::{self, LinkConfig};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tonic::transport::{Channel, Endpoint};
 
 use crate::form::DriverInfo;
 use crate::session::Session;
@@ -20,9 +15,6 @@ use crate::settings::Settings;
 use crate::{Error, Result};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
-
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// An agent's control service.
 pub(crate) struct Control {
@@ -32,19 +24,6 @@ pub(crate) struct Control {
 impl Control {
     pub fn new(address: &str) -> Self {
         Self { address: address.into() }
-    }
-
-    async fn open(&self) -> io::Result<Box<dyn Stream>> {
-        let path = match self.address.strip_prefix('@') {
-            Some(name) => format!("\0{name}"),
-            None if self.address.contains('/') || !self.address.contains(':') => self.address.clone(),
-            None => {
-                let stream = tokio::net::TcpStream::connect(&self.address).await?;
-                stream.set_nodelay(true)?;
-                return Ok(Box::new(stream));
-            }
-        };
-        Ok(Box::new(tokio::net::UnixStream::connect(path).await?))
     }
 
     fn absent(&self, cause: impl ToString) -> Error {
@@ -64,18 +43,12 @@ impl Control {
 
     fn call<T: Send>(
         &self,
-        calls: impl AsyncFnOnce(ControlClient<Channel>) -> Result<T> + Send,
+        calls: impl AsyncFnOnce(Client) -> Result<T> + Send,
     ) -> Result<T> {
         let run = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let all = async {
-                let mut stream = Some(TokioIo::new(self.open().await.map_err(|error| self.absent(error))?));
-                let connector = tower::service_fn(move |_| {
-                    std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
-                });
-                let channel = Endpoint::from_static("http://agent").connect_with_connector(connector).await;
-                calls(ControlClient::new(channel.map_err(|error| self.absent(error))?)).await
-            };
+            let address = Address::from(self.address.as_str());
+            let all = async { calls(address.connect().await.map_err(|error| self.absent(error))?).await };
             let timed = runtime
                 .map_err(Error::system("call the agent"))?
                 .block_on(async { tokio::time::timeout(CALL_TIMEOUT, all).await });

@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Context, Error, Launch, Result};
+use outboard_proto::control::DEFAULT_ADDRESS;
 
-const DEFAULT_AGENT: &str = "/run/outboard/agent.sock";
+use crate::{Context, Error, Launch, Result};
 
 /// Who runs the collectives. All three give the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
@@ -106,7 +106,7 @@ impl ContextBuilder {
             given.or_else(|| text(variable)).map(|name| name.to_lowercase())
         };
         Context::with_settings(Settings {
-            agent: agents.get(local_rank % agents.len().max(1)).unwrap_or(&DEFAULT_AGENT).to_string(),
+            agent: agents.get(local_rank % agents.len().max(1)).unwrap_or(&DEFAULT_ADDRESS).to_string(),
             progress: match self.progress {
                 Some(progress) => progress,
                 None => variable("OUTBOARD_PROGRESS", "use offload, host or thread")?.unwrap_or_default(),

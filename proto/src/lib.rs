@@ -5,6 +5,8 @@
 //! only ever gain variants at the end. [`PROTOCOL`] versions both.
 
 mod completion;
+#[cfg(feature = "control")]
+pub mod control;
 mod descriptor;
 mod fabric;
 mod fault;
@@ -30,9 +32,3 @@ pub const PROTOCOL: u32 = 1;
 // The layouts use native integers, and sizes are converted between `u64` and `usize` freely.
 const _: () = assert!(cfg!(target_endian = "little") && size_of::<usize>() == 8);
 
-/// The gRPC control API.
-#[cfg(feature = "control")]
-#[allow(missing_docs)]
-pub mod control {
-    tonic::include_proto!("outboard.v1");
-}

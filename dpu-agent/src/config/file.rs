@@ -1,0 +1,66 @@
+//! Reads a config file, lays the flags over it, and says on which line a mistake is.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use toml::de::DeTable;
+use toml::{Table, Value};
+
+use super::{Config, VERSION};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+impl Config {
+    /// The checked config: the defaults, then the file, then `settings`, whose keys are dotted.
+    pub fn load(file: Option<&Path>, settings: &[(String, Value)]) -> Result<Self> {
+        let Some(file) = file else { return Self::parse("", settings) };
+        read(file).and_then(|text| Self::parse(&text, settings)).with_context(|| file.display().to_string())
+    }
+
+    pub(super) fn parse(text: &str, settings: &[(String, Value)]) -> Result<Self> {
+        let mut table: Table = text.parse()?;
+        let place = |key: &str| match line_of(text, key) {
+            Some(line) if settings.iter().all(|(set, _)| set != key) => format!("line {line}: {key}"),
+            _ => key.into(),
+        };
+        // A later format may have keys that are unknown here, and those would be the wrong complaint.
+        if let Some(version) = table.get("version").filter(|&version| *version != VERSION.into()) {
+            bail!("{}: this release reads version {VERSION}, not {version}", place("version"));
+        }
+        let mut config: Self = toml::from_str(text)?;
+        for (key, value) in settings {
+            config = set(&mut table, key, value).with_context(|| format!("{key} on the command line"))?;
+        }
+        config.check().map_err(|(key, problem)| anyhow!("{}: {problem}", place(key)))?;
+        Ok(config)
+    }
+}
+
+fn read(file: &Path) -> Result<String> {
+    let mut text = String::new();
+    File::open(file)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is over 1 MiB, so it is no config");
+    Ok(text)
+}
+
+fn set(table: &mut Table, dotted: &str, value: &Value) -> Result<Config> {
+    let mut keys = dotted.split('.');
+    let last = keys.next_back().unwrap_or_default();
+    let mut inner = &mut *table;
+    for key in keys {
+        let entry = inner.entry(key).or_insert_with(|| Table::new().into());
+        inner = entry.as_table_mut().with_context(|| format!("{key} has no keys inside it"))?;
+    }
+    inner.insert(last.into(), value.clone());
+    table.clone().try_into().map_err(|error: toml::de::Error| anyhow!("{}", error.message()))
+}
+
+fn line_of(text: &str, dotted: &str) -> Option<usize> {
+    let document = DeTable::parse(text).ok()?;
+    let mut keys = dotted.split('.');
+    let first = document.get_ref().get(keys.next()?)?;
+    let value = keys.try_fold(first, |value, key| value.get_ref().get(key))?;
+    Some(text[..value.span().start].matches('\n').count() + 1)
+}

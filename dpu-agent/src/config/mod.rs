@@ -1,0 +1,190 @@
+//! The agent's settings: what the keys are, and which values make sense.
+
+mod file;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use outboard_driver::SetupError;
+use outboard_proto::REQUEST_SLOTS;
+use outboard_proto::control::{Address, DEFAULT_ADDRESS};
+use outboard_transport::fabric::{FabricConfig, FabricKind};
+use outboard_transport::link::{LinkConfig, MemoryQuota};
+use outboard_transport::verbs::RdmaConfig;
+use serde::Deserialize;
+use tracing_subscriber::EnvFilter;
+
+use self::values::{AnyCase, duration, size, socket};
+
+/// The version of the file's format.
+const VERSION: u32 = 1;
+const MAX_WORKERS: usize = 256;
+const MAX_NAME_BYTES: usize = 64;
+const SHORTEST_SILENCE: Duration = Duration::from_millis(100);
+
+/// The keys of the file. `docs/agent.md` says what each means.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    version: u32,
+    pub name: String,
+    pub group: String,
+    pub listen: Vec<String>,
+    links: Vec<AnyCase<Link>>,
+    cross_process_copy: bool,
+    /// The port of the `rdma` link.
+    rdma: RdmaConfig,
+    fabric: Vec<Fabric>,
+    workers: usize,
+    cores: Vec<usize>,
+    #[serde(deserialize_with = "size")]
+    pool: u64,
+    #[serde(deserialize_with = "size")]
+    chunk: u64,
+    #[serde(deserialize_with = "duration")]
+    spin: Duration,
+    #[serde(deserialize_with = "duration")]
+    silence: Duration,
+    quota: Quota,
+    pub log: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Link {
+    Shm,
+    Rdma,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Tcp,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fabric {
+    /// The default is the kind's.
+    name: Option<String>,
+    kind: AnyCase<Kind>,
+    #[serde(default = "loopback", deserialize_with = "socket")]
+    listen: SocketAddr,
+}
+
+fn loopback() -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, 0).into()
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Quota {
+    teams: u32,
+    requests: u32,
+    #[serde(deserialize_with = "size")]
+    memory: u64,
+    regions: u32,
+}
+
+impl Default for Quota {
+    fn default() -> Self {
+        let outboard_driver::Quota { teams, requests, memory } = outboard_driver::Config::default().quota;
+        Self { teams, requests, memory: memory.bytes, regions: memory.regions }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let driver = outboard_driver::Config::default();
+        Self {
+            version: VERSION,
+            name: rustix::system::uname().nodename().to_string_lossy().into(),
+            group: String::new(),
+            listen: vec![DEFAULT_ADDRESS.into()],
+            links: vec![AnyCase(Link::Shm)],
+            cross_process_copy: true,
+            rdma: RdmaConfig::default(),
+            fabric: vec![Fabric { name: None, kind: AnyCase(Kind::Tcp), listen: loopback() }],
+            workers: driver.workers,
+            cores: driver.cores,
+            pool: driver.pool_bytes,
+            chunk: driver.chunk_bytes,
+            spin: driver.spin,
+            silence: driver.silence.expect("an agent watches its peers"),
+            quota: Quota::default(),
+            log: "info".into(),
+        }
+    }
+}
+
+impl Fabric {
+    fn config(&self) -> FabricConfig {
+        let kind = match self.kind.0 {
+            Kind::Tcp => FabricKind::Tcp,
+        };
+        FabricConfig { name: self.name.as_deref().unwrap_or(kind.name()).to_lowercase(), listen: self.listen, kind }
+    }
+}
+
+/// A dotted key, and what is wrong with its value.
+type Problem = (&'static str, String);
+
+fn require(holds: bool, key: &'static str, problem: impl Into<String>) -> Result<(), Problem> {
+    if holds { Ok(()) } else { Err((key, problem.into())) }
+}
+
+impl Config {
+    /// The driver's part of it.
+    pub fn driver(&self) -> outboard_driver::Config {
+        let link = |link: &AnyCase<Link>| match link.0 {
+            Link::Shm if self.cross_process_copy => LinkConfig::Shm,
+            Link::Shm => LinkConfig::ShmSharedOnly,
+            Link::Rdma => LinkConfig::Rdma(self.rdma.clone()),
+        };
+        let Quota { teams, requests, memory, regions } = self.quota;
+        let mut driver = outboard_driver::Config::default();
+        (driver.pool_bytes, driver.chunk_bytes) = (self.pool, self.chunk);
+        driver.fabrics = self.fabric.iter().map(Fabric::config).collect();
+        driver.links = self.links.iter().map(link).collect();
+        (driver.workers, driver.cores) = (self.workers, self.cores.clone());
+        (driver.spin, driver.silence) = (self.spin, Some(self.silence));
+        driver.quota = outboard_driver::Quota { teams, requests, memory: MemoryQuota { bytes: memory, regions } };
+        driver
+    }
+
+    /// Finds what can be found without opening anything.
+    fn check(&self) -> Result<(), Problem> {
+        let name_fits = (1..=MAX_NAME_BYTES).contains(&self.name.len());
+        require(name_fits, "name", format!("it must be 1 to {MAX_NAME_BYTES} bytes long"))?;
+        require(self.group.len() <= MAX_NAME_BYTES, "group", format!("it is over {MAX_NAME_BYTES} bytes long"))?;
+        require(!self.listen.is_empty(), "listen", "ranks could not connect; give an address")?;
+        for address in &self.listen {
+            let is_valid = match Address::from(address.as_str()) {
+                Address::Tcp(address) => address.parse::<SocketAddr>().is_ok(),
+                _ => !address.is_empty(),
+            };
+            require(is_valid, "listen", format!("{address:?} is not a path, @NAME or IP:PORT"))?;
+        }
+        require(!self.links.is_empty(), "links", "ranks could not connect; name a host link")?;
+        require(self.workers <= MAX_WORKERS, "workers", format!("at most {MAX_WORKERS} are allowed"))?;
+        require(self.silence >= SHORTEST_SILENCE, "silence", format!("the least is {SHORTEST_SILENCE:?}"))?;
+        require(self.quota.teams > 0, "quota.teams", "a client needs at least 1")?;
+        require(self.quota.regions > 0, "quota.regions", "a client needs at least 1")?;
+        let requests_fit = (1..=REQUEST_SLOTS).contains(&(self.quota.requests as usize));
+        require(requests_fit, "quota.requests", format!("use 1 to {REQUEST_SLOTS}"))?;
+        EnvFilter::try_new(&self.log).map_err(|error| ("log", format!("{error}; use a level such as info")))?;
+
+        let driver = self.driver();
+        for (index, FabricConfig { name, listen, .. }) in driver.fabrics.iter().enumerate() {
+            let is_new = driver.fabrics[..index].iter().all(|earlier| earlier.name != *name);
+            require(is_new, "fabric", format!("two fabrics are called {name:?}; give each a name"))?;
+            let problem = format!("peers cannot connect to {listen}; give this machine's address on {name:?}");
+            require(!listen.ip().is_unspecified(), "fabric", problem)?;
+        }
+        let key = |error: &SetupError| if matches!(error, SetupError::Chunk(_)) { "chunk" } else { "pool" };
+        driver.limits().map(drop).map_err(|error| (key(&error), error.to_string()))
+    }
+}

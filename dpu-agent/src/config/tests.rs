@@ -1,0 +1,58 @@
+use clap::Parser;
+
+use super::*;
+use crate::Flags;
+
+fn parse(text: &str, flags: &[&str]) -> Result<Config, String> {
+    let flags = Flags::parse_from(["agent"].iter().chain(flags));
+    flags.settings().and_then(|settings| Config::parse(text, &settings)).map_err(|error| format!("{error:#}"))
+}
+
+#[test]
+fn a_file_as_people_save_it_equals_a_clean_one() {
+    let clean = "chunk = 65536\nspin = \"50us\"\nlinks = [\"shm\"]\n[[fabric]]\nkind = \"tcp\"\n";
+    let saved = "\u{feff}\r\nchunk = \"64k\"\r\n\r\nspin = ' 50 us'\r\nlinks = [\"SHM\"]\r\n[[fabric]]\r\nkind = \"Tcp\"";
+    assert_eq!(parse(saved, &[]).unwrap(), parse(clean, &[]).unwrap());
+    assert_eq!(parse("chunk = \"64 KiB\"", &[]).unwrap().chunk, 65536);
+}
+
+#[test]
+fn a_mistake_is_reported_with_its_line() {
+    for (line, words) in [
+        ("wokers = 2", "unknown field `wokers`"),
+        ("workers = -1", "expected usize"),
+        ("workers = 1000", "at most 256"),
+        ("pool = \"big\"", "is not a size"),
+        ("pool = 64k", "line 3"),
+        ("pool = \"4K\"", "cannot hold one team"),
+        ("chunk = 1000", "multiple of 4 KiB"),
+        ("silence = 4", "is not a time"),
+        ("links = [\"pcie\"]", "unknown variant `pcie`"),
+        ("listen = [\"1.2.3:x\"]", "IP:PORT"),
+        ("quota.requests = 0", "use 1 to"),
+        ("version = 2\nnovelty = 1", "reads version 1"),
+        ("fabric = [{ kind = \"tcp\" }, { kind = \"tcp\" }]", "two fabrics"),
+        ("fabric = [{ kind = \"tcp\", listen = \"0.0.0.0\" }]", "peers cannot connect"),
+    ] {
+        let error = parse(&format!("name = \"a\"\n\n{line}\n"), &[]).unwrap_err();
+        assert!(error.contains("line 3") && error.contains(words), "{line}: {error}");
+    }
+}
+
+#[test]
+fn flags_override_the_file() {
+    let flags = ["--name", "b", "--set", "quota.teams=3", "--set", "pool=64M", "--fabric", "Six=tcp@[::1]:9"];
+    let config = parse("name = \"a\"\nworkers = 2\n[quota]\nregions = 7\n", &flags).unwrap();
+    assert_eq!((config.name.as_str(), config.workers, config.pool), ("b", 2, 64 << 20));
+    assert_eq!((config.quota.teams, config.quota.regions), (3, 7));
+    let fabric = &config.driver().fabrics[0];
+    assert_eq!((fabric.name.as_str(), fabric.listen.to_string().as_str()), ("six", "[::1]:9"));
+    let error = parse("", &["--set", "wokers=2"]).unwrap_err();
+    assert!(error.starts_with("wokers on the command line: unknown field"), "{error}");
+}
+
+#[test]
+fn an_endless_file_is_refused() {
+    let error = Config::load(Some("/dev/zero".as_ref()), &[]).unwrap_err();
+    assert!(format!("{error:#}").contains("over 1 MiB"), "{error:#}");
+}

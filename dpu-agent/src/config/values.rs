@@ -1,0 +1,44 @@
+//! Values as people type them in a config.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use serde::de::{Deserialize, Deserializer, Error, IntoDeserializer};
+use toml::Value;
+
+/// A number or a string, as text.
+fn text<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    Ok(match Value::deserialize(from)? {
+        Value::String(text) => text.trim().into(),
+        other => other.to_string(),
+    })
+}
+
+/// `65536`, `"64k"` or `"64 KiB"`.
+pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    outboard_proto::parse_bytes(&text(from)?).map_err(Error::custom)
+}
+
+/// `"50us"` or `"4s"`.
+pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let text = text(from)?;
+    let remedy = |_| Error::custom(format!("{text:?} is not a time; write one such as \"50us\" or \"4s\""));
+    humantime::parse_duration(&text).map_err(remedy)
+}
+
+/// `IP:PORT`, or an address alone for any free port.
+pub fn socket<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
+    let text = text(from)?;
+    let remedy = |_| Error::custom(format!("{text:?} is not an address; write IP, IP:PORT or [IPv6]:PORT"));
+    text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| (ip, 0).into())).map_err(remedy)
+}
+
+/// One of an enum's lower-case names, in any letter case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AnyCase<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for AnyCase<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        T::deserialize(text(from)?.to_lowercase().into_deserializer()).map(Self)
+    }
+}

@@ -1,0 +1,107 @@
+//! The control API.
+
+use std::sync::Arc;
+
+use outboard_driver::{Driver, Handle, Token};
+use outboard_proto::control::control_server::Control;
+use outboard_proto::control::{
+    AttachReply, AttachRequest, DescribeReply, DescribeRequest, FabricOffer, JoinTeamReply, JoinTeamRequest,
+    StatusReply, StatusRequest,
+};
+use outboard_proto::{PROTOCOL, TeamSpec};
+use outboard_transport::link::Caller;
+use tokio::sync::oneshot;
+use tonic::transport::server::UdsConnectInfo;
+use tonic::{Request, Response, Status};
+
+use crate::config::Config;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[derive(Clone)]
+pub struct Service {
+    driver: Handle,
+    description: Arc<DescribeReply>,
+}
+
+impl Service {
+    pub fn new(driver: Handle, config: &Config) -> Self {
+        let fabrics = driver.fabrics().iter().map(|offer| FabricOffer {
+            name: offer.name.clone(),
+            kind: offer.kind.into(),
+            address: offer.address.to_string(),
+        });
+        let description = DescribeReply {
+            version: env!("CARGO_PKG_VERSION").into(),
+            oldest_protocol: PROTOCOL,
+            newest_protocol: PROTOCOL,
+            name: config.name.clone(),
+            node: driver.node().0,
+            links: driver.links().into_iter().map(Into::into).collect(),
+            fabrics: fabrics.collect(),
+            group: config.group.clone(),
+            chunk_bytes: driver.chunk_bytes(),
+            tuning: Vec::new(),
+        };
+        Self { driver, description: Arc::new(description) }
+    }
+
+    /// Has the progress thread run `command`.
+    async fn ask<T: Send + 'static>(
+        &self,
+        command: impl FnOnce(&mut Driver) -> T + Send + 'static,
+    ) -> Result<T, Status> {
+        let (reply, answer) = oneshot::channel();
+        self.driver.call(move |driver| drop(reply.send(command(driver))));
+        answer.await.map_err(|_| Status::unavailable("the agent is stopping"))
+    }
+}
+
+fn caller<T>(request: &Request<T>) -> Caller {
+    let credentials = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
+    let local = credentials.and_then(|peer| Some(Caller::Local { pid: peer.pid()?, uid: peer.uid() }));
+    local.unwrap_or(Caller::Remote)
+}
+
+fn refusal(error: impl ToString) -> Status {
+    let reason = error.to_string();
+    tracing::info!(reason, "refused a client");
+    metrics::counter!("outboard_refusals_total").increment(1);
+    Status::failed_precondition(reason)
+}
+
+#[tonic::async_trait]
+impl Control for Service {
+    async fn describe(&self, _: Request<DescribeRequest>) -> Reply<DescribeReply> {
+        Ok(Response::new((*self.description).clone()))
+    }
+
+    async fn attach(&self, request: Request<AttachRequest>) -> Reply<AttachReply> {
+        let (caller, AttachRequest { protocol, link, offer, job }) = (caller(&request), request.into_inner());
+        let (token, answer) = self.driver.attach(protocol, &link, &offer, caller, &job).map_err(refusal)?;
+        metrics::counter!("outboard_attaches_total").increment(1);
+        Ok(Response::new(AttachReply { token: token.into(), answer }))
+    }
+
+    async fn join_team(&self, request: Request<JoinTeamRequest>) -> Reply<JoinTeamReply> {
+        let JoinTeamRequest { token, team, rank } = request.into_inner();
+        let token = Token::try_from(token).map_err(|_| refusal("the token is malformed"))?;
+        let spec = TeamSpec::decode(&team).map_err(refusal)?;
+        let handle = self.ask(move |driver| driver.join(&token, spec, rank)).await?.map_err(refusal)?;
+        Ok(Response::new(JoinTeamReply { handle }))
+    }
+
+    async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusReply> {
+        let stats = self.ask(|driver| driver.stats()).await?;
+        Ok(Response::new(StatusReply {
+            requests_posted: stats.requests_posted,
+            requests_done: stats.requests_done,
+            requests_failed: stats.requests_failed,
+            bytes_sent: stats.bytes_sent,
+            bytes_received: stats.bytes_received,
+            client_count: stats.clients,
+            team_count: stats.teams,
+            slots_in_use: stats.slots_in_use,
+        }))
+    }
+}

@@ -1,0 +1,80 @@
+//! The gRPC control API, and how to reach an agent that serves it.
+
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+use tonic::transport::{Channel, Endpoint};
+
+pub use self::generated::*;
+
+#[allow(missing_docs)]
+mod generated {
+    tonic::include_proto!("outboard.v1");
+}
+
+/// Where an agent listens unless it is told otherwise.
+pub const DEFAULT_ADDRESS: &str = "/run/outboard/agent.sock";
+
+/// A connection to an agent.
+pub type Client = control_client::ControlClient<Channel>;
+
+/// Where an agent's control service is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    /// A Unix socket in the file system.
+    Path(PathBuf),
+    /// `@name`: a Unix socket with no file.
+    Abstract(String),
+    /// `HOST:PORT`.
+    Tcp(String),
+}
+
+impl From<&str> for Address {
+    fn from(text: &str) -> Self {
+        match text.strip_prefix('@') {
+            Some(name) => Self::Abstract(name.into()),
+            None if text.contains('/') || !text.contains(':') => Self::Path(text.into()),
+            None => Self::Tcp(text.into()),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(formatter),
+            Self::Abstract(name) => write!(formatter, "@{name}"),
+            Self::Tcp(address) => address.fmt(formatter),
+        }
+    }
+}
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+impl Address {
+    async fn open(&self) -> io::Result<Box<dyn Stream>> {
+        Ok(match self {
+            Self::Path(path) => Box::new(UnixStream::connect(path).await?),
+            Self::Abstract(name) => Box::new(UnixStream::connect(format!("\0{name}")).await?),
+            Self::Tcp(address) => {
+                let stream = TcpStream::connect(address).await?;
+                stream.set_nodelay(true)?;
+                Box::new(stream)
+            }
+        })
+    }
+
+    /// Connects once. If the connection ends, later calls fail.
+    pub async fn connect(&self) -> io::Result<Client> {
+        let mut stream = Some(TokioIo::new(self.open().await?));
+        let connector = tower::service_fn(move |_| {
+            std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+        });
+        let channel = Endpoint::from_static("http://agent").connect_with_connector(connector).await;
+        Ok(Client::new(channel.map_err(io::Error::other)?))
+    }
+}
