@@ -1,3 +1,50 @@
-//! The `outboard` command.
+//! The `outboard` command. Each subcommand has a file; `local` and `measure` are what they share.
 
-fn main() {}
+mod bench;
+mod local;
+mod measure;
+mod run;
+mod system;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Non-blocking collectives that a DPU runs while the host computes.
+#[derive(Parser)]
+#[command(name = "outboard", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure and verify a collective.
+    Bench(bench::Args),
+    /// Start agents on this machine and run a command with them.
+    Run(run::Args),
+    /// Be `outboard-agent`, so that local agents need no second program.
+    #[command(hide = true, disable_help_flag = true)]
+    Agent {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        args: Vec<OsString>,
+    },
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Bench(args) => bench::main(&args),
+        Command::Run(args) => run::main(&args),
+        Command::Agent { args } => {
+            Ok(outboard_agent::main(["outboard agent".into()].into_iter().chain(args)))
+        }
+    };
+    result.unwrap_or_else(|error| {
+        // One write, since several ranks may fail at once.
+        let line = format!("outboard: {error:#}\n");
+        eprint!("{line}");
+        ExitCode::FAILURE
+    })
+}

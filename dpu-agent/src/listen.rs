@@ -41,7 +41,9 @@ impl Listeners {
 
     async fn add(&mut self, text: &str) -> Result<()> {
         let socket = match Address::from(text) {
-            Address::Abstract(name) => (text.into(), Listener::Unix(UnixListener::bind(format!("\0{name}"))?)),
+            Address::Abstract(name) => {
+                (text.into(), Listener::Unix(UnixListener::bind(format!("\0{name}"))?))
+            }
             Address::Path(path) => {
                 let listener = bind_file(&path).await?;
                 self.files.push(path);
@@ -67,9 +69,8 @@ impl Listeners {
         for (_, listener) in self.sockets.drain(..) {
             let (server, service) = (Server::builder(), ControlServer::new(service.clone()));
             match listener {
-                Listener::Unix(listener) => {
-                    servers.spawn(server.serve_with_incoming(service, patient(UnixListenerStream::new(listener))))
-                }
+                Listener::Unix(listener) => servers
+                    .spawn(server.serve_with_incoming(service, patient(UnixListenerStream::new(listener)))),
                 Listener::Tcp(listener) => {
                     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
                     servers.spawn(server.serve_with_incoming(service, patient(incoming)))

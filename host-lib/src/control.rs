@@ -41,10 +41,7 @@ impl Control {
         }
     }
 
-    fn call<T: Send>(
-        &self,
-        calls: impl AsyncFnOnce(Client) -> Result<T> + Send,
-    ) -> Result<T> {
+    fn call<T: Send>(&self, calls: impl AsyncFnOnce(Client) -> Result<T> + Send) -> Result<T> {
         let run = || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let address = Address::from(self.address.as_str());

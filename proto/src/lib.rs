@@ -31,4 +31,3 @@ pub const PROTOCOL: u32 = 1;
 
 // The layouts use native integers, and sizes are converted between `u64` and `usize` freely.
 const _: () = assert!(cfg!(target_endian = "little") && size_of::<usize>() == 8);
-

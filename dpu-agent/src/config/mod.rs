@@ -125,7 +125,11 @@ impl Fabric {
         let kind = match self.kind.0 {
             Kind::Tcp => FabricKind::Tcp,
         };
-        FabricConfig { name: self.name.as_deref().unwrap_or(kind.name()).to_lowercase(), listen: self.listen, kind }
+        FabricConfig {
+            name: self.name.as_deref().unwrap_or(kind.name()).to_lowercase(),
+            listen: self.listen,
+            kind,
+        }
     }
 }
 
@@ -151,7 +155,8 @@ impl Config {
         driver.links = self.links.iter().map(link).collect();
         (driver.workers, driver.cores) = (self.workers, self.cores.clone());
         (driver.spin, driver.silence) = (self.spin, Some(self.silence));
-        driver.quota = outboard_driver::Quota { teams, requests, memory: MemoryQuota { bytes: memory, regions } };
+        driver.quota =
+            outboard_driver::Quota { teams, requests, memory: MemoryQuota { bytes: memory, regions } };
         driver
     }
 
@@ -159,7 +164,11 @@ impl Config {
     fn check(&self) -> Result<(), Problem> {
         let name_fits = (1..=MAX_NAME_BYTES).contains(&self.name.len());
         require(name_fits, "name", format!("it must be 1 to {MAX_NAME_BYTES} bytes long"))?;
-        require(self.group.len() <= MAX_NAME_BYTES, "group", format!("it is over {MAX_NAME_BYTES} bytes long"))?;
+        require(
+            self.group.len() <= MAX_NAME_BYTES,
+            "group",
+            format!("it is over {MAX_NAME_BYTES} bytes long"),
+        )?;
         require(!self.listen.is_empty(), "listen", "ranks could not connect; give an address")?;
         for address in &self.listen {
             let is_valid = match Address::from(address.as_str()) {
@@ -175,13 +184,15 @@ impl Config {
         require(self.quota.regions > 0, "quota.regions", "a client needs at least 1")?;
         let requests_fit = (1..=REQUEST_SLOTS).contains(&(self.quota.requests as usize));
         require(requests_fit, "quota.requests", format!("use 1 to {REQUEST_SLOTS}"))?;
-        EnvFilter::try_new(&self.log).map_err(|error| ("log", format!("{error}; use a level such as info")))?;
+        EnvFilter::try_new(&self.log)
+            .map_err(|error| ("log", format!("{error}; use a level such as info")))?;
 
         let driver = self.driver();
         for (index, FabricConfig { name, listen, .. }) in driver.fabrics.iter().enumerate() {
             let is_new = driver.fabrics[..index].iter().all(|earlier| earlier.name != *name);
             require(is_new, "fabric", format!("two fabrics are called {name:?}; give each a name"))?;
-            let problem = format!("peers cannot connect to {listen}; give this machine's address on {name:?}");
+            let problem =
+                format!("peers cannot connect to {listen}; give this machine's address on {name:?}");
             require(!listen.ip().is_unspecified(), "fabric", problem)?;
         }
         let key = |error: &SetupError| if matches!(error, SetupError::Chunk(_)) { "chunk" } else { "pool" };

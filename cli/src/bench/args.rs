@@ -1,0 +1,188 @@
+//! The flags of `outboard bench`, and the cases that they ask for.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::value_parser;
+use outboard::Progress;
+use outboard_engine::schedule;
+use outboard_proto::{Algorithm, Collective, DataType, MAX_RADIX, Op, Signature, format_bytes};
+
+use crate::local::{MAX_AGENTS, MAX_RANKS};
+use crate::measure::{Buffers, Case, Sizes};
+use crate::run::AgentArgs;
+use crate::system;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to measure: one, a comma-separated list, or all.
+    #[arg(value_name = "COLLECTIVE", default_value = "allreduce", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = names(Collective::ALL, &["all"]))]
+    collectives: Vec<Option<Collective>>,
+    /// How many ranks to start [default: 2].
+    #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    pub ranks: Option<u32>,
+    /// How many agents to start [default: 2, or 1 for one rank].
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
+    pub agents: Option<u32>,
+    /// The lengths of a rank's longest buffer: A,B,C, or MIN:MAX by doubling.
+    #[arg(long, default_value = "8,1K,64K,1M,4M,16M,64M")]
+    sizes: Sizes,
+    /// Who drives the collective: a list.
+    #[arg(long, default_value = "host,offload", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = one_of(&[Progress::Offload, Progress::Host, Progress::Thread]))]
+    progress: Vec<Progress>,
+    /// A list, or all that the collective has.
+    #[arg(long, default_value = "auto", value_delimiter = ',', ignore_case = true)]
+    #[arg(value_parser = names(Algorithm::ALL, &["all"]))]
+    algorithm: Vec<Option<Algorithm>>,
+    /// The k of the knomial and radix trees: a list.
+    #[arg(long, value_name = "K", value_delimiter = ',', value_parser = value_parser!(u8).range(2..=i64::from(MAX_RADIX)))]
+    radix: Vec<u8>,
+    /// The type of the elements.
+    #[arg(long, default_value = "f32", ignore_case = true, value_parser = one_of(DataType::ALL))]
+    dtype: DataType,
+    /// The operator [default: sum, or minloc for an index type].
+    #[arg(long, ignore_case = true, value_parser = one_of(Op::ALL))]
+    op: Option<Op>,
+    /// Send partial results of f16 and bf16 in that type instead of f32.
+    #[arg(long)]
+    narrow: bool,
+    /// The root, for the collectives that have one.
+    #[arg(long, value_name = "RANK", default_value_t = 0)]
+    root: u32,
+    /// The kind of memory: a list.
+    #[arg(long, default_value = "library", value_delimiter = ',', ignore_case = true)]
+    buffers: Vec<Buffers>,
+    /// The host link: shm, rdma or doca [default: the agent's choice].
+    #[arg(long)]
+    pub link: Option<String>,
+    /// The fabric: tcp, verbs, or a name from the agents' config [default: the agents' choice].
+    #[arg(long)]
+    pub fabric: Option<String>,
+    /// Iterations for each figure [default: 9 to 400, by the time that one takes].
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub iters: Option<u32>,
+    /// Print one JSON object a line instead of the table.
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    agent: AgentArgs,
+}
+
+/// Parses the name of one of `values`, or one of `others` as `None`.
+fn names<T>(values: &[T], others: &[&str]) -> impl TypedValueParser<Value = Option<T>> + use<T>
+where
+    T: Display + FromStr + Clone + Send + Sync + 'static,
+{
+    let names = values.iter().map(T::to_string).chain(others.iter().map(|&other| other.into()));
+    PossibleValuesParser::new(names.map(|name| &*name.leak())).map(|name| name.parse().ok())
+}
+
+fn one_of<T>(values: &[T]) -> impl TypedValueParser<Value = T> + use<T>
+where
+    T: Display + FromStr + Clone + Send + Sync + 'static,
+{
+    names(values, &[]).try_map(|value| value.ok_or("unknown name"))
+}
+
+fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for value in values {
+        if !kept.contains(&value) {
+            kept.push(value);
+        }
+    }
+    kept
+}
+
+/// `asked`, with `all` in the place of each `None`.
+fn expand<T: Copy + PartialEq>(asked: &[Option<T>], all: &[T]) -> Vec<T> {
+    distinct(asked.iter().flat_map(|one| one.as_ref().map_or(all, std::slice::from_ref)).copied())
+}
+
+impl Args {
+    pub fn modes(&self) -> Vec<Progress> {
+        distinct(self.progress.iter().copied())
+    }
+
+    /// The flags of the agents that are started.
+    pub fn agent_flags(&self) -> Vec<OsString> {
+        let mut flags = self.agent.flags();
+        // A config file has its own, from which the ranks then choose.
+        for (flag, value) in [("--link", &self.link), ("--fabric", &self.fabric)] {
+            if let Some(value) = value.as_ref().filter(|_| self.agent.agent_config.is_none()) {
+                flags.extend([flag.into(), value.into()]);
+            }
+        }
+        flags
+    }
+
+    /// Every case for a team of `ranks`, checked.
+    pub fn cases(&self, ranks: u32) -> Result<Vec<Case>> {
+        let collectives = expand(&self.collectives, Collective::ALL);
+        let mut cases = Vec::new();
+        for &collective in &collectives {
+            let variants = self.variants(collective, collectives.len() > 1);
+            for &signature in &variants {
+                schedule::validate(&signature, ranks)?;
+            }
+            let has_data = Case::moves_data(collective);
+            for &buffers in if has_data { &self.buffers[..] } else { &[Buffers::Library] } {
+                for &bytes in if has_data { &self.sizes.0[..] } else { &[0] } {
+                    for &variant in &variants {
+                        let mut case = Case { signature: Signature { bytes, ..variant }, buffers };
+                        case.signature.bytes = case.bytes(ranks);
+                        cases.push(case);
+                    }
+                }
+            }
+        }
+        ensure!(
+            !cases.is_empty(),
+            "none of these collectives has any of these algorithms; try --algorithm all"
+        );
+        Ok(distinct(cases))
+    }
+
+    /// The signatures of `collective`, with no length yet. Among several, each runs the algorithms that it has.
+    fn variants(&self, collective: Collective, among_several: bool) -> Vec<Signature> {
+        let mut base = Signature::new(collective, 0);
+        if Case::moves_data(collective) {
+            base.dtype = self.dtype;
+            base.op = if self.dtype.supports(Op::Sum) { Op::Sum } else { Op::Minloc };
+        }
+        if collective.reduces() {
+            (base.op, base.narrow) = (self.op.unwrap_or(base.op), self.narrow);
+        }
+        if collective.is_rooted() {
+            base.root = self.root;
+        }
+        let own = schedule::algorithms(collective);
+        let mut variants = Vec::new();
+        for algorithm in expand(&self.algorithm, own) {
+            let has_radix = matches!(algorithm, Algorithm::Knomial | Algorithm::Radix | Algorithm::Auto);
+            let radixes = if has_radix && !self.radix.is_empty() { &self.radix[..] } else { &[0] };
+            if !among_several || algorithm == Algorithm::Auto || own.contains(&algorithm) {
+                variants.extend(radixes.iter().map(|&radix| Signature { algorithm, radix, ..base }));
+            }
+        }
+        variants
+    }
+}
+
+/// Refuses sizes whose buffers, for the `ranks` that are known to be on this machine, cannot fit its memory.
+pub fn check_memory(cases: &[Case], ranks: u32) -> Result<()> {
+    let largest = cases.iter().map(|case| case.signature.bytes).max().unwrap_or(0);
+    let memory = system::memory_bytes();
+    ensure!(
+        largest.saturating_mul(2 * u64::from(ranks)) <= memory,
+        "buffers of {} for the input and output of {ranks} ranks do not fit this machine's {} MiB; use smaller --sizes",
+        format_bytes(largest),
+        memory >> 20,
+    );
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! `outboard bench`: alone it starts a local job of copies of itself; under a launcher it is one rank.
+
+mod args;
+mod table;
+
+use std::collections::BTreeMap;
+use std::env;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use outboard::{Launch, Progress};
+use outboard_proto::format_bytes;
+
+pub use args::Args;
+use args::check_memory;
+
+use crate::local::Job;
+use crate::measure::{Case, Group, Method, Row};
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    match Launch::detect()? {
+        Some(launch) => as_rank(args, &launch).with_context(|| format!("rank {}", launch.rank)),
+        None => alone(args),
+    }
+}
+
+fn alone(args: &Args) -> Result<ExitCode> {
+    let ranks = args.ranks.unwrap_or(2);
+    let agents = args.agents.unwrap_or(ranks.min(2));
+    ensure!(agents <= ranks, "{agents} agents would not all have a rank; use -n {agents} or fewer agents");
+    check_memory(&args.cases(ranks)?, ranks)?;
+    let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)).collect();
+    Job { agents, agent_flags: args.agent_flags(), ranks, command }.run()
+}
+
+fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
+    let (launcher, ranks, prints) = (launch.launcher, launch.size as u32, launch.rank == 0);
+    ensure!(args.ranks.is_none_or(|n| n == ranks), "{launcher} has set the ranks to {ranks}; leave out -n");
+    let cases = args.cases(ranks)?;
+    check_memory(&cases, 1)?;
+    let join = |progress| Group::join(progress, args.link.as_deref(), args.fabric.as_deref());
+    let groups = args.modes().into_iter().map(join).collect::<Result<Vec<_>>>()?;
+    let agents = groups[0].team.agents() as u32;
+    ensure!(
+        args.agents.is_none_or(|k| k == agents),
+        "under {launcher}, OUTBOARD_AGENT has set the agents to {agents}; leave out --agents"
+    );
+    let mut method = Method::new(&groups[0], args.iters)?;
+    let bar = if prints { progress_bar(cases.len() * groups.len())? } else { ProgressBar::hidden() };
+
+    let (mut heading, mut verified) = (String::new(), true);
+    for case in &cases {
+        let rows = measure(&mut method, &groups, case, &bar)?;
+        verified &= rows.iter().all(|row| row.verified);
+        if prints {
+            let text = if args.json { json(&rows)? } else { text(&rows, &mut heading, method.one_clock) };
+            match bar.suspend(|| writeln!(io::stdout(), "{text}")) {
+                // The reader has had enough. Closing the teams would be reported as a fault by the others.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                    bar.finish_and_clear();
+                    std::process::exit(128 + libc::SIGPIPE)
+                }
+                written => written.context("cannot write the results")?,
+            }
+        }
+    }
+    drop(bar);
+    // This also keeps a rank from failing, and so ending the job, before rank 0 has printed all.
+    groups.into_iter().try_for_each(|group| group.team.close())?;
+    Ok(if verified { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A row for each group.
+fn measure(method: &mut Method, groups: &[Group], case: &Case, bar: &ProgressBar) -> Result<Vec<Row>> {
+    // The first time that is taken at a size sets the work in its steps, and that should be the host's.
+    let mut order: Vec<_> = groups.iter().enumerate().collect();
+    order.sort_by_key(|(_, group)| group.context.progress() != Progress::Host);
+    let mut rows = BTreeMap::new();
+    for (column, group) in order {
+        let (signature, progress) = (&case.signature, group.context.progress());
+        let name = format!("{} of {}, {progress}", signature.collective, format_bytes(signature.bytes));
+        bar.set_message(name.clone());
+        let samples = method.measure(group, case).context(name)?;
+        rows.insert(column, Row::new(method, group, case, &samples)?);
+        bar.inc(1);
+    }
+    Ok(rows.into_values().collect())
+}
+
+/// It is drawn only on a terminal, and only between cases, so it takes no time from them.
+fn progress_bar(cases: usize) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
+    Ok(ProgressBar::new(cases as u64).with_style(style).with_finish(ProgressFinish::AndClear))
+}
+
+fn json(rows: &[Row]) -> Result<String> {
+    Ok(rows.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?.join("\n"))
+}
+
+/// The table's next line, after the set-up and a new heading where they are due.
+fn text(rows: &[Row], last_heading: &mut String, one_machine: bool) -> String {
+    let mut parts = Vec::new();
+    if last_heading.is_empty() {
+        parts.push(table::setup(rows, one_machine));
+    }
+    let heading = table::heading(rows);
+    if heading != *last_heading {
+        parts.push(heading.clone());
+        *last_heading = heading;
+    }
+    parts.push(table::line(rows));
+    parts.join("\n")
+}

@@ -1,0 +1,100 @@
+//! The table that people read: a line for each size, with the progress modes side by side.
+
+use std::fmt::Write;
+
+use outboard_proto::format_bytes;
+
+use crate::measure::{Case, Row};
+
+const CELL: usize = 8;
+
+type Figure = (&'static str, fn(&Row) -> String);
+const FIGURES: [Figure; 5] = [
+    ("time, µs", |row| number(row.time_us)),
+    ("bus GB/s", |row| number(row.busbw_gb_per_s)),
+    ("overlap, %", |row| format!("{:.0}", row.overlap_pct.floor())),
+    ("host CPU, µs", |row| number(row.host_cpu_us)),
+    ("step, µs", |row| number(row.step_us)),
+];
+
+/// At least three significant digits, down to 0.01.
+fn number(value: f64) -> String {
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    format!("{value:.decimals$}")
+}
+
+fn plural(count: u32, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn cores(cores: &[usize]) -> String {
+    match cores {
+        [core] => format!("core {core}"),
+        [first, .., last] if last - first + 1 == cores.len() => format!("cores {first}-{last}"),
+        _ => format!("cores {cores:?}"),
+    }
+}
+
+/// What holds for the whole run. `rows` are those of one line.
+pub fn setup(rows: &[Row], one_machine: bool) -> String {
+    let mut text = String::new();
+    for row in rows {
+        let Row { progress, link, fabric, .. } = row;
+        let (ranks, agents) = (plural(row.ranks, "rank"), row.agents);
+        let driver = match progress.as_str() {
+            "offload" => plural(agents, "agent"),
+            "thread" => plural(agents, "progress thread"),
+            _ => format!("{agents} of them, inside wait"),
+        };
+        let _ = writeln!(
+            text,
+            "{:9}{ranks} driven by {driver}; link {link}, fabric {fabric}",
+            format!("{progress}:")
+        );
+    }
+    if rows[0].local_agents {
+        text += "The agents are processes on this machine's own cores, not DPUs.\n";
+    } else if one_machine {
+        text += "All ranks are on one machine.\n";
+    }
+    text += "Ranks sleep while they are away. ";
+    match &rows[0].step_cores {
+        Some(pinned) => {
+            let (ranks, agents) = (cores(&pinned.ranks), cores(&pinned.agents));
+            text + &format!("For the step, ranks are pinned to {ranks} and agents to {agents}.")
+        }
+        None => text + "For the step, ranks and agents are left where they were started.",
+    }
+}
+
+/// The title and the column heads of one collective.
+pub fn heading(rows: &[Row]) -> String {
+    let first = &rows[0];
+    let mut title = format!("\n{}", first.collective);
+    if Case::moves_data(first.collective) {
+        let op = first.op.map(|op| format!(" {op}")).unwrap_or_default();
+        let _ = write!(title, ", {}{op}, {} buffers", first.dtype, first.buffers);
+    }
+    let width = (CELL * rows.len()).max(12);
+    let modes: String = rows.iter().map(|row| format!("{:>CELL$}", row.progress)).collect();
+    let names: String = FIGURES.iter().map(|(name, _)| format!(" {name:>width$}")).collect();
+    let modes = format!(" {modes:>width$}").repeat(FIGURES.len());
+    format!("{title}\n{:9}{names}\n{:>9}{modes} {:>CELL$}  verified  algorithm", "", "size", "work")
+}
+
+/// One size and algorithm, with a row for each progress mode.
+pub fn line(rows: &[Row]) -> String {
+    let first = &rows[0];
+    let width = (CELL * rows.len()).max(12);
+    let mut text = format!("{:>9}", format_bytes(first.bytes));
+    for (_, figure) in FIGURES {
+        let cells: String = rows.iter().map(|row| format!(" {:>1$}", figure(row), CELL - 1)).collect();
+        let _ = write!(text, " {cells:>width$}");
+    }
+    let verified = if rows.iter().all(|row| row.verified) { "yes" } else { "WRONG" };
+    let name =
+        |row: &Row| format!("{}{}", row.algorithm, row.radix.map(|k| format!(" k={k}")).unwrap_or_default());
+    let mut algorithms: Vec<_> = rows.iter().map(name).collect();
+    algorithms.dedup();
+    format!("{text} {:>CELL$}  {verified:8}  {}", number(first.work_us), algorithms.join(", "))
+}

@@ -1,0 +1,91 @@
+//! Agents and ranks on this machine.
+//!
+//! Nothing is left behind: sockets are abstract, so there is no file, and the kernel kills every child
+//! if this process dies before it has ended them itself.
+
+mod children;
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, ErrorKind};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, ensure};
+use rustix::process::Pid;
+
+use children::{Children, Role};
+
+pub const MAX_AGENTS: i64 = 256;
+pub const MAX_RANKS: i64 = 4096;
+/// Holds the process ids of the local agents, in the order of `OUTBOARD_AGENT`.
+const AGENT_PIDS: &str = "OUTBOARD_AGENT_PIDS";
+
+/// Copies of a command, and the agents that serve them.
+pub struct Job {
+    pub agents: u32,
+    pub agent_flags: Vec<OsString>,
+    pub ranks: u32,
+    /// The program, then its arguments.
+    pub command: Vec<OsString>,
+}
+
+impl Job {
+    /// Runs the job to its end, and gives the status of the first copy that failed. Call it on the main
+    /// thread of a process that has no other children.
+    pub fn run(&self) -> anyhow::Result<ExitCode> {
+        let mut children = Children::new()?;
+        let name = format!("@outboard-{:016x}", getrandom::u64().map_err(anyhow::Error::msg)?);
+        let mut announcements = Vec::new();
+        let mut pids = Vec::new();
+        for index in 0..self.agents {
+            let mut command = Command::new(env::current_exe()?);
+            command.args(["agent", "--ready", "--name", &format!("local-{index}")]);
+            command.args(["--listen", &format!("{name}-{index}"), "--log", &log_filter()]);
+            // In a group of its own, an agent is spared Ctrl-C and outlives the ranks that it serves.
+            command.args(&self.agent_flags).stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+            let (pid, output) =
+                children.start(Role::Agent(index), &mut command).context("cannot start an agent")?;
+            announcements.extend(output);
+            pids.push(pid.as_raw_pid().to_string());
+        }
+        for (index, announcement) in announcements.iter_mut().enumerate() {
+            let mut line = String::new();
+            BufReader::new(announcement).read_line(&mut line)?;
+            ensure!(line.starts_with("ready"), "agent {index} did not start");
+        }
+
+        let addresses: Vec<_> = (0..self.agents).map(|index| format!("{name}-{index}")).collect();
+        let (program, arguments) = self.command.split_first().context("there is no command to run")?;
+        for rank in 0..self.ranks {
+            let mut command = Command::new(program);
+            command
+                .args(arguments)
+                .env("OUTBOARD_AGENT", addresses.join(","))
+                .env(AGENT_PIDS, pids.join(","));
+            command.env("OUTBOARD_RANK", rank.to_string()).env("OUTBOARD_SIZE", self.ranks.to_string());
+            command.env("OUTBOARD_LOCAL_RANK", rank.to_string());
+            command.env("OUTBOARD_RENDEZVOUS", format!("{name}-rendezvous"));
+            if rank > 0 {
+                command.stdin(Stdio::null());
+            }
+            if let Err(error) = children.start(Role::Rank(rank), &mut command) {
+                eprintln!("outboard: cannot run {}: {error}", program.display());
+                // As a shell does.
+                return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
+            }
+        }
+        children.supervise().map(ExitCode::from)
+    }
+}
+
+/// The agents share the command's standard error, so they keep to warnings unless asked for more.
+fn log_filter() -> String {
+    env::var("OUTBOARD_LOG").unwrap_or_else(|_| "warn".into())
+}
+
+/// The agents of the [`Job`] that this process is part of, if there is one.
+pub fn agent_pids() -> Vec<Pid> {
+    let list = env::var(AGENT_PIDS).unwrap_or_default();
+    list.split(',').filter_map(|pid| Pid::from_raw(pid.parse().ok().filter(|&pid| pid > 0)?)).collect()
+}

@@ -1,0 +1,241 @@
+//! The loops that take the samples.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::num::NonZero;
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use outboard::{Collective, Op};
+use rustix::process::getpid;
+use rustix::thread::{gettid, set_current_timer_slack};
+use rustix::time::ClockId;
+
+use super::cores::Division;
+use super::operation::Operation;
+use super::work::{self, ns};
+use super::{Case, Group};
+use crate::system;
+
+/// Each figure gets about this long, within the bounds on iterations.
+const PHASE_NS: i64 = 80_000_000;
+const FEWEST_ITERATIONS: i64 = 9;
+const MOST_ITERATIONS: i64 = 400;
+/// How far ahead the start of an iteration is set: long enough for all ranks to learn it, and short
+/// enough that the agents are still polling, as they are between the collectives of a busy program.
+const LEAD_NS: i64 = 200_000;
+
+/// One case's measurements, in nanoseconds, with one entry for each iteration.
+#[derive(Clone, Debug, Default)]
+pub struct Samples {
+    /// Post, then wait at once: the slowest rank.
+    pub time: Vec<i64>,
+    /// How long the ranks really stayed away between post and wait: the longest.
+    pub away: Vec<i64>,
+    /// What post and wait took around that absence: the slowest rank.
+    pub exposed: Vec<i64>,
+    /// The CPU time for that collective: the busiest rank.
+    pub host_cpu: Vec<i64>,
+    /// Post, work, wait.
+    pub step: Vec<i64>,
+    /// The work alone.
+    pub work: Vec<i64>,
+    /// Whether every rank's output was right every time that it was checked.
+    pub verified: bool,
+}
+
+/// How a job measures.
+pub struct Method {
+    /// The cores during the step, if they can be divided.
+    pub cores: Option<Division>,
+    /// Whether all ranks read one clock, as on one machine.
+    pub one_clock: bool,
+    iterations: Option<u32>,
+    sweeps_per_second: i64,
+    /// The work in a step, for each collective and size.
+    sweeps: HashMap<(Collective, u64), u64>,
+    cases: u64,
+}
+
+impl Method {
+    /// Prepares the calling thread. Without `iterations`, their number follows from the collective's time.
+    pub fn new(group: &Group, iterations: Option<u32>) -> Result<Self> {
+        set_current_timer_slack(NonZero::new(1))?;
+        let mut clock = DefaultHasher::new();
+        (fs::read("/proc/sys/kernel/random/boot_id")?, fs::read_link("/proc/self/ns/time").ok())
+            .hash(&mut clock);
+        let clock = clock.finish() as i64;
+        let cores = Division::find();
+        let [greatest, not_least, sweeps_per_second, undivided] =
+            group.max([clock, !clock, work::sweeps_per_second(), cores.is_none().into()])?;
+        let one_clock = greatest == !not_least;
+        let cores = cores.filter(|_| one_clock && undivided == 0);
+        Ok(Self { cores, one_clock, iterations, sweeps_per_second, sweeps: HashMap::new(), cases: 0 })
+    }
+
+    /// Measures `case`. The work in its step lasts as long as the first case of that collective and size took.
+    pub fn measure(&mut self, group: &Group, case: &Case) -> Result<Samples> {
+        // New data for each case, so that nothing left over from the last can pass as a result.
+        self.cases += 1;
+        let operation = Operation::new(group, case, self.cases)?;
+        let mut run = Run { group, operation, one_clock: self.one_clock, iterations: 1, wrong: false };
+
+        run.phase(Run::time)?;
+        run.iterations = 3;
+        let pilot = median(&run.repeat(Run::time)?[0]);
+        let fitting = (PHASE_NS / (pilot as i64 + LEAD_NS)).clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
+        run.iterations = self.iterations.unwrap_or(fitting as u32);
+
+        let [time] = run.phase(Run::time)?;
+        let time_ns = median(&time);
+        let [away, exposed, host_cpu] = run.overlap(Duration::from_nanos(time_ns as u64))?;
+
+        // Ranks that share a core share its time.
+        let ranks = group.ranks() as usize;
+        let sharing = self.cores.as_ref().map_or(1, |cores| ranks.div_ceil(cores.ranks.len()));
+        let as_long = (time_ns * 1e-9 * self.sweeps_per_second as f64) as u64 / sharing as u64;
+        let sweeps =
+            *self.sweeps.entry((case.signature.collective, case.bytes(group.ranks()))).or_insert(as_long);
+        let pinned = self.cores.as_ref().map(|cores| cores.pin(group.rank())).transpose();
+        let pinned = pinned.context("cannot pin the ranks and the agents to their cores")?;
+        let compute = || {
+            if sharing > 1 {
+                // Let the others on this core post before it is taken up.
+                thread::yield_now();
+            }
+            work::compute(sweeps);
+        };
+        let step = run.phase(|run| span(|| run.operation.run(compute)))?;
+        run.iterations = run.iterations.min(FEWEST_ITERATIONS as u32);
+        let work = run.repeat(|_| {
+            span(|| {
+                compute();
+                Ok(())
+            })
+        })?;
+        drop(pinned);
+
+        let [wrong] = group.max([run.wrong.into()])?;
+        let verified = wrong == 0 && !run.wrong;
+        let [step, work] = [step, work].map(|spans| self.lengths(spans));
+        Ok(Samples { time, away, exposed, host_cpu, step, work, verified })
+    }
+
+    /// From the first start to the last end, since ranks that share a core cannot start together.
+    fn lengths(&self, [slowest, minus_first_start, last_end]: [Vec<i64>; 3]) -> Vec<i64> {
+        if self.one_clock {
+            minus_first_start.iter().zip(last_end).map(|(a, b)| a + b).collect()
+        } else {
+            slowest
+        }
+    }
+}
+
+/// One case under way.
+struct Run<'a> {
+    group: &'a Group,
+    operation: Operation<'a>,
+    one_clock: bool,
+    iterations: u32,
+    /// Whether this rank has had a wrong result.
+    wrong: bool,
+}
+
+impl Run<'_> {
+    fn time(&mut self) -> Result<[i64; 1]> {
+        let start = now();
+        self.operation.run(|| {})?;
+        Ok([now() - start])
+    }
+
+    fn overlap(&mut self, absence: Duration) -> Result<[Vec<i64>; 3]> {
+        let mut others = system::threads(getpid())?;
+        others.retain(|&thread| thread != gettid());
+        let others_cpu = || others.iter().filter_map(|&thread| system::thread_cpu_ns(thread)).sum::<i64>();
+        // Reading a CPU clock is a system call, so each reading lies outside the stretches that are timed.
+        self.phase(|run| {
+            let (mut away, mut away_cpu) = (0, 0);
+            let cpu_start = others_cpu() + ns(ClockId::ThreadCPUTime);
+            let start = now();
+            run.operation.run(|| {
+                let (left, left_cpu) = (now(), ns(ClockId::ThreadCPUTime));
+                thread::sleep(absence);
+                away_cpu = ns(ClockId::ThreadCPUTime) - left_cpu;
+                away = now() - left;
+            })?;
+            let overall = now() - start;
+            let cpu = ns(ClockId::ThreadCPUTime) + others_cpu() - cpu_start;
+            Ok([away, overall - away, cpu - away_cpu])
+        })
+    }
+
+    /// [`Self::repeat`], with the output poisoned before the last iteration and checked after it.
+    fn phase<const N: usize>(
+        &mut self,
+        mut once: impl FnMut(&mut Self) -> Result<[i64; N]>,
+    ) -> Result<[Vec<i64>; N]> {
+        let samples = self.iterate(true, &mut once)?;
+        if let Err(mismatch) = self.operation.verify() {
+            if !self.wrong {
+                eprintln!("outboard: wrong result: {mismatch}");
+            }
+            self.wrong = true;
+        }
+        Ok(samples)
+    }
+
+    /// For each of the figures that `once` gives, the greatest over the ranks in each iteration.
+    fn repeat<const N: usize>(
+        &mut self,
+        mut once: impl FnMut(&mut Self) -> Result<[i64; N]>,
+    ) -> Result<[Vec<i64>; N]> {
+        self.iterate(false, &mut once)
+    }
+
+    fn iterate<const N: usize>(
+        &mut self,
+        poison: bool,
+        once: &mut dyn FnMut(&mut Self) -> Result<[i64; N]>,
+    ) -> Result<[Vec<i64>; N]> {
+        let mut samples = Vec::with_capacity(self.iterations as usize);
+        for left in (0..self.iterations).rev() {
+            if poison && left == 0 {
+                self.operation.poison();
+            }
+            self.start_together()?;
+            samples.push(once(self)?);
+        }
+        self.group.team.allreduce(samples.as_flattened_mut(), Op::Max)?;
+        Ok(std::array::from_fn(|figure| samples.iter().map(|sample| sample[figure]).collect()))
+    }
+
+    /// Ranks leave a barrier as far apart as it takes to wake them, and the early ones would be charged
+    /// for that. So where they have one clock they agree on an instant, and are all awake for it.
+    fn start_together(&self) -> Result<()> {
+        let [last_arrival] = self.group.max([now()])?;
+        while self.one_clock && now() < last_arrival + LEAD_NS {
+            thread::yield_now();
+        }
+        Ok(())
+    }
+}
+
+fn now() -> i64 {
+    ns(ClockId::Monotonic)
+}
+
+/// How long `body` took, minus its start, and its end.
+fn span(body: impl FnOnce() -> Result<()>) -> Result<[i64; 3]> {
+    let start = now();
+    body()?;
+    let end = now();
+    Ok([end - start, -start, end])
+}
+
+/// The median of samples, of which there is at least one.
+pub fn median(samples: &[i64]) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_unstable();
+    (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) as f64 / 2.0
+}

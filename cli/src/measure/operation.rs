@@ -1,0 +1,127 @@
+//! One rank's buffers for a case, and the call that is posted on them.
+
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+
+use anyhow::{Context, Result};
+use outboard::{Blocks, Buffer, Call, Collective, RawBuffer, RawBuffers};
+use outboard_reference::Mismatch;
+
+use super::{Buffers, Case, Group};
+
+enum Memory {
+    Known(Buffer<u8>),
+    Plain(Vec<u8>),
+}
+
+impl Memory {
+    fn new(group: &Group, kind: Buffers, bytes: u64) -> Result<Self> {
+        let bytes = bytes as usize;
+        let own = || {
+            let mut memory = Vec::new();
+            memory.try_reserve_exact(bytes).with_context(|| format!("cannot allocate {bytes} bytes"))?;
+            memory.resize(bytes, 0);
+            anyhow::Ok(memory)
+        };
+        Ok(match kind {
+            _ if bytes == 0 => Self::Plain(Vec::new()),
+            Buffers::Library => Self::Known(group.context.buffer(bytes)?),
+            Buffers::Registered => {
+                Self::Known(group.context.register(own()?).map_err(outboard::Error::from)?)
+            }
+            Buffers::Plain => Self::Plain(own()?),
+        })
+    }
+
+    fn raw(&mut self) -> RawBuffer {
+        match self {
+            Self::Known(buffer) => {
+                RawBuffer::within(buffer, buffer.as_raw_ptr(), buffer.len()).expect("it lies within itself")
+            }
+            Self::Plain(bytes) => RawBuffer::plain(bytes.as_mut_ptr(), bytes.len()),
+        }
+    }
+}
+
+impl Deref for Memory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Known(buffer) => buffer,
+            Self::Plain(bytes) => bytes,
+        }
+    }
+}
+
+impl DerefMut for Memory {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Known(buffer) => buffer,
+            Self::Plain(bytes) => bytes,
+        }
+    }
+}
+
+/// An out-of-place collective that can be run again and again.
+pub struct Operation<'a> {
+    group: &'a Group,
+    call: Call<'static>,
+    reference: outboard_reference::Case,
+    /// The elements in each block of the input and of the output, for a `v` collective.
+    counts: [Vec<usize>; 2],
+    /// The input and the output. Empty after a failure.
+    memory: [Memory; 2],
+    poison: u8,
+}
+
+impl<'a> Operation<'a> {
+    pub fn new(group: &'a Group, case: &Case, seed: u64) -> Result<Self> {
+        let (rank, ranks) = (group.rank(), group.ranks());
+        let reference = case.reference(ranks, seed);
+        let (input, output) = reference.lengths(rank);
+        let mut memory =
+            [Memory::new(group, case.buffers, input)?, Memory::new(group, case.buffers, output)?];
+        reference.input(rank, 0, &mut memory[0]);
+
+        let elements = reference.counts.iter().map(|&bytes| bytes as usize / case.signature.dtype.bytes());
+        let (rank, ranks) = (rank as usize, ranks as usize);
+        let counts = if case.signature.collective == Collective::Alltoallv {
+            let sent = elements.clone().skip(rank * ranks).take(ranks);
+            [sent.collect(), elements.skip(rank).step_by(ranks).collect()]
+        } else {
+            [elements.clone().collect(), elements.collect()]
+        };
+        Ok(Self { group, call: case.call(), reference, counts, memory, poison: 0xa5 })
+    }
+
+    /// Posts, calls `meanwhile`, and waits.
+    #[inline]
+    pub fn run(&mut self, meanwhile: impl FnOnce()) -> Result<()> {
+        let [inputs, outputs] = self.counts.each_ref().map(|counts| Blocks::packed(counts));
+        let call = self.call.input_blocks(inputs).output_blocks(outputs);
+        let buffers = RawBuffers::Two(self.memory[0].raw(), self.memory[1].raw());
+        // SAFETY: the memory is borrowed until the wait has succeeded, and otherwise it is leaked.
+        let request = unsafe { self.group.team.post_raw(call, self.reference.signature.dtype, buffers) }?;
+        meanwhile();
+        request.wait().map_err(|failed| {
+            std::mem::forget(std::mem::replace(
+                &mut self.memory,
+                [(); 2].map(|()| Memory::Plain(Vec::new())),
+            ));
+            outboard::Error::from(failed).into()
+        })
+    }
+
+    /// Overwrites the output, with other bits each time, so that no byte is right by luck throughout.
+    pub fn poison(&mut self) {
+        self.poison = !self.poison;
+        self.memory[1].fill(self.poison);
+    }
+
+    /// Compares the whole output with the reference.
+    pub fn verify(&self) -> Result<(), Mismatch> {
+        self.reference.verify(self.group.rank(), 0, &self.memory[1])
+    }
+}

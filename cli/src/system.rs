@@ -1,0 +1,46 @@
+//! The few calls into the system that have no safe wrapper.
+
+#![allow(unsafe_code)]
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::{fs, io};
+
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
+
+/// Has the kernel kill the child when the calling thread ends, however that happens.
+pub fn die_with_parent(command: &mut Command) {
+    let parent = getpid();
+    let arrange = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The parent may have died just before that.
+        if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(arrange) };
+}
+
+/// The threads of a process.
+pub fn threads(process: Pid) -> io::Result<Vec<Pid>> {
+    let entries = fs::read_dir(format!("/proc/{}/task", process.as_raw_pid()))?;
+    Ok(entries.filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?)).collect())
+}
+
+/// The CPU time of one of this process's threads, unless it has ended.
+///
+/// The process's own clock would not do: it lags by up to a tick for threads running on other cores.
+pub fn thread_cpu_ns(thread: Pid) -> Option<i64> {
+    // What `pthread_getcpuclockid` gives: the kernel's per-thread scheduler clock.
+    let clock = !thread.as_raw_pid() << 3 | 6;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes only to `time`.
+    let found = unsafe { libc::clock_gettime(clock, &raw mut time) } == 0;
+    found.then_some(time.tv_sec * 1_000_000_000 + time.tv_nsec)
+}
+
+/// The size of this machine's memory.
+pub fn memory_bytes() -> u64 {
+    // SAFETY: it only reads a setting.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    (pages as u64).saturating_mul(rustix::param::page_size() as u64)
+}

@@ -1,0 +1,7 @@
+//! Tests with real processes and sockets.
+#![allow(unsafe_code)]
+
+mod cli;
+mod collectives;
+mod harness;
+mod offload;

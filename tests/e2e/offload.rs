@@ -1,0 +1,134 @@
+//! The host does nothing while a collective runs, and nobody does anything while none runs.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use outboard::{Collective, DataType};
+use outboard_proto::Signature;
+use rustix::process::Signal;
+
+use crate::harness::{Agent, Job, Memory, Operation, agents, cpu_time, eventually};
+
+pub fn floats(collective: Collective, bytes: u64) -> Signature {
+    let dtype = if collective.reduces() { DataType::F32 } else { DataType::U8 };
+    Signature { dtype, ..Signature::new(collective, bytes) }
+}
+
+/// The SIGSTOP test.
+fn completes_while_the_ranks_are_stopped(bytes: u64) {
+    let agents = agents(3, &[]);
+    let job = Job::start(&agents, 4, &[("BYTES", &bytes.to_string())], |rank| {
+        let (context, team) = rank.join();
+        for collective in [Collective::Allreduce, Collective::Bcast] {
+            for memory in [Memory::Library, Memory::Plain] {
+                let signature = floats(collective, rank.setting("BYTES"));
+                let mut operation = Operation::new(&context, &team, signature, memory, 1);
+                rank.pause();
+                let mut request = operation.post(&team);
+                rank.pause();
+                assert!(request.test().unwrap());
+                operation.verify();
+            }
+        }
+    });
+    let done = || agents.iter().map(|agent| agent.figures().requests_done).sum::<u64>();
+    for _ in 0..4 {
+        job.arrive();
+        let before = done();
+        agents.iter().for_each(|agent| agent.stop());
+        job.proceed();
+        job.arrive();
+        job.ranks.iter().for_each(|rank| rank.stop());
+        agents.iter().for_each(|agent| agent.signal(Signal::CONT));
+        eventually("the agents have completed it", || done() == before + 4);
+        job.ranks.iter().for_each(|rank| rank.signal(Signal::CONT));
+        job.proceed();
+    }
+    job.finish();
+}
+
+#[test]
+fn eight_bytes_complete_while_the_ranks_are_stopped() {
+    completes_while_the_ranks_are_stopped(8);
+}
+
+#[test]
+fn one_mebibyte_completes_while_the_ranks_are_stopped() {
+    completes_while_the_ranks_are_stopped(1 << 20);
+}
+
+#[test]
+fn large_vectors_complete_while_the_ranks_are_stopped() {
+    completes_while_the_ranks_are_stopped(64 << 20);
+}
+
+#[test]
+fn a_rank_has_no_hidden_thread() {
+    crate::harness::run(2, 2, |rank| {
+        let (context, team) = rank.join();
+        let mut operation =
+            Operation::new(&context, &team, floats(Collective::Allreduce, 1 << 20), Memory::Library, 1);
+        let request = operation.post(&team);
+        eventually("it has one thread", || std::fs::read_dir("/proc/self/task").unwrap().count() == 1);
+        request.wait().unwrap();
+    });
+}
+
+#[test]
+fn idle_agents_and_waiting_ranks_use_next_to_no_cpu() {
+    let agents = agents(2, &[]);
+    for mode in crate::harness::MODES {
+        let job = Job::start(&agents, 3, &[("OUTBOARD_PROGRESS", mode)], |rank| {
+            let (_, team) = rank.join();
+            team.barrier().unwrap();
+            rank.say("here");
+            if rank.rank == 2 {
+                rank.hear();
+            }
+            team.barrier().unwrap();
+            team.close().unwrap();
+        });
+        job.arrive();
+        sleep(Duration::from_millis(200));
+        let pids: Vec<u32> =
+            agents.iter().map(|agent| agent.pid()).chain(job.ranks.iter().map(|r| r.pid())).collect();
+        let before: Vec<Duration> = pids.iter().map(|&pid| cpu_time(pid)).collect();
+        sleep(Duration::from_secs(2));
+        for (&pid, before) in pids.iter().zip(before) {
+            let used = cpu_time(pid).saturating_sub(before);
+            assert!(used < Duration::from_millis(20), "{mode}: {used:?} in 2 s is over 1% of a core");
+        }
+        job.ranks[2].tell("go");
+        job.finish();
+    }
+}
+
+/// The agents' own memory after an allreduce of each size in turn.
+fn own_memory_after(sizes: &str) -> Vec<u64> {
+    // A small pool is soon touched all over, whatever the timing.
+    let agents = agents(2, &["--set", "pool=4M"]);
+    let job = Job::start(&agents, 2, &[("SIZES", sizes)], |rank| {
+        let (context, team) = rank.join();
+        for size in rank.setting::<String>("SIZES").split(',') {
+            let signature = floats(Collective::Allreduce, outboard_proto::parse_bytes(size).unwrap());
+            Operation::new(&context, &team, signature, Memory::Library, 1).in_place().check(&team);
+            rank.pause();
+        }
+    });
+    let own = |agent: &Agent| agent.memory_kib("RssAnon");
+    let measure = |_| {
+        job.arrive();
+        let most = agents.iter().map(own).max().unwrap();
+        job.proceed();
+        most
+    };
+    let figures = sizes.split(',').map(measure).collect();
+    job.finish();
+    figures
+}
+
+#[test]
+fn a_large_vector_needs_no_more_of_the_agent_s_memory() {
+    let figures = own_memory_after("64M,1G");
+    assert!(figures[1] <= figures[0] + 2048, "{figures:?} KiB");
+}
