@@ -222,7 +222,7 @@ impl Driver {
             self.kernel_due = now + KERNEL_PERIOD;
             self.ask_kernel(Duration::ZERO);
             busy |= self.poll_fabrics();
-            self.run_commands();
+            busy |= self.run_commands();
             if now >= self.beat_due {
                 self.beat_due = now.saturating_add(self.beat_period);
                 self.io.wire.beat();
@@ -241,13 +241,15 @@ impl Driver {
         more
     }
 
-    /// Runs what [`Handle::call`] has queued.
-    pub fn run_commands(&mut self) {
-        for _ in 0..self.commands.len() {
+    /// Runs what [`Handle::call`] has queued. True if there was anything.
+    pub fn run_commands(&mut self) -> bool {
+        let queued = self.commands.len();
+        for _ in 0..queued {
             if let Ok(command) = self.commands.try_recv() {
                 command(self);
             }
         }
+        queued > 0
     }
 
     fn ask_kernel(&mut self, timeout: Duration) {

@@ -85,7 +85,10 @@ impl Job {
             if command.get_envs().all(|(name, _)| name != "OUTBOARD_RENDEZVOUS") {
                 command.env("OUTBOARD_RENDEZVOUS", &rendezvous);
             }
-            command.env(BODY, distance.to_string()).env("OUTBOARD_SIZE", ranks.to_string());
+            command
+                .env("RUST_BACKTRACE", "0")
+                .env(BODY, distance.to_string())
+                .env("OUTBOARD_SIZE", ranks.to_string());
             command.env("OUTBOARD_RANK", rank.to_string()).env("OUTBOARD_LOCAL_RANK", rank.to_string());
             Process::start(format!("rank {rank}"), &mut command)
         };

@@ -101,14 +101,14 @@ impl Operation {
         unsafe { team.post_raw(call.output_blocks(Blocks::packed(&received)), dtype, buffers) }
     }
 
-    pub fn output(&mut self) -> &mut [u8] {
-        self.output.as_mut().unwrap_or(&mut self.input).slice()
-    }
-
     #[track_caller]
     pub fn verify(&mut self) {
         let output = self.output.as_mut().unwrap_or(&mut self.input).slice();
-        if let Err(mismatch) = self.case.verify(self.rank, 0, output) {
+        // The root of a broadcast has no output, and in place must end with what the others get.
+        let like =
+            if self.case.lengths(self.rank).1 == 0 { (self.rank + 1) % self.case.ranks } else { self.rank };
+        let bytes = output.len().min(self.case.lengths(like).1 as usize);
+        if let Err(mismatch) = self.case.verify(like, 0, &output[..bytes]) {
             panic!("{:?} on {} ranks: {mismatch}", self.case.signature, self.case.ranks);
         }
     }

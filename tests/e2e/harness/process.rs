@@ -73,12 +73,6 @@ impl Process {
         self.child.try_wait().unwrap()
     }
 
-    #[track_caller]
-    pub fn wait(&mut self) -> ExitStatus {
-        eventually(&format!("{} exits", self.name), || self.status().is_some());
-        self.status().unwrap()
-    }
-
     /// A figure in KiB from `/proc/PID/status`, such as `RssAnon`.
     pub fn memory_kib(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
