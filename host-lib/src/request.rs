@@ -41,7 +41,7 @@ impl<B: Buffers> Request<B> {
     pub fn wait(mut self) -> Result<B, Failed<B>> {
         match self.wait_timeout(Duration::MAX) {
             Ok(_) => Ok(self.buffers.take().expect("a request has its buffers")),
-            Err(error) => Err(Failed(Box::new((error, Custody::Request(self))))),
+            Err(error) => Err(Failed(Box::new((error, Custody::Request(Box::new(self)))))),
         }
     }
 
@@ -69,7 +69,7 @@ impl<B: Buffers> fmt::Debug for Request<B> {
 
 enum Custody<B: Buffers> {
     Released(B),
-    Request(Request<B>),
+    Request(Box<Request<B>>),
 }
 
 /// An error, and the buffers of the call that it ended. `?` turns it into an [`Error`].
@@ -159,7 +159,7 @@ impl<B: Buffers> Persistent<B> {
     }
 
     fn idle_buffers(&mut self) -> Result<&mut B> {
-        self.is_released().then(|| self.0.buffers.as_mut()).flatten().ok_or(Error::Running)
+        self.is_released().then_some(self.0.buffers.as_mut()).flatten().ok_or(Error::Running)
     }
 }
 

@@ -138,7 +138,7 @@ fn all_modes_give_the_same_bits() {
 
 #[test]
 #[ignore = "needs 18 GiB of memory"]
-fn sizes_past_4_gib() {
+fn slow_sizes_past_4_gib() {
     run(2, 2, |rank| {
         let (context, team) = rank.join();
         let (whole, half) = ((4 << 30) + 4096, (2 << 30) + 2048);

@@ -20,7 +20,8 @@ const QUICK: &[Check] = &[
 ];
 
 /// What is too slow for that.
-const SLOW: &[Check] = &[("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored"])))];
+const SLOW: &[Check] =
+    &[("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored", "slow_"])))];
 
 /// Which checks to run.
 #[derive(clap::Args)]
@@ -36,7 +37,8 @@ impl Checks {
     }
 
     pub fn full(&self) -> Result<ExitCode> {
-        self.run(&[&[("test", || run(&mut cargo("test")))], QUICK, SLOW].concat())
+        let test: Check = ("test", || run(&mut cargo("test")));
+        self.run(&[&[test], QUICK, SLOW].concat())
     }
 
     /// Runs every check, also after one has failed, and ends with a summary.
