@@ -1,6 +1,7 @@
 //! Unpacks Debian packages of any architecture into a folder, without root and without installing them.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -104,9 +105,20 @@ fn extract(debs: &Path, root: &Path) -> Result<()> {
         let deb = entry?.path();
         if deb.extension().is_some_and(|extension| extension == "deb") {
             run(Command::new("dpkg-deb").arg("--extract").args([&deb, root]))?;
+            record(&deb, &root.join("var/lib/dpkg"))?;
         }
     }
     keep_links_inside(root, Path::new("."))
+}
+
+/// Enters a package in dpkg's database, so that packages which depend on it can be installed in the tree.
+fn record(deb: &Path, database: &Path) -> Result<()> {
+    let control = read(Command::new("dpkg-deb").arg("--field").arg(deb))?;
+    let name = control.lines().find_map(|line| line.strip_prefix("Package: ")).context("no package name")?;
+    fs::create_dir_all(database.join("info"))?;
+    fs::write(database.join(format!("info/{name}.list")), "")?;
+    let mut status = fs::File::options().create(true).append(true).open(database.join("status"))?;
+    Ok(writeln!(status, "{control}Status: install ok installed\n")?)
 }
 
 /// Makes the absolute links under `folder` relative, so that they hold with or without a chroot.

@@ -54,8 +54,21 @@ impl Guest {
 
     /// Starts the guest. Its console is this process's output.
     pub fn boot(plan: &Plan<'_>) -> Result<Self> {
-        let image = Self::prepare(plan.arch)?;
+        Self::start(plan, None)
+    }
+
+    /// Starts a guest that has `root` for its files and systemd for its first process. The script runs as a service.
+    pub fn boot_systemd(plan: &Plan<'_>, root: &Path) -> Result<Self> {
+        Self::start(plan, Some(root))
+    }
+
+    fn start(plan: &Plan<'_>, systemd_root: Option<&Path>) -> Result<Self> {
+        let mut image = Self::prepare(plan.arch)?;
         let job = TempDir::with_prefix("outboard-lab-")?;
+        if let Some(root) = systemd_root {
+            image.root = root.into();
+            fs::copy(workspace().join("tests/lab/lab.service"), job.path().join("lab.service"))?;
+        }
         let folder = plan.folder.to_str().context("the folder's name is not UTF-8")?;
         fs::write(job.path().join("folder"), folder)?;
         fs::write(job.path().join("node"), plan.node.to_string())?;

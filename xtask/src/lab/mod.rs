@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use self::guest::{Guest, Plan};
+pub use self::guest::{Guest, Plan};
 pub use self::suite::Suite;
 use crate::debian::Arch;
 
