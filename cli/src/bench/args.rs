@@ -12,7 +12,7 @@ use outboard_engine::schedule;
 use outboard_proto::{Algorithm, Collective, DataType, MAX_RADIX, Op, Signature, format_bytes};
 
 use crate::local::{MAX_AGENTS, MAX_RANKS};
-use crate::measure::{Buffers, Case, Sizes};
+use crate::measure::{Buffers, Case, Plan, Sizes};
 use crate::run::AgentArgs;
 use crate::system;
 
@@ -65,7 +65,16 @@ pub struct Args {
     pub fabric: Option<String>,
     /// Iterations for each figure [default: 9 to 400, by the time that one takes].
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
-    pub iters: Option<u32>,
+    iters: Option<u32>,
+    /// Measure only the time, which is quicker.
+    #[arg(long, conflicts_with_all = ["work", "late"])]
+    time_only: bool,
+    /// The work in a step, as work_sweeps in the JSON gives it [default: as long as the collective].
+    #[arg(long, value_name = "SWEEPS", value_parser = value_parser!(u64).range(..=1 << 40))]
+    work: Option<u64>,
+    /// Also measure the step while one rank is late.
+    #[arg(long)]
+    late: bool,
     /// Print one JSON object a line instead of the table.
     #[arg(long)]
     pub json: bool,
@@ -105,6 +114,10 @@ fn expand<T: Copy + PartialEq>(asked: &[Option<T>], all: &[T]) -> Vec<T> {
 }
 
 impl Args {
+    pub fn plan(&self) -> Plan {
+        Plan { iterations: self.iters, sweeps: self.work, time_only: self.time_only, late: self.late }
+    }
+
     pub fn modes(&self) -> Vec<Progress> {
         distinct(self.progress.iter().copied())
     }

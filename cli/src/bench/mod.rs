@@ -47,13 +47,13 @@ fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
         args.agents.is_none_or(|k| k == agents),
         "under {launcher}, OUTBOARD_AGENT has set the agents to {agents}; leave out --agents"
     );
-    let mut method = Method::new(&groups[0], args.iters)?;
+    let mut method = Method::new(&groups[0], args.plan())?;
     let bar = if prints { progress_bar(cases.len() * groups.len())? } else { ProgressBar::hidden() };
 
     let (mut heading, mut verified) = (String::new(), true);
     for case in &cases {
         let rows = measure(&mut method, &groups, case, &bar)?;
-        verified &= rows.iter().all(|row| row.verified);
+        verified &= rows.iter().all(|row| row.figures.verified);
         if prints {
             let text = if args.json { json(&rows)? } else { text(&rows, &mut heading, method.one_clock) };
             match bar.suspend(|| writeln!(io::stdout(), "{text}")) {

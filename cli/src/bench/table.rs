@@ -4,18 +4,24 @@ use std::fmt::Write;
 
 use outboard_proto::format_bytes;
 
-use crate::measure::{Case, Row};
+use crate::measure::{Case, Figures, Row};
 
 const CELL: usize = 8;
 
-type Figure = (&'static str, fn(&Row) -> String);
-const FIGURES: [Figure; 5] = [
-    ("time, µs", |row| number(row.time_us)),
-    ("bus GB/s", |row| number(row.busbw_gb_per_s)),
-    ("overlap, %", |row| format!("{:.0}", row.overlap_pct.floor())),
-    ("host CPU, µs", |row| number(row.host_cpu_us)),
-    ("step, µs", |row| number(row.step_us)),
+type Figure = (&'static str, fn(&Figures) -> Option<String>);
+const FIGURES: [Figure; 6] = [
+    ("time, µs", |figures| Some(number(figures.time_us))),
+    ("bus GB/s", |figures| Some(number(figures.busbw_gb_per_s))),
+    ("overlap, %", |figures| figures.overlap_pct.map(|overlap| format!("{:.0}", overlap.floor()))),
+    ("host CPU, µs", |figures| figures.host_cpu_us.map(number)),
+    ("step, µs", |figures| figures.step_us.map(number)),
+    ("one late, µs", |figures| figures.late_step_us.map(number)),
 ];
+
+/// The figures that were measured.
+fn columns(row: &Row) -> impl Iterator<Item = Figure> {
+    FIGURES.into_iter().filter(|(_, figure)| figure(&row.figures).is_some())
+}
 
 /// At least three significant digits, down to 0.01.
 fn number(value: f64) -> String {
@@ -57,6 +63,9 @@ pub fn setup(rows: &[Row], one_machine: bool) -> String {
     } else if one_machine {
         text += "All ranks are on one machine.\n";
     }
+    if rows[0].figures.step_us.is_none() {
+        return text.trim_end().into();
+    }
     text += "Ranks sleep while they are away. ";
     match &rows[0].step_cores {
         Some(pinned) => {
@@ -77,8 +86,8 @@ pub fn heading(rows: &[Row]) -> String {
     }
     let width = (CELL * rows.len()).max(12);
     let modes: String = rows.iter().map(|row| format!("{:>CELL$}", row.progress)).collect();
-    let names: String = FIGURES.iter().map(|(name, _)| format!(" {name:>width$}")).collect();
-    let modes = format!(" {modes:>width$}").repeat(FIGURES.len());
+    let names: String = columns(first).map(|(name, _)| format!(" {name:>width$}")).collect();
+    let modes = format!(" {modes:>width$}").repeat(columns(first).count());
     format!("{title}\n{:9}{names}\n{:>9}{modes} {:>CELL$}  verified  algorithm", "", "size", "work")
 }
 
@@ -87,14 +96,15 @@ pub fn line(rows: &[Row]) -> String {
     let first = &rows[0];
     let width = (CELL * rows.len()).max(12);
     let mut text = format!("{:>9}", format_bytes(first.bytes));
-    for (_, figure) in FIGURES {
-        let cells: String = rows.iter().map(|row| format!(" {:>1$}", figure(row), CELL - 1)).collect();
+    for (_, figure) in columns(first) {
+        let cell = |row: &Row| format!(" {:>1$}", figure(&row.figures).unwrap_or_default(), CELL - 1);
+        let cells: String = rows.iter().map(cell).collect();
         let _ = write!(text, " {cells:>width$}");
     }
-    let verified = if rows.iter().all(|row| row.verified) { "yes" } else { "WRONG" };
+    let verified = if rows.iter().all(|row| row.figures.verified) { "yes" } else { "WRONG" };
     let name =
         |row: &Row| format!("{}{}", row.algorithm, row.radix.map(|k| format!(" k={k}")).unwrap_or_default());
     let mut algorithms: Vec<_> = rows.iter().map(name).collect();
     algorithms.dedup();
-    format!("{text} {:>CELL$}  {verified:8}  {}", number(first.work_us), algorithms.join(", "))
+    format!("{text} {:>CELL$}  {verified:8}  {}", first.figures.work_us.map_or("-".into(), number), algorithms.join(", "))
 }

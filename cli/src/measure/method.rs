@@ -1,4 +1,4 @@
-//! The loops that take the samples.
+//! The loops that take the samples. `mpi-bench/method.c` follows them step for step.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -26,7 +26,19 @@ const MOST_ITERATIONS: i64 = 400;
 /// enough that the agents are still polling, as they are between the collectives of a busy program.
 const LEAD_NS: i64 = 200_000;
 
-/// One case's measurements, in nanoseconds, with one entry for each iteration.
+/// What a job measures, and for how long.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Plan {
+    /// Without it, their number follows from the collective's time.
+    pub iterations: Option<u32>,
+    /// The work in a step. Without it, that lasts as long as the first case of its collective and size took.
+    pub sweeps: Option<u64>,
+    pub time_only: bool,
+    /// Whether to measure the step with one rank late too.
+    pub late: bool,
+}
+
+/// One case's measurements, in nanoseconds, with one entry for each iteration of those that were taken.
 #[derive(Clone, Debug, Default)]
 pub struct Samples {
     /// Post, then wait at once: the slowest rank.
@@ -39,8 +51,11 @@ pub struct Samples {
     pub host_cpu: Vec<i64>,
     /// Post, work, wait.
     pub step: Vec<i64>,
+    /// The same while the last rank does the work once more before it posts: the slowest of the others.
+    pub late_step: Vec<i64>,
     /// The work alone.
     pub work: Vec<i64>,
+    pub sweeps: Option<u64>,
     /// Whether every rank's output was right every time that it was checked.
     pub verified: bool,
 }
@@ -51,7 +66,7 @@ pub struct Method {
     pub cores: Option<Division>,
     /// Whether all ranks read one clock, as on one machine.
     pub one_clock: bool,
-    iterations: Option<u32>,
+    pub plan: Plan,
     sweeps_per_second: i64,
     /// The work in a step, for each collective and size.
     sweeps: HashMap<(Collective, u64), u64>,
@@ -59,8 +74,8 @@ pub struct Method {
 }
 
 impl Method {
-    /// Prepares the calling thread. Without `iterations`, their number follows from the collective's time.
-    pub fn new(group: &Group, iterations: Option<u32>) -> Result<Self> {
+    /// Prepares the calling thread.
+    pub fn new(group: &Group, plan: Plan) -> Result<Self> {
         set_current_timer_slack(NonZero::new(1))?;
         let mut clock = DefaultHasher::new();
         (fs::read("/proc/sys/kernel/random/boot_id")?, fs::read_link("/proc/self/ns/time").ok())
@@ -71,10 +86,14 @@ impl Method {
             group.max([clock, !clock, work::sweeps_per_second(), cores.is_none().into()])?;
         let one_clock = greatest == !not_least;
         let cores = cores.filter(|_| one_clock && undivided == 0);
-        Ok(Self { cores, one_clock, iterations, sweeps_per_second, sweeps: HashMap::new(), cases: 0 })
+        Ok(Self { cores, one_clock, plan, sweeps_per_second, sweeps: HashMap::new(), cases: 0 })
     }
 
-    /// Measures `case`. The work in its step lasts as long as the first case of that collective and size took.
+    /// How many ranks share a core during the step, as far as is known.
+    pub fn sharing(&self, ranks: u32) -> usize {
+        self.cores.as_ref().map_or(1, |cores| (ranks as usize).div_ceil(cores.ranks.len()))
+    }
+
     pub fn measure(&mut self, group: &Group, case: &Case) -> Result<Samples> {
         // New data for each case, so that nothing left over from the last can pass as a result.
         self.cases += 1;
@@ -85,18 +104,26 @@ impl Method {
         run.iterations = 3;
         let pilot = median(&run.repeat(Run::time)?[0]);
         let fitting = (PHASE_NS / (pilot as i64 + LEAD_NS)).clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
-        run.iterations = self.iterations.unwrap_or(fitting as u32);
+        run.iterations = self.plan.iterations.unwrap_or(fitting as u32);
 
         let [time] = run.phase(Run::time)?;
-        let time_ns = median(&time);
-        let [away, exposed, host_cpu] = run.overlap(Duration::from_nanos(time_ns as u64))?;
+        let mut samples = Samples { time, ..Samples::default() };
+        if !self.plan.time_only {
+            self.overlap_and_step(&mut run, case, &mut samples)?;
+        }
+        let [wrong] = group.max([run.wrong.into()])?;
+        Ok(Samples { verified: wrong == 0 && !run.wrong, ..samples })
+    }
+
+    fn overlap_and_step(&mut self, run: &mut Run, case: &Case, samples: &mut Samples) -> Result<()> {
+        let (group, time_ns) = (run.group, median(&samples.time));
+        [samples.away, samples.exposed, samples.host_cpu] = run.overlap(Duration::from_nanos(time_ns as u64))?;
 
         // Ranks that share a core share its time.
-        let ranks = group.ranks() as usize;
-        let sharing = self.cores.as_ref().map_or(1, |cores| ranks.div_ceil(cores.ranks.len()));
+        let sharing = self.sharing(group.ranks());
         let as_long = (time_ns * 1e-9 * self.sweeps_per_second as f64) as u64 / sharing as u64;
-        let sweeps =
-            *self.sweeps.entry((case.signature.collective, case.bytes(group.ranks()))).or_insert(as_long);
+        let known = self.sweeps.entry((case.signature.collective, case.bytes(group.ranks())));
+        let sweeps = self.plan.sweeps.unwrap_or(*known.or_insert(as_long));
         let pinned = self.cores.as_ref().map(|cores| cores.pin(group.rank())).transpose();
         let pinned = pinned.context("cannot pin the ranks and the agents to their cores")?;
         let compute = || {
@@ -107,6 +134,16 @@ impl Method {
             work::compute(sweeps);
         };
         let step = run.phase(|run| span(|| run.operation.run(compute)))?;
+        if self.plan.late && group.ranks() > 1 {
+            let is_late = group.rank() == group.ranks() - 1;
+            [samples.late_step] = run.phase(|run| {
+                if is_late {
+                    compute();
+                }
+                let [length, ..] = span(|| run.operation.run(compute))?;
+                Ok([if is_late { 0 } else { length }])
+            })?;
+        }
         run.iterations = run.iterations.min(FEWEST_ITERATIONS as u32);
         let work = run.repeat(|_| {
             span(|| {
@@ -116,10 +153,9 @@ impl Method {
         })?;
         drop(pinned);
 
-        let [wrong] = group.max([run.wrong.into()])?;
-        let verified = wrong == 0 && !run.wrong;
-        let [step, work] = [step, work].map(|spans| self.lengths(spans));
-        Ok(Samples { time, away, exposed, host_cpu, step, work, verified })
+        [samples.step, samples.work] = [step, work].map(|spans| self.lengths(spans));
+        samples.sweeps = Some(sweeps);
+        Ok(())
     }
 
     /// From the first start to the last end, since ranks that share a core cannot start together.

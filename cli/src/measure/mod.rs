@@ -13,6 +13,6 @@ mod work;
 
 pub use case::{Buffers, Case};
 pub use group::Group;
-pub use method::Method;
-pub use row::Row;
+pub use method::{Method, Plan};
+pub use row::{Figures, Row};
 pub use sizes::Sizes;

@@ -1,11 +1,53 @@
 //! One case's figures, with the set-up that they belong to. This is a line of `bench --json`.
 
 use outboard_proto::{Algorithm, Collective, DataType, Op};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::cores::Division;
 use super::method::{Samples, median};
 use super::{Buffers, Case, Group, Method};
+
+/// What was measured, by this program or by the MPI one. Saved runs hold these, so fields are only ever added.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Figures {
+    pub iters: usize,
+    pub time_us: f64,
+    pub time_p99_us: f64,
+    pub busbw_gb_per_s: f64,
+    pub overlap_pct: Option<f64>,
+    pub away_us: Option<f64>,
+    pub host_cpu_us: Option<f64>,
+    pub step_us: Option<f64>,
+    pub late_step_us: Option<f64>,
+    pub work_us: Option<f64>,
+    pub work_sweeps: Option<u64>,
+    pub verified: bool,
+}
+
+impl Figures {
+    fn new(samples: &Samples, bus_bytes: f64) -> Self {
+        let ns = |samples: &[i64]| (!samples.is_empty()).then(|| median(samples));
+        let us = |samples: &[i64]| ns(samples).map(|ns| ns.round() / 1000.0);
+        let time_ns = median(&samples.time).max(1.0);
+        let mut sorted = samples.time.clone();
+        sorted.sort_unstable();
+        let overlap = |exposed: f64| ((1000.0 - 1000.0 * exposed / time_ns).round() / 10.0).max(0.0);
+        Self {
+            iters: sorted.len(),
+            time_us: time_ns.round() / 1000.0,
+            time_p99_us: sorted[(sorted.len() * 99).div_ceil(100) - 1] as f64 / 1000.0,
+            busbw_gb_per_s: bus_bytes / time_ns,
+            overlap_pct: ns(&samples.exposed).map(overlap),
+            away_us: us(&samples.away),
+            host_cpu_us: us(&samples.host_cpu),
+            step_us: us(&samples.step),
+            late_step_us: us(&samples.late_step),
+            work_us: us(&samples.work),
+            work_sweeps: samples.sweeps,
+            verified: samples.verified,
+        }
+    }
+}
 
 /// See `docs/bench.md` for each field.
 #[derive(Clone, Debug, Serialize)]
@@ -22,25 +64,17 @@ pub struct Row {
     pub buffers: Buffers,
     pub link: String,
     pub fabric: String,
-    pub iters: usize,
-    pub time_us: f64,
-    pub busbw_gb_per_s: f64,
-    pub overlap_pct: f64,
-    pub away_us: f64,
-    pub host_cpu_us: f64,
-    pub step_us: f64,
-    pub work_us: f64,
+    #[serde(flatten)]
+    pub figures: Figures,
     pub away: &'static str,
     pub local_agents: bool,
     pub step_cores: Option<Division>,
-    pub verified: bool,
 }
 
 impl Row {
     pub fn new(method: &Method, group: &Group, case: &Case, samples: &Samples) -> anyhow::Result<Self> {
         let (signature, ranks) = (&case.signature, group.ranks());
-        let us = |samples: &[i64]| median(samples).round() / 1000.0;
-        let (bytes, time_ns) = (case.bytes(ranks), median(&samples.time).max(1.0));
+        let bytes = case.bytes(ranks);
         let algorithm = group.team.algorithm(case.call(), signature.dtype, case.signature_bytes(ranks))?;
         let has_radix = signature.radix != 0 && matches!(algorithm, Algorithm::Knomial | Algorithm::Radix);
         Ok(Self {
@@ -56,18 +90,10 @@ impl Row {
             buffers: case.buffers,
             link: group.context.link().into(),
             fabric: group.team.fabric().into(),
-            iters: samples.time.len(),
-            time_us: us(&samples.time),
-            busbw_gb_per_s: bytes as f64 / time_ns * case.bus_factor(ranks),
-            overlap_pct: ((1000.0 - 1000.0 * median(&samples.exposed) / time_ns).round() / 10.0).max(0.0),
-            away_us: us(&samples.away),
-            host_cpu_us: us(&samples.host_cpu),
-            step_us: us(&samples.step),
-            work_us: us(&samples.work),
+            figures: Figures::new(samples, bytes as f64 * case.bus_factor(ranks)),
             away: "sleep",
             local_agents: !crate::local::agent_pids().is_empty(),
             step_cores: method.cores.clone(),
-            verified: samples.verified,
         })
     }
 }

@@ -5,12 +5,14 @@ use std::hint::black_box;
 use rustix::time::{ClockId, clock_gettime};
 
 /// Relaxes a small grid `sweeps` times. It stays in the first-level cache, so it competes with the
-/// collective for the core and not for memory.
+/// collective for the core and not for memory. `mpi-bench/method.c` has the same loop.
 pub fn compute(sweeps: u64) {
     let mut grid = [1.0f64; 64];
     for _ in 0..sweeps {
-        for cell in 1..grid.len() {
-            grid[cell] = 0.5 * (grid[cell - 1] + grid[cell]);
+        let mut last = grid[0];
+        for cell in &mut grid[1..] {
+            last = 0.5 * (last + *cell);
+            *cell = last;
         }
         black_box(&mut grid);
     }
