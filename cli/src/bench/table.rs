@@ -106,5 +106,9 @@ pub fn line(rows: &[Row]) -> String {
         |row: &Row| format!("{}{}", row.algorithm, row.radix.map(|k| format!(" k={k}")).unwrap_or_default());
     let mut algorithms: Vec<_> = rows.iter().map(name).collect();
     algorithms.dedup();
-    format!("{text} {:>CELL$}  {verified:8}  {}", first.figures.work_us.map_or("-".into(), number), algorithms.join(", "))
+    format!(
+        "{text} {:>CELL$}  {verified:8}  {}",
+        first.figures.work_us.map_or("-".into(), number),
+        algorithms.join(", ")
+    )
 }

@@ -117,7 +117,8 @@ impl Method {
 
     fn overlap_and_step(&mut self, run: &mut Run, case: &Case, samples: &mut Samples) -> Result<()> {
         let (group, time_ns) = (run.group, median(&samples.time));
-        [samples.away, samples.exposed, samples.host_cpu] = run.overlap(Duration::from_nanos(time_ns as u64))?;
+        [samples.away, samples.exposed, samples.host_cpu] =
+            run.overlap(Duration::from_nanos(time_ns as u64))?;
 
         // Ranks that share a core share its time.
         let sharing = self.sharing(group.ranks());
