@@ -103,6 +103,27 @@ pub(crate) struct Node {
     last_consumer: Edge,
 }
 
+impl Node {
+    #[inline(always)]
+    fn new(team: TeamKey, operation: u64, step: Step, bytes: u32) -> Self {
+        Self {
+            team,
+            operation,
+            step,
+            state: State::Waiting,
+            bytes,
+            place: Place::pool(0),
+            has_slot: false,
+            kept: false,
+            waiting: 1,
+            refs: 0,
+            inputs: ArrayVec::new(),
+            first_consumer: NO_EDGE,
+            last_consumer: NO_EDGE,
+        }
+    }
+}
+
 /// The nodes of every team. Freed nodes are reused, so it stops growing once the windows are full.
 #[derive(Default)]
 pub(crate) struct Graph {
@@ -131,30 +152,17 @@ fn split(edge: Edge) -> (NodeId, usize) {
 }
 
 impl Graph {
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, team: TeamKey, operation: u64, step: Step, bytes: u32) -> NodeId {
-        let node = Node {
-            team,
-            operation,
-            step,
-            state: State::Waiting,
-            bytes,
-            place: Place::pool(0),
-            has_slot: false,
-            kept: false,
-            waiting: 1,
-            refs: 0,
-            inputs: ArrayVec::new(),
-            first_consumer: NO_EDGE,
-            last_consumer: NO_EDGE,
-        };
-        if let Some(id) = self.free.pop() {
-            self[id] = node;
-            id
-        } else {
-            self.nodes.push(node);
-            self.nodes.len() as NodeId - 1
-        }
+        let id = self.free.pop().unwrap_or_else(|| self.grow());
+        self[id] = Node::new(team, operation, step, bytes);
+        id
+    }
+
+    #[cold]
+    fn grow(&mut self) -> NodeId {
+        self.nodes.push(Node::new(TeamKey(0), 0, Step::Join, 0));
+        self.nodes.len() as NodeId - 1
     }
 
     /// Makes a piece of the value of `producer` the next input of `consumer`.

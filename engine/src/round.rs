@@ -15,9 +15,9 @@ use std::collections::VecDeque;
 use outboard_kernels::partial_bytes;
 use outboard_proto::{Fault, MESSAGE_BYTES, Signature};
 
-use crate::graph::{Graph, NodeId, Step, Transfer};
+use crate::graph::{Graph, NodeId, State, Step, Transfer};
 use crate::team::Member;
-use crate::{Side, TeamKey};
+use crate::{Access, Place, Side, Space, TeamKey};
 
 /// At most one chunk of bytes, or a piece of one. It lasts for its round, unless it is [kept](Round::keep).
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +51,8 @@ pub(crate) struct Script {
     pub steps: VecDeque<NodeId>,
     /// Values held for the next round.
     pub kept: Vec<NodeId>,
+    /// Values held until the round is written: those that the round before it kept, and those that need no step.
+    pub held: Vec<NodeId>,
     /// What `learn` steps have read.
     pub words: Vec<u64>,
     /// `learn` steps that are not done. The next round waits for them.
@@ -67,10 +69,13 @@ pub(crate) struct Round<'a> {
     pub(crate) operation: u64,
     pub(crate) signature: &'a Signature,
     pub(crate) slot_bytes: u32,
+    /// Whether every consumer can read a mapped buffer, and every such buffer stays until the operation is over.
+    pub(crate) reads_buffers: bool,
 }
 
 impl Round<'_> {
-    #[inline]
+    // Inlined so that the step is built in its node: a copy of it stalls on the stores that have just made it.
+    #[inline(always)]
     fn add(&mut self, step: Step, bytes: u32, inputs: &[Value]) -> Value {
         assert!(bytes <= self.slot_bytes, "a schedule made a value that is larger than a chunk");
         let node = self.graph.add(self.team, self.operation, step, bytes);
@@ -87,12 +92,32 @@ impl Round<'_> {
     /// therefore depend, through any chain of steps and vertices, on every consumer of the value.
     #[inline]
     pub fn fetch(&mut self, local: u32, side: Side, offset: u64, bytes: u32) -> Value {
-        self.add(Step::Fetch { local, side, offset, snapshot: false }, bytes, &[])
+        let step = Step::Fetch { local, side, offset, snapshot: false };
+        let Some(place) = self.mapped(local, side, offset, bytes) else { return self.add(step, bytes, &[]) };
+        // There is nothing to admit or to run, so it is done, and is only held while the round is written.
+        let id = self.graph.add(self.team, self.operation, step, bytes);
+        let node = &mut self.graph[id];
+        (node.state, node.place, node.refs) = (State::Done, place, 1);
+        self.script.held.push(id);
+        Value { node: id, offset: 0, bytes, partial: false }
+    }
+
+    /// The place of some bytes of a rank's buffer, if steps can read them there.
+    #[inline]
+    fn mapped(&self, local: u32, side: Side, offset: u64, bytes: u32) -> Option<Place> {
+        let part = self.members[local as usize].part(self.operation).filter(|_| self.reads_buffers)?;
+        let buffer = part.buffers[side as usize];
+        let is_mapped =
+            buffer.access == Access::Mapped && offset.saturating_add(bytes.into()) <= buffer.bytes;
+        is_mapped.then_some(Place { space: Space::Host(part.request?, side), offset })
     }
 
     /// Reads a rank's input so that, once the value is ready, a store in place cannot change it.
     #[inline]
     pub fn snapshot(&mut self, local: u32, offset: u64, bytes: u32) -> Value {
+        if !self.is_in_place(local) {
+            return self.fetch(local, Side::Input, offset, bytes);
+        }
         self.add(Step::Fetch { local, side: Side::Input, offset, snapshot: true }, bytes, &[])
     }
 
@@ -124,7 +149,7 @@ impl Round<'_> {
 
     /// Folds up to `MAX_INPUTS` values, left to right. With `finish`, the number of contributions, it gives the
     /// final result; otherwise partial results. One input that is partial already, or could be, costs nothing.
-    #[inline]
+    #[inline(always)]
     pub fn reduce(&mut self, inputs: &[Value], finish: Option<u32>) -> Value {
         let element = self.signature.dtype.bytes() as u32;
         let partial = partial_bytes(self.signature.dtype, self.signature.narrow) as u32;

@@ -26,7 +26,7 @@ pub(crate) const MILLISECOND: Nanos = 1_000_000;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Part {
     /// `None` once it has completed.
-    request: Option<u32>,
+    pub request: Option<u32>,
     pub buffers: [Buffer; 3],
     pub in_place: bool,
 }
@@ -105,8 +105,6 @@ pub(crate) struct Team {
     started: Option<(Plan, Cursor)>,
     last_plan: Option<(WireSignature, Plan)>,
     script: Script,
-    /// The values that the round being written took over from the one before.
-    inherited: Vec<NodeId>,
     ready: VecDeque<NodeId>,
     parked: Vec<NodeId>,
     /// Admitted steps that are neither done nor parked.
@@ -144,7 +142,6 @@ impl Team {
             started: None,
             last_plan: None,
             script: Script::default(),
-            inherited: Vec::new(),
             ready: VecDeque::new(),
             parked: Vec::new(),
             active: 0,

@@ -88,9 +88,8 @@ impl Team {
         }
         match node.step {
             Step::Fetch { local, side, offset, snapshot } => {
-                let in_place = snapshot && self.members[local as usize].part(node.operation)?.in_place;
                 match self.locate(node.operation, local, side, offset, node.bytes)?.ok()? {
-                    _ if in_place => return None,
+                    _ if snapshot => return None,
                     (place, Access::Mapped) => return Some(place),
                     (_, Access::Device) => return None,
                     (_, Access::Copied) => {}
@@ -116,19 +115,26 @@ impl<E: Effects> Turn<'_, E> {
     pub fn advance(&mut self) -> bool {
         let mut spent = 0;
         while self.team.fault.is_none() {
-            if let Some(&id) = self.team.ready.front() {
-                if spent >= TURN_BYTES {
-                    return true;
-                }
-                self.team.ready.pop_front();
-                spent += STEP_BYTES + self.run(id);
+            if spent >= TURN_BYTES {
+                return true;
+            }
+            let id = if let Some(id) = self.team.ready.pop_front() {
+                id
             } else if let Some(&id) = self.team.script.steps.front() {
                 if !self.admit(id) {
                     break;
+                } else if self.graph[id].waiting != 0 {
+                    continue;
                 }
-            } else if !self.write_round() {
+                id
+            } else if self.write_round() {
+                // A round may have no steps for this vertex, and a long run of those must not keep the turn.
+                spent += STEP_BYTES;
+                continue;
+            } else {
                 break;
-            }
+            };
+            spent += STEP_BYTES + self.run(id);
         }
         false
     }
@@ -154,7 +160,7 @@ impl<E: Effects> Turn<'_, E> {
             team.script.words.clear();
             (plan, Cursor::default())
         });
-        std::mem::swap(&mut team.inherited, &mut team.script.kept);
+        std::mem::swap(&mut team.script.held, &mut team.script.kept);
         let signature = &operation.signature;
         let shape = Shape { signature, layout: &team.layout, vertex: team.vertex, plan: *plan };
         let mut round = Round {
@@ -165,16 +171,17 @@ impl<E: Effects> Turn<'_, E> {
             operation: number,
             signature,
             slot_bytes: self.pool.limits.slot_bytes,
+            reads_buffers: operation.any_memory && operation.missing == 0,
         };
         let more = schedule::next_round(&shape, cursor, &mut round);
         operation.open += team.script.steps.len() as u32;
         if !more {
             operation.written = true;
-            team.inherited.append(&mut team.script.kept);
+            team.script.held.append(&mut team.script.kept);
             team.started = None;
             team.writing += 1;
         }
-        while let Some(id) = self.team.inherited.pop() {
+        while let Some(id) = self.team.script.held.pop() {
             self.release(id);
         }
         match self.team.script.rejected.take() {
@@ -200,7 +207,7 @@ impl<E: Effects> Turn<'_, E> {
         }
         self.team.script.steps.pop_front();
         self.team.active += 1;
-        self.unblock(id);
+        self.graph[id].waiting -= 1;
         true
     }
 
@@ -306,8 +313,8 @@ impl<E: Effects> Turn<'_, E> {
         let operation = self.team.operation(node.operation);
         let (dtype, op, narrow) =
             (operation.signature.dtype, operation.signature.op, operation.signature.narrow);
-        let inputs: ArrayVec<Place, MAX_INPUTS> =
-            (0..node.inputs.len()).map(|i| self.graph.input(id, i)).collect();
+        let mut inputs: ArrayVec<Place, MAX_INPUTS> = ArrayVec::new();
+        (0..node.inputs.len()).for_each(|index| inputs.push(self.graph.input(id, index)));
         let mut outputs: ArrayVec<Place, MAX_OUTPUTS> = ArrayVec::new();
         outputs.push(node.place);
         let mut consumers = self.graph.consumers(id);
@@ -377,8 +384,11 @@ impl<E: Effects> Turn<'_, E> {
             self.free(id);
         }
         self.team.active -= 1;
-        self.team.operation_mut(number).open -= 1;
-        self.settle(number);
+        let operation = self.team.operation_mut(number);
+        operation.open -= 1;
+        if operation.written {
+            self.settle(number);
+        }
     }
 
     #[inline]
