@@ -1,6 +1,7 @@
 //! The `outboard` command. Each subcommand has a file; `local` and `measure` are what they share.
 
 mod bench;
+mod credentials;
 mod local;
 mod measure;
 mod run;
@@ -25,6 +26,8 @@ enum Command {
     Bench(bench::Args),
     /// Start agents on this machine and run a command with them.
     Run(run::Args),
+    /// Create the credentials of a cluster.
+    Credentials(credentials::Args),
     /// Be `outboard-agent`, so that local agents need no second program.
     #[command(hide = true, disable_help_flag = true)]
     Agent {
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(args) => bench::main(&args),
         Command::Run(args) => run::main(&args),
+        Command::Credentials(args) => credentials::main(&args),
         Command::Agent { args } => {
             Ok(outboard_agent::main(["outboard agent".into()].into_iter().chain(args)))
         }

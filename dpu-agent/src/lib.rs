@@ -2,7 +2,9 @@
 //!
 //! The main thread serves the control API. The driver has threads of its own, and is reached by its handle.
 
+mod access;
 mod config;
+mod connections;
 mod flags;
 mod listen;
 mod logs;
@@ -16,6 +18,8 @@ use std::{panic, thread};
 use anyhow::{Context, Result};
 use clap::Parser;
 use outboard_driver::Driver;
+use outboard_proto::Credentials;
+use outboard_transport::fabric::FabricKey;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -37,6 +41,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 fn run(flags: &Flags) -> Result<()> {
     let config = Config::load(flags.check_config.as_deref().or(flags.config.as_deref()), &flags.settings()?)?;
+    let credentials = config.credentials.as_deref().map(access::load_credentials).transpose()?;
     if let Some(file) = &flags.check_config {
         return Ok(writeln!(io::stdout(), "{} is valid", file.display())?);
     }
@@ -45,7 +50,11 @@ fn run(flags: &Flags) -> Result<()> {
     // Each client and each peer takes a file, and the usual soft limit is 1,024.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, rustix::process::Rlimit { current: files.maximum, ..files }).ok();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(flags, &config))
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(
+        flags,
+        &config,
+        credentials,
+    ))
 }
 
 /// An agent whose progress thread had died would hang its ranks, while one that is gone fails them at once.
@@ -57,9 +66,12 @@ fn abort_on_panic() {
     }));
 }
 
-async fn serve(flags: &Flags, config: &Config) -> Result<()> {
+async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let driver = Driver::new(&config.driver())?;
+    let mut driver = config.driver();
+    let key = credentials.as_ref().and_then(Credentials::fabric_key).map(FabricKey::new);
+    driver.fabrics.iter_mut().for_each(|fabric| fabric.key = key.clone());
+    let driver = Driver::new(&driver)?;
     let handle = driver.handle().clone();
     let listeners = Listeners::bind(&config.listen).await?;
     let addresses = listeners.addresses().join(" ");
@@ -72,7 +84,7 @@ async fn serve(flags: &Flags, config: &Config) -> Result<()> {
         writeln!(io::stdout(), "ready {addresses}")?;
     }
     tokio::select! {
-        served = listeners.serve(Service::new(handle.clone(), config)) => served?,
+        () = listeners.serve(Service::new(handle.clone(), config), credentials) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
         () = end_of_input(), if flags.exit_with_stdin => {}

@@ -1,21 +1,20 @@
 //! The control service's sockets.
 
 use std::fs::{self, Permissions};
-use std::io::ErrorKind;
+use std::future::ready;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use outboard_proto::Credentials;
 use outboard_proto::control::Address;
-use outboard_proto::control::control_server::ControlServer;
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::task::JoinSet;
-use tokio_stream::wrappers::UnixListenerStream;
-use tokio_stream::{Stream, StreamExt};
-use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 
+use crate::access::Peer;
+use crate::connections::{Connections, Origin};
 use crate::service::Service;
 
 enum Listener {
@@ -63,22 +62,55 @@ impl Listeners {
         self.sockets.iter().map(|(address, _)| address.as_str()).collect()
     }
 
-    /// Serves until it is dropped.
-    pub async fn serve(mut self, service: Service) -> Result<()> {
+    /// Serves until it is dropped. With credentials, every TCP connection is mutual TLS.
+    pub async fn serve(mut self, service: Service, credentials: Option<Credentials>) {
         let mut servers = JoinSet::new();
         for (_, listener) in self.sockets.drain(..) {
-            let (server, service) = (Server::builder(), ControlServer::new(service.clone()));
-            match listener {
-                Listener::Unix(listener) => servers
-                    .spawn(server.serve_with_incoming(service, patient(UnixListenerStream::new(listener)))),
-                Listener::Tcp(listener) => {
-                    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-                    servers.spawn(server.serve_with_incoming(service, patient(incoming)))
+            let (service, credentials) = (service.clone(), credentials.clone());
+            servers.spawn(async move {
+                let mut connections = Connections::new(service);
+                loop {
+                    if let Err(error) = listener.accept(&mut connections, credentials.clone()).await {
+                        tracing::warn!(%error, "cannot accept a connection");
+                        // It would otherwise fail again at once, for as long as files are short.
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                    }
                 }
-            };
+            });
         }
-        servers.join_next().await.context("there is nothing to listen on")???;
-        bail!("the control service has stopped")
+        servers.join_all().await;
+    }
+}
+
+impl Listener {
+    async fn accept(
+        &self,
+        connections: &mut Connections,
+        credentials: Option<Credentials>,
+    ) -> io::Result<()> {
+        match self {
+            Self::Unix(listener) => {
+                let (stream, _) = listener.accept().await?;
+                let process = stream.peer_cred()?;
+                let peer = Peer::local(process.pid().unwrap_or(0), process.uid());
+                connections.serve(Origin::User(process.uid()), ready(Ok((stream, peer)))).await;
+            }
+            Self::Tcp(listener) => {
+                let (stream, address) = listener.accept().await?;
+                let origin = Origin::Machine(address.ip());
+                stream.set_nodelay(true)?;
+                let Some(credentials) = credentials else {
+                    connections.serve(origin, ready(Ok((stream, Peer::STRANGER)))).await;
+                    return Ok(());
+                };
+                let opening = async move {
+                    let (stream, role) = credentials.answer(stream).await?;
+                    Ok((stream, Peer::remote(role)))
+                };
+                connections.serve(origin, opening).await;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -88,17 +120,6 @@ impl Drop for Listeners {
             fs::remove_file(file).ok();
         }
     }
-}
-
-/// Pauses after a failed accept, which would otherwise repeat at once for as long as files are short.
-fn patient<T>(incoming: impl Stream<Item = std::io::Result<T>>) -> impl Stream<Item = std::io::Result<T>> {
-    incoming.then(async |accepted| {
-        if let Err(error) = &accepted {
-            tracing::warn!(%error, "cannot accept a connection");
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        accepted
-    })
 }
 
 /// Binds a socket that every user may connect to, in place of one that a killed agent has left.

@@ -9,17 +9,18 @@ use outboard_proto::control::{
     StatusReply, StatusRequest,
 };
 use outboard_proto::{PROTOCOL, TeamSpec};
-use outboard_transport::link::Caller;
 use tokio::sync::oneshot;
-use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
+use crate::access::Peer;
 use crate::config::Config;
 
 type Reply<T> = Result<Response<T>, Status>;
 
+/// Each connection has a copy.
 #[derive(Clone)]
 pub struct Service {
+    pub peer: Peer,
     driver: Handle,
     description: Arc<DescribeReply>,
 }
@@ -43,7 +44,7 @@ impl Service {
             chunk_bytes: driver.chunk_bytes(),
             tuning: Vec::new(),
         };
-        Self { driver, description: Arc::new(description) }
+        Self { peer: Peer::STRANGER, driver, description: Arc::new(description) }
     }
 
     /// Has the progress thread run `command`.
@@ -55,12 +56,6 @@ impl Service {
         self.driver.call(move |driver| drop(reply.send(command(driver))));
         answer.await.map_err(|_| Status::unavailable("the agent is stopping"))
     }
-}
-
-fn caller<T>(request: &Request<T>) -> Caller {
-    let credentials = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
-    let local = credentials.and_then(|peer| Some(Caller::Local { pid: peer.pid()?, uid: peer.uid() }));
-    local.unwrap_or(Caller::Remote)
 }
 
 fn refusal(error: impl ToString) -> Status {
@@ -77,8 +72,9 @@ impl Control for Service {
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<AttachReply> {
-        let (caller, AttachRequest { protocol, link, offer, job }) = (caller(&request), request.into_inner());
-        let (token, answer) = self.driver.attach(protocol, &link, &offer, caller, &job).map_err(refusal)?;
+        let AttachRequest { protocol, link, offer, job } = request.into_inner();
+        let (token, answer) =
+            self.driver.attach(protocol, &link, &offer, self.peer.caller, &job).map_err(refusal)?;
         metrics::counter!("outboard_attaches_total").increment(1);
         Ok(Response::new(AttachReply { token: token.into(), answer }))
     }

@@ -55,7 +55,7 @@ impl Default for Config {
         Self {
             pool_bytes: 256 << 20,
             chunk_bytes: 128 << 10,
-            fabrics: vec![FabricConfig { name: "tcp".into(), listen, kind: FabricKind::Tcp }],
+            fabrics: vec![FabricConfig { name: "tcp".into(), listen, kind: FabricKind::Tcp, key: None }],
             links: vec![LinkConfig::Shm],
             workers: 0,
             cores: Vec::new(),

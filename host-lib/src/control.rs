@@ -36,13 +36,14 @@ impl Control {
 
     fn failed(&self, status: tonic::Status) -> Error {
         match std::error::Error::source(&status) {
-            Some(cause) => self.absent(format!("it does not answer as an agent ({cause})")),
+            Some(cause) => self.absent(Address::from(self.address.as_str()).explain(cause)),
             None => self.refused(status.message()),
         }
     }
 
     fn call<T: Send>(&self, calls: impl AsyncFnOnce(Client) -> Result<T> + Send) -> Result<T> {
         let run = || {
+            block_signals();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let address = Address::from(self.address.as_str());
             let all = async { calls(address.connect().await.map_err(|error| self.absent(error))?).await };
@@ -120,5 +121,17 @@ fn link_config(name: &str) -> Result<LinkConfig> {
             value: name.into(),
             remedy: "this build of the library has only shm".into(),
         }),
+    }
+}
+
+/// Keeps the application's signals off this thread, and keeps an agent that hangs up from killing a C program with
+/// SIGPIPE.
+#[allow(unsafe_code)]
+fn block_signals() {
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: the first call fills the set, and the second changes only this thread's mask.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
     }
 }

@@ -9,6 +9,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint};
 
 pub use self::generated::*;
+use crate::Credentials;
 
 #[allow(missing_docs)]
 mod generated {
@@ -63,18 +64,31 @@ impl Address {
             Self::Tcp(address) => {
                 let stream = TcpStream::connect(address).await?;
                 stream.set_nodelay(true)?;
-                Box::new(stream)
+                match Credentials::from_env()? {
+                    Some(credentials) => Box::new(credentials.call(stream).await?),
+                    None => Box::new(stream),
+                }
             }
         })
     }
 
-    /// Connects once. If the connection ends, later calls fail.
+    /// Why a connection that was made may not have worked.
+    pub fn explain(&self, cause: impl fmt::Display) -> String {
+        let hint = match self {
+            Self::Tcp(_) => "; if it has credentials, OUTBOARD_CREDENTIALS must name a file of the same set",
+            _ => "",
+        };
+        format!("it does not answer as an agent ({cause}){hint}")
+    }
+
+    /// Connects once, over a network with the credentials in `OUTBOARD_CREDENTIALS`. If the connection ends, later
+    /// calls fail.
     pub async fn connect(&self) -> io::Result<Client> {
         let mut stream = Some(TokioIo::new(self.open().await?));
         let connector = tower::service_fn(move |_| {
             std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
         });
         let channel = Endpoint::from_static("http://agent").connect_with_connector(connector).await;
-        Ok(Client::new(channel.map_err(io::Error::other)?))
+        Ok(Client::new(channel.map_err(|error| io::Error::other(self.explain(error)))?))
     }
 }

@@ -7,6 +7,8 @@
 mod completion;
 #[cfg(feature = "control")]
 pub mod control;
+#[cfg(feature = "control")]
+mod credentials;
 mod descriptor;
 mod fabric;
 mod fault;
@@ -17,6 +19,8 @@ mod tuning;
 mod units;
 
 pub use completion::{Completion, Status};
+#[cfg(feature = "control")]
+pub use credentials::{Credentials, FABRIC_KEY_LABEL, Role};
 pub use descriptor::{BufferRef, Descriptor, Extent, Head, INLINE_BYTES, MemoryKind, Opcode, REQUEST_SLOTS};
 pub use fabric::{Header, Kind, Landing, MESSAGE_BYTES, Seq};
 pub use fault::{Fault, Field, Misuse, Ranks};

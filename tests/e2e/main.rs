@@ -5,3 +5,4 @@ mod cli;
 mod collectives;
 mod harness;
 mod offload;
+mod security;

@@ -6,6 +6,7 @@ mod tests;
 mod values;
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use outboard_driver::SetupError;
@@ -33,6 +34,8 @@ pub struct Config {
     pub name: String,
     pub group: String,
     pub listen: Vec<String>,
+    pub credentials: Option<PathBuf>,
+    insecure: bool,
     links: Vec<AnyCase<Link>>,
     cross_process_copy: bool,
     /// The port of the `rdma` link.
@@ -104,6 +107,8 @@ impl Default for Config {
             name: rustix::system::uname().nodename().to_string_lossy().into(),
             group: String::new(),
             listen: vec![DEFAULT_ADDRESS.into()],
+            credentials: None,
+            insecure: false,
             links: vec![AnyCase(Link::Shm)],
             cross_process_copy: true,
             rdma: RdmaConfig::default(),
@@ -129,6 +134,7 @@ impl Fabric {
             name: self.name.as_deref().unwrap_or(kind.name()).to_lowercase(),
             listen: self.listen,
             kind,
+            key: None,
         }
     }
 }
@@ -160,6 +166,14 @@ impl Config {
         driver
     }
 
+    fn may_expose(&self, address: SocketAddr, key: &'static str) -> Result<(), Problem> {
+        let problem = format!(
+            "other machines could reach {address}; make credentials with `outboard credentials` and name agent.pem \
+             in `credentials`, or set `insecure = true` to trust the whole network"
+        );
+        require(address.ip().is_loopback() || self.credentials.is_some() || self.insecure, key, problem)
+    }
+
     /// Finds what can be found without opening anything.
     fn check(&self) -> Result<(), Problem> {
         let name_fits = (1..=MAX_NAME_BYTES).contains(&self.name.len());
@@ -176,6 +190,7 @@ impl Config {
                 _ => !address.is_empty(),
             };
             require(is_valid, "listen", format!("{address:?} is not a path, @NAME or IP:PORT"))?;
+            address.parse().map_or(Ok(()), |address| self.may_expose(address, "listen"))?;
         }
         require(!self.links.is_empty(), "links", "ranks could not connect; name a host link")?;
         require(self.workers <= MAX_WORKERS, "workers", format!("at most {MAX_WORKERS} are allowed"))?;
@@ -194,6 +209,7 @@ impl Config {
             let problem =
                 format!("peers cannot connect to {listen}; give this machine's address on {name:?}");
             require(!listen.ip().is_unspecified(), "fabric", problem)?;
+            self.may_expose(*listen, "fabric")?;
         }
         let key = |error: &SetupError| if matches!(error, SetupError::Chunk(_)) { "chunk" } else { "pool" };
         driver.limits().map(drop).map_err(|error| (key(&error), error.to_string()))

@@ -29,6 +29,8 @@ fn a_mistake_is_reported_with_its_line() {
         ("silence = 4", "is not a time"),
         ("links = [\"pcie\"]", "unknown variant `pcie`"),
         ("listen = [\"1.2.3:x\"]", "IP:PORT"),
+        ("listen = [\"192.0.2.1:7\"]", "insecure = true"),
+        ("fabric = [{ kind = \"tcp\", listen = \"192.0.2.1\" }]", "insecure = true"),
         ("quota.requests = 0", "use 1 to"),
         ("version = 2\nnovelty = 1", "reads version 1"),
         ("fabric = [{ kind = \"tcp\" }, { kind = \"tcp\" }]", "two fabrics"),

@@ -11,6 +11,8 @@ use std::sync::Arc;
 
 use outboard_proto::{Header, Landing, NodeId};
 
+pub use self::setup::FabricKey;
+use self::setup::Setup;
 use crate::{Mapping, Span};
 
 /// One fabric of one driver.
@@ -22,6 +24,8 @@ pub struct FabricConfig {
     pub listen: SocketAddr,
     /// What carries the data.
     pub kind: FabricKind,
+    /// What peers must prove that they have.
+    pub key: Option<FabricKey>,
 }
 
 /// What carries a fabric's data.
@@ -44,7 +48,7 @@ impl FabricKind {
 /// Opens a fabric for `node`, whose chunks are staged in `pool`.
 pub fn open(config: &FabricConfig, node: NodeId, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
     match config.kind {
-        FabricKind::Tcp => Ok(Box::new(tcp::Tcp::open(config.listen, node)?)),
+        FabricKind::Tcp => Ok(Box::new(tcp::Tcp::open(Setup::listen(config, node)?)?)),
     }
 }
 

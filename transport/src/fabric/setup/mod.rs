@@ -4,6 +4,9 @@
 //! both dial at once, the lower node's call wins. A dialler waits for as long as the kernel holds its
 //! connection, since the peer may only be stopped. A listener drops callers that say nothing, and a real one
 //! then dials again.
+//!
+//! A caller must know the listener's random name, which is never told to one that does not, and hellos are signed
+//! with the fabric's key if it has one.
 
 mod hello;
 mod socket;
@@ -19,9 +22,10 @@ use outboard_proto::NodeId;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
+pub use self::hello::FabricKey;
 use self::hello::{Hello, Purpose};
 use self::socket::Handshake;
-use super::Loss;
+use super::{FabricConfig, Loss};
 
 /// Callers that have not said who they are. One more evicts the oldest.
 pub(super) const MAX_STRANGERS: usize = 128;
@@ -32,6 +36,7 @@ const MAX_HANG_UPS: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 /// The pause after a declined call, or when out of file descriptors.
 const LONG_PAUSE: Duration = Duration::from_millis(100);
+const REMEMBERED_NODES: usize = 1 << 14;
 const ACCEPTS_PER_STEP: usize = 32;
 
 /// Epoll tokens. A handshake's is a serial number, so none is used twice.
@@ -59,15 +64,13 @@ pub(crate) struct Call {
     #[allow(dead_code)] // TCP has nothing to exchange.
     pub blob: Vec<u8>,
     stream: TcpStream,
-    own: NodeId,
-    serial: u64,
+    answer: Box<dyn Fn(&[u8]) -> Hello>,
 }
 
 impl Call {
     /// Accepts it. If the caller has gone meanwhile, reading the stream says so.
     pub fn answer(self, blob: &[u8]) -> TcpStream {
-        let hello = Hello::new(Purpose::Accept, self.own, self.node, self.serial, blob);
-        if socket::send(&self.stream, &hello).is_err() {
+        if socket::send(&self.stream, &(self.answer)(blob)).is_err() {
             let _ = self.stream.shutdown(std::net::Shutdown::Both);
         }
         self.stream
@@ -88,6 +91,7 @@ struct Dial {
 /// One node's listener and its unfinished handshakes.
 pub(crate) struct Setup {
     node: NodeId,
+    key: Option<FabricKey>,
     listener: TcpListener,
     address: SocketAddr,
     /// When to accept without being told to.
@@ -99,14 +103,16 @@ pub(crate) struct Setup {
     strangers: BTreeMap<u64, Handshake>,
     attempts: HashMap<u64, (NodeId, Handshake)>,
     dials: HashMap<NodeId, Dial>,
-    /// The serial of the peer's hello on each connection that stands.
-    connected: HashMap<NodeId, u64>,
+    /// The serial of the last hello that made a connection with each node, and the order in which to forget them.
+    serials: HashMap<NodeId, u64>,
+    remembered: VecDeque<NodeId>,
     /// Tokens that are worth a look.
     ready: VecDeque<u64>,
 }
 
 impl Setup {
-    pub fn listen(address: SocketAddr, node: NodeId) -> io::Result<Self> {
+    pub fn listen(config: &FabricConfig, node: NodeId) -> io::Result<Self> {
+        let address = config.listen;
         let listener = TcpListener::bind(address)
             .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
         listener.set_nonblocking(true)?;
@@ -116,7 +122,8 @@ impl Setup {
         epoll::add(&events, &listener, EventData::new_u64(LISTENER), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&events, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
         Ok(Self {
-            node,
+            node: Self::name(node, listener.local_addr()?),
+            key: config.key.clone(),
             address: listener.local_addr()?,
             listener,
             accept_due: None,
@@ -126,9 +133,17 @@ impl Setup {
             strangers: BTreeMap::new(),
             attempts: HashMap::new(),
             dials: HashMap::new(),
-            connected: HashMap::new(),
+            serials: HashMap::new(),
+            remembered: VecDeque::new(),
             ready: VecDeque::new(),
         })
+    }
+
+    /// What `node` is called on the fabric where it listens at `address`. Ranks say where agents are, and so a false
+    /// address makes another name, instead of diverting the true one's connection or getting a hello signed for it.
+    pub fn name(node: NodeId, address: SocketAddr) -> NodeId {
+        let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", node.0).as_bytes());
+        NodeId(u64::from_le_bytes(*digest.as_ref().first_chunk().expect("a digest is longer")))
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -151,9 +166,8 @@ impl Setup {
         self.start(node, address, None);
     }
 
-    /// Forgets the connection with `node`, and stops any dial or probe.
+    /// Stops any dial or probe of `node`.
     pub fn cancel(&mut self, node: NodeId) {
-        self.connected.remove(&node);
         if let Some(token) = self.dials.remove(&node).and_then(|dial| dial.token) {
             self.take(token);
         }
@@ -197,7 +211,7 @@ impl Setup {
         let (token, dial) = (self.serial, self.dials.get_mut(&node).expect("the node is being dialled"));
         let purpose = if dial.blob.is_some() { Purpose::Call } else { Purpose::Probe };
         let hello = Hello::new(purpose, self.node, node, token, dial.blob.as_deref().unwrap_or_default());
-        let mut handshake = Handshake::dial(dial.address, hello)?;
+        let mut handshake = Handshake::dial(dial.address, hello.signed(self.key.as_ref(), None))?;
         // Where the connection is made at once, the hello leaves even if this driver is not polled again.
         if let Err(error) = handshake.advance()
             && error.kind() == ErrorKind::ConnectionRefused
@@ -261,23 +275,33 @@ impl Setup {
         let heard = self.strangers.get_mut(&token)?.advance().transpose()?;
         let (stream, hello) = (self.take(token)?.stream, heard.ok()?);
         let node = NodeId(hello.from);
-        let purpose = hello.purpose().inspect_err(|why| tracing::debug!(why, "declined a fabric connection"));
-        let is_late = self.connected.get(&node).is_some_and(|&serial| hello.serial <= serial);
+        let purpose = hello.purpose(self.key.as_ref(), None);
+        let purpose = purpose.inspect_err(|why| tracing::debug!(why, "declined a fabric connection"));
+        let is_late = self.serials.get(&node).is_some_and(|&serial| hello.serial <= serial);
         let own_call_wins = self.node < node && self.dials.get(&node).is_some_and(|dial| dial.blob.is_some());
         self.serial += 1;
-        if purpose != Ok(Purpose::Call) || hello.to != self.node.0 || is_late || own_call_wins {
-            let _ = socket::send(&stream, &Hello::new(Purpose::Decline, self.node, node, self.serial, &[]));
+        let own = if hello.to == self.node.0 { self.node } else { NodeId(0) };
+        let (serial, key) = (self.serial, self.key.clone());
+        let reply = move |purpose, blob: &[u8]| {
+            Hello::new(purpose, own, node, serial, blob).signed(key.as_ref(), Some(&hello))
+        };
+        if purpose != Ok(Purpose::Call) || own != self.node || is_late || own_call_wins {
+            let _ = socket::send(&stream, &reply(Purpose::Decline, &[]));
             return None;
         }
         self.cancel(node);
-        self.connected.insert(node, hello.serial);
-        Some(Outcome::Called(Call {
-            node,
-            blob: hello.blob().to_vec(),
-            stream,
-            own: self.node,
-            serial: self.serial,
-        }))
+        self.remember(node, hello.serial);
+        let answer = Box::new(move |blob: &[u8]| reply(Purpose::Accept, blob));
+        Some(Outcome::Called(Call { node, blob: hello.blob().to_vec(), stream, answer }))
+    }
+
+    fn remember(&mut self, node: NodeId, serial: u64) {
+        if self.serials.insert(node, serial).is_none() {
+            self.remembered.push_back(node);
+        }
+        if self.remembered.len() > REMEMBERED_NODES {
+            self.remembered.pop_front().map(|oldest| self.serials.remove(&oldest));
+        }
     }
 
     fn hear_attempt(&mut self, token: u64) -> Option<Outcome> {
@@ -285,34 +309,35 @@ impl Setup {
         let (node, heard) = (*node, handshake.advance().transpose()?);
         let handshake = self.take(token)?;
         let dial = self.dials.get_mut(&node)?;
-        let pause = match heard.map(|hello| (hello.purpose(), hello)) {
-            Ok((Err(why), _)) => {
-                tracing::warn!(address = %dial.address, why, "cannot use a peer");
-                return self.fail(node, Loss::Unreachable);
-            }
-            Ok((_, hello)) if hello.from != node.0 => return self.fail(node, Loss::Dead),
-            Ok(_) if dial.blob.is_none() => return self.fail(node, Loss::Unreachable),
-            Ok((Ok(Purpose::Accept), hello)) => {
-                self.dials.remove(&node);
-                self.connected.insert(node, hello.serial);
-                return Some(Outcome::Connected {
-                    node,
-                    stream: handshake.stream,
-                    blob: hello.blob().to_vec(),
-                });
-            }
-            // The peer's own call is on its way, unless it dies first.
-            Ok(_) => LONG_PAUSE,
-            Err(error) => {
-                let hung_up = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
-                if !hung_up || dial.hang_ups == MAX_HANG_UPS {
-                    return self.fail_with(node, &error);
+        let pause =
+            match heard.map(|hello| (hello.purpose(self.key.as_ref(), handshake.sent.as_ref()), hello)) {
+                Ok((Err(why), _)) => {
+                    tracing::warn!(address = %dial.address, why, "cannot use a peer");
+                    return self.fail(node, Loss::Unreachable);
                 }
-                // It is not the peer's fault if this process was too slow to speak.
-                dial.hang_ups += u32::from(handshake.started.elapsed() < STRANGER_PATIENCE);
-                RETRY_PAUSE * (1 << dial.hang_ups) / 2
-            }
-        };
+                Ok((_, hello)) if hello.from != node.0 => return self.fail(node, Loss::Dead),
+                Ok(_) if dial.blob.is_none() => return self.fail(node, Loss::Unreachable),
+                Ok((Ok(Purpose::Accept), hello)) => {
+                    self.dials.remove(&node);
+                    self.remember(node, hello.serial);
+                    return Some(Outcome::Connected {
+                        node,
+                        stream: handshake.stream,
+                        blob: hello.blob().to_vec(),
+                    });
+                }
+                // The peer's own call is on its way, unless it dies first.
+                Ok(_) => LONG_PAUSE,
+                Err(error) => {
+                    let hung_up = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
+                    if !hung_up || dial.hang_ups == MAX_HANG_UPS {
+                        return self.fail_with(node, &error);
+                    }
+                    // It is not the peer's fault if this process was too slow to speak.
+                    dial.hang_ups += u32::from(handshake.started.elapsed() < STRANGER_PATIENCE);
+                    RETRY_PAUSE * (1 << dial.hang_ups) / 2
+                }
+            };
         (dial.token, dial.due) = (None, Some(Instant::now() + pause));
         None
     }

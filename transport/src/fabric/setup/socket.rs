@@ -20,6 +20,7 @@ pub(super) struct Handshake {
     pub stream: TcpStream,
     pub started: Instant,
     unsent: Option<Hello>,
+    pub sent: Option<Hello>,
     hello: Hello,
     received: usize,
 }
@@ -43,7 +44,14 @@ impl Handshake {
         sockopt::set_tcp_keepidle(&stream, KEEPALIVE_IDLE)?;
         sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL)?;
         sockopt::set_tcp_keepcnt(&stream, KEEPALIVE_PROBES)?;
-        Ok(Self { stream, started: Instant::now(), unsent: None, hello: Hello::new_zeroed(), received: 0 })
+        Ok(Self {
+            stream,
+            started: Instant::now(),
+            unsent: None,
+            sent: None,
+            hello: Hello::new_zeroed(),
+            received: 0,
+        })
     }
 
     /// The other side's hello, once it is whole. Nothing after it is read.
@@ -57,7 +65,7 @@ impl Handshake {
     fn exchange(&mut self) -> io::Result<()> {
         if let Some(hello) = &self.unsent {
             send(&self.stream, hello)?;
-            self.unsent = None;
+            self.sent = self.unsent.take();
         }
         while self.received < size_of::<Hello>() {
             match self.stream.read(&mut self.hello.as_mut_bytes()[self.received..])? {

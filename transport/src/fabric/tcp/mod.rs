@@ -68,8 +68,8 @@ pub(super) struct Tcp {
 }
 
 impl Tcp {
-    pub fn open(listen: SocketAddr, node: NodeId) -> io::Result<Self> {
-        let (setup, events) = (Setup::listen(listen, node)?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+    pub fn open(setup: Setup) -> io::Result<Self> {
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&events, setup.fd(), EventData::new_u64(SETUP), EventFlags::IN)?;
         Ok(Self {
             setup,
@@ -235,7 +235,7 @@ impl Fabric for Tcp {
     }
 
     fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        let id = self.number(node);
+        let id = self.number(Setup::name(node, address));
         let peer = &mut self.peers[id.0 as usize];
         (peer.address, peer.wanted) = (Some(address), true);
         id

@@ -1,0 +1,50 @@
+//! Who is calling, and what they may do.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use outboard_proto::{Credentials, Role};
+use outboard_transport::link::Caller;
+use tonic::Status;
+
+/// The other end of a control connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    pub caller: Caller,
+    pub is_admin: bool,
+}
+
+impl Peer {
+    /// One of whom nothing is known but that it could connect.
+    pub const STRANGER: Self = Self { caller: Caller::Remote, is_admin: false };
+
+    /// Root and the agent's own user could stop the agent anyway.
+    pub fn local(pid: i32, uid: u32) -> Self {
+        Self {
+            caller: Caller::Local { pid, uid },
+            is_admin: uid == 0 || uid == rustix::process::geteuid().as_raw(),
+        }
+    }
+
+    pub fn remote(role: Role) -> Self {
+        Self { caller: Caller::Remote, is_admin: role == Role::Admin }
+    }
+
+    #[allow(dead_code)]
+    pub fn require_admin(&self) -> Result<(), Status> {
+        let remedy = "this is for admins: run it as root on the agent's machine, or with admin.pem in \
+                      OUTBOARD_CREDENTIALS";
+        self.is_admin.then_some(()).ok_or_else(|| Status::permission_denied(remedy))
+    }
+}
+
+/// Reads the agent's own credentials.
+pub fn load_credentials(file: &Path) -> Result<Credentials> {
+    let (credentials, name) = (Credentials::load(file)?, file.display());
+    let is_an_agent_s = credentials.role() == Role::Agent && credentials.fabric_key().is_some();
+    ensure!(is_an_agent_s, "{name} does not hold an agent's credentials; use agent.pem");
+    let is_private = file.metadata()?.permissions().mode() & 0o007 == 0;
+    ensure!(is_private, "every user can use {name} and so pose as an agent; run `chmod o= {name}`");
+    Ok(credentials)
+}

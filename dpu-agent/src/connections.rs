@@ -1,0 +1,94 @@
+//! The control connections of one listener, bounded so that nobody can crowd the others out.
+//!
+//! A rank connects only for the length of a call. So when there are too many connections, the oldest one of whoever
+//! holds the most is dropped.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use outboard_proto::control::control_server::ControlServer;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::access::Peer;
+use crate::service::Service;
+
+const MAX_CONNECTIONS: usize = 256;
+const MAX_CALLS_EACH: u32 = 2;
+/// The description of the largest team fits.
+const MAX_MESSAGE_BYTES: usize = 2 << 20;
+/// A connection has this long for its call however many others wait, as they do when a large job starts.
+const GRACE: Duration = Duration::from_millis(500);
+const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Whom a connection counts against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Origin {
+    User(u32),
+    Machine(IpAddr),
+}
+
+/// Dropping it ends them all.
+pub struct Connections {
+    service: Service,
+    tasks: JoinSet<()>,
+    /// Oldest first.
+    open: Vec<(Origin, Instant, AbortHandle)>,
+}
+
+impl Connections {
+    pub fn new(service: Service) -> Self {
+        Self { service, tasks: JoinSet::new(), open: Vec::new() }
+    }
+
+    /// Makes room, and starts to serve the stream that `opening` gives.
+    pub async fn serve<S: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
+        &mut self,
+        origin: Origin,
+        opening: impl Future<Output = io::Result<(S, Peer)>> + Send + 'static,
+    ) {
+        self.make_room().await;
+        let mut service = self.service.clone();
+        let task = self.tasks.spawn(async move {
+            let stream;
+            (stream, service.peer) =
+                match timeout(OPENING_TIMEOUT, opening).await.unwrap_or_else(|e| Err(e.into())) {
+                    Ok(opened) => opened,
+                    Err(error) => return tracing::info!(?origin, %error, "refused a connection"),
+                };
+            let service = ControlServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            let mut server = http2::Builder::new(TokioExecutor::new());
+            server.max_concurrent_streams(MAX_CALLS_EACH);
+            let served = server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
+            if let Err(error) = served.await {
+                tracing::debug!(?origin, %error, "a control connection broke");
+            }
+        });
+        self.open.push((origin, Instant::now(), task));
+    }
+
+    async fn make_room(&mut self) {
+        loop {
+            while self.tasks.try_join_next().is_some() {}
+            self.open.retain(|(.., task)| !task.is_finished());
+            if self.open.len() < MAX_CONNECTIONS {
+                return;
+            }
+            let mut held: HashMap<Origin, usize> = HashMap::new();
+            self.open.iter().for_each(|(origin, ..)| *held.entry(*origin).or_default() += 1);
+            let victim = self.open.iter().rev().max_by_key(|(origin, ..)| held[origin]);
+            let (origin, opened, task) = victim.expect("there are many");
+            if timeout_at(*opened + GRACE, self.tasks.join_next()).await.is_err() {
+                tracing::debug!(?origin, "dropped a control connection to make room");
+                task.abort();
+                self.tasks.join_next().await;
+            }
+        }
+    }
+}

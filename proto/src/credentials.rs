@@ -1,0 +1,146 @@
+//! Mutual TLS for the control API.
+//!
+//! A credentials file is PEM: the holder's certificate and key, then the authorities that it trusts. An agent's also
+//! has the fabric's key. A certificate gives its holder's role as a DNS name.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::rustls::client::verify_server_name;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+
+/// The label of the PEM block that holds the fabric's key.
+pub const FABRIC_KEY_LABEL: &str = "OUTBOARD FABRIC KEY";
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// What the holder of a certificate may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    /// Answer ranks.
+    Agent,
+    /// Run collectives.
+    Client,
+    /// That, and see and drain all jobs.
+    Admin,
+}
+
+impl Role {
+    /// The DNS name that stands for it in a certificate.
+    pub fn dns_name(self) -> String {
+        format!("{self}.outboard.internal")
+    }
+
+    fn server_name(self) -> ServerName<'static> {
+        self.dns_name().try_into().expect("it is a DNS name")
+    }
+
+    fn is_given_by(self, certificate: &CertificateDer<'_>) -> bool {
+        certificate.try_into().and_then(|parsed| verify_server_name(&parsed, &self.server_name())).is_ok()
+    }
+
+    fn of(certificate: &CertificateDer<'_>) -> Option<Self> {
+        [Self::Admin, Self::Agent, Self::Client].into_iter().find(|role| role.is_given_by(certificate))
+    }
+}
+
+/// One role's credentials in one cluster.
+#[derive(Clone)]
+pub struct Credentials {
+    role: Role,
+    connector: TlsConnector,
+    acceptor: TlsAcceptor,
+    fabric_key: Option<Vec<u8>>,
+}
+
+impl Credentials {
+    /// Reads the file that `OUTBOARD_CREDENTIALS` names, if it names one.
+    pub fn from_env() -> io::Result<Option<Self>> {
+        let file = std::env::var_os("OUTBOARD_CREDENTIALS").filter(|file| !file.is_empty());
+        file.map(|file| Self::load(file.as_ref())).transpose()
+    }
+
+    /// Reads a file that `outboard credentials` wrote.
+    pub fn load(file: &Path) -> io::Result<Self> {
+        let read = || {
+            let mut text = String::new();
+            File::open(file)?.take(MAX_FILE_BYTES).read_to_string(&mut text)?;
+            Self::parse(text.trim_start_matches('\u{feff}').as_bytes())
+        };
+        read().map_err(|cause| {
+            let remedy = "use a file that `outboard credentials` wrote";
+            io::Error::other(format!("cannot use the credentials in {}: {cause}; {remedy}", file.display()))
+        })
+    }
+
+    fn parse(text: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
+        let mut certificates = CertificateDer::pem_slice_iter(text);
+        let own = certificates.next().ok_or("there is no certificate")??;
+        let role = Role::of(&own).ok_or("the first certificate names no role")?;
+        let key = PrivateKeyDer::from_pem_slice(text).map_err(|_| "there is no private key")?;
+        let mut authorities = RootCertStore::empty();
+        for authority in certificates {
+            authorities.add(authority?)?;
+        }
+        #[allow(deprecated)] // For lacking post-quantum key exchange. It builds with a C compiler alone.
+        let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
+        let authorities = Arc::new(authorities);
+        let verifier =
+            WebPkiClientVerifier::builder_with_provider(authorities.clone(), provider.clone()).build()?;
+        let mut server = ServerConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(vec![own.clone()], key.clone_key())?;
+        let mut client = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(authorities)
+            .with_client_auth_cert(vec![own], key)?;
+        (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
+        let fabric_key = pem::parse_many(text)?.into_iter().find(|block| block.tag() == FABRIC_KEY_LABEL);
+        let (connector, acceptor) = (Arc::new(client).into(), Arc::new(server).into());
+        Ok(Self { role, connector, acceptor, fabric_key: fabric_key.map(pem::Pem::into_contents) })
+    }
+
+    /// What their holder may do.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// The secret that the cluster's agents share.
+    pub fn fabric_key(&self) -> Option<&[u8]> {
+        self.fabric_key.as_deref()
+    }
+
+    /// Secures a connection to an agent of the same cluster.
+    pub async fn call<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        stream: S,
+    ) -> io::Result<client::TlsStream<S>> {
+        self.connector.connect(Role::Agent.server_name(), stream).await.map_err(|error| {
+            let remedy = "the agent and OUTBOARD_CREDENTIALS need files of the same set";
+            io::Error::new(error.kind(), format!("TLS failed ({error}); {remedy}"))
+        })
+    }
+
+    /// Secures a connection from a member of the same cluster, and says what it is.
+    pub async fn answer<S: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        stream: S,
+    ) -> io::Result<(server::TlsStream<S>, Role)> {
+        let stream = self.acceptor.accept(stream).await?;
+        let role = stream.get_ref().1.peer_certificates().and_then(|chain| Role::of(chain.first()?));
+        Ok((
+            stream,
+            role.ok_or(io::Error::new(ErrorKind::PermissionDenied, "its certificate names no role"))?,
+        ))
+    }
+}
