@@ -42,7 +42,7 @@ impl Service {
             fabrics: fabrics.collect(),
             group: config.group.clone(),
             chunk_bytes: driver.chunk_bytes(),
-            tuning: Vec::new(),
+            tuning: config.tuning.encode(),
         };
         Self { peer: Peer::STRANGER, driver, description: Arc::new(description) }
     }

@@ -12,6 +12,7 @@ mod memory;
 mod spin;
 mod stats;
 mod teams;
+pub mod tuning;
 mod wire;
 mod workers;
 

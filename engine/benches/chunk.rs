@@ -92,8 +92,7 @@ impl Team {
             group: 0,
         };
         let Signature { collective, algorithm, .. } = signature;
-        let whole_chunks =
-            Rule { collective, max_bytes: u64::MAX, max_agents: agents, algorithm, radix: 0, chunk_bytes: 0 };
+        let whole_chunks = Rule::always(collective, algorithm);
         let layout = Arc::new(Layout::new(TeamSpec {
             id: TeamId(1),
             secret: [0; 16],

@@ -28,6 +28,8 @@ pub(crate) enum Mode {
     InRank {
         /// The ranks of a team that have the same place share a driver.
         place: u64,
+        /// Encoded, as an agent gives it.
+        tuning: Vec<u8>,
         /// A session with each rank that has led this one, by the id of its context.
         sessions: Mutex<Vec<(u64, Arc<Session>)>>,
     },
@@ -80,7 +82,11 @@ impl Context {
             // Ranks in different containers cannot share a link.
             let namespaces =
                 ["net", "pid"].map(|kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).ok());
-            Mode::InRank { place: hash((machine, namespaces, &settings.agent)), sessions: Mutex::default() }
+            Mode::InRank {
+                place: hash((machine, namespaces, &settings.agent)),
+                tuning: crate::settings::tuning()?,
+                sessions: Mutex::default(),
+            }
         };
         let id = getrandom::u64().map_err(Error::system("draw a random number"))?;
         let (maker, wakers, local) = (Maker::this_process(), Wakers::default(), OnceLock::new());
@@ -97,6 +103,15 @@ impl Context {
         match &self.0.mode {
             Mode::Offload { link, .. } => link,
             Mode::InRank { .. } => "shm",
+        }
+    }
+
+    /// For `outboard compare`: what its agent says of itself.
+    #[doc(hidden)]
+    pub fn agent(&self) -> Option<&DriverInfo> {
+        match &self.0.mode {
+            Mode::Offload { agent, .. } => Some(agent),
+            Mode::InRank { .. } => None,
         }
     }
 
@@ -181,7 +196,7 @@ impl ContextState {
 impl Drop for ContextState {
     fn drop(&mut self) {
         if self.maker.is_parent() {
-            let inert = Mode::InRank { place: 0, sessions: Mutex::default() };
+            let inert = Mode::InRank { place: 0, tuning: Vec::new(), sessions: Mutex::default() };
             return std::mem::forget((std::mem::replace(&mut self.mode, inert), self.local.take()));
         }
         for session in self.sessions().iter().filter(|_| !std::thread::panicking()) {

@@ -32,7 +32,7 @@ pub(crate) struct Seat {
 
 /// What a team needs to know of a driver.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct DriverInfo {
+pub struct DriverInfo {
     pub node: NodeId,
     pub name: String,
     pub group: String,
@@ -48,6 +48,8 @@ struct Hello {
     seat: Option<Seat>,
     fabric: Option<String>,
     machine: u64,
+    /// Rank 0's takes the place of its driver's table.
+    tuning: Option<Vec<u8>>,
     /// Rank 0's become the team's id and secret.
     random: (u64, [u8; 16]),
     driver: Whereabouts,
@@ -111,9 +113,13 @@ pub(crate) fn form(
         }
     };
     let fabric = options.fabric.clone().or_else(|| context.settings.fabric.clone());
+    let tuning = options.tuning.clone().or_else(|| match &context.mode {
+        Mode::Offload { .. } => None,
+        Mode::InRank { tuning, .. } => Some(tuning.clone()),
+    });
     let hellos = exchange(
         bootstrap,
-        &Hello { protocol: PROTOCOL, seat, fabric, machine: context.machine, random, driver },
+        &Hello { protocol: PROTOCOL, seat, fabric, machine: context.machine, tuning, random, driver },
     )?;
     let offloads = |hello: &Hello| matches!(hello.driver, Whereabouts::Agent(_));
     if let Some(rank) =
@@ -324,7 +330,7 @@ impl Forming<'_> {
             vertices.push(VertexSpec { node: driver.node, name, address: address.clone(), group });
         }
 
-        let tuning = match drivers[0].tuning.as_slice() {
+        let tuning = match hellos[0].tuning.as_ref().unwrap_or(&drivers[0].tuning).as_slice() {
             [] => Default::default(),
             bytes => postcard::from_bytes(bytes)
                 .map_err(|_| format!("the tuning table of {} cannot be read", drivers[0].name))?,

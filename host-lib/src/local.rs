@@ -22,6 +22,7 @@ enum Runner {
 pub(crate) struct LocalDriver {
     pub handle: Handle,
     runner: Runner,
+    group: String,
     spin: Duration,
     /// How long its end waits for the other ranks to close their teams.
     patience: Duration,
@@ -40,14 +41,20 @@ impl LocalDriver {
             }
             _ => Runner::Callers(Box::new(Mutex::new(driver))),
         };
-        Ok(Self { handle, runner, spin: config.spin, patience: settings.timeout })
+        Ok(Self {
+            handle,
+            runner,
+            group: settings.group.clone(),
+            spin: config.spin,
+            patience: settings.timeout,
+        })
     }
 
     pub fn describe(&self, rank: u32) -> DriverInfo {
         DriverInfo {
             node: self.handle.node(),
             name: format!("in rank {rank} (pid {})", std::process::id()),
-            group: String::new(),
+            group: self.group.clone(),
             chunk_bytes: self.handle.chunk_bytes(),
             fabrics: self
                 .handle

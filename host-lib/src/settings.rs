@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use outboard_proto::Tuning;
 use outboard_proto::control::DEFAULT_ADDRESS;
 
 use crate::{Context, Error, Launch, Result};
@@ -32,6 +33,8 @@ pub struct ContextBuilder {
     link: Option<String>,
     fabric: Option<String>,
     local_rank: Option<usize>,
+    listen: Option<IpAddr>,
+    group: Option<String>,
     spin: Option<Duration>,
 }
 
@@ -43,6 +46,7 @@ pub(crate) struct Settings {
     pub fabric: Option<String>,
     pub job: String,
     pub listen: IpAddr,
+    pub group: String,
     pub spin: Duration,
     pub timeout: Duration,
 }
@@ -62,6 +66,14 @@ pub(crate) fn text(name: &'static str) -> Option<String> {
 fn duration(name: &'static str) -> Result<Option<Duration>> {
     Ok(variable::<humantime::Duration>(name, "write a time with its unit, such as 50us, 30s or 10min")?
         .map(Into::into))
+}
+
+/// The encoded table of the `host` and `thread` modes: the file that `OUTBOARD_TUNING` names, or nothing.
+pub(crate) fn tuning() -> Result<Vec<u8>> {
+    let name = "OUTBOARD_TUNING";
+    let Some(value) = text(name) else { return Ok(Vec::new()) };
+    let tuning = outboard_driver::tuning::load(value.as_ref());
+    Ok(tuning.map_err(|error| Error::Setting { name, value, remedy: error.to_string() })?.encode())
 }
 
 impl ContextBuilder {
@@ -91,6 +103,16 @@ impl ContextBuilder {
         Self { local_rank: Some(local_rank), ..self }
     }
 
+    /// `OUTBOARD_LISTEN`: in the `host` and `thread` modes, the address at which other machines reach this one.
+    pub fn listen(self, listen: IpAddr) -> Self {
+        Self { listen: Some(listen), ..self }
+    }
+
+    /// `OUTBOARD_GROUP`: in the `host` and `thread` modes, the rack or switch, like `group` in an agent's config.
+    pub fn group(self, group: impl Into<String>) -> Self {
+        Self { group: Some(group.into()), ..self }
+    }
+
     /// `OUTBOARD_SPIN`: how long a wait polls before it sleeps.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin: Some(spin), ..self }
@@ -114,7 +136,10 @@ impl ContextBuilder {
             link: name(self.link, "OUTBOARD_LINK"),
             fabric: name(self.fabric, "OUTBOARD_FABRIC"),
             job: crate::launcher::job(),
-            listen: variable("OUTBOARD_LISTEN", "give an IP address of this machine")?
+            group: self.group.or_else(|| text("OUTBOARD_GROUP")).unwrap_or_default(),
+            listen: self
+                .listen
+                .or(variable("OUTBOARD_LISTEN", "give an IP address of this machine")?)
                 .unwrap_or(Ipv4Addr::LOCALHOST.into()),
             spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(Duration::from_micros(100)),
             timeout: duration("OUTBOARD_TIMEOUT")?.unwrap_or(Duration::from_secs(600)),
@@ -128,12 +153,19 @@ impl ContextBuilder {
 pub struct TeamOptions {
     pub(crate) fabric: Option<String>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) tuning: Option<Vec<u8>>,
 }
 
 impl TeamOptions {
     /// Picks the fabric by its name in the agents' config. Every rank must pick the same.
     pub fn fabric(self, fabric: impl Into<String>) -> Self {
         Self { fabric: Some(fabric.into().to_lowercase()), ..self }
+    }
+
+    /// For `outboard tune` and `compare`: rank 0's takes the place of any tuning file.
+    #[doc(hidden)]
+    pub fn tuning(self, tuning: &Tuning) -> Self {
+        Self { tuning: Some(tuning.encode()), ..self }
     }
 
     /// How long a request may take, instead of `OUTBOARD_TIMEOUT` or 10 minutes. `Duration::MAX` waits for ever.

@@ -78,6 +78,12 @@ impl Team {
         &self.0.layout.spec().fabric
     }
 
+    /// For `outboard tune` and `compare`: its agents and its table.
+    #[doc(hidden)]
+    pub fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
     /// The size from which offloading pays, if the site's tuning file says.
     pub fn offload_from_bytes(&self) -> Option<u64> {
         self.0.layout.spec().tuning.offload_from_bytes

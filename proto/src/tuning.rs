@@ -11,7 +11,9 @@ pub struct Rule {
     pub collective: Collective,
     /// It covers signatures of up to this many bytes.
     pub max_bytes: u64,
-    /// It covers teams of up to this many agents.
+    /// It covers teams of at least this many agents,
+    pub min_agents: u32,
+    /// and of up to this many.
     pub max_agents: u32,
     /// The algorithm to use.
     pub algorithm: Algorithm,
@@ -21,6 +23,21 @@ pub struct Rule {
     pub chunk_bytes: u32,
 }
 
+impl Rule {
+    /// The rule that `collective` uses `algorithm` at every size and in every team.
+    pub const fn always(collective: Collective, algorithm: Algorithm) -> Self {
+        Self {
+            collective,
+            max_bytes: u64::MAX,
+            min_agents: 1,
+            max_agents: u32::MAX,
+            algorithm,
+            radix: 0,
+            chunk_bytes: 0,
+        }
+    }
+}
+
 /// A site's own choices. The first rule that covers a case decides it, and the built-in table decides the rest.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tuning {
@@ -28,4 +45,11 @@ pub struct Tuning {
     pub rules: Vec<Rule>,
     /// The size from which the MPI layer offloads, unless its own variable says otherwise.
     pub offload_from_bytes: Option<u64>,
+}
+
+impl Tuning {
+    /// The form that travels.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a vector can grow")
+    }
 }

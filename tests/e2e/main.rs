@@ -6,3 +6,4 @@ mod collectives;
 mod harness;
 mod offload;
 mod security;
+mod tuning;

@@ -40,8 +40,7 @@ fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
     ensure!(args.ranks.is_none_or(|n| n == ranks), "{launcher} has set the ranks to {ranks}; leave out -n");
     let cases = args.cases(ranks)?;
     check_memory(&cases, 1)?;
-    let join = |progress| Group::join(progress, args.link.as_deref(), args.fabric.as_deref());
-    let groups = args.modes().into_iter().map(join).collect::<Result<Vec<_>>>()?;
+    let groups = join(args)?;
     let agents = groups[0].team.agents() as u32;
     ensure!(
         args.agents.is_none_or(|k| k == agents),
@@ -70,6 +69,25 @@ fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
     // This also keeps a rank from failing, and so ending the job, before rank 0 has printed all.
     groups.into_iter().try_for_each(|group| group.team.close())?;
     Ok(if verified { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A group for each progress mode. All choose their algorithms as the agents do.
+fn join(args: &Args) -> Result<Vec<Group>> {
+    let join = |progress: Progress, like: Option<&Group>| {
+        let builder = outboard::Context::builder().progress(progress);
+        let builder = args.link.iter().fold(builder, |builder, link| builder.link(link));
+        let builder = args.fabric.iter().fold(builder, |builder, fabric| builder.fabric(fabric));
+        Group::join(builder, like).with_context(|| format!("{progress} progress"))
+    };
+    let modes = args.modes();
+    let column = modes.iter().position(|&mode| mode == Progress::Offload);
+    let offload = column.map(|_| join(Progress::Offload, None)).transpose()?;
+    let others = modes.iter().filter(|&&mode| mode != Progress::Offload);
+    let mut groups = others.map(|&mode| join(mode, offload.as_ref())).collect::<Result<Vec<_>>>()?;
+    if let Some((column, offload)) = column.zip(offload) {
+        groups.insert(column, offload);
+    }
+    Ok(groups)
 }
 
 /// A row for each group.

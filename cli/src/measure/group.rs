@@ -1,7 +1,7 @@
 //! The job's ranks as a team in one progress mode.
 
-use anyhow::{Context as _, Result};
-use outboard::{Context, Op, Progress, Team};
+use anyhow::Result;
+use outboard::{Context, ContextBuilder, Op, Team, TeamOptions};
 
 /// A team of all ranks, with the context that makes its buffers.
 pub struct Group {
@@ -9,15 +9,20 @@ pub struct Group {
     pub context: Context,
 }
 
+/// Gives a team the tuning table and the rack labels of the agents of `model`, so that both run the same schedules.
+pub fn choosing_like(builder: ContextBuilder, model: Option<&Group>) -> (ContextBuilder, TeamOptions) {
+    match model.and_then(|model| Some((model.context.agent()?, model.team.layout().spec()))) {
+        Some((agent, spec)) => (builder.group(&agent.group), TeamOptions::default().tuning(&spec.tuning)),
+        None => (builder, TeamOptions::default()),
+    }
+}
+
 impl Group {
-    /// Forms the team. Without a link or a fabric, the environment and then the agents choose.
-    pub fn join(progress: Progress, link: Option<&str>, fabric: Option<&str>) -> Result<Self> {
-        let builder = Context::builder().progress(progress);
-        let builder = link.into_iter().fold(builder, |builder, link| builder.link(link));
-        let builder = fabric.into_iter().fold(builder, |builder, fabric| builder.fabric(fabric));
-        let join =
-            || builder.build().and_then(|context| Ok(Self { team: context.team_from_env()?, context }));
-        join().with_context(|| format!("{progress} progress"))
+    /// Forms the team at the launcher's rendezvous.
+    pub fn join(builder: ContextBuilder, like: Option<&Self>) -> Result<Self> {
+        let (builder, options) = choosing_like(builder, like);
+        let context = builder.build()?;
+        Ok(Self { team: context.team_from_env_with(&options)?, context })
     }
 
     pub fn rank(&self) -> u32 {

@@ -15,8 +15,20 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 impl Config {
     /// The checked config: the defaults, then the file, then `settings`, whose keys are dotted.
     pub fn load(file: Option<&Path>, settings: &[(String, Value)]) -> Result<Self> {
-        let Some(file) = file else { return Self::parse("", settings) };
-        read(file).and_then(|text| Self::parse(&text, settings)).with_context(|| file.display().to_string())
+        let parse = |file| read(file).and_then(|text| Self::parse(&text, settings));
+        let mut config = match file {
+            Some(file) => parse(file).with_context(|| file.display().to_string())?,
+            None => Self::parse("", settings)?,
+        };
+        if let Some(tuning) = &config.tuning_file {
+            // A path in the file starts from the file's folder, and one in a flag from the current folder.
+            let folder =
+                file.and_then(Path::parent).filter(|_| settings.iter().all(|(key, _)| key != "tuning"));
+            let path = folder.unwrap_or("".as_ref()).join(tuning);
+            config.tuning = outboard_driver::tuning::load(&path)
+                .with_context(|| format!("the tuning file {}", path.display()))?;
+        }
+        Ok(config)
     }
 
     pub(super) fn parse(text: &str, settings: &[(String, Value)]) -> Result<Self> {

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use outboard_driver::SetupError;
-use outboard_proto::REQUEST_SLOTS;
 use outboard_proto::control::{Address, DEFAULT_ADDRESS};
+use outboard_proto::{REQUEST_SLOTS, Tuning};
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::link::{LinkConfig, MemoryQuota};
 use outboard_transport::verbs::RdmaConfig;
@@ -33,6 +33,11 @@ pub struct Config {
     version: u32,
     pub name: String,
     pub group: String,
+    #[serde(rename = "tuning")]
+    tuning_file: Option<PathBuf>,
+    /// What that file says.
+    #[serde(skip)]
+    pub tuning: Tuning,
     pub listen: Vec<String>,
     pub credentials: Option<PathBuf>,
     insecure: bool,
@@ -106,6 +111,8 @@ impl Default for Config {
             version: VERSION,
             name: rustix::system::uname().nodename().to_string_lossy().into(),
             group: String::new(),
+            tuning_file: None,
+            tuning: Tuning::default(),
             listen: vec![DEFAULT_ADDRESS.into()],
             credentials: None,
             insecure: false,

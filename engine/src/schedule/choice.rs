@@ -49,7 +49,7 @@ pub fn plan(signature: &Signature, layout: &Layout) -> Plan {
     let covers = |rule: &&Rule| {
         rule.collective == signature.collective
             && signature.bytes <= rule.max_bytes
-            && layout.vertices() <= rule.max_agents
+            && (rule.min_agents..=rule.max_agents).contains(&layout.vertices())
             && algorithms(rule.collective).contains(&rule.algorithm)
             && named.is_none_or(|named| named == rule.algorithm)
     };

@@ -10,8 +10,7 @@ use outboard_sim::{Job, Setup, placement};
 
 use crate::common::{operation, signature};
 
-const RULE: Rule =
-    Rule { collective: Bcast, max_bytes: 1000, max_agents: 8, algorithm: Ring, radix: 0, chunk_bytes: 0 };
+const RULE: Rule = Rule { max_bytes: 1000, max_agents: 8, ..Rule::always(Bcast, Ring) };
 
 fn tuned(agents: u32, rules: &[Rule]) -> Setup {
     let mut setup = Setup::roomy(placement::blocked(agents, 1));

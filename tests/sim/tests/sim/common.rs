@@ -19,6 +19,7 @@ pub fn with_chunks(mut setup: Setup, chunk_bytes: u32) -> Setup {
     let rule = |(collective, algorithm)| Rule {
         collective,
         max_bytes: u64::MAX,
+        min_agents: 1,
         max_agents: u32::MAX,
         algorithm,
         radix: 0,

@@ -1,0 +1,175 @@
+//! The tuning file. Agents and the ranks of the `host` and `thread` modes read it alike, and so choose alike.
+
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{Display, Write};
+use std::fs::File;
+use std::io::Read;
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::str::FromStr;
+
+use outboard_engine::schedule::{MIN_CHUNK_BYTES, algorithms};
+use outboard_proto::{Algorithm, Collective, MAX_RADIX, Rule, Tuning, format_bytes, parse_bytes};
+use serde::Deserialize;
+use thiserror::Error;
+use toml::{Spanned, Table, Value};
+
+/// The version of the file's format.
+const VERSION: i64 = 1;
+const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Every rank is sent every other's table when a team forms, and an operation searches it from the top.
+const MAX_RULES: usize = 1024;
+const NEVER: &str = "never";
+
+/// Why a file was refused, with the line where there is one.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[error("{0}")]
+pub struct TuningError(String);
+
+type Result<T, E = TuningError> = std::result::Result<T, E>;
+type Field = Spanned<Value>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "version")]
+    _version: i64,
+    offload_from: Option<Field>,
+    #[serde(default)]
+    rule: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    collective: Field,
+    up_to: Option<Field>,
+    min_agents: Option<Field>,
+    max_agents: Option<Field>,
+    radix: Option<Field>,
+    chunk: Option<Field>,
+    algorithm: Field,
+}
+
+fn refusal(error: impl Display) -> TuningError {
+    TuningError(error.to_string().trim_end().into())
+}
+
+/// Reads and checks a file.
+pub fn load(path: &Path) -> Result<Tuning> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(refusal)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(refusal("it is over 1 MiB, so it is no tuning file"));
+    }
+    parse(str::from_utf8(&bytes).map_err(|_| refusal("it is not UTF-8 text; save it as that"))?)
+}
+
+/// Checks the text of a file.
+pub fn parse(text: &str) -> Result<Tuning> {
+    // A later format may have keys that are unknown here, and those would be the wrong complaint.
+    match text.parse::<Table>().map_err(refusal)?.get("version") {
+        Some(Value::Integer(VERSION)) => {}
+        Some(other) => return Err(refusal(format!("this release reads version {VERSION}, not {other}"))),
+        None => return Err(refusal(format!("a tuning file starts with `version = {VERSION}`"))),
+    }
+    let document: Document = toml::from_str(text).map_err(refusal)?;
+    if document.rule.len() > MAX_RULES {
+        return Err(refusal(format!("it has {} rules, and the most is {MAX_RULES}", document.rule.len())));
+    }
+    let source = Source(text);
+    let threshold = |field: &Field| match words(field).eq_ignore_ascii_case(NEVER) {
+        true => Ok(u64::MAX),
+        false => source.size(field),
+    };
+    Ok(Tuning {
+        offload_from_bytes: document.offload_from.as_ref().map(threshold).transpose()?,
+        rules: document.rule.iter().map(|entry| source.rule(entry)).collect::<Result<_>>()?,
+    })
+}
+
+/// A number or a string, as text.
+fn words(field: &Field) -> String {
+    field.get_ref().as_str().map_or_else(|| field.get_ref().to_string(), |text| text.trim().into())
+}
+
+struct Source<'a>(&'a str);
+
+impl Source<'_> {
+    fn wrong(&self, field: &Field, problem: impl Display) -> TuningError {
+        refusal(format!("line {}: {problem}", self.0[..field.span().start].matches('\n').count() + 1))
+    }
+
+    fn size(&self, field: &Field) -> Result<u64> {
+        parse_bytes(&words(field)).map_err(|error| self.wrong(field, error))
+    }
+
+    fn number(&self, field: &Option<Field>, range: RangeInclusive<u32>) -> Result<Option<u32>> {
+        let Some(field) = field else { return Ok(None) };
+        let number = words(field).parse().ok().filter(|number| range.contains(number));
+        let problem = format!("{} is not a number from {} to {}", words(field), range.start(), range.end());
+        number.map(Some).ok_or_else(|| self.wrong(field, problem))
+    }
+
+    fn name<T: FromStr + Display + PartialEq>(&self, field: &Field, all: &[T], what: &str) -> Result<T> {
+        words(field).replace('_', "-").parse().ok().filter(|name| all.contains(name)).ok_or_else(|| {
+            let all: Vec<String> = all.iter().map(T::to_string).collect();
+            self.wrong(field, format!("{:?} is not {what}; use {}", words(field), all.join(", ")))
+        })
+    }
+
+    fn chunk(&self, field: &Field) -> Result<u32> {
+        let fits = u32::try_from(self.size(field)?).ok().filter(|&bytes| bytes >= MIN_CHUNK_BYTES);
+        fits.ok_or_else(|| self.wrong(field, format!("a chunk is from {MIN_CHUNK_BYTES} B to under 4 GiB")))
+    }
+
+    fn rule(&self, entry: &Entry) -> Result<Rule> {
+        let collective = self.name(&entry.collective, Collective::ALL, "a collective")?;
+        let what = format!("an algorithm of {collective}");
+        let algorithm = self.name(&entry.algorithm, algorithms(collective), &what)?;
+        if let Some(radix) = &entry.radix
+            && !matches!(algorithm, Algorithm::Knomial | Algorithm::Radix)
+        {
+            return Err(self.wrong(radix, format!("{algorithm} has no radix; remove this line")));
+        }
+        let min_agents = self.number(&entry.min_agents, 1..=u32::MAX)?.unwrap_or(1);
+        Ok(Rule {
+            collective,
+            max_bytes: entry.up_to.as_ref().map_or(Ok(u64::MAX), |field| self.size(field))?,
+            min_agents,
+            max_agents: self.number(&entry.max_agents, min_agents..=u32::MAX)?.unwrap_or(u32::MAX),
+            algorithm,
+            radix: self.number(&entry.radix, 2..=MAX_RADIX.into())?.unwrap_or(0) as u8,
+            chunk_bytes: entry.chunk.as_ref().map_or(Ok(0), |field| self.chunk(field))?,
+        })
+    }
+}
+
+/// The text of a file. A rule ends with a key that it must have, so one that is cut short is refused.
+pub fn format(tuning: &Tuning) -> String {
+    let size = |bytes: u64| format!("\"{}\"", format_bytes(bytes));
+    let mut text = format!("version = {VERSION}\n");
+    if let Some(bytes) = tuning.offload_from_bytes {
+        let from = if bytes == u64::MAX { format!("\"{NEVER}\"") } else { size(bytes) };
+        let _ = writeln!(text, "offload_from = {from}");
+    }
+    for rule in &tuning.rules {
+        let _ = writeln!(text, "\n[[rule]]\ncollective = \"{}\"", rule.collective);
+        let optional = [
+            ("up_to", rule.max_bytes != u64::MAX, size(rule.max_bytes)),
+            ("min_agents", rule.min_agents > 1, rule.min_agents.to_string()),
+            ("max_agents", rule.max_agents != u32::MAX, rule.max_agents.to_string()),
+            ("radix", rule.radix != 0, rule.radix.to_string()),
+            ("chunk", rule.chunk_bytes != 0, size(rule.chunk_bytes.into())),
+        ];
+        for (key, _, value) in optional.iter().filter(|(_, is_set, _)| *is_set) {
+            let _ = writeln!(text, "{key} = {value}");
+        }
+        let _ = writeln!(text, "algorithm = \"{}\"", rule.algorithm);
+    }
+    text
+}
