@@ -29,6 +29,8 @@ pub(crate) struct Seat {
 pub(crate) struct Client {
     pub token: Token,
     pub job: String,
+    /// Its user, if it is on this machine.
+    pub user: Option<u32>,
     /// Gone when the link had to be cut in order to stop its copies.
     end: Option<Box<dyn AgentEnd>>,
     /// Whether its link has ended. It stays until its requests have too, since on a link that shares memory the
@@ -78,7 +80,13 @@ impl Client {
 }
 
 impl Driver {
-    pub(crate) fn add_client(&mut self, token: Token, end: Box<dyn AgentEnd>, job: String) {
+    pub(crate) fn add_client(
+        &mut self,
+        token: Token,
+        end: Box<dyn AgentEnd>,
+        job: String,
+        user: Option<u32>,
+    ) {
         let entry = self.io.clients.vacant_entry();
         if let Err(error) = self.poller.watch(end.fd(), Source::Client(entry.key())) {
             return tracing::error!(%error, job, "cannot watch a new client");
@@ -87,6 +95,7 @@ impl Driver {
         entry.insert(Client {
             token,
             job,
+            user,
             end: Some(end),
             ended: false,
             seats: Slab::new(),

@@ -35,6 +35,8 @@ pub struct Config {
     pub silence: Option<Duration>,
     /// What one client may hold.
     pub quota: Quota,
+    /// Whether it records operations and waits. Only an agent has anybody to show them to.
+    pub telemetry: bool,
 }
 
 /// What one client may hold.
@@ -58,6 +60,7 @@ impl Default for Config {
             fabrics: vec![FabricConfig { name: "tcp".into(), listen, kind: FabricKind::Tcp, key: None }],
             links: vec![LinkConfig::Shm],
             workers: 0,
+            telemetry: false,
             cores: Vec::new(),
             spin: Duration::from_millis(1),
             silence: Some(Duration::from_secs(4)),

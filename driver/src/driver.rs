@@ -19,6 +19,7 @@ use zerocopy::FromZeros;
 use crate::handle::{Alarm, Command, Shared};
 use crate::io::Io;
 use crate::memory::Memory;
+use crate::operator::Operator;
 use crate::spin::{self, Spin};
 use crate::teams::Teams;
 use crate::wire::{SILENT_BEATS, Wire};
@@ -79,6 +80,7 @@ pub struct Driver {
     pub(crate) poller: Poller,
     pub(crate) handle: Handle,
     pub(crate) quota: Quota,
+    pub(crate) operator: Operator,
     commands: Receiver<Command>,
     core: Option<usize>,
     spin: Duration,
@@ -143,12 +145,17 @@ impl Driver {
             Shared { node, chunk_bytes, fabrics: offers, acceptors, memory_quota, commands: sender, alarm };
         let beat_period =
             config.silence.map_or(Nanos::MAX, |silence| (silence / (SILENT_BEATS + 1)).as_nanos() as Nanos);
+        let mut engine = Engine::new(limits);
+        if config.telemetry {
+            engine.start_recorder();
+        }
         Ok(Self {
-            engine: Engine::new(limits),
+            engine,
             io,
             poller,
             handle: Handle(Arc::new(shared)),
             quota: config.quota,
+            operator: Operator::default(),
             commands,
             core: config.cores.first().copied(),
             spin: config.spin,
@@ -222,6 +229,9 @@ impl Driver {
             self.kernel_due = now + KERNEL_PERIOD;
             self.ask_kernel(Duration::ZERO);
             busy |= self.poll_fabrics();
+            if self.engine.has_notices() {
+                self.log_notices();
+            }
             busy |= self.run_commands();
             if now >= self.beat_due {
                 self.beat_due = now.saturating_add(self.beat_period);
@@ -268,6 +278,7 @@ impl Driver {
     pub fn sleep(&mut self, timeout: Duration) {
         self.handle.0.alarm.set_sleeping(true);
         let idle = self.commands.is_empty()
+            && !self.engine.has_notices()
             && !self.io.workers.has_results()
             && self.io.clients.iter_mut().all(|(_, client)| client.arm())
             && self.io.wire.arm();

@@ -142,7 +142,8 @@ impl Handle {
         let mut token = Token::default();
         getrandom::fill(&mut token).map_err(|error| io::Error::other(error.to_string()))?;
         let job = job.chars().take(128).collect();
-        self.call(move |driver| driver.add_client(token, end, job));
+        let user = if let Caller::Local { uid, .. } = caller { Some(uid) } else { None };
+        self.call(move |driver| driver.add_client(token, end, job, user));
         Ok((token, answer))
     }
 }

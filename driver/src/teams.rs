@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use outboard_engine::recorder::Label;
 use outboard_engine::{Layout, Peer, TeamKey};
-use outboard_proto::TeamSpec;
+use outboard_proto::{TeamId, TeamSpec};
 use thiserror::Error;
 
 use crate::clients::Seat;
@@ -29,6 +30,10 @@ pub enum JoinError {
     Address(String),
     #[error("the team exists with another secret or description")]
     Credentials,
+    #[error(
+        "the agent is draining and takes no new teams; use another node, or run `outboard drain --cancel`"
+    )]
+    Draining,
     #[error(transparent)]
     Engine(#[from] outboard_engine::JoinError),
 }
@@ -93,7 +98,6 @@ impl Teams {
         for route in entry.routes.into_iter().flatten() {
             wire.remove_user(route, team);
         }
-        tracing::debug!(team = entry.layout.spec().id.0, "team ended");
     }
 }
 
@@ -112,11 +116,17 @@ impl Driver {
         let team = match self.io.teams.key_of(id) {
             Some(team) if *self.io.teams.entry(team).layout.spec() == spec => team,
             Some(_) => return Err(JoinError::Credentials),
-            None => self.add_team(spec, vertex)?,
+            None if self.operator.draining => return Err(JoinError::Draining),
+            None => {
+                let team = self.add_team(spec, vertex)?;
+                let client = &self.io.clients[client];
+                self.engine.label(team, Label { job: client.job.clone(), user: client.user });
+                team
+            }
         };
         let local = self.engine.join(team, rank)?;
         let client = &mut self.io.clients[client];
-        tracing::debug!(job = client.job, team = id, rank, ranks, agents, "rank joined");
+        tracing::info!(job = client.job, team = %TeamId(id), rank, ranks, agents, "rank joined");
         Ok(client.seats.insert(Seat { team, rank, local, ranks, uses_fabric: agents > 1 }) as u32)
     }
 

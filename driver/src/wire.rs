@@ -171,7 +171,7 @@ impl Driver {
     fn handle_event(&mut self, fabric: usize, event: &Event, bytes: &[u8]) -> bool {
         if let Event::Message { peer, header, .. } | Event::Landed { peer, header } = event {
             self.io.wire.connection(Route { fabric, peer: *peer }).silent_beats = 0;
-            let is_data = header.kind != Kind::Control as u8;
+            let is_data = header.kind != Kind::Control as u8 && header.kind != Kind::Survey as u8;
             self.io.stats.bytes_received += if is_data { header.payload_bytes() as u64 } else { 0 };
         }
         match *event {
@@ -203,6 +203,10 @@ impl Driver {
                 Header { kind: kind as u8, team: header.team, from: u32::MAX, tag, ..Header::default() };
             wire.fabric(route).send(route.peer, &reply, &[]);
         };
+        if header.kind == Kind::Survey as u8 {
+            self.receive_survey(route, header, payload);
+            return false;
+        }
         if header.kind == Kind::Heartbeat as u8 {
             if header.tag == PING {
                 reply(Kind::Heartbeat, PONG, &mut io.wire);

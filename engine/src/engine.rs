@@ -1,5 +1,7 @@
 //! The engine's front: the teams of one driver, and the events that reach them.
 
+mod observe;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -8,6 +10,7 @@ use thiserror::Error;
 
 use crate::graph::Graph;
 use crate::pool::Pool;
+use crate::recorder::Recorder;
 use crate::team::{NEVER, Standing, Team, Turn};
 use crate::{Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, Ticket};
 
@@ -38,6 +41,7 @@ pub struct Engine {
     queue: VecDeque<TeamKey>,
     deadline: Nanos,
     now: Nanos,
+    recorder: Option<Box<Recorder>>,
 }
 
 impl Engine {
@@ -50,6 +54,7 @@ impl Engine {
             queue: VecDeque::new(),
             deadline: NEVER,
             now: 0,
+            recorder: None,
         }
     }
 
@@ -57,6 +62,7 @@ impl Engine {
     #[inline]
     pub fn set_time(&mut self, now: Nanos) {
         self.now = now;
+        self.observe();
     }
 
     /// Reserves room for a team in which this engine is `vertex`. One of its ranks must join at once.
@@ -99,9 +105,17 @@ impl Engine {
         act: impl FnOnce(&mut Turn<'_, E>) -> bool,
     ) {
         let Some(team) = self.teams[key.0 as usize].as_deref_mut() else { return };
-        let mut turn = Turn { team, graph: &mut self.graph, pool: &mut self.pool, effects, now: self.now };
+        let mut turn = Turn {
+            team,
+            graph: &mut self.graph,
+            pool: &mut self.pool,
+            effects,
+            now: self.now,
+            recorder: &mut self.recorder,
+        };
         let more = act(&mut turn);
         if turn.team.is_over() {
+            turn.record_end();
             turn.leave();
             self.teams[key.0 as usize] = None;
             return self.queue.retain(|queued| *queued != key);

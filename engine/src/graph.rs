@@ -210,6 +210,15 @@ impl Graph {
         ids.filter(|&id| self[id].state != State::Free && self[id].team == team).collect()
     }
 
+    /// The team and the peer of each send or receive that waits only for that peer. It looks at every node.
+    pub fn open_transfers(&self) -> impl Iterator<Item = (TeamKey, u32)> {
+        let is_open = |node: &&Node| node.waiting == 0 && !matches!(node.state, State::Free | State::Done);
+        self.nodes.iter().filter(is_open).filter_map(|node| match node.step {
+            Step::Send { to: peer } | Step::Recv { from: peer, .. } => Some((node.team, peer.vertex)),
+            _ => None,
+        })
+    }
+
     pub fn len(&self) -> usize {
         self.nodes.len() - self.free.len()
     }

@@ -11,8 +11,10 @@ mod engine;
 mod graph;
 mod layout;
 mod pool;
+pub mod recorder;
 mod round;
 pub mod schedule;
+pub mod survey;
 mod team;
 
 pub use effects::{

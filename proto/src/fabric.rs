@@ -51,6 +51,8 @@ pub enum Kind {
     Gone,
     /// The sender is alive. It belongs to no team.
     Heartbeat,
+    /// A question about how a team stands, or an answer. `tag` names the survey.
+    Survey,
 }
 
 /// Where granted data goes, in the terms of the receiver's fabric.

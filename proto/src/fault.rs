@@ -4,6 +4,7 @@ use std::fmt;
 
 use arrayvec::{ArrayString, ArrayVec};
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantNames};
 use thiserror::Error;
 
 use crate::{Algorithm, Collective, DataType, INLINE_BYTES, MAX_RADIX, Op};
@@ -137,7 +138,8 @@ pub enum Misuse {
 }
 
 /// Why a request failed. A fault ends the whole team: its other and later requests fail with it too.
-#[derive(Clone, Debug, PartialEq, Eq, Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Error, Serialize, Deserialize, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Fault {
@@ -169,6 +171,9 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// The name of each kind of fault, as a fault converts to it.
+    pub const KINDS: &[&str] = Self::VARIANTS;
+
     /// Encodes the fault as the body of a completion.
     pub fn encode<'a>(&self, body: &'a mut [u8; INLINE_BYTES]) -> &'a [u8] {
         postcard::to_slice(self, body).expect("every fault fits a completion")

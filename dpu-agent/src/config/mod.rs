@@ -168,6 +168,7 @@ impl Config {
         driver.links = self.links.iter().map(link).collect();
         (driver.workers, driver.cores) = (self.workers, self.cores.clone());
         (driver.spin, driver.silence) = (self.spin, Some(self.silence));
+        driver.telemetry = true;
         driver.quota =
             outboard_driver::Quota { teams, requests, memory: MemoryQuota { bytes: memory, regions } };
         driver

@@ -5,6 +5,7 @@ mod failure;
 mod operations;
 mod signatures;
 mod steps;
+mod watch;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,10 +15,13 @@ use outboard_proto::{Fault, Signature, WireSignature};
 use crate::control::{self, Ledger};
 use crate::graph::{Graph, NodeId};
 use crate::pool::Pool;
+use crate::recorder::Recorder;
 use crate::round::Script;
 use crate::schedule::{Cursor, Plan};
 use crate::{Buffer, Effects, Layout, Nanos, Peer, TeamKey};
 use channel::Channels;
+pub(crate) use operations::closing_signature;
+use watch::Watch;
 
 pub(crate) const NEVER: Nanos = Nanos::MAX;
 pub(crate) const MILLISECOND: Nanos = 1_000_000;
@@ -73,6 +77,8 @@ struct Operation {
     rank: u32,
     /// When this vertex first knew of it.
     since: Nanos,
+    /// When a local rank last posted it, and which.
+    last_post: (Nanos, u32),
     /// The earliest deadline of its parts, and the timeout that set it.
     deadline: Nanos,
     timeout_ms: u32,
@@ -123,6 +129,7 @@ pub(crate) struct Team {
     pub deadline: Nanos,
     /// Whether it is in the engine's queue.
     pub queued: bool,
+    pub watch: Watch,
 }
 
 impl Team {
@@ -154,6 +161,7 @@ impl Team {
             signatures_due: NEVER,
             deadline: NEVER,
             queued: false,
+            watch: Watch::new(layout.ranks_of(vertex).len()),
             layout,
         }
     }
@@ -194,6 +202,7 @@ pub(crate) struct Turn<'a, E: Effects> {
     pub pool: &'a mut Pool,
     pub effects: &'a mut E,
     pub now: Nanos,
+    pub recorder: &'a mut Option<Box<Recorder>>,
 }
 
 impl<E: Effects> Turn<'_, E> {

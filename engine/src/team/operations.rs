@@ -10,7 +10,7 @@ use crate::{Access, Effects, Nanos, Post, schedule};
 const LATE_RANK_GRACE: Nanos = MILLISECOND;
 
 /// A close is a barrier that matches only other closes.
-pub(super) fn closing_signature() -> Signature {
+pub(crate) fn closing_signature() -> Signature {
     Signature { shape: 1, ..Signature::new(Collective::Barrier, 0) }
 }
 
@@ -86,6 +86,7 @@ impl<E: Effects> Turn<'_, E> {
             return self.fail_on_difference(number, first, (rank, post.signature));
         }
         operation.missing -= 1;
+        operation.last_post = (self.now, rank);
         operation.any_memory &= post.buffers.iter().all(|buffer| buffer.access != Access::Device);
         let deadline = self.now + Nanos::from(post.timeout_ms) * MILLISECOND;
         if post.timeout_ms != 0 && deadline < operation.deadline {
@@ -110,6 +111,7 @@ impl<E: Effects> Turn<'_, E> {
             digest: team.digest,
             rank,
             since: self.now,
+            last_post: (self.now, rank),
             deadline: NEVER,
             timeout_ms: 0,
             missing: team.members.len() as u32,
@@ -181,6 +183,7 @@ impl<E: Effects> Turn<'_, E> {
             .front()
             .is_some_and(|front| front.written && front.open == 0 && front.missing == 0)
         {
+            team.record_oldest(self.recorder, self.now);
             team.operations.pop_front();
             team.oldest += 1;
             for member in &mut team.members {

@@ -370,6 +370,9 @@ impl<E: Effects> Turn<'_, E> {
 
     #[inline]
     pub(super) fn finish(&mut self, id: NodeId) {
+        if self.team.watch.is_traced {
+            self.trace_step(id);
+        }
         let mut consumers = self.graph.consumers(id);
         while let Some((consumer, _)) = consumers.next(self.graph) {
             self.unblock(consumer);

@@ -1,0 +1,91 @@
+//! How a team stands on one vertex.
+
+use std::sync::Arc;
+
+use outboard_proto::{Fault, Signature};
+use serde::{Deserialize, Serialize};
+
+use super::Record;
+use crate::{Layout, Nanos};
+
+/// Whose a team is.
+#[derive(Clone, Debug, Default)]
+pub struct Label {
+    /// The launcher's name for the job.
+    pub job: String,
+    /// The user of its first local rank, if the kernel vouches for that.
+    pub user: Option<u32>,
+}
+
+/// Where a rank is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RankState {
+    /// It has not joined yet.
+    Absent,
+    /// It may post.
+    Joined,
+    /// It has posted its close.
+    Closing,
+    /// Its close has ended.
+    Left,
+    /// Its process is gone.
+    Dead,
+}
+
+/// One local rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankReport {
+    /// Its number in the team.
+    pub rank: u32,
+    /// Where it is in its life.
+    pub state: RankState,
+    /// How many operations it has posted.
+    pub posted: u64,
+    /// For how long in all it had not posted an operation that another rank was known to have.
+    pub late: Nanos,
+}
+
+/// An operation that is under way, or was when its team failed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pending {
+    /// Its position in the team, from 0.
+    pub number: u64,
+    /// What it is.
+    pub signature: Signature,
+    /// How long the vertex has had it.
+    pub age: Nanos,
+    /// The first few vertices with which a transfer is open.
+    pub peers: Vec<u32>,
+}
+
+/// How a team stands on one vertex. It travels.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// The vertex.
+    pub vertex: u32,
+    /// How many operations have ended there.
+    pub completed: u64,
+    /// The oldest that has not.
+    pub pending: Option<Pending>,
+    /// Why the team has failed.
+    pub fault: Option<Fault>,
+    /// Its local ranks.
+    pub ranks: Vec<RankReport>,
+}
+
+/// All that an engine knows of a team that it has, or has had.
+#[derive(Clone)]
+pub struct TeamView {
+    /// The team's shape.
+    pub layout: Arc<Layout>,
+    /// Whose it is.
+    pub label: Label,
+    /// How long ago it formed here; once it has ended, how long it lived.
+    pub age: Nanos,
+    /// When it ended here.
+    pub ended: Option<Nanos>,
+    /// How it stands here.
+    pub report: Report,
+    /// Its last operations that are still in the ring, oldest first.
+    pub recent: Vec<Record>,
+}
