@@ -4,6 +4,7 @@
 //! `cargo test -p outboard-transport --features verbs --test verbs`.
 #![allow(unsafe_code)] // The tests stand in for the driver, which vouches for the pool.
 
+mod fabric;
 mod link;
 
 use std::os::fd::BorrowedFd;

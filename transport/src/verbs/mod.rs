@@ -2,7 +2,7 @@
 //!
 //! Choosing a port and addressing a peer are pure functions of what the devices report, and are built
 //! without the `verbs` feature too. Only `raw` calls libibverbs.
-#![allow(dead_code)]
+#![cfg_attr(not(feature = "verbs"), allow(dead_code))]
 
 mod config;
 #[cfg(test)]

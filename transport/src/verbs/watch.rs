@@ -13,10 +13,10 @@ use rustix::time::{timerfd_create, timerfd_settime};
 
 use super::raw::CompletionQueue;
 
-const COMPLETIONS: u64 = 0;
-const DEVICE: u64 = 1;
-const TIMER: u64 = 2;
-const OTHER: u64 = 3;
+/// Epoll tokens, above those of the owner's own descriptors.
+const COMPLETIONS: u64 = 1 << 32;
+const DEVICE: u64 = COMPLETIONS + 1;
+const TIMER: u64 = COMPLETIONS + 2;
 
 pub(crate) struct Watch {
     pub completions: Arc<CompletionQueue>,
@@ -45,8 +45,17 @@ impl Watch {
     }
 
     /// Has `fd`, which its owner serves, end the sleep too.
-    pub fn include(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(OTHER), EventFlags::IN)?)
+    pub fn include(&self, fd: BorrowedFd<'_>, token: u32) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token.into()), EventFlags::IN)?)
+    }
+
+    pub fn exclude(&self, fd: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+
+    #[inline]
+    pub fn is_armed(&self) -> bool {
+        self.armed
     }
 
     /// Prepares for sleep. The caller must poll the completion queue once more.
@@ -59,20 +68,20 @@ impl Watch {
     }
 
     /// Clears what made [`fd`](Self::fd) readable, and says whether a period has passed. It fails if the
-    /// device has.
-    pub fn service(&mut self) -> io::Result<bool> {
-        let mut room = [MaybeUninit::uninit(); 4];
-        let ready = match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
+    /// device has. `ready` gets the token of each included descriptor that is readable.
+    pub fn service(&mut self, mut ready: impl FnMut(u32)) -> io::Result<bool> {
+        let mut room = [MaybeUninit::uninit(); 32];
+        let events = match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
             Err(Errno::INTR) => return Ok(false),
-            ready => ready?.0,
+            events => events?.0,
         };
         let mut ticked = false;
-        for event in ready {
+        for event in events {
             match event.data.u64() {
                 COMPLETIONS => self.armed &= !self.completions.take_notice(),
                 DEVICE => self.completions.adapter().read_events()?,
                 TIMER => ticked = rustix::io::read(&self.timer, &mut [0; 8]).is_ok(),
-                _ => {}
+                token => ready(token as u32),
             }
         }
         Ok(ticked)

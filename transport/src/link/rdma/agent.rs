@@ -243,7 +243,7 @@ impl AgentEnd for Client {
     }
 
     fn service(&mut self) -> Result<(), LinkError> {
-        let ticked = self.watch.service();
+        let ticked = self.watch.service(drop);
         self.reap();
         let outcome = ticked.and_then(|ticked| match self.awaits_hello {
             Some(since) if since.elapsed() > HELLO_LIMIT => {

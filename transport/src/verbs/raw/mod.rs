@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
-pub(crate) use completion::{CompletionQueue, Done};
+pub(crate) use completion::{CompletionQueue, Done, Finished};
 pub(crate) use device::{Adapter, ports};
 pub(crate) use memory::{Access, Buffer, Domain, Local, Registration, Remote, after_device_wrote};
 pub(crate) use queue_pair::{CHAIN, Operation, QueuePair, Request, Shape};

@@ -1,0 +1,193 @@
+//! The `verbs` fabric.
+
+use std::sync::Arc;
+
+use outboard_proto::{Header, Kind, Landing, MESSAGE_BYTES, NodeId};
+use outboard_transport::fabric::{self, Event, Fabric, FabricConfig, FabricKind, Inbox, Loss, PeerId};
+use outboard_transport::{Mapping, Span};
+
+use crate::{config, deadline, fill, holds, pattern, sleep_on};
+
+const SLOT_BYTES: usize = 32 << 10;
+
+struct Node {
+    id: NodeId,
+    fabric: Box<dyn Fabric>,
+    pool: Arc<Mapping>,
+    /// Everything so far.
+    inbox: Inbox,
+}
+
+impl Node {
+    fn new(id: u64) -> Self {
+        let pool = Arc::new(Mapping::private(16 * SLOT_BYTES).unwrap());
+        let listen = "127.0.0.1:0".parse().unwrap();
+        let config = FabricConfig { name: "test".into(), listen, kind: FabricKind::Verbs(config()) };
+        let fabric = fabric::open(&config, NodeId(id), &pool).unwrap();
+        Self { id: NodeId(id), fabric, pool, inbox: Inbox::default() }
+    }
+
+    fn peer(&mut self, other: &Self) -> PeerId {
+        self.fabric.peer(other.id, other.fabric.address())
+    }
+
+    fn slot(&self, index: u32) -> Span {
+        self.pool.span().get(index as usize * SLOT_BYTES, SLOT_BYTES - index as usize).unwrap()
+    }
+
+    fn send(&mut self, to: PeerId, tag: usize, bytes: usize) {
+        let header = Header { kind: Kind::Eager as u8, tag: tag as u64, bytes: bytes as u32, ..Header::default() };
+        self.fabric.send(to, &header, &pattern(tag, bytes));
+    }
+
+    fn expect(&mut self, from: PeerId, ticket: u32) -> Landing {
+        // SAFETY: the slot is in the pool, which outlives the fabric's use of it.
+        unsafe { self.fabric.expect(from, ticket, self.slot(ticket)) }
+    }
+
+    fn put(&mut self, to: PeerId, landing: Landing) {
+        let (ticket, from) = (landing.ticket, self.slot(landing.ticket));
+        fill(from, ticket as usize + 1);
+        let (kind, bytes) = (Kind::Put as u8, from.len() as u32);
+        let header = Header { kind, bytes, landing, tag: ticket.into(), ..Header::default() };
+        // SAFETY: as in `expect`.
+        unsafe { self.fabric.put(to, ticket, &header, from) };
+    }
+
+    fn loss(&self) -> Option<Loss> {
+        self.inbox.events.iter().find_map(|event| match event {
+            Event::Lost { loss, .. } => Some(*loss),
+            _ => None,
+        })
+    }
+}
+
+/// Drives the nodes as their drivers would, sleeping whenever all allow it, until `done`.
+fn drive(nodes: &mut [&mut Node], done: impl Fn(&mut [&mut Node]) -> bool) {
+    let in_time = deadline();
+    loop {
+        for node in nodes.iter_mut() {
+            node.fabric.flush();
+            node.fabric.poll(&mut node.inbox);
+        }
+        if done(nodes) {
+            return;
+        }
+        if nodes.iter_mut().all(|node| node.fabric.arm()) {
+            sleep_on(&nodes.iter().map(|node| node.fabric.fd()).collect::<Vec<_>>());
+        }
+        in_time();
+    }
+}
+
+/// Two nodes that are connected, and what each calls the other.
+fn pair() -> (Node, Node, PeerId, PeerId) {
+    let (mut a, mut b) = (Node::new(1), Node::new(2));
+    let (to_b, to_a) = (a.peer(&b), b.peer(&a));
+    a.send(to_b, 0, 0);
+    drive(&mut [&mut a, &mut b], |nodes| !nodes[1].inbox.events.is_empty());
+    b.inbox.events.clear();
+    (a, b, to_b, to_a)
+}
+
+#[test]
+fn ends_that_speak_at_once_get_many_rings_of_messages_in_order() {
+    let (mut a, mut b) = (Node::new(1), Node::new(2));
+    let (to_b, to_a) = (a.peer(&b), b.peer(&a));
+    let length = |tag: usize| [0, 1, MESSAGE_BYTES, 168, tag * 37 % MESSAGE_BYTES][tag % 5];
+    for tag in 0..500 {
+        a.send(to_b, tag, length(tag));
+        b.send(to_a, tag, length(tag));
+    }
+    drive(&mut [&mut a, &mut b], |nodes| nodes.iter().all(|node| node.inbox.events.len() >= 500));
+    for node in [&a, &b] {
+        for (tag, event) in node.inbox.events.iter().enumerate() {
+            let Event::Message { header, at, .. } = event else { panic!("{event:?}") };
+            assert_eq!(header.tag, tag as u64);
+            assert_eq!(node.inbox.bytes[*at..][..header.payload_bytes()], pattern(tag, length(tag)));
+        }
+    }
+}
+
+#[test]
+fn single_messages_to_a_peer_that_never_answers_outlast_the_credits() {
+    let (mut a, mut b, to_b, _) = pair();
+    for tag in 0..700 {
+        a.send(to_b, tag, 8);
+        a.fabric.flush();
+    }
+    assert!(!a.fabric.is_drained());
+    drive(&mut [&mut a, &mut b], |nodes| nodes[1].inbox.events.len() == 700 && nodes[0].fabric.is_drained());
+    assert!(a.inbox.events.is_empty());
+}
+
+#[test]
+fn puts_land_with_their_headers_in_order_among_messages() {
+    let (mut a, mut b, to_b, to_a) = pair();
+    for ticket in 0..16 {
+        a.put(to_b, b.expect(to_a, ticket));
+        a.send(to_b, ticket as usize, 3);
+    }
+    drive(&mut [&mut a, &mut b], |nodes| nodes[0].inbox.events.len() == 16 && nodes[1].inbox.events.len() == 32);
+    for (ticket, events) in (0..).zip(b.inbox.events.chunks(2)) {
+        let [Event::Landed { header, .. }, Event::Message { .. }] = events else { panic!("{events:?}") };
+        assert_eq!((header.tag, header.landing.ticket), (ticket.into(), ticket));
+        assert!(holds(b.slot(ticket), ticket as usize + 1));
+        assert!(matches!(a.inbox.events[ticket as usize], Event::Sent { ticket: sent } if sent == ticket));
+    }
+}
+
+#[test]
+fn a_ticket_is_withdrawn_only_while_no_adapter_can_touch_its_memory() {
+    let (mut a, mut b, to_b, to_a) = pair();
+    a.put(to_b, b.expect(to_a, 1));
+    a.fabric.flush();
+    a.put(to_b, b.expect(to_a, 2));
+    assert!(!a.fabric.withdraw(1, true) && a.fabric.withdraw(2, false));
+    assert!(!b.fabric.withdraw(2, false) && b.fabric.withdraw(2, true));
+    a.send(to_b, 0, 0);
+    drive(&mut [&mut a, &mut b], |nodes| nodes[1].inbox.events.len() == 2 && nodes[0].fabric.is_drained());
+    assert!(matches!(a.inbox.events[..], [Event::Sent { ticket: 1 }]) && !holds(b.slot(2), 3));
+}
+
+#[test]
+fn what_a_peer_sent_before_it_died_arrives_before_its_death() {
+    let (mut a, mut b, to_b, _) = pair();
+    for tag in 0..100 {
+        a.send(to_b, tag, 8);
+        a.fabric.flush();
+    }
+    drive(&mut [&mut a], |nodes| nodes[0].fabric.is_drained());
+    drop(a);
+    drive(&mut [&mut b], |nodes| nodes[0].loss().is_some());
+    assert!(matches!(b.inbox.events[100..], [Event::Lost { loss: Loss::Dead, .. }]));
+}
+
+#[test]
+fn a_cut_connection_is_made_afresh_and_its_grants_are_void() {
+    let (mut a, mut b, to_b, to_a) = pair();
+    let stale = b.expect(to_a, 3);
+    b.fabric.disconnect(to_a);
+    drive(&mut [&mut a, &mut b], |nodes| nodes.iter().all(|node| node.loss().is_some()));
+    assert_eq!((a.loss(), b.loss()), (Some(Loss::Unreachable), Some(Loss::Unreachable)));
+
+    a.inbox.events.clear();
+    a.fabric.poll(&mut a.inbox);
+    a.put(to_b, stale);
+    drive(&mut [&mut a, &mut b], |nodes| nodes[0].loss().is_some());
+    assert!(!holds(b.slot(3), 4));
+}
+
+#[test]
+fn one_node_serves_many_peers() {
+    let mut hub = Node::new(100);
+    let mut spokes: Vec<Node> = (0..12).map(Node::new).collect();
+    for spoke in &mut spokes {
+        let to_hub = spoke.peer(&hub);
+        hub.peer(spoke);
+        (0..20).for_each(|tag| spoke.send(to_hub, tag, 1000));
+    }
+    let mut nodes: Vec<&mut Node> = [&mut hub].into_iter().chain(&mut spokes).collect();
+    drive(&mut nodes, |nodes| nodes[0].inbox.events.len() >= 12 * 20);
+    assert!(hub.loss().is_none() && hub.inbox.bytes.len() == 12 * 20 * 1000);
+}

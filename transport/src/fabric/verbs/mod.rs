@@ -1,0 +1,334 @@
+//! The fabric over RoCE and InfiniBand.
+//!
+//! Two nodes exchange their queue pairs' addresses over a TCP connection, which then stays open and silent:
+//! its end is how each learns at once that the other process has gone. All queue pairs share one completion
+//! queue, and polling it makes no system call.
+
+mod connection;
+mod peers;
+mod ring;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outboard_proto::{Header, Landing, NodeId};
+use rustix::time::{ClockId, Timespec, clock_gettime};
+use slab::Slab;
+
+use self::connection::{Connection, Outbox, SHAPE};
+use super::setup::Setup;
+use super::{Event, Fabric, Inbox, PeerId};
+use crate::verbs::RdmaConfig;
+use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Finished};
+use crate::verbs::watch::Watch;
+use crate::{Mapping, Span};
+
+/// An end that only waits gets no error when the path fails, so each is tried this often.
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+
+/// The watch's token for the set-up. A connection's is its peer's number.
+const SETUP: u32 = u32::MAX;
+
+/// Credits keep a peer's queue far below this, unless it asks for replies and never reads them.
+const MAX_BACKLOG: usize = 1 << 20;
+
+enum State {
+    Idle,
+    Dialling(Connection),
+    Open(Connection, TcpStream),
+    /// The queue pair is gone, and its loss is yet to be reported.
+    Ending,
+}
+
+struct Peer {
+    node: NodeId,
+    /// Unknown for a node that called before any team here had it.
+    address: Option<SocketAddr>,
+    /// Whether the driver holds the number.
+    wanted: bool,
+    /// Names the present or the next connection in grants.
+    epoch: u32,
+    state: State,
+    outbox: Outbox,
+    is_unflushed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ticket {
+    Expect { peer: PeerId, bytes: usize },
+    Put { peer: PeerId },
+}
+
+pub(super) struct Verbs {
+    /// Dropped first, so that the queue pairs are gone before the set-up's listener is.
+    peers: Slab<Peer>,
+    numbers: HashMap<NodeId, PeerId>,
+    tickets: Vec<Option<Ticket>>,
+    domain: Arc<Domain>,
+    pool: Arc<Buffer>,
+    completions: Arc<CompletionQueue>,
+    watch: Watch,
+    setup: Setup,
+    epochs: u32,
+    /// When the watch was last served, by the coarse clock. `None` if it is due.
+    served: Option<Timespec>,
+    /// What the adapter has completed, until a poll handles it.
+    finished: Vec<Finished>,
+    unflushed: Vec<PeerId>,
+    /// For the next poll: peers that were cut, and numbers that may be free.
+    cut: Vec<PeerId>,
+    unused: Vec<PeerId>,
+}
+
+impl Verbs {
+    pub fn open(config: &RdmaConfig, listen: SocketAddr, node: NodeId, pool: &Arc<Mapping>) -> io::Result<Self> {
+        let domain = Domain::new(Adapter::open(config, Some(listen.ip()), "the verbs fabric")?)?;
+        let pool = Arc::new(Buffer::of(&domain, pool.clone(), Access::PeersWrite)?);
+        let completions = CompletionQueue::new(&domain.adapter, 2 * SHAPE.completions())?;
+        let (watch, setup) = (Watch::new(completions.clone(), PROBE_EVERY)?, Setup::listen(listen, node)?);
+        watch.include(setup.fd(), SETUP)?;
+        Ok(Self {
+            peers: Slab::new(),
+            numbers: HashMap::new(),
+            tickets: Vec::new(),
+            domain,
+            pool,
+            completions,
+            watch,
+            setup,
+            epochs: 0,
+            served: None,
+            finished: Vec::with_capacity(SHAPE.completions() as usize),
+            unflushed: Vec::new(),
+            cut: Vec::new(),
+            unused: Vec::new(),
+        })
+    }
+
+    #[inline]
+    fn open_ticket(&mut self, number: u32, ticket: Ticket) {
+        if self.tickets.len() <= number as usize {
+            self.tickets.resize(number as usize + 1, None);
+        }
+        self.tickets[number as usize] = Some(ticket);
+    }
+
+    #[inline]
+    fn flush_later(&mut self, id: PeerId) {
+        if !std::mem::replace(&mut self.peers[id.0 as usize].is_unflushed, true) {
+            self.unflushed.push(id);
+        }
+    }
+
+    /// The queue for `id`, with a connection on its way if there is none.
+    #[inline]
+    fn outbox(&mut self, id: PeerId) -> &mut Outbox {
+        let peer = &self.peers[id.0 as usize];
+        match peer.state {
+            State::Idle => self.dial(id),
+            _ if peer.outbox.len() > MAX_BACKLOG => self.fail(id, &io::Error::other("it reads nothing")),
+            _ => self.flush_later(id),
+        }
+        &mut self.peers[id.0 as usize].outbox
+    }
+
+    /// Takes one batch from the adapter, and says whether there may be more.
+    #[inline]
+    fn collect(&mut self) -> bool {
+        self.completions.poll(|finished| self.finished.push(finished)).unwrap_or_else(|error| {
+            self.fail_all(&error);
+            false
+        })
+    }
+
+    #[inline]
+    fn handle_finished(&mut self, inbox: &mut Inbox) {
+        for index in 0..self.finished.len() {
+            let Finished { tag, queue_pair, outcome } = self.finished[index];
+            let id = PeerId(tag);
+            let Some(Peer { state: State::Open(connection, _), epoch, .. }) = self.peers.get_mut(tag as usize) else {
+                continue;
+            };
+            if connection.sender.pair.endpoint.queue_pair != queue_pair {
+                continue;
+            }
+            let handled = match outcome {
+                Ok(Done::Sent { id: request }) => {
+                    if let Some(ticket) = connection.sender.completed(request) {
+                        self.tickets[ticket as usize] = None;
+                        inbox.events.push(Event::Sent { ticket });
+                    }
+                    Ok(())
+                }
+                Ok(Done::Received { immediate, .. }) => connection.receive(id, immediate, inbox, |header| {
+                    let granted = Ticket::Expect { peer: id, bytes: header.bytes as usize };
+                    let ticket = self.tickets.get_mut(header.landing.ticket as usize);
+                    header.landing.key == *epoch
+                        && ticket.is_some_and(|ticket| ticket.take_if(|open| *open == granted).is_some())
+                }),
+                Err(failure) => Err(io::Error::other(failure.to_string())),
+            };
+            match handled {
+                // There may be new credits or room, or credits to return.
+                Ok(()) => self.flush_later(id),
+                Err(error) => self.fail(id, &error),
+            }
+        }
+        self.finished.clear();
+    }
+
+    /// Handles everything that has arrived, so that a peer's last words come before its loss.
+    fn drain(&mut self, inbox: &mut Inbox) {
+        let most = self.peers.len() * SHAPE.completions() as usize;
+        while self.collect() && self.finished.len() <= most {}
+        self.handle_finished(inbox);
+    }
+
+    /// Handles sockets, timers and the device's events.
+    #[cold]
+    fn serve_watch(&mut self, inbox: &mut Inbox) {
+        let mut ready = Vec::new();
+        match self.watch.service(|token| ready.push(token)) {
+            Ok(false) => {}
+            Ok(true) => self.probe(),
+            Err(error) => self.fail_all(&error),
+        }
+        if !ready.is_empty() {
+            self.drain(inbox);
+        }
+        for &token in ready.iter().filter(|&&token| token != SETUP) {
+            self.hear_hang_up(PeerId(token));
+        }
+        if ready.contains(&SETUP) {
+            self.serve_setup(inbox);
+        }
+    }
+
+    /// Has a completion come for every connection that is in use, or has sent something unconfirmed.
+    fn probe(&mut self) {
+        for index in 0..self.peers.capacity() {
+            if let Some(Peer { state: State::Open(connection, _), wanted, .. }) = self.peers.get_mut(index)
+                && connection.may_send()
+                && (*wanted || !connection.sender.is_idle())
+                && let Err(error) = connection.sender.probe()
+            {
+                self.fail(PeerId(index as u32), &error);
+            }
+        }
+    }
+}
+
+#[allow(unsafe_code)] // The trait's two unsafe methods.
+impl Fabric for Verbs {
+    fn address(&self) -> SocketAddr {
+        self.setup.address()
+    }
+
+    fn takes_any_memory(&self) -> bool {
+        false
+    }
+
+    fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
+        let id = self.number(node);
+        let peer = &mut self.peers[id.0 as usize];
+        (peer.address, peer.wanted) = (Some(address), true);
+        id
+    }
+
+    fn forget(&mut self, peer: PeerId) {
+        self.peers[peer.0 as usize].wanted = false;
+        self.unused.push(peer);
+    }
+
+    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]) {
+        self.outbox(peer).message(header, payload);
+    }
+
+    unsafe fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing {
+        self.open_ticket(ticket, Ticket::Expect { peer, bytes: into.len() });
+        Landing { address: into.start() as u64, key: self.peers[peer.0 as usize].epoch, ticket }
+    }
+
+    unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span) {
+        assert_eq!(header.payload_bytes(), from.len());
+        self.open_ticket(ticket, Ticket::Put { peer });
+        // SAFETY: the caller's promise is the same, and a loss drops the queue pair and the outbox.
+        unsafe { self.outbox(peer).put(header, ticket, from) };
+    }
+
+    fn withdraw(&mut self, ticket: u32, peer_is_done: bool) -> bool {
+        let Some(open) = self.tickets.get_mut(ticket as usize) else { return true };
+        let is_over = match *open {
+            Some(Ticket::Put { peer }) => self.peers[peer.0 as usize].outbox.withdraw(ticket),
+            Some(Ticket::Expect { .. }) => peer_is_done,
+            None => true,
+        };
+        if is_over {
+            *open = None;
+        }
+        is_over
+    }
+
+    fn flush(&mut self) {
+        while let Some(id) = self.unflushed.pop() {
+            let Some(peer) = self.peers.get_mut(id.0 as usize) else { continue };
+            peer.is_unflushed = false;
+            if let State::Open(connection, _) = &mut peer.state
+                && let Err(error) = connection.flush(&mut peer.outbox)
+            {
+                self.fail(id, &error);
+            }
+        }
+    }
+
+    fn poll(&mut self, inbox: &mut Inbox) {
+        self.release_numbers();
+        self.collect();
+        // A completion since the last arming has left a notice, which keeps the descriptor readable.
+        let is_noticed = !self.finished.is_empty() && self.watch.is_armed();
+        self.handle_finished(inbox);
+        // This clock is read without a system call, and moves every few milliseconds.
+        let now = Some(clock_gettime(ClockId::MonotonicCoarse));
+        if std::mem::replace(&mut self.served, now) != now || is_noticed {
+            self.serve_watch(inbox);
+        }
+        self.flush();
+        self.report_cuts(inbox);
+    }
+
+    fn is_drained(&mut self) -> bool {
+        self.flush();
+        let is_drained = self.peers.iter().all(|(_, peer)| match &peer.state {
+            State::Open(connection, _) => peer.outbox.is_empty() && connection.sender.is_idle(),
+            State::Dialling(_) => false,
+            State::Idle | State::Ending => true,
+        });
+        if !is_drained {
+            self.probe();
+        }
+        is_drained
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.close(peer);
+        self.cut.push(peer);
+    }
+
+    fn arm(&mut self) -> bool {
+        self.flush();
+        self.served = None;
+        if let Err(error) = self.watch.arm() {
+            self.fail_all(&error);
+        }
+        self.collect();
+        self.finished.is_empty() && self.cut.is_empty()
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.watch.fd()
+    }
+}

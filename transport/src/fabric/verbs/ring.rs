@@ -1,0 +1,123 @@
+//! The arithmetic of a message ring, which one end writes and the other reads.
+//!
+//! Messages travel in batches. A batch is one RDMA WRITE, whose immediate value gives its length and
+//! returns credits. A credit is a unit of the ring together with a posted receive, and every batch takes
+//! at least one, so a sender never finds the receiver unready.
+
+use outboard_proto::{Header, MESSAGE_BYTES};
+
+const UNIT_BYTES: usize = 256;
+pub(super) const UNITS: u32 = 256;
+
+/// The longest batch. It is also the room after the last unit, into which a batch runs instead of wrapping.
+const BATCH_BYTES: usize = 8192;
+
+pub(super) const RING_BYTES: usize = UNITS as usize * UNIT_BYTES + BATCH_BYTES;
+
+/// Credits travel alone only once this many are owed, so at most two such writes are ever unread.
+const RETURN_AT: u32 = UNITS / 2;
+
+// A sender that lacks the credits for a message is owed enough to be sent them.
+const _: () = assert!(size_of::<Header>() + MESSAGE_BYTES <= BATCH_BYTES);
+const _: () = assert!(units(BATCH_BYTES) <= UNITS - RETURN_AT);
+
+const fn units(bytes: usize) -> u32 {
+    bytes.div_ceil(UNIT_BYTES) as u32
+}
+
+/// One end's view of the two rings of a connection.
+#[derive(Debug)]
+pub(super) struct Rings {
+    /// The unit at which the next batch starts, each way.
+    outgoing: u32,
+    incoming: u32,
+    /// Free units of the peer's ring.
+    credits: u32,
+    /// Units of this end's ring that have been read, and that the peer does not know of.
+    owed: u32,
+}
+
+impl Rings {
+    pub fn new() -> Self {
+        Self { outgoing: 0, incoming: 0, credits: UNITS, owed: 0 }
+    }
+
+    /// Where the next batch starts, and how long it may be.
+    #[inline]
+    pub fn room(&self) -> (usize, usize) {
+        (self.outgoing as usize * UNIT_BYTES, BATCH_BYTES.min(self.credits as usize * UNIT_BYTES))
+    }
+
+    /// Spends the credits for a batch of `bytes`, which fits the room, and returns its immediate value.
+    #[inline]
+    pub fn send(&mut self, bytes: usize) -> u32 {
+        self.credits -= units(bytes);
+        self.outgoing = (self.outgoing + units(bytes)) % UNITS;
+        std::mem::take(&mut self.owed) << 16 | bytes as u32
+    }
+
+    /// Whether an empty batch is due, to return credits.
+    #[inline]
+    pub fn owes_much(&self) -> bool {
+        self.owed >= RETURN_AT
+    }
+
+    /// Where the batch with this immediate value lies, and its length. `None` if the peer broke the rules.
+    #[inline]
+    pub fn receive(&mut self, immediate: u32) -> Option<(usize, usize)> {
+        let (at, bytes) = (self.incoming as usize * UNIT_BYTES, (immediate & 0xffff) as usize);
+        let (credits, owed) = (self.credits + (immediate >> 16), self.owed + units(bytes));
+        (bytes <= BATCH_BYTES && credits <= UNITS && owed <= UNITS).then(|| {
+            (self.credits, self.owed, self.incoming) = (credits, owed, (self.incoming + units(bytes)) % UNITS);
+            (at, bytes)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    /// Two ends send at random, and read late. No batch overlaps an unread one, the receives suffice, and
+    /// once everything is read each end can send the longest batch.
+    #[test]
+    fn batches_never_overlap_and_credits_always_return() {
+        for seed in 0..20 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut ends = [Rings::new(), Rings::new()];
+            let mut unread: [VecDeque<(usize, usize, u32)>; 2] = Default::default();
+            let (longest, sends_in_8, mut starved) = ([100, BATCH_BYTES][seed as usize % 2], 6, 0);
+            for step in 0..6000 {
+                let (me, is_draining) = (random.usize(..2), step >= 4000);
+                let (at, room) = ends[me].room();
+                let bytes = if !is_draining && random.u32(..8) < sends_in_8 {
+                    random.usize(1..=longest)
+                } else {
+                    if let Some((at, bytes, immediate)) = unread[me].pop_front() {
+                        assert_eq!(ends[me].receive(immediate), Some((at, bytes)));
+                    }
+                    0
+                };
+                starved += u32::from(bytes > room);
+                if bytes <= room && (bytes > 0 || ends[me].owes_much()) {
+                    let clear = |&(other, len, _): &(_, _, _)| len == 0 || other + len <= at || at + bytes <= other;
+                    assert!(at + bytes <= RING_BYTES && (bytes == 0 || unread[1 - me].iter().all(clear)));
+                    unread[1 - me].push_back((at, bytes, ends[me].send(bytes)));
+                    assert!(unread[1 - me].len() <= UNITS as usize + 2);
+                }
+            }
+            assert!(starved > 0, "seed {seed} never ran out of credits");
+            assert!(ends.iter().all(|end| end.room().1 == BATCH_BYTES), "seed {seed}: {ends:?}");
+        }
+    }
+
+    #[test]
+    fn a_peer_that_breaks_the_rules_is_caught() {
+        assert_eq!(Rings::new().receive(BATCH_BYTES as u32 + 1), None);
+        assert_eq!(Rings::new().receive(1 << 16), None);
+        let mut flooded = Rings::new();
+        assert_eq!((0..).take_while(|_| flooded.receive(1).is_some()).count(), UNITS as usize);
+    }
+}
