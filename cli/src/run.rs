@@ -16,6 +16,12 @@ pub struct Args {
     /// How many copies of the command to run.
     #[arg(short = 'n', long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
     ranks: u32,
+    /// The host link: shm, rdma or doca [default: the agent's choice].
+    #[arg(long)]
+    link: Option<String>,
+    /// The fabric: tcp, verbs, or a name from the agents' config [default: the agents' choice].
+    #[arg(long)]
+    fabric: Option<String>,
     #[command(flatten)]
     agent: AgentArgs,
     /// The program and its arguments. It may be a launcher, such as mpirun.
@@ -40,9 +46,25 @@ impl AgentArgs {
         let config = self.agent_config.iter().flat_map(|file| ["--config".into(), file.into()]);
         config.chain(self.agent_set.iter().flat_map(|setting| ["--set".into(), setting.clone()])).collect()
     }
+
+    /// The flags of agents whose ranks will ask for this link and this fabric.
+    pub fn flags_offering(&self, link: Option<&str>, fabric: Option<&str>) -> Vec<OsString> {
+        let mut flags = self.flags();
+        // A config file has its own, from which the ranks then choose.
+        for (flag, value) in [("--link", link), ("--fabric", fabric)] {
+            if let Some(value) = value.filter(|_| self.agent_config.is_none()) {
+                flags.extend([flag.into(), value.into()]);
+            }
+        }
+        flags
+    }
 }
 
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     let Args { agents, ranks, .. } = *args;
-    Job { agents, agent_flags: args.agent.flags(), ranks, command: args.command.clone() }.run()
+    let (link, fabric) = (args.link.as_deref(), args.fabric.as_deref());
+    let variables = [("OUTBOARD_LINK", link), ("OUTBOARD_FABRIC", fabric)];
+    let variables: Vec<_> = variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    let agent_flags = args.agent.flags_offering(link, fabric);
+    Job { agents, agent_flags, ranks, command: args.command.clone() }.run_with(&variables)
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 use outboard_engine::{Engine, Nanos, Ticket};
 use outboard_proto::{Descriptor, MESSAGE_BYTES, NodeId};
-use outboard_transport::fabric::{self, Inbox};
+use outboard_transport::fabric::Inbox;
 use outboard_transport::{Mapping, link};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
@@ -24,7 +24,7 @@ use crate::spin::{self, Spin};
 use crate::teams::Teams;
 use crate::wire::{SILENT_BEATS, Wire};
 use crate::workers::Workers;
-use crate::{Config, FabricOffer, Handle, Quota, SetupError, Stats};
+use crate::{Config, Handle, Quota, SetupError, Stats};
 
 /// How often a driver that is awake looks at what only the kernel can tell it: deaths, new connections, and data
 /// for teams that have nothing open here.
@@ -112,14 +112,9 @@ impl Driver {
         let alarm = Arc::new(Alarm::new()?);
         poller.watch(alarm.fd(), Source::Alarm)?;
 
-        let (mut fabrics, mut offers, mut acceptors) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut wire, mut offers, mut acceptors) = (Wire::default(), Vec::new(), Vec::new());
         for config in &config.fabrics {
-            let name = config.name.clone();
-            let fabric = fabric::open(config, node, &pool)
-                .map_err(|cause| SetupError::Fabric { name: name.clone(), cause })?;
-            poller.watch(fabric.fd(), Source::Fabric)?;
-            offers.push(FabricOffer { name, kind: config.kind.name(), address: fabric.address() });
-            fabrics.push(fabric);
+            offers.push(wire.open(config, node, &pool, &poller)?);
         }
         for config in &config.links {
             let name = config.name();
@@ -131,7 +126,7 @@ impl Driver {
 
         let io = Io {
             workers: Workers::start(config, &alarm)?,
-            wire: Wire::new(fabrics),
+            wire,
             clients: Slab::new(),
             teams: Teams::default(),
             memory: Memory::new(pool),

@@ -55,7 +55,7 @@ pub(crate) enum Target<'a> {
 
 /// The pool and the open requests.
 pub(crate) struct Memory {
-    pool: Arc<Mapping>,
+    pub pool: Arc<Mapping>,
     requests: Vec<Request>,
     free: Vec<u32>,
 }

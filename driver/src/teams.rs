@@ -133,7 +133,7 @@ impl Driver {
     fn add_team(&mut self, spec: TeamSpec, vertex: u32) -> Result<TeamKey, JoinError> {
         let (mut fabric, mut takes_any_memory) = (0, true);
         if spec.vertices.len() > 1 {
-            let named = self.handle.fabrics().iter().position(|offer| offer.name == spec.fabric);
+            let named = self.io.wire.named(&spec.fabric);
             fabric = named.ok_or_else(|| JoinError::NoSuchFabric(spec.fabric.clone()))?;
             takes_any_memory = self.io.wire.takes_any_memory(fabric);
             if let Some(bad) =

@@ -1,12 +1,15 @@
 //! The peers' side of a driver: fabrics, the teams that use each connection, and whether it is alive.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use outboard_engine::{Outcome, Peer, TeamKey, Ticket};
 use outboard_proto::{Header, Kind, NodeId};
-use outboard_transport::fabric::{Event, Fabric, Loss, PeerId};
+use outboard_transport::Mapping;
+use outboard_transport::fabric::{self, Event, Fabric, FabricConfig, Loss, PeerId};
 
-use crate::Driver;
+use crate::driver::{Poller, Source};
+use crate::{Driver, FabricOffer, SetupError};
 
 /// A peer is unreachable after this many beats without a word. Counting beats instead of time means that a
 /// driver that was itself stopped does not blame its peers.
@@ -32,12 +35,14 @@ struct Connection {
 }
 
 struct Port {
+    name: String,
     fabric: Box<dyn Fabric>,
     /// By `PeerId`.
     connections: Vec<Connection>,
     needs_flush: bool,
 }
 
+#[derive(Default)]
 pub(crate) struct Wire {
     ports: Vec<Port>,
     /// The connection of each open put or expect.
@@ -45,9 +50,26 @@ pub(crate) struct Wire {
 }
 
 impl Wire {
-    pub fn new(fabrics: Vec<Box<dyn Fabric>>) -> Self {
-        let port = |fabric| Port { fabric, connections: Vec::new(), needs_flush: false };
-        Self { ports: fabrics.into_iter().map(port).collect(), tickets: Vec::new() }
+    /// Opens a fabric, and has `poller` watch it.
+    pub fn open(
+        &mut self,
+        config: &FabricConfig,
+        node: NodeId,
+        pool: &Arc<Mapping>,
+        poller: &Poller,
+    ) -> Result<FabricOffer, SetupError> {
+        let name = &config.name;
+        let fabric = fabric::open(config, node, pool)
+            .map_err(|cause| SetupError::Fabric { name: name.clone(), cause })?;
+        poller.watch(fabric.fd(), Source::Fabric)?;
+        let offer = FabricOffer { name: name.clone(), kind: config.kind.name(), address: fabric.address() };
+        self.ports.push(Port { name: name.clone(), fabric, connections: Vec::new(), needs_flush: false });
+        Ok(offer)
+    }
+
+    /// The number of the fabric with this name.
+    pub fn named(&self, name: &str) -> Option<usize> {
+        self.ports.iter().position(|port| port.name == name)
     }
 
     /// The fabric of `route`, for queueing something.
@@ -150,6 +172,12 @@ impl Wire {
 }
 
 impl Driver {
+    /// Opens one more fabric, for teams that form from now on. [`Handle::fabrics`](crate::Handle::fabrics) does not
+    /// list it.
+    pub fn add_fabric(&mut self, config: &FabricConfig) -> Result<FabricOffer, SetupError> {
+        self.io.wire.open(config, self.handle.node(), &self.io.memory.pool, &self.poller)
+    }
+
     /// Polls every fabric. True if there was more than heartbeats.
     #[inline]
     pub(crate) fn poll_fabrics(&mut self) -> bool {

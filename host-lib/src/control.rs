@@ -11,7 +11,7 @@ use outboard_transport::link::{self, LinkConfig};
 
 use crate::form::DriverInfo;
 use crate::session::Session;
-use crate::settings::Settings;
+use crate::settings::{Settings, rdma_port};
 use crate::{Error, Result};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -116,10 +116,11 @@ impl Control {
 fn link_config(name: &str) -> Result<LinkConfig> {
     match name {
         "shm" => Ok(LinkConfig::Shm),
+        "rdma" => rdma_port().map(LinkConfig::Rdma),
         _ => Err(Error::Setting {
             name: "the host link",
             value: name.into(),
-            remedy: "this build of the library has only shm".into(),
+            remedy: "this release of the library has shm and rdma".into(),
         }),
     }
 }

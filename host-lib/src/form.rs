@@ -212,8 +212,9 @@ impl Forming<'_> {
             lock(sessions).iter().find(|(id, _)| *id == leader_id).map(|(_, session)| session.clone());
         let mut dialing = None;
         let mut introduce = || -> Result<_> {
+            let fabric = self.hellos[self.me].fabric.as_deref();
             let driver = (leader == self.me)
-                .then(|| self.context.local_driver().map(|local| local.describe(self.rank)))
+                .then(|| self.context.local_driver()?.describe(self.rank, fabric))
                 .transpose()?;
             if let Some(session) = &known {
                 return Ok((Introduction::Known(session.token), driver));

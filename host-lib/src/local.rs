@@ -1,15 +1,18 @@
 //! The driver inside a rank, for the `host` and `thread` modes.
 
+use std::net::IpAddr;
 use std::sync::{Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use outboard_driver::{Config, Driver, Handle, Spin};
+use outboard_transport::fabric::{FabricConfig, FabricKind};
+use outboard_transport::verbs::LinkLayer;
 
 use crate::form::DriverInfo;
 use crate::session::Session;
-use crate::settings::Settings;
-use crate::{Error, Progress, Result};
+use crate::settings::{Settings, rdma_port, text};
+use crate::{Error, Progress, Result, lock};
 
 /// The longest sleep of a rank that has two things to listen to, and can sleep on only one.
 const NAP: Duration = Duration::from_millis(1);
@@ -23,16 +26,42 @@ pub(crate) struct LocalDriver {
     pub handle: Handle,
     runner: Runner,
     group: String,
+    listen: IpAddr,
+    /// The names and addresses of the fabrics that teams have asked for so far.
+    fabrics: Mutex<Vec<(String, String)>>,
     spin: Duration,
     /// How long its end waits for the other ranks to close their teams.
     patience: Duration,
+}
+
+/// No config gives names to the fabrics of a driver in a rank, so a name says what it is.
+fn fabric_kind(name: &str) -> Result<FabricKind> {
+    let layer = match (name, name.parse::<LinkLayer>()) {
+        ("tcp", _) => return Ok(FabricKind::Tcp),
+        ("verbs", _) => None,
+        (_, Ok(layer)) => Some(layer),
+        _ => {
+            let remedy = "in the host and thread modes, use tcp, verbs, roce or infiniband".into();
+            return Err(Error::Setting { name: "the fabric", value: name.into(), remedy });
+        }
+    };
+    let mut port = rdma_port()?;
+    port.link_layer = layer.or(port.link_layer);
+    Ok(FabricKind::Verbs(port))
 }
 
 impl LocalDriver {
     pub fn start(settings: &Settings) -> Result<Self> {
         let mut config = Config::default();
         config.silence = None;
-        config.fabrics[0].listen.set_ip(settings.listen);
+        config.fabrics.clear();
+        if let Some(value) = text("OUTBOARD_POOL") {
+            let wrong =
+                |remedy: String| Error::Setting { name: "OUTBOARD_POOL", value: value.clone(), remedy };
+            config.pool_bytes =
+                outboard_proto::parse_bytes(&value).map_err(|error| wrong(error.to_string()))?;
+            config.limits().map_err(|error| wrong(error.to_string()))?;
+        }
         let driver = Driver::new(&config).map_err(Error::system("run collectives in this rank"))?;
         let handle = driver.handle().clone();
         let runner = match settings.progress {
@@ -44,26 +73,42 @@ impl LocalDriver {
         Ok(Self {
             handle,
             runner,
+            listen: settings.listen,
+            fabrics: Mutex::default(),
             group: settings.group.clone(),
             spin: config.spin,
             patience: settings.timeout,
         })
     }
 
-    pub fn describe(&self, rank: u32) -> DriverInfo {
-        DriverInfo {
+    /// What the driver is to a team that wants `fabric`, which is opened on first use.
+    pub fn describe(&self, rank: u32, fabric: Option<&str>) -> Result<DriverInfo> {
+        Ok(DriverInfo {
             node: self.handle.node(),
             name: format!("in rank {rank} (pid {})", std::process::id()),
             group: self.group.clone(),
             chunk_bytes: self.handle.chunk_bytes(),
-            fabrics: self
-                .handle
-                .fabrics()
-                .iter()
-                .map(|offer| (offer.name.clone(), offer.address.to_string()))
-                .collect(),
+            fabrics: vec![self.fabric(fabric.unwrap_or(FabricKind::Tcp.name()))?],
             tuning: Vec::new(),
+        })
+    }
+
+    fn fabric(&self, name: &str) -> Result<(String, String)> {
+        let mut open = lock(&self.fabrics);
+        if let Some(found) = open.iter().find(|(known, _)| known == name) {
+            return Ok(found.clone());
         }
+        let config = FabricConfig {
+            name: name.into(),
+            listen: (self.listen, 0).into(),
+            kind: fabric_kind(name)?,
+            key: None,
+        };
+        let offer = self.call(move |driver| driver.add_fabric(&config))?;
+        let offer = offer.map_err(Error::system("run collectives in this rank"))?;
+        let opened = (offer.name, offer.address.to_string());
+        open.push(opened.clone());
+        Ok(opened)
     }
 
     /// Uses the driver, if it is the callers' to run and no other thread is running it.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use outboard_proto::Tuning;
 use outboard_proto::control::DEFAULT_ADDRESS;
+use outboard_transport::verbs::{RdmaConfig, SettingError};
 
 use crate::{Context, Error, Launch, Result};
 
@@ -76,6 +77,15 @@ pub(crate) fn tuning() -> Result<Vec<u8>> {
     Ok(tuning.map_err(|error| Error::Setting { name, value, remedy: error.to_string() })?.encode())
 }
 
+/// The RDMA port that the `OUTBOARD_RDMA_` variables ask for.
+pub(crate) fn rdma_port() -> Result<RdmaConfig> {
+    RdmaConfig::from_env().map_err(|SettingError { name, value, reason, .. }| Error::Setting {
+        name: "an RDMA setting",
+        value: format!("{name}={value}"),
+        remedy: reason,
+    })
+}
+
 impl ContextBuilder {
     /// `OUTBOARD_AGENT`: the agent's socket path, `@name` or `HOST:PORT`. With a comma-separated list, a machine's
     /// ranks are dealt out over the agents. In the `host` and `thread` modes it only says which ranks share a driver.
@@ -93,7 +103,8 @@ impl ContextBuilder {
         Self { link: Some(link.into()), ..self }
     }
 
-    /// `OUTBOARD_FABRIC`: the fabric of teams that name none. The default is the one that the agents prefer.
+    /// `OUTBOARD_FABRIC`: the fabric of teams that name none. The default is the one that the agents prefer. The
+    /// `host` and `thread` modes have `tcp`, which is their default, `verbs`, `roce` and `infiniband`.
     pub fn fabric(self, fabric: impl Into<String>) -> Self {
         Self { fabric: Some(fabric.into()), ..self }
     }

@@ -124,14 +124,7 @@ impl Args {
 
     /// The flags of the agents that are started.
     pub fn agent_flags(&self) -> Vec<OsString> {
-        let mut flags = self.agent.flags();
-        // A config file has its own, from which the ranks then choose.
-        for (flag, value) in [("--link", &self.link), ("--fabric", &self.fabric)] {
-            if let Some(value) = value.as_ref().filter(|_| self.agent.agent_config.is_none()) {
-                flags.extend([flag.into(), value.into()]);
-            }
-        }
-        flags
+        self.agent.flags_offering(self.link.as_deref(), self.fabric.as_deref())
     }
 
     /// Every case for a team of `ranks`, checked.

@@ -34,6 +34,11 @@ impl Job {
     /// Runs the job to its end, and gives the status of the first copy that failed. Call it on the main
     /// thread of a process that has no other children.
     pub fn run(&self) -> anyhow::Result<ExitCode> {
+        self.run_with(&[])
+    }
+
+    /// The same, with more variables for the copies.
+    pub fn run_with(&self, variables: &[(&str, &str)]) -> anyhow::Result<ExitCode> {
         let mut children = Children::new()?;
         let name = format!("@outboard-{:016x}", getrandom::u64().map_err(anyhow::Error::msg)?);
         let mut announcements = Vec::new();
@@ -61,6 +66,7 @@ impl Job {
             let mut command = Command::new(program);
             command
                 .args(arguments)
+                .envs(variables.iter().copied())
                 .env("OUTBOARD_AGENT", addresses.join(","))
                 .env(AGENT_PIDS, pids.join(","));
             command.env("OUTBOARD_RANK", rank.to_string()).env("OUTBOARD_SIZE", self.ranks.to_string());

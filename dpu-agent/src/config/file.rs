@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use outboard_transport::verbs::RdmaConfig;
 use toml::de::DeTable;
 use toml::{Table, Value};
 
@@ -45,6 +46,7 @@ impl Config {
         for (key, value) in settings {
             config = set(&mut table, key, value).with_context(|| format!("{key} on the command line"))?;
         }
+        config.default_rdma = RdmaConfig::from_env()?;
         config.check().map_err(|(key, problem)| anyhow!("{}: {problem}", place(key)))?;
         Ok(config)
     }

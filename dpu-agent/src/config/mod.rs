@@ -44,7 +44,10 @@ pub struct Config {
     links: Vec<AnyCase<Link>>,
     cross_process_copy: bool,
     /// The port of the `rdma` link.
-    rdma: RdmaConfig,
+    rdma: Option<RdmaConfig>,
+    /// From the environment, for a link or a fabric that has no port settings of its own.
+    #[serde(skip)]
+    default_rdma: RdmaConfig,
     fabric: Vec<Fabric>,
     workers: usize,
     cores: Vec<usize>,
@@ -71,6 +74,7 @@ enum Link {
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Tcp,
+    Verbs,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -81,6 +85,8 @@ struct Fabric {
     kind: AnyCase<Kind>,
     #[serde(default = "loopback", deserialize_with = "socket")]
     listen: SocketAddr,
+    /// The port of a `verbs` fabric.
+    rdma: Option<RdmaConfig>,
 }
 
 fn loopback() -> SocketAddr {
@@ -118,8 +124,9 @@ impl Default for Config {
             insecure: false,
             links: vec![AnyCase(Link::Shm)],
             cross_process_copy: true,
-            rdma: RdmaConfig::default(),
-            fabric: vec![Fabric { name: None, kind: AnyCase(Kind::Tcp), listen: loopback() }],
+            rdma: None,
+            default_rdma: RdmaConfig::default(),
+            fabric: vec![Fabric { name: None, kind: AnyCase(Kind::Tcp), listen: loopback(), rdma: None }],
             workers: driver.workers,
             cores: driver.cores,
             pool: driver.pool_bytes,
@@ -133,9 +140,10 @@ impl Default for Config {
 }
 
 impl Fabric {
-    fn config(&self) -> FabricConfig {
+    fn config(&self, default_rdma: &RdmaConfig) -> FabricConfig {
         let kind = match self.kind.0 {
             Kind::Tcp => FabricKind::Tcp,
+            Kind::Verbs => FabricKind::Verbs(self.rdma.as_ref().unwrap_or(default_rdma).clone()),
         };
         FabricConfig {
             name: self.name.as_deref().unwrap_or(kind.name()).to_lowercase(),
@@ -159,12 +167,12 @@ impl Config {
         let link = |link: &AnyCase<Link>| match link.0 {
             Link::Shm if self.cross_process_copy => LinkConfig::Shm,
             Link::Shm => LinkConfig::ShmSharedOnly,
-            Link::Rdma => LinkConfig::Rdma(self.rdma.clone()),
+            Link::Rdma => LinkConfig::Rdma(self.rdma.as_ref().unwrap_or(&self.default_rdma).clone()),
         };
         let Quota { teams, requests, memory, regions } = self.quota;
         let mut driver = outboard_driver::Config::default();
         (driver.pool_bytes, driver.chunk_bytes) = (self.pool, self.chunk);
-        driver.fabrics = self.fabric.iter().map(Fabric::config).collect();
+        driver.fabrics = self.fabric.iter().map(|fabric| fabric.config(&self.default_rdma)).collect();
         driver.links = self.links.iter().map(link).collect();
         (driver.workers, driver.cores) = (self.workers, self.cores.clone());
         (driver.spin, driver.silence) = (self.spin, Some(self.silence));
@@ -209,6 +217,10 @@ impl Config {
         require(requests_fit, "quota.requests", format!("use 1 to {REQUEST_SLOTS}"))?;
         EnvFilter::try_new(&self.log)
             .map_err(|error| ("log", format!("{error}; use a level such as info")))?;
+
+        let has_stray_port = |fabric: &Fabric| fabric.rdma.is_some() && fabric.kind.0 != Kind::Verbs;
+        let problem = "a tcp fabric has no RDMA port; remove its `rdma`, or set its kind to verbs";
+        require(!self.fabric.iter().any(has_stray_port), "fabric", problem)?;
 
         let driver = self.driver();
         for (index, FabricConfig { name, listen, .. }) in driver.fabrics.iter().enumerate() {

@@ -34,6 +34,8 @@ fn a_mistake_is_reported_with_its_line() {
         ("quota.requests = 0", "use 1 to"),
         ("version = 2\nnovelty = 1", "reads version 1"),
         ("fabric = [{ kind = \"tcp\" }, { kind = \"tcp\" }]", "two fabrics"),
+        ("fabric = [{ kind = \"tcp\", rdma.port = 1 }]", "no RDMA port"),
+        ("fabric = [{ kind = \"verbs\", rdma.devise = \"mlx5_0\" }]", "unknown field `devise`"),
         ("fabric = [{ kind = \"tcp\", listen = \"0.0.0.0\" }]", "peers cannot connect"),
     ] {
         let error = parse(&format!("name = \"a\"\n\n{line}\n"), &[]).unwrap_err();
@@ -51,6 +53,26 @@ fn flags_override_the_file() {
     assert_eq!((fabric.name.as_str(), fabric.listen.to_string().as_str()), ("six", "[::1]:9"));
     let error = parse("", &["--set", "wokers=2"]).unwrap_err();
     assert!(error.starts_with("wokers on the command line: unknown field"), "{error}");
+}
+
+#[test]
+fn the_link_and_each_verbs_fabric_have_a_port_of_their_own() {
+    let text = r#"
+        links = ["rdma"]
+        rdma.device = "mlx5_2"
+        fabric = [
+            { name = "roce", kind = "verbs", rdma.device = "mlx5_3" },
+            { name = "ib", kind = "verbs", rdma = { device = "mlx5_1", link_layer = "InfiniBand", pkey = 0x8001 } },
+        ]"#;
+    let driver = parse(text, &[]).unwrap().driver();
+    let kinds: Vec<_> = driver.fabrics.iter().map(|fabric| &fabric.kind).collect();
+    let ([LinkConfig::Rdma(link)], [FabricKind::Verbs(roce), FabricKind::Verbs(ib)]) =
+        (&driver.links[..], &kinds[..])
+    else {
+        panic!("{driver:?}")
+    };
+    assert_eq!([link, roce, ib].map(|port| port.device.clone().unwrap()), ["mlx5_2", "mlx5_3", "mlx5_1"]);
+    assert_eq!((roce.pkey, ib.pkey), (None, Some(0x8001)));
 }
 
 #[test]

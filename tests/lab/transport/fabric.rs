@@ -22,7 +22,8 @@ impl Node {
     fn new(id: u64) -> Self {
         let pool = Arc::new(Mapping::private(16 * SLOT_BYTES).unwrap());
         let listen = "127.0.0.1:0".parse().unwrap();
-        let config = FabricConfig { name: "test".into(), listen, kind: FabricKind::Verbs(config()) };
+        let config =
+            FabricConfig { name: "test".into(), listen, kind: FabricKind::Verbs(config()), key: None };
         let fabric = fabric::open(&config, NodeId(id), &pool).unwrap();
         Self { id: NodeId(id), fabric, pool, inbox: Inbox::default() }
     }
@@ -36,7 +37,8 @@ impl Node {
     }
 
     fn send(&mut self, to: PeerId, tag: usize, bytes: usize) {
-        let header = Header { kind: Kind::Eager as u8, tag: tag as u64, bytes: bytes as u32, ..Header::default() };
+        let header =
+            Header { kind: Kind::Eager as u8, tag: tag as u64, bytes: bytes as u32, ..Header::default() };
         self.fabric.send(to, &header, &pattern(tag, bytes));
     }
 
@@ -128,7 +130,9 @@ fn puts_land_with_their_headers_in_order_among_messages() {
         a.put(to_b, b.expect(to_a, ticket));
         a.send(to_b, ticket as usize, 3);
     }
-    drive(&mut [&mut a, &mut b], |nodes| nodes[0].inbox.events.len() == 16 && nodes[1].inbox.events.len() == 32);
+    drive(&mut [&mut a, &mut b], |nodes| {
+        nodes[0].inbox.events.len() == 16 && nodes[1].inbox.events.len() == 32
+    });
     for (ticket, events) in (0..).zip(b.inbox.events.chunks(2)) {
         let [Event::Landed { header, .. }, Event::Message { .. }] = events else { panic!("{events:?}") };
         assert_eq!((header.tag, header.landing.ticket), (ticket.into(), ticket));

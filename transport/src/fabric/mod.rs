@@ -3,6 +3,8 @@
 
 mod setup;
 mod tcp;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,6 +15,7 @@ use outboard_proto::{Header, Landing, NodeId};
 
 pub use self::setup::FabricKey;
 use self::setup::Setup;
+use crate::verbs::RdmaConfig;
 use crate::{Mapping, Span};
 
 /// One fabric of one driver.
@@ -34,6 +37,8 @@ pub struct FabricConfig {
 pub enum FabricKind {
     /// TCP over IPv4 or IPv6.
     Tcp,
+    /// RoCE or InfiniBand. It needs the `verbs` feature.
+    Verbs(RdmaConfig),
 }
 
 impl FabricKind {
@@ -41,14 +46,20 @@ impl FabricKind {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Tcp => "tcp",
+            Self::Verbs(_) => "verbs",
         }
     }
 }
 
 /// Opens a fabric for `node`, whose chunks are staged in `pool`.
 pub fn open(config: &FabricConfig, node: NodeId, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
-    match config.kind {
-        FabricKind::Tcp => Ok(Box::new(tcp::Tcp::open(Setup::listen(config, node)?)?)),
+    let setup = Setup::listen(config, node)?;
+    match &config.kind {
+        FabricKind::Tcp => Ok(Box::new(tcp::Tcp::open(setup)?)),
+        #[cfg(feature = "verbs")]
+        FabricKind::Verbs(port) => Ok(Box::new(verbs::Verbs::open(port, setup, _pool)?)),
+        #[cfg(not(feature = "verbs"))]
+        FabricKind::Verbs(_) => Err(crate::verbs::not_built()),
     }
 }
 

@@ -51,10 +51,14 @@ pub struct RdmaConfig {
 /// An environment variable that cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
 #[error("{name}={value:?}: {reason}")]
+#[non_exhaustive]
 pub struct SettingError {
-    name: String,
-    value: String,
-    reason: String,
+    /// The variable.
+    pub name: String,
+    /// What it holds.
+    pub value: String,
+    /// What is wrong with that.
+    pub reason: String,
 }
 
 const PREFIX: &str = "OUTBOARD_RDMA_";

@@ -22,6 +22,8 @@ use outboard_proto::NodeId;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
+#[cfg(feature = "verbs")]
+pub(super) use self::hello::BLOB_BYTES;
 pub use self::hello::FabricKey;
 use self::hello::{Hello, Purpose};
 use self::socket::Handshake;

@@ -156,7 +156,9 @@ impl Connection {
         room: usize,
     ) -> io::Result<(usize, Option<u32>)> {
         let mut bytes = 0;
-        while let Some((header, put)) = outbox.headers.pop_front_if(|(header, _)| bytes + record_bytes(header) <= room) {
+        while let Some((header, put)) =
+            outbox.headers.pop_front_if(|(header, _)| bytes + record_bytes(header) <= room)
+        {
             self.buffer.write(at + bytes, header.as_bytes());
             bytes += HEADER_BYTES;
             if let Some((ticket, from)) = put {

@@ -85,11 +85,11 @@ pub(super) struct Verbs {
 }
 
 impl Verbs {
-    pub fn open(config: &RdmaConfig, listen: SocketAddr, node: NodeId, pool: &Arc<Mapping>) -> io::Result<Self> {
-        let domain = Domain::new(Adapter::open(config, Some(listen.ip()), "the verbs fabric")?)?;
+    pub fn open(config: &RdmaConfig, setup: Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
+        let domain = Domain::new(Adapter::open(config, Some(setup.address().ip()), "the verbs fabric")?)?;
         let pool = Arc::new(Buffer::of(&domain, pool.clone(), Access::PeersWrite)?);
         let completions = CompletionQueue::new(&domain.adapter, 2 * SHAPE.completions())?;
-        let (watch, setup) = (Watch::new(completions.clone(), PROBE_EVERY)?, Setup::listen(listen, node)?);
+        let watch = Watch::new(completions.clone(), PROBE_EVERY)?;
         watch.include(setup.fd(), SETUP)?;
         Ok(Self {
             peers: Slab::new(),
@@ -150,7 +150,9 @@ impl Verbs {
         for index in 0..self.finished.len() {
             let Finished { tag, queue_pair, outcome } = self.finished[index];
             let id = PeerId(tag);
-            let Some(Peer { state: State::Open(connection, _), epoch, .. }) = self.peers.get_mut(tag as usize) else {
+            let Some(Peer { state: State::Open(connection, _), epoch, .. }) =
+                self.peers.get_mut(tag as usize)
+            else {
                 continue;
             };
             if connection.sender.pair.endpoint.queue_pair != queue_pair {
@@ -233,7 +235,7 @@ impl Fabric for Verbs {
     }
 
     fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        let id = self.number(node);
+        let id = self.number(Setup::name(node, address));
         let peer = &mut self.peers[id.0 as usize];
         (peer.address, peer.wanted) = (Some(address), true);
         id

@@ -26,7 +26,9 @@ fn decode(blob: &[u8]) -> io::Result<Greeting> {
         [GREETING, rest @ ..] => Greeting::read_from_prefix(rest)
             .map(|(greeting, _)| greeting)
             .map_err(|_| io::Error::other("its greeting is cut short; use the same release on all agents")),
-        [REFUSAL, reason @ ..] => Err(io::Error::other(format!("it says {:?}", String::from_utf8_lossy(reason)))),
+        [REFUSAL, reason @ ..] => {
+            Err(io::Error::other(format!("it says {:?}", String::from_utf8_lossy(reason))))
+        }
         _ => Err(io::Error::other("its fabric of this name is not a verbs fabric")),
     }
 }
@@ -59,7 +61,8 @@ impl Verbs {
     /// This end's half of a connection. If the device has no room, those kept for a next team make way.
     fn half(&mut self, id: PeerId, peer: Option<&Greeting>) -> io::Result<Connection> {
         let make = |fabric: &Self| {
-            let has_pair = |(_, peer): &(_, &Peer)| matches!(peer.state, State::Dialling(_) | State::Open(..));
+            let has_pair =
+                |(_, peer): &(_, &Peer)| matches!(peer.state, State::Dialling(_) | State::Open(..));
             // One more than there will be, for what a connection that has just ended has left behind.
             let pairs = fabric.peers.iter().filter(has_pair).count() as u32 + 2;
             fabric.completions.reserve(pairs * SHAPE.completions())?;
@@ -67,7 +70,8 @@ impl Verbs {
         };
         make(self).or_else(|_| {
             for spare in self.peers_where(|peer| {
-                let is_quiet = matches!(&peer.state, State::Open(connection, _) if connection.sender.is_idle());
+                let is_quiet =
+                    matches!(&peer.state, State::Open(connection, _) if connection.sender.is_idle());
                 is_quiet && !peer.wanted && peer.address.is_some() && peer.outbox.is_empty()
             }) {
                 self.close(spare);

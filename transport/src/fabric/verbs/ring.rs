@@ -68,7 +68,8 @@ impl Rings {
         let (at, bytes) = (self.incoming as usize * UNIT_BYTES, (immediate & 0xffff) as usize);
         let (credits, owed) = (self.credits + (immediate >> 16), self.owed + units(bytes));
         (bytes <= BATCH_BYTES && credits <= UNITS && owed <= UNITS).then(|| {
-            (self.credits, self.owed, self.incoming) = (credits, owed, (self.incoming + units(bytes)) % UNITS);
+            (self.credits, self.owed, self.incoming) =
+                (credits, owed, (self.incoming + units(bytes)) % UNITS);
             (at, bytes)
         })
     }
@@ -102,7 +103,8 @@ mod tests {
                 };
                 starved += u32::from(bytes > room);
                 if bytes <= room && (bytes > 0 || ends[me].owes_much()) {
-                    let clear = |&(other, len, _): &(_, _, _)| len == 0 || other + len <= at || at + bytes <= other;
+                    let clear =
+                        |&(other, len, _): &(_, _, _)| len == 0 || other + len <= at || at + bytes <= other;
                     assert!(at + bytes <= RING_BYTES && (bytes == 0 || unread[1 - me].iter().all(clear)));
                     unread[1 - me].push_back((at, bytes, ends[me].send(bytes)));
                     assert!(unread[1 - me].len() <= UNITS as usize + 2);
