@@ -4,6 +4,9 @@
 mod cli;
 mod collectives;
 mod harness;
+mod mistakes;
 mod offload;
+mod requests;
 mod security;
+mod teams;
 mod tuning;
