@@ -125,14 +125,8 @@ impl Toolchain {
 
 fn conda_rust() -> Result<PathBuf> {
     let packages = [format!("rust={CONDA_RUST}"), format!("rust-std-{TARGET}={CONDA_RUST}")];
-    cached("rust", &packages, |prefix| {
-        let create = ["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"];
-        run(Command::new("micromamba").args(create).arg(prefix).args(&packages)).with_context(|| {
-            format!(
-                "Rust has no library for aarch64; run `rustup target add {TARGET}`, or install micromamba"
-            )
-        })
-    })
+    tools::conda("rust", &packages)
+        .with_context(|| format!("Rust has no library for aarch64; run `rustup target add {TARGET}`"))
 }
 
 /// The highest `GLIBC_x.y` in the output of `readelf --version-info`.

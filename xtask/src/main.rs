@@ -4,6 +4,7 @@ mod checks;
 mod cross;
 mod debian;
 mod lab;
+mod peers;
 mod tools;
 
 use std::process::ExitCode;
@@ -20,6 +21,7 @@ enum Task {
     Full(checks::Checks),
     Cross(cross::Cross),
     Lab(lab::Lab),
+    Peers(peers::Peers),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +30,7 @@ fn main() -> ExitCode {
         Task::Full(checks) => checks.full(),
         Task::Cross(task) => task.run(),
         Task::Lab(task) => task.run(),
+        Task::Peers(task) => task.run(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -1,6 +1,7 @@
 //! What the tasks share: running programs, and where things are kept.
 
 use std::env;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -96,6 +97,15 @@ pub fn cached(name: &str, recipe: impl Hash, fill: impl FnOnce(&Path) -> Result<
         File::create(stamp)?;
     }
     Ok(folder)
+}
+
+/// A cached folder with these packages of conda-forge.
+pub fn conda(name: &str, packages: &[impl AsRef<OsStr> + Hash]) -> Result<PathBuf> {
+    cached(name, packages, |prefix| {
+        let create = ["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"];
+        run(Command::new("micromamba").args(create).arg(prefix).args(packages))
+            .with_context(|| format!("cannot get {name} from conda-forge; that needs micromamba"))
+    })
 }
 
 #[cfg(test)]

@@ -1,0 +1,166 @@
+//! `cargo xtask peers`: outboard beside Open MPI, UCC and MPICH. `docs/performance.md` has the method.
+
+mod programs;
+mod table;
+
+use std::fs::File;
+use std::io::Write;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use self::programs::{Peer, Programs};
+use crate::tools::{read, require, target_dir};
+
+/// Collectives whose size is one rank's vector, and those whose size is a block for each of the two ranks.
+const OF_VECTORS: &str = "reduce,scan,exscan";
+const OF_BLOCKS: &str =
+    "allgather,allgatherv,reduce-scatter,reduce-scatterv,alltoall,alltoallv,gather,gatherv,scatter,scatterv";
+
+/// The names of the contenders that are not peers.
+const OURS: &str = "outboard";
+const OURS_WITH_WORKERS: &str = "outboard with workers";
+const LIMIT: &str = "limit";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// Allreduce and broadcast, the step and the host's CPU.
+    Headline,
+    /// The other collectives.
+    Others,
+    /// Overlap, and growth with size and ranks.
+    Scaling,
+}
+
+/// Measure outboard beside Open MPI, UCC and MPICH, and print the table.
+#[derive(clap::Args)]
+pub struct Peers {
+    /// How often every contender runs.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Measure only these parts.
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "headline,others,scaling")]
+    only: Vec<Part>,
+}
+
+/// One program's run, whose rows are tagged with `who` and `setting`.
+struct Run {
+    who: String,
+    setting: String,
+    command: Command,
+}
+
+struct Plan<'a> {
+    programs: &'a Programs,
+    runs: Vec<Run>,
+}
+
+impl Plan<'_> {
+    fn add(&mut self, who: &str, setting: &str, command: Command) {
+        self.runs.push(Run { who: who.into(), setting: setting.into(), command });
+    }
+
+    /// Every peer with both of MPI's calls, and then outboard on as many agents as the setting has.
+    fn contest(&mut self, setting: &str, words: &str, peers: &[Peer]) {
+        for (&peer, call) in peers.iter().flat_map(|peer| [(peer, "blocking"), (peer, "nonblocking")]) {
+            let command = self.programs.peer(peer, setting == "tcp", &format!("{words} --call {call}"));
+            self.add(&format!("{}, {call}", peer.name()), setting, command);
+        }
+        let agents = if setting == "tcp" { 2 } else { 1 };
+        self.add(OURS, setting, self.programs.bench(&format!("{words} --agents {agents}")));
+        if setting == "shm" {
+            let command = self.programs.bench(&format!("{words} --agents 1 --agent-set workers=1"));
+            self.add(OURS_WITH_WORKERS, setting, command);
+        }
+    }
+
+    fn headline(&mut self, work_sweeps: u64) {
+        let programs = self.programs;
+        self.add(LIMIT, "", programs.limits());
+        self.contest("shm", "allreduce,bcast --sizes 8,1M,16M --time-only", &Peer::ALL);
+        self.contest("tcp", "allreduce,bcast --sizes 1M,16M --time-only", &Peer::ALL);
+        self.contest("step", &format!("allreduce --sizes 16M --work {work_sweeps}"), &Peer::ALL);
+        self.add(OURS, "latency", programs.latency());
+        let malloc = "allreduce --sizes 16M --time-only --call nonblocking --buffers malloc";
+        self.add(OURS, "malloc", programs.layer("", malloc));
+        self.add(OURS_WITH_WORKERS, "malloc", programs.layer("--agent-set workers=2", malloc));
+    }
+
+    /// MPICH's progress thread only takes a core from a rank that waits at once, so it is left out here.
+    fn others(&mut self) {
+        let peers = [Peer::OpenMpi, Peer::Ucc, Peer::Mpich];
+        self.contest("shm", &format!("{OF_VECTORS} --sizes 1M,16M --time-only"), &peers);
+        self.contest("shm", &format!("{OF_BLOCKS} --sizes 2M,32M --time-only"), &peers);
+    }
+
+    fn scaling(&mut self) {
+        self.add(OURS, "overlap", self.programs.bench("--agents 2 --sizes 1M,4M,16M,64M"));
+        self.add(
+            OURS,
+            "sizes",
+            self.programs.bench("--agents 1 --sizes 16M,64M,256M,1G --time-only --iters 5"),
+        );
+        for ranks in [2, 4, 8, 16, 32] {
+            self.add(
+                OURS,
+                "ranks",
+                self.programs.bench(&format!("--agents 1 -n {ranks} --sizes 16M --time-only")),
+            );
+        }
+    }
+}
+
+fn rows(command: &mut Command) -> Result<Vec<Value>> {
+    let lines = read(command)?;
+    let rows = lines.lines().filter(|line| line.starts_with('{')).map(serde_json::from_str);
+    let rows: Vec<Value> = rows.collect::<Result<_, _>>()?;
+    ensure!(
+        !rows.is_empty() && rows.iter().all(|row| row["verified"] != false),
+        "{command:?} gave:\n{lines}"
+    );
+    Ok(rows)
+}
+
+/// The work that lasts as long as the fastest peer's 16 MiB allreduce.
+fn work_sweeps(programs: &Programs) -> Result<u64> {
+    let mut sweeps = Vec::new();
+    for peer in [Peer::OpenMpi, Peer::Ucc, Peer::Mpich] {
+        let rows = rows(&mut programs.peer(peer, false, "allreduce --sizes 16M --call blocking"))?;
+        sweeps.extend(rows[0]["work_sweeps"].as_u64());
+    }
+    sweeps.into_iter().min().context("no peer said how much it worked")
+}
+
+impl Peers {
+    pub fn run(self) -> Result<ExitCode> {
+        require(&[("unshare", "util-linux"), ("taskset", "util-linux"), ("ip", "iproute2")])?;
+        let programs = Programs::build()?;
+        let mut plan = Plan { programs: &programs, runs: Vec::new() };
+        for part in &self.only {
+            match part {
+                Part::Headline => plan.headline(work_sweeps(&programs)?),
+                Part::Others => plan.others(),
+                Part::Scaling => plan.scaling(),
+            }
+        }
+        let path = target_dir().join("peers.jsonl");
+        let (mut saved, mut all) = (File::create(&path)?, Vec::new());
+        for round in 1..=self.rounds {
+            eprintln!("round {round} of {}", self.rounds);
+            for Run { who, setting, command } in &mut plan.runs {
+                for mut row in rows(command)? {
+                    row["who"] = who.as_str().into();
+                    if row["setting"].is_null() {
+                        row["setting"] = setting.as_str().into();
+                    }
+                    writeln!(saved, "{row}")?;
+                    all.push(row);
+                }
+            }
+        }
+        table::print(&all);
+        eprintln!("every contender's figures are in {}", path.display());
+        Ok(ExitCode::SUCCESS)
+    }
+}
