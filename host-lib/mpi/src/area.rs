@@ -1,0 +1,178 @@
+//! An operand as the agent sees it: the caller's own memory if that holds plain bytes, and otherwise a packed copy.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
+use outboard::{Blocks, DataType};
+
+use crate::abi::{Comm, Datatype, MPI, SUCCESS, outboard_mpi_copy};
+use crate::arguments::{Block, Operand};
+use crate::datatype::Retained;
+
+pub struct Area {
+    pub start: *mut u8,
+    pub bytes: usize,
+    /// Each block's length and offset in elements of the call, if they may differ.
+    counts: Vec<usize>,
+    offsets: Vec<usize>,
+    copy: Option<Box<Packed>>,
+}
+
+#[derive(Default)]
+struct Packed {
+    /// Only its capacity is used.
+    memory: Vec<u8>,
+    /// Each block in the caller's memory, and here.
+    pairs: Vec<(Block, Block)>,
+    types: Vec<Retained>,
+}
+
+/// The bytes that the agent takes a block to have. An element of a reduction includes its padding.
+fn length(block: &Block, dtype: DataType) -> usize {
+    let size = block.datatype.size().unwrap_or(0) as usize;
+    (block.count as usize).saturating_mul(size.next_multiple_of(dtype.bytes()))
+}
+
+impl Area {
+    pub const EMPTY: Self =
+        Self { start: std::ptr::null_mut(), bytes: 0, counts: Vec::new(), offsets: Vec::new(), copy: None };
+
+    #[inline]
+    pub fn new(operand: &Operand, dtype: DataType) -> Result<Self, String> {
+        Self::direct(operand, dtype).map_or_else(|| Self::packed(operand, dtype), Ok)
+    }
+
+    /// The caller's memory from its lowest block to its highest, if all are dense.
+    #[inline]
+    fn direct(operand: &Operand, dtype: DataType) -> Option<Self> {
+        let mut area = Self::EMPTY;
+        let (mut end, mut dense) = (0, MPI.byte);
+        for block in operand.blocks() {
+            if block.datatype != dense && block.count != 0 {
+                dense = Some(block.datatype).filter(|datatype: &Datatype| datatype.is_dense())?;
+            }
+            let bytes = length(&block, dtype);
+            if bytes != 0 {
+                if end == 0 || block.start < area.start {
+                    area.start = block.start;
+                }
+                end = end.max(block.start.addr().checked_add(bytes)?);
+            }
+            if operand.is_uneven() {
+                area.counts.push(bytes / dtype.bytes());
+                area.offsets.push(block.start.addr());
+            }
+        }
+        area.bytes = end - area.start.addr();
+        for (offset, &count) in area.offsets.iter_mut().zip(&area.counts) {
+            *offset = if count == 0 { 0 } else { (*offset - area.start.addr()) / dtype.bytes() };
+        }
+        Some(area)
+    }
+
+    /// A copy with the blocks end to end.
+    pub fn packed(operand: &Operand, dtype: DataType) -> Result<Self, String> {
+        let total = operand.blocks().fold(0, |sum: usize, block| sum.saturating_add(length(&block, dtype)));
+        let mut area = Self::spare(total)?;
+        let copy = area.copy.as_mut().expect("a spare area has its memory");
+        let (mut offset, mut retained) = (0, MPI.no_datatype);
+        for block in operand.blocks() {
+            let bytes = length(&block, dtype);
+            if operand.is_uneven() {
+                area.counts.push(bytes / dtype.bytes());
+                area.offsets.push(offset / dtype.bytes());
+            }
+            if bytes != 0 {
+                if std::mem::replace(&mut retained, block.datatype) != block.datatype {
+                    copy.types.push(Retained::new(block.datatype));
+                }
+                let theirs = Block { datatype: copy.types[copy.types.len() - 1].0, ..block };
+                let start = area.start.wrapping_add(offset);
+                let ours = match dtype {
+                    DataType::U8 => Block { start, count: bytes as u64, datatype: MPI.byte },
+                    _ => Block { start, ..theirs },
+                };
+                copy.pairs.push((theirs, ours));
+            }
+            offset += bytes;
+        }
+        Ok(area)
+    }
+
+    /// Memory that stands for none of the caller's.
+    pub fn spare(bytes: usize) -> Result<Self, String> {
+        let mut copy = Box::<Packed>::default();
+        let full = |_| format!("there is no memory for a packed copy of {bytes} bytes");
+        copy.memory.try_reserve_exact(bytes).map_err(full)?;
+        Ok(Self { start: copy.memory.as_mut_ptr(), bytes, copy: Some(copy), ..Self::EMPTY })
+    }
+
+    fn addresses(&self) -> Range<usize> {
+        self.start.addr()..self.start.addr() + self.bytes
+    }
+
+    #[inline]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.addresses(), other.addresses());
+        ours.start.max(theirs.start) < ours.end.min(theirs.end)
+    }
+
+    #[inline]
+    pub fn blocks(&self) -> Blocks<'_> {
+        Blocks::at(&self.counts, &self.offsets)
+    }
+
+    /// Fills the copy, if it is one.
+    ///
+    /// # Safety
+    /// The operand's memory must be readable, and the agent must not be using the copy.
+    #[inline]
+    pub unsafe fn pack(&self, only_self: Comm) -> Result<(), String> {
+        // SAFETY: the caller's promise.
+        self.pairs().try_for_each(|(theirs, ours)| unsafe { transfer(theirs, ours, only_self) })
+    }
+
+    /// Writes the copy back, if it is one.
+    ///
+    /// # Safety
+    /// The operand's memory must be writable, and the agent must not be using the copy.
+    #[inline]
+    pub unsafe fn unpack(&self, only_self: Comm) -> Result<(), String> {
+        // SAFETY: the caller's promise.
+        self.pairs().try_for_each(|(theirs, ours)| unsafe { transfer(ours, theirs, only_self) })
+    }
+
+    #[inline]
+    fn pairs(&self) -> impl Iterator<Item = &(Block, Block)> {
+        self.copy.iter().flat_map(|copy| &copy.pairs)
+    }
+}
+
+/// Copies by a message to this rank itself, which unlike `MPI_Pack` takes any size.
+///
+/// # Safety
+/// `from` must be readable and `to` writable.
+unsafe fn transfer(from: &Block, to: &Block, only_self: Comm) -> Result<(), String> {
+    // Threads must not take each other's messages. Every MPI has tags up to 32767.
+    static TAGS: AtomicU16 = AtomicU16::new(0);
+    let tag = c_int::from(TAGS.fetch_add(1, Relaxed) & 0x7fff);
+    let (from_count, to_count) = (from.count as i64, to.count as i64);
+    // SAFETY: the caller's promise.
+    match unsafe {
+        outboard_mpi_copy(
+            from.start,
+            from_count,
+            from.datatype,
+            to.start,
+            to_count,
+            to.datatype,
+            tag,
+            only_self,
+        )
+    } {
+        SUCCESS => Ok(()),
+        code => Err(format!("packing a datatype failed with MPI error {code}")),
+    }
+}

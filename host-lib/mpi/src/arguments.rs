@@ -1,0 +1,273 @@
+//! The arguments of any collective call in one form, and which of them count on this rank.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use outboard::Collective;
+
+use crate::abi::{Datatype, MPI, Operator};
+
+/// One of the caller's arrays, with an entry for each rank.
+#[derive(Clone, Copy)]
+pub enum Integers {
+    Narrow(*const c_int),
+    Wide(*const i64),
+}
+
+impl From<*const c_int> for Integers {
+    fn from(array: *const c_int) -> Self {
+        Self::Narrow(array)
+    }
+}
+
+impl From<*const i64> for Integers {
+    fn from(array: *const i64) -> Self {
+        Self::Wide(array)
+    }
+}
+
+impl Integers {
+    /// # Safety
+    /// The array must be null or have that entry.
+    #[inline]
+    unsafe fn get(self, index: usize) -> Option<i64> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Narrow(array) => (!array.is_null()).then(|| array.add(index).read().into()),
+                Self::Wide(array) => (!array.is_null()).then(|| array.add(index).read()),
+            }
+        }
+    }
+}
+
+/// How a buffer is divided.
+#[derive(Clone, Copy)]
+pub enum Shape {
+    /// One block of this many elements.
+    Single(i64),
+    /// One block, of as many elements as this rank's entry.
+    Own(Integers),
+    /// A block of this many elements for each rank.
+    Even(i64),
+    /// Each rank's count, with the blocks end to end.
+    Packed(Integers),
+    /// Each rank's count, and displacement in elements.
+    Placed(Integers, Integers),
+    /// Each rank's count, displacement in bytes, and type.
+    Typed(Integers, Integers, *const Datatype),
+}
+
+/// A buffer as the caller describes it.
+#[derive(Clone, Copy)]
+pub struct Side {
+    pub base: *mut u8,
+    pub datatype: Datatype,
+    pub shape: Shape,
+}
+
+pub struct Arguments {
+    pub collective: Collective,
+    pub send: Side,
+    pub receive: Side,
+    pub operator: Option<Operator>,
+    pub root: c_int,
+}
+
+/// A rank's place in a communicator.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub rank: usize,
+    pub size: usize,
+}
+
+/// A side that MPI says is significant on this rank, so that its arrays may be read.
+#[derive(Clone, Copy)]
+pub struct Operand {
+    side: Side,
+    seat: Seat,
+}
+
+/// Elements that lie together.
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub start: *mut u8,
+    pub count: u64,
+    pub datatype: Datatype,
+}
+
+/// What this rank reads and writes.
+#[derive(Clone, Copy)]
+pub enum Flow {
+    Apart {
+        input: Option<Operand>,
+        output: Option<Operand>,
+    },
+    InPlace(Operand),
+    /// The root of a scatter, which keeps its own block where it is.
+    KeepsOwn(Operand),
+}
+
+impl Side {
+    #[inline]
+    pub fn new(base: *mut u8, datatype: Datatype, shape: Shape) -> Self {
+        Self { base, datatype, shape }
+    }
+
+    #[inline]
+    fn is_in_place(&self) -> bool {
+        self.base.addr() == MPI.in_place
+    }
+}
+
+impl Arguments {
+    /// `None` if MPI would refuse the root, or where `MPI_IN_PLACE` stands.
+    ///
+    /// # Safety
+    /// The arguments must be those of a call on an intra-communicator in which this rank has `seat`, and the flow
+    /// may be used only during that call.
+    #[inline]
+    pub unsafe fn flow(&self, seat: Seat) -> Option<Flow> {
+        use Collective::*;
+        let is_root = usize::try_from(self.root).ok().filter(|&root| root < seat.size)? == seat.rank;
+        let Self { send, receive, .. } = *self;
+        let operand = |side: Side| (!side.is_in_place()).then_some(Operand { side, seat });
+        let reads = |side| Some(Flow::Apart { input: Some(operand(side)?), output: None });
+        let both = |side| Some(Flow::Apart { input: Some(operand(side)?), output: Some(operand(receive)?) });
+        match self.collective {
+            Barrier => Some(Flow::Apart { input: None, output: None }),
+            Bcast if is_root => reads(send),
+            Reduce | Gather | Gatherv if !is_root => reads(send),
+            Bcast | Scatter | Scatterv if !is_root => {
+                Some(Flow::Apart { input: None, output: Some(operand(receive)?) })
+            }
+            Exscan if seat.rank == 0 => reads(if send.is_in_place() { receive } else { send }),
+            Scatter | Scatterv if receive.is_in_place() => operand(send).map(Flow::KeepsOwn),
+            Scatter | Scatterv => both(send),
+            // The result goes to the start of the buffer, and not to this rank's block of it.
+            ReduceScatter | ReduceScatterv if send.is_in_place() => both(Side { base: receive.base, ..send }),
+            _ if send.is_in_place() => operand(receive).map(Flow::InPlace),
+            _ => both(send),
+        }
+    }
+}
+
+impl Flow {
+    /// The bytes of the whole vector, or of all ranks' blocks, which MPI requires to be equal on every rank. The inner
+    /// `None` is for the collectives where a rank knows only its own part, and the outer for invalid arguments.
+    #[inline]
+    pub fn agreed_bytes(&self, collective: Collective) -> Option<Option<u64>> {
+        use Collective::*;
+        let operand = match *self {
+            _ if matches!(collective, Gatherv | Scatterv | Alltoallv) => return Some(None),
+            Self::InPlace(operand) | Self::KeepsOwn(operand) => Some(operand),
+            Self::Apart { input, output } if matches!(collective, Gather | Allgather | Allgatherv) => {
+                output.or(input)
+            }
+            Self::Apart { input, output } => input.or(output),
+        };
+        let Some(operand) = operand else { return Some(Some(0)) };
+        let is_one_of_many = matches!(collective, Gather | Scatter) && !operand.is_divided();
+        operand.bytes()?.checked_mul(if is_one_of_many { operand.seat.size as u64 } else { 1 }).map(Some)
+    }
+
+    /// Whether all counts and types are such as MPI accepts.
+    pub fn is_valid(&self) -> bool {
+        let operands = match *self {
+            Self::Apart { input, output } => [input, output],
+            Self::InPlace(operand) | Self::KeepsOwn(operand) => [Some(operand), None],
+        };
+        operands.iter().flatten().all(Operand::is_valid)
+    }
+}
+
+impl Operand {
+    /// Whether it has a block for each rank.
+    #[inline]
+    pub fn is_divided(&self) -> bool {
+        !matches!(self.side.shape, Shape::Single(_) | Shape::Own(_))
+    }
+
+    /// Whether its blocks may differ in length.
+    pub fn is_uneven(&self) -> bool {
+        matches!(self.side.shape, Shape::Packed(_) | Shape::Placed(..) | Shape::Typed(..))
+    }
+
+    /// How many of its blocks have to be told apart. Equal ones are one long block.
+    #[inline]
+    fn len(&self) -> usize {
+        if self.is_uneven() { self.seat.size } else { 1 }
+    }
+
+    /// The count and the type of a block, for an `index` below `len`.
+    #[inline]
+    fn elements(&self, index: usize) -> Option<(u64, Datatype)> {
+        let Side { mut datatype, shape, .. } = self.side;
+        // SAFETY: the arrays of a significant side have an entry for each rank.
+        let count = unsafe {
+            match shape {
+                Shape::Single(count) => count,
+                Shape::Own(counts) => counts.get(self.seat.rank)?,
+                Shape::Even(count) => count.checked_mul(self.seat.size as i64)?,
+                Shape::Packed(counts) | Shape::Placed(counts, _) => counts.get(index)?,
+                Shape::Typed(counts, _, types) => {
+                    datatype = (!types.is_null()).then(|| types.add(index).read())?;
+                    counts.get(index)?
+                }
+            }
+        };
+        Some((count.try_into().ok()?, datatype))
+    }
+
+    /// The bytes of data in all blocks. The type of an empty block is never looked at.
+    #[inline]
+    pub fn bytes(&self) -> Option<u64> {
+        (0..self.len()).try_fold(0u64, |sum, index| match self.elements(index)? {
+            (0, _) => Some(sum),
+            (count, datatype) => sum.checked_add(count.checked_mul(datatype.size()?)?),
+        })
+    }
+
+    fn is_valid(&self) -> bool {
+        let has_offsets = match self.side.shape {
+            // SAFETY: as in `elements`.
+            Shape::Placed(_, offsets) | Shape::Typed(_, offsets, _) => unsafe { offsets.get(0) }.is_some(),
+            _ => true,
+        };
+        let is_at_null =
+            |block: Block| block.start.is_null() && block.count != 0 && block.datatype.is_dense();
+        has_offsets && self.bytes().is_some() && !(self.side.base.is_null() && self.blocks().any(is_at_null))
+    }
+
+    /// Its blocks, if it is valid. One that holds no data has a count of 0.
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        let mut next = 0i64;
+        (0..self.len()).map(move |index| {
+            let holds_data = |(count, datatype): &(u64, Datatype)| *count != 0 && datatype.size() != Some(0);
+            let Some((count, datatype)) = self.elements(index).filter(holds_data) else {
+                return Block { start: self.side.base, count: 0, datatype: MPI.byte };
+            };
+            // SAFETY: as in `elements`.
+            let entry = |offsets: Integers| unsafe { offsets.get(index) }.unwrap_or(0);
+            let offset = match self.side.shape {
+                Shape::Placed(_, offsets) => entry(offsets).wrapping_mul(datatype.extent()),
+                Shape::Typed(_, offsets, _) => entry(offsets),
+                Shape::Packed(_) => next.wrapping_mul(datatype.extent()),
+                _ => 0,
+            };
+            next = next.wrapping_add(count as i64);
+            Block { start: self.side.base.wrapping_offset(offset as isize), count, datatype }
+        })
+    }
+
+    /// The bytes of data in this rank's own block of a divided operand.
+    pub fn own_bytes(&self) -> u64 {
+        let whole = |(count, datatype): (u64, Datatype)| {
+            if count == 0 { Some(0) } else { Some(count * datatype.size()?) }
+        };
+        match self.is_uneven() {
+            true => self.elements(self.seat.rank).and_then(whole).unwrap_or(0),
+            false => self.bytes().unwrap_or(0) / self.seat.size as u64,
+        }
+    }
+}

@@ -1,0 +1,358 @@
+//! The calls that start, test, wait for and free requests.
+//!
+//! MPI takes the layer's requests for inactive ones. So each call here lets MPI deal with the whole array, and adds
+//! what it knows of its own.
+
+use std::ffi::c_int;
+
+use crate::abi::{MPI, Request, SUCCESS, Status};
+use crate::errors::{Failure, finish};
+use crate::layer::{self, Layer};
+use crate::library::native;
+use crate::pace::Pace;
+use crate::requests::{Persistent, Slot};
+
+/// The arguments of a call that has at least one active request of the layer's among its requests.
+struct Batch {
+    layer: &'static Layer,
+    requests: *mut Request,
+    count: usize,
+    /// Null if they are ignored.
+    statuses: *mut Status,
+    /// False for the `MPI_Request_get_status` calls, which leave requests as they are.
+    completes: bool,
+}
+
+/// What one look at a batch came to.
+enum Look {
+    /// The call's return code.
+    Found(c_int),
+    /// Nothing has finished. The flag says whether one of MPI's own requests is active.
+    Nothing(bool),
+}
+
+impl Batch {
+    /// `None` if the call is wholly MPI's, as it is if one of `outputs` is null.
+    ///
+    /// # Safety
+    /// The pointers must be the application's arguments, with as many statuses as the call has.
+    #[inline]
+    unsafe fn new(
+        count: c_int,
+        requests: *mut Request,
+        statuses: *mut Status,
+        outputs: &[*mut c_int],
+    ) -> Option<Self> {
+        let layer = layer::running().filter(|layer| layer.requests.any_is_active())?;
+        if requests.is_null() || outputs.iter().any(|output| output.is_null()) {
+            return None;
+        }
+        let is_ignored = [MPI.no_status, MPI.no_statuses].contains(&statuses.addr());
+        let statuses = if is_ignored { std::ptr::null_mut() } else { statuses };
+        let batch = Self { layer, requests, count: count.try_into().ok()?, statuses, completes: true };
+        let has_ours = batch.ours().next().is_some();
+        has_ours.then_some(batch)
+    }
+
+    fn only_looking(self) -> Self {
+        Self { completes: false, ..self }
+    }
+
+    /// The layer's active requests, with their indices.
+    #[inline]
+    fn ours(&self) -> impl Iterator<Item = (usize, &'static Slot)> {
+        // SAFETY: the array has `count` entries.
+        (0..self.count).filter_map(|index| {
+            Some((index, self.layer.requests.active(unsafe { *self.requests.add(index) })?))
+        })
+    }
+
+    /// The status at a `position` that the call has, unless statuses are ignored.
+    #[inline]
+    fn status(&self, position: usize) -> Option<*mut Status> {
+        (!self.statuses.is_null()).then(|| self.statuses.wrapping_add(position))
+    }
+
+    /// Reports the request at `index` as complete. The error field of its status is left as it is.
+    #[inline]
+    fn report(&self, index: usize, slot: &'static Slot, position: usize) {
+        // SAFETY: the call has that request and that status. The latter may be uninitialised, so it is only copied.
+        unsafe {
+            if let Some(status) = self.status(position) {
+                let error = (&raw mut (*status).error).cast::<std::mem::MaybeUninit<c_int>>();
+                let kept = error.read();
+                status.write(self.layer.empty_status);
+                error.write(kept);
+            }
+            if self.completes {
+                *self.requests.add(index) = self.layer.requests.complete(slot);
+            }
+        }
+    }
+
+    fn set_error(&self, position: usize, code: c_int) {
+        // SAFETY: the call has that status.
+        self.status(position).into_iter().for_each(|status| unsafe { (*status).error = code });
+    }
+
+    /// Ends a call with many statuses, of which MPI has filled `filled` and returned `code`.
+    fn conclude(&self, code: c_int, filled: usize, failures: &[(usize, Failure)]) -> c_int {
+        let Some((_, first)) = failures.first() else { return code };
+        if code == SUCCESS {
+            (0..filled).for_each(|position| self.set_error(position, SUCCESS));
+        }
+        failures.iter().for_each(|(position, failure)| self.set_error(*position, failure.code));
+        first.raise();
+        MPI.err_in_status
+    }
+
+    /// Whether MPI's return code means that it has looked at the requests.
+    fn was_accepted(code: c_int) -> bool {
+        code == SUCCESS || crate::abi::error_class(code) == MPI.err_in_status
+    }
+
+    /// Reports all of the layer's requests, which have finished, after MPI has reported its own with `code`.
+    fn report_all(&self, code: c_int) -> c_int {
+        let mut failures = Vec::new();
+        for (index, slot) in self.ours().filter(|_| Self::was_accepted(code)) {
+            failures.extend(slot.wait(self.layer).err().map(|failure| (index, failure)));
+            self.report(index, slot, index);
+            self.set_error(index, SUCCESS);
+        }
+        self.conclude(code, self.count, &failures)
+    }
+
+    fn wait_all(&self, native: impl FnOnce() -> c_int) -> c_int {
+        self.ours().for_each(|(_, slot)| _ = slot.wait(self.layer));
+        self.report_all(native())
+    }
+
+    /// # Safety
+    /// `flag` must be the one that `native` writes.
+    unsafe fn test_all(&self, flag: *mut c_int, native: impl FnOnce() -> c_int) -> c_int {
+        if self.ours().any(|(_, slot)| slot.poll(self.layer).is_none()) {
+            self.layer.drive();
+            // SAFETY: the caller's promise.
+            unsafe { *flag = 0 };
+            return SUCCESS;
+        }
+        let code = native();
+        // SAFETY: the caller's promise, and MPI has written it.
+        if Self::was_accepted(code) && unsafe { *flag } != 0 { self.report_all(code) } else { code }
+    }
+
+    /// Looks for one finished request. `native` is a test for any of MPI's, and returns its code, index and flag.
+    fn any(&self, index: &mut c_int, native: impl FnOnce(&mut c_int, &mut c_int) -> c_int) -> Look {
+        if let Some((at, slot, result)) =
+            self.ours().find_map(|(at, slot)| Some((at, slot, slot.poll(self.layer)?)))
+        {
+            *index = at as c_int;
+            self.report(at, slot, 0);
+            return Look::Found(finish(result));
+        }
+        let mut flag = 0;
+        match native(index, &mut flag) {
+            SUCCESS if flag == 0 || *index == MPI.undefined => Look::Nothing(flag == 0),
+            code => Look::Found(code),
+        }
+    }
+
+    /// Looks for all finished requests. `native` is a test for some of MPI's.
+    ///
+    /// # Safety
+    /// `found` and `indices` must be the ones that `native` writes.
+    unsafe fn some(&self, found: *mut c_int, indices: *mut c_int, native: impl FnOnce() -> c_int) -> Look {
+        let code = native();
+        if !Self::was_accepted(code) {
+            return Look::Found(code);
+        }
+        // SAFETY: the caller's promise, and MPI has written it.
+        let theirs = Some(unsafe { *found }).filter(|&found| found != MPI.undefined);
+        let (mut position, mut failures) = (theirs.unwrap_or(0) as usize, Vec::new());
+        for (index, slot, result) in
+            self.ours().filter_map(|(at, slot)| Some((at, slot, slot.poll(self.layer)?)))
+        {
+            // SAFETY: there is an entry for each request, and each is listed at most once.
+            unsafe { *indices.add(position) = index as c_int };
+            self.report(index, slot, position);
+            self.set_error(position, SUCCESS);
+            failures.extend(result.err().map(|failure| (position, failure)));
+            position += 1;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { *found = position as c_int };
+        if position == 0 {
+            Look::Nothing(theirs.is_some())
+        } else {
+            Look::Found(self.conclude(code, position, &failures))
+        }
+    }
+
+    /// Ends a test, and says whether it found anything. A loop of tests must keep MPI going.
+    fn once(&self, look: Look) -> (c_int, bool) {
+        match look {
+            Look::Found(code) => return (code, true),
+            Look::Nothing(false) => self.layer.drive(),
+            Look::Nothing(true) => {}
+        }
+        (SUCCESS, false)
+    }
+
+    /// Looks until something has finished. It sleeps only while nothing but the agent can end the wait.
+    fn until_found(&self, mut look: impl FnMut() -> Look) -> c_int {
+        let mut pace = Pace::new(self.layer);
+        loop {
+            match (look(), self.ours().next()) {
+                (Look::Found(code), _) => return code,
+                (Look::Nothing(theirs_is_active), first) => match (pace.turn(), first) {
+                    (Some(time), Some((_, slot))) if !theirs_is_active => slot.nap(time),
+                    (Some(_), _) => std::thread::yield_now(),
+                    (None, _) => {}
+                },
+            }
+        }
+    }
+
+    /// # Safety
+    /// The pointers must be the call's outputs.
+    unsafe fn test_any(
+        &self,
+        index: *mut c_int,
+        flag: *mut c_int,
+        native: impl FnOnce(&mut c_int, &mut c_int) -> c_int,
+    ) -> c_int {
+        let mut at = MPI.undefined;
+        let (code, is_found) = self.once(self.any(&mut at, native));
+        // SAFETY: the caller's promise.
+        unsafe { (*index, *flag) = (at, is_found.into()) };
+        code
+    }
+
+    /// # Safety
+    /// `flag` must be the call's output.
+    unsafe fn test_one(&self, flag: *mut c_int) -> c_int {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.test_any(&mut 0, flag, |_, none_is_active| {
+                *none_is_active = 1;
+                SUCCESS
+            })
+        }
+    }
+
+    #[inline]
+    fn wait_one(&self) -> c_int {
+        let Some((_, slot)) = self.ours().next() else { return SUCCESS };
+        let result = slot.wait(self.layer);
+        self.report(0, slot, 0);
+        finish(result)
+    }
+}
+
+type Int = *mut c_int;
+type Requests = *mut Request;
+type Statuses = *mut Status;
+
+interpose!("MPI_Wait", (request: Requests, status: Statuses), |native| {
+    Batch::new(1, request, status, &[]).map_or_else(native, |batch| batch.wait_one())
+});
+interpose!("MPI_Test", (request: Requests, flag: Int, status: Statuses), |native| {
+    Batch::new(1, request, status, &[flag]).map_or_else(native, |batch| batch.test_one(flag))
+});
+interpose!("MPI_Request_get_status", (request: Request, flag: Int, status: Statuses), |native| {
+    let mut copy = request;
+    Batch::new(1, &mut copy, status, &[flag]).map_or_else(native, |batch| batch.only_looking().test_one(flag))
+});
+
+interpose!("MPI_Waitall", (count: c_int, requests: Requests, statuses: Statuses), |native| {
+    Batch::new(count, requests, statuses, &[]).map_or_else(native, |batch| batch.wait_all(native))
+});
+interpose!("MPI_Testall", (count: c_int, requests: Requests, flag: Int, statuses: Statuses), |native| {
+    Batch::new(count, requests, statuses, &[flag]).map_or_else(native, |batch| batch.test_all(flag, native))
+});
+
+interpose!("MPI_Waitany", (count: c_int, requests: Requests, index: Int, status: Statuses), |native| {
+    Batch::new(count, requests, status, &[index]).map_or_else(native, |batch| {
+        let (test, mut at) = (native!("MPI_Testany", c_int, Requests, Int, Int, Statuses), MPI.undefined);
+        let code = batch.until_found(|| batch.any(&mut at, |at, flag| test(count, requests, at, flag, status)));
+        *index = at;
+        code
+    })
+});
+interpose!("MPI_Testany", (count: c_int, requests: Requests, index: Int, flag: Int, status: Statuses), |native| {
+    Batch::new(count, requests, status, &[index, flag]).map_or_else(native, |batch| {
+        let test = native!("MPI_Testany", c_int, Requests, Int, Int, Statuses);
+        batch.test_any(index, flag, |at, flag| test(count, requests, at, flag, status))
+    })
+});
+
+interpose!("MPI_Waitsome", (count: c_int, requests: Requests, found: Int, indices: Int, statuses: Statuses), |native| {
+    Batch::new(count, requests, statuses, &[found, indices]).map_or_else(native, |batch| {
+        let test = native!("MPI_Testsome", c_int, Requests, Int, Int, Statuses);
+        batch.until_found(|| batch.some(found, indices, || test(count, requests, found, indices, statuses)))
+    })
+});
+interpose!("MPI_Testsome", (count: c_int, requests: Requests, found: Int, indices: Int, statuses: Statuses), |native| {
+    Batch::new(count, requests, statuses, &[found, indices])
+        .map_or_else(native, |batch| batch.once(batch.some(found, indices, native)).0)
+});
+
+#[cfg(status_of_many)]
+const _: () = {
+    interpose!("MPI_Request_get_status_all", (count: c_int, requests: Requests, flag: Int, statuses: Statuses), |native| {
+        Batch::new(count, requests, statuses, &[flag]).map_or_else(native, |batch| batch.only_looking().test_all(flag, native))
+    });
+    interpose!(
+        "MPI_Request_get_status_any",
+        (count: c_int, requests: Requests, index: Int, flag: Int, status: Statuses),
+        |native| Batch::new(count, requests, status, &[index, flag]).map_or_else(native, |batch| {
+            let test = native!("MPI_Request_get_status_any", c_int, Requests, Int, Int, Statuses);
+            batch.only_looking().test_any(index, flag, |at, flag| test(count, requests, at, flag, status))
+        })
+    );
+    interpose!(
+        "MPI_Request_get_status_some",
+        (count: c_int, requests: Requests, found: Int, indices: Int, statuses: Statuses),
+        |native| Batch::new(count, requests, statuses, &[found, indices])
+            .map(Batch::only_looking)
+            .map_or_else(native, |batch| batch.once(batch.some(found, indices, native)).0)
+    );
+};
+
+/// Starts each request in turn, or returns `None` if none concerns the layer.
+///
+/// # Safety
+/// `requests` must be null or have `count` entries.
+#[inline]
+unsafe fn start(count: c_int, requests: Requests) -> Option<c_int> {
+    let layer = layer::running().filter(|layer| layer.requests.any_is_persistent() && !requests.is_null())?;
+    let all = (0..usize::try_from(count).ok()?).map(|index| requests.wrapping_add(index));
+    // SAFETY: the caller's promise.
+    let find = |request: Requests| layer.requests.persistent(unsafe { *request });
+    all.clone().find_map(find)?;
+    let mut codes = all.map(|request| match find(request) {
+        Some(Persistent::Offloaded(slot)) => {
+            layer.count(Ok(()));
+            finish(slot.start(layer))
+        }
+        other => {
+            if let Some(Persistent::Passed(reason)) = other {
+                layer.count(Err(reason));
+            }
+            // SAFETY: the caller's promise.
+            unsafe { native!("MPI_Start", Requests)(request) }
+        }
+    });
+    Some(codes.find(|&code| code != SUCCESS).unwrap_or(SUCCESS))
+}
+
+interpose!("MPI_Start", (request: Requests), |native| start(1, request).unwrap_or_else(native));
+interpose!("MPI_Startall", (count: c_int, requests: Requests), |native| start(count, requests).unwrap_or_else(native));
+
+interpose!("MPI_Request_free", (request: Requests), |native| {
+    let concerned = |layer: &&Layer| layer.requests.any_is_persistent() || layer.requests.any_is_active();
+    match layer::running().filter(concerned).and_then(|layer| layer.requests.free(*request.as_ref()?)) {
+        Some(result) => finish(result.map(|()| *request = MPI.no_request)),
+        None => native(),
+    }
+});

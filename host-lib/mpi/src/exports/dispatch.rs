@@ -1,0 +1,136 @@
+//! Sends a collective call to the agent or to MPI.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use outboard::{DataType, Op};
+
+use crate::abi::{Comm, MPI, Request, SUCCESS};
+use crate::arguments::Arguments;
+use crate::communicator::Communicator;
+use crate::datatype::reduction;
+use crate::errors::{Failure, finish};
+use crate::layer::{self, Layer};
+use crate::operation::{Operation, Plan};
+use crate::report::Reason;
+use crate::teams::{Lease, Need, Teams};
+
+/// How a collective was called, and where its request goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Blocking,
+    Immediate(*mut Request),
+    Persistent(*mut Request),
+}
+
+/// # Safety
+/// The arguments must be those of the MPI call that `native` passes on.
+pub unsafe fn dispatch(arguments: &Arguments, comm: Comm, form: Form, native: &dyn Fn() -> c_int) -> c_int {
+    let Some(layer) = layer::running() else { return native() };
+    let outcome = layer.teams.as_ref().ok_or(Reason::NoAgent).and_then(|teams| {
+        // SAFETY: the caller's promise.
+        let offload =
+            |communicator: &_| unsafe { offload(layer, teams, arguments, comm, communicator, form) };
+        layer.communicators.with(comm, offload).unwrap_or(Err(Reason::Invalid))
+    });
+    match (outcome, form) {
+        // A persistent call is counted each time that it is started.
+        (Ok(result), Form::Persistent(_)) => finish(result),
+        (Err(reason), Form::Persistent(request)) => {
+            let code = native();
+            if code == SUCCESS && layer.report.is_some() {
+                // SAFETY: MPI has just written it.
+                layer.requests.note_passed(unsafe { *request }, reason);
+            }
+            code
+        }
+        _ => {
+            layer.count(outcome.map(drop));
+            outcome.map_or_else(|_| native(), finish)
+        }
+    }
+}
+
+/// The result of the offloaded call, or why it is for MPI.
+///
+/// # Safety
+/// As for `dispatch`.
+#[inline]
+unsafe fn offload(
+    layer: &Layer,
+    teams: &Teams,
+    arguments: &Arguments,
+    comm: Comm,
+    communicator: &Arc<Communicator>,
+    form: Form,
+) -> Result<Result<(), Failure>, Reason> {
+    // SAFETY: the caller's promise.
+    let plan = unsafe { plan(layer, arguments, communicator, form) };
+    let is_worth_a_team =
+        plan.is_ok() || (communicator.wants_team() && !matches!(plan, Err(Reason::Invalid)));
+    if form == Form::Blocking && is_worth_a_team {
+        layer.communicators.equip(communicator, teams, Need::Now);
+    }
+    let plan = plan?;
+    let lease = match form {
+        // Ranks may start their persistent requests in different orders, so each needs a team of its own.
+        Form::Persistent(_) => teams.lease(comm, Need::Now)?,
+        _ => communicator.team()?,
+    };
+    // SAFETY: the caller's promise.
+    Ok(unsafe { run(layer, &plan, lease, communicator, form) })
+}
+
+/// # Safety
+/// As for `dispatch`.
+#[inline]
+unsafe fn plan(
+    layer: &Layer,
+    arguments: &Arguments,
+    communicator: &Communicator,
+    form: Form,
+) -> Result<Plan, Reason> {
+    let collective = arguments.collective;
+    // SAFETY: the caller's promise, and only an intra-communicator has a seat.
+    let flow = unsafe { arguments.flow(communicator.seat?) }.ok_or(Reason::Invalid)?;
+    layer.policy.admit(
+        collective,
+        flow.agreed_bytes(collective).ok_or(Reason::Invalid)?,
+        form == Form::Blocking,
+    )?;
+    let (dtype, op) = match arguments.operator {
+        Some(operator) => reduction(arguments.receive.datatype, operator)?,
+        None => (DataType::U8, Op::Sum),
+    };
+    let lacks_request =
+        matches!(form, Form::Immediate(request) | Form::Persistent(request) if request.is_null());
+    if lacks_request || !flow.is_valid() {
+        return Err(Reason::Invalid);
+    }
+    Ok(Plan { collective, flow, dtype, op, root: arguments.root as usize })
+}
+
+/// # Safety
+/// As for `dispatch`.
+#[inline(never)]
+unsafe fn run(
+    layer: &Layer,
+    plan: &Plan,
+    lease: Arc<Lease>,
+    communicator: &Arc<Communicator>,
+    form: Form,
+) -> Result<(), Failure> {
+    // SAFETY: the application lends the memory until the call or its request is complete, and neither is reported
+    // so, nor the operation dropped, before it has its result.
+    let operation = unsafe { Operation::new(plan, lease, communicator) };
+    let (Form::Immediate(request) | Form::Persistent(request)) = form else {
+        let mut operation = operation?;
+        operation.start(layer)?;
+        return operation.wait(layer);
+    };
+    let is_persistent = matches!(form, Form::Persistent(_));
+    let handle = operation.and_then(|operation| layer.requests.add(layer, operation, is_persistent));
+    // SAFETY: it is not null, and is where the application wants the request.
+    unsafe { *request = handle.unwrap_or(MPI.no_request) };
+    handle.map(drop)
+}

@@ -1,0 +1,153 @@
+//! The layer's state, from `MPI_Init` to `MPI_Finalize`.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use outboard::{Context, Progress, TeamOptions};
+
+use crate::abi::{self, Comm, MPI, SUCCESS, Status};
+use crate::communicator::Communicators;
+use crate::policy::Policy;
+use crate::report::{Reason, Report};
+use crate::requests::Requests;
+use crate::say;
+use crate::settings::Settings;
+use crate::teams::{Need, Teams};
+
+pub struct Layer {
+    /// `None` on every rank if any has no agent.
+    pub teams: Option<Teams>,
+    pub policy: Policy,
+    pub communicators: Communicators,
+    pub requests: Requests,
+    /// Only on the rank that prints it.
+    pub report: Option<Report>,
+    pub spin: Duration,
+    pub empty_status: Status,
+    /// The layer's own duplicates of `MPI_COMM_SELF` and `MPI_COMM_WORLD`. Probing the first would not make MPICH
+    /// progress.
+    pub only_self: Comm,
+    world: Comm,
+    has_ended: AtomicBool,
+}
+
+static LAYER: OnceLock<Layer> = OnceLock::new();
+
+/// The layer, if MPI is running.
+#[inline]
+pub fn running() -> Option<&'static Layer> {
+    LAYER.get().filter(|layer| !layer.has_ended.load(Relaxed))
+}
+
+/// Ends a job whose ranks all call this, after one has said why.
+fn give_up() -> ! {
+    MPI.world.barrier();
+    abi::PMPI_Finalize();
+    std::process::exit(1)
+}
+
+/// Starts the layer, on all ranks together, just after MPI.
+pub fn start() {
+    let (rank, size) = (MPI.world.rank(), MPI.world.size());
+    let settings = Settings::from_env();
+    // Waits must drive MPI, so the layer does its own spinning.
+    let context = Context::builder().progress(Progress::Offload).spin(Duration::ZERO).build();
+    let (settings, complaint) = match (settings, &context) {
+        (Err(complaint), _) => (Settings::default(), Some(complaint)),
+        (Ok(settings), Err(error @ outboard::Error::Setting { .. })) => (settings, Some(error.to_string())),
+        (Ok(settings), _) => (settings, None),
+    };
+
+    // The lowest rank with a problem has the greatest mark, and speaks for the others.
+    let mark = (size - rank) as i64;
+    let Some([complainer, agentless, require, min_bytes]) = MPI.world.greatest([
+        if complaint.is_some() { mark } else { 0 },
+        if context.is_err() { mark } else { 0 },
+        settings.require.into(),
+        settings.min_bytes.map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX)),
+    ]) else {
+        return;
+    };
+    if complainer != 0 {
+        complaint.filter(|_| complainer == mark).into_iter().for_each(say);
+        give_up();
+    }
+
+    // MPI lets a rank be any time late.
+    let options = TeamOptions::default().timeout(settings.timeout.unwrap_or(Duration::MAX));
+    let communicators = Communicators::new();
+    // The error is what this rank has to say about it.
+    let teams = match context {
+        Err(error) => Err((agentless == mark).then(|| format!("rank {rank} has no agent: {error}"))),
+        Ok(_) if agentless != 0 => Err(None),
+        Ok(context) => {
+            let teams = Teams::new(context, options);
+            communicators.equip(communicators.world(), &teams, Need::Now);
+            teams.refusal().map_or(Ok(teams), |refusal| Err((rank == 0).then_some(refusal)))
+        }
+    };
+    match &teams {
+        Err(Some(cause)) if require != 0 => say(format!("error: OUTBOARD_MPI_REQUIRE is set, and {cause}")),
+        Err(Some(cause)) => say(format!("warning: the job runs on plain MPI, because {cause}")),
+        _ => {}
+    }
+    if teams.is_err() && require != 0 {
+        give_up();
+    }
+
+    let tuned = communicators.world().team().ok().and_then(|lease| lease.team().offload_from_bytes());
+    let only_self = MPI.only_self.dup();
+    abi::PMPI_Comm_set_errhandler(only_self, MPI.errors_return);
+    let layer = Layer {
+        teams: teams.ok(),
+        policy: Policy::new(min_bytes.try_into().ok(), tuned),
+        communicators,
+        requests: Requests::default(),
+        report: (settings.report && rank == 0).then(Report::default),
+        spin: settings.spin,
+        empty_status: Status::empty(),
+        only_self,
+        world: MPI.world.dup(),
+        has_ended: false.into(),
+    };
+    if LAYER.set(layer).is_ok() {
+        // `MPI_Finalize` starts by deleting these attributes, the oldest last. Libraries make their last calls there.
+        // SAFETY: `end` ignores the value.
+        unsafe { abi::PMPI_Comm_set_attr(MPI.only_self, abi::attribute_key(end), std::ptr::null_mut()) };
+    }
+}
+
+extern "C" fn end(_: Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    let Some(layer) = running() else { return SUCCESS };
+    layer.has_ended.store(true, Relaxed);
+    if let Some(teams) = &layer.teams {
+        teams.close();
+        layer.requests.close();
+        layer.communicators.close();
+    }
+    if let Some(report) = &layer.report {
+        say(report.text(layer.policy.min_bytes(), layer.teams.as_ref().and_then(Teams::refusal).as_deref()));
+    }
+    for mut comm in [layer.only_self, layer.world] {
+        abi::PMPI_Comm_free(&mut comm);
+    }
+    SUCCESS
+}
+
+impl Layer {
+    /// Lets MPI make progress.
+    #[inline]
+    pub fn drive(&self) {
+        self.world.drive();
+    }
+
+    #[inline]
+    pub fn count(&self, outcome: Result<(), Reason>) {
+        if let Some(report) = &self.report {
+            report.count(outcome);
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The library buffers that `MPI_Alloc_mem` has handed out.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use outboard::{Buffer, Context, RawBuffer};
+
+use crate::lock;
+
+/// A library buffer takes whole pages and several system calls, so smaller blocks come from MPI.
+const SMALLEST_BYTES: usize = 4 << 10;
+/// Further blocks come from MPI too, which leaves most of the agent's quota of regions for calls in flight.
+const MOST_BUFFERS: usize = 1024;
+
+/// By address. They outlive `MPI_Finalize`.
+static BUFFERS: Mutex<BTreeMap<usize, Buffer<u8>>> = Mutex::new(BTreeMap::new());
+
+/// `None` if the block should come from MPI.
+pub fn allocate(context: &Context, bytes: usize) -> Option<*mut u8> {
+    if bytes < SMALLEST_BYTES || lock(&BUFFERS).len() >= MOST_BUFFERS {
+        return None;
+    }
+    let buffer = context.buffer::<u8>(bytes).ok()?;
+    let start = buffer.as_raw_ptr();
+    lock(&BUFFERS).insert(start.addr(), buffer);
+    Some(start)
+}
+
+/// False if the block is not the layer's.
+pub fn free(start: *mut u8) -> bool {
+    let buffer = lock(&BUFFERS).remove(&start.addr());
+    buffer.is_some()
+}
+
+/// Names memory as a part of a library buffer, if it is one.
+#[inline]
+pub fn name(start: *const u8, bytes: usize) -> RawBuffer {
+    let within = || RawBuffer::within(lock(&BUFFERS).range(..=start.addr()).next_back()?.1, start, bytes);
+    (bytes > outboard_proto::INLINE_BYTES)
+        .then(within)
+        .flatten()
+        .unwrap_or_else(|| RawBuffer::plain(start, bytes))
+}

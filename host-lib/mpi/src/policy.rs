@@ -1,0 +1,47 @@
+//! Which sizes are worth offloading.
+
+use outboard::Collective;
+
+use crate::report::Reason;
+
+/// Non-blocking and persistent calls are offloaded from this size, unless the tuning file has another. Below it,
+/// MPI sends a message eagerly, and there is little to overlap.
+const MIN_BYTES: u64 = 32 << 10;
+/// A blocking call overlaps nothing, so it is offloaded only from this size, and only if it is one of
+/// [`FASTER_BLOCKING`].
+const BLOCKING_MIN_BYTES: u64 = 1 << 20;
+const FASTER_BLOCKING: &[Collective] = &[Collective::Allreduce];
+
+/// The same on every rank.
+pub struct Policy {
+    min_bytes: u64,
+    /// Whether the user gave the size, which then holds for blocking calls too.
+    is_explicit: bool,
+}
+
+impl Policy {
+    pub fn new(from_variable: Option<u64>, from_tuning: Option<u64>) -> Self {
+        Self {
+            min_bytes: from_variable.or(from_tuning).unwrap_or(MIN_BYTES),
+            is_explicit: from_variable.is_some(),
+        }
+    }
+
+    pub fn min_bytes(&self) -> u64 {
+        self.min_bytes
+    }
+
+    /// `bytes` is `None` where no rank knows the size of the whole call.
+    #[inline]
+    pub fn admit(&self, collective: Collective, bytes: Option<u64>, blocks: bool) -> Result<(), Reason> {
+        let pays = match bytes {
+            Some(bytes) if bytes < self.min_bytes => return Err(Reason::Small),
+            _ if !blocks => true,
+            Some(bytes) => {
+                self.is_explicit || (bytes >= BLOCKING_MIN_BYTES && FASTER_BLOCKING.contains(&collective))
+            }
+            None => self.is_explicit && self.min_bytes == 0,
+        };
+        if pays { Ok(()) } else { Err(Reason::Blocking) }
+    }
+}
