@@ -19,7 +19,7 @@ enum collective {
 struct options {
     bool blocking;
     bool alloc_mem;
-    /* Call PMPI_*, past any layer that is preloaded. */
+    /* Call the MPI library itself, past any layer that is preloaded. */
     bool bypass;
     bool time_only;
     bool late;
@@ -33,7 +33,12 @@ struct options {
 extern struct options options;
 extern int rank, ranks;
 
-#define CALL(name) (options.bypass ? PMPI_##name : MPI_##name)
+/* The MPI library's own function. The layer defines the PMPI_ names too, for the sake of Fortran. */
+void *native(const char *name);
+
+#define NATIVE(name) \
+    __extension__({ static void *found; (__typeof__(&MPI_##name))(found ? found : (found = native("PMPI_" #name))); })
+#define CALL(name) (options.bypass ? NATIVE(name) : MPI_##name)
 
 /* Prints the message and ends the job. */
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -1,9 +1,19 @@
 /* What each collective is given, how it is called, and what it must give back. */
 #include "bench.h"
 
+#include <dlfcn.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+
+void *native(const char *name) {
+    Dl_info library;
+    void *found = NULL;
+    if (dladdr(dlsym(RTLD_NEXT, "PMPI_Get_library_version"), &library))
+        found = dlsym(dlopen(library.dli_fname, RTLD_LAZY), name);
+    if (!found) fail("--bypass cannot find %s in a shared MPI library", name);
+    return found;
+}
 
 enum { INPUT, OUTPUT };
 
