@@ -75,6 +75,7 @@ impl Context {
     /// The buffer may be used as a slice only while nothing else uses that memory.
     pub unsafe fn register_raw(&self, start: *mut u8, bytes: usize) -> Result<Buffer<u8>> {
         let span = if bytes == 0 { Span::EMPTY } else { Span::new(start, bytes) };
+        crate::probe::require_host_memory(span)?;
         // SAFETY: the caller's promise.
         Ok(self.wrap(span, unsafe { self.expose(span) }?, None))
     }

@@ -98,6 +98,12 @@ impl Context {
         self.0.settings.progress
     }
 
+    /// Whether it came through `fork`, so that all its handles give [`Error::Forked`].
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.0.maker.is_parent()
+    }
+
     /// The name of its host link.
     pub fn link(&self) -> &str {
         match &self.0.mode {

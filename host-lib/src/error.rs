@@ -43,6 +43,12 @@ pub enum Error {
     /// The handle came through `fork`.
     #[error("this handle belongs to the parent process; make a new context after a fork")]
     Forked,
+    /// Nothing was posted.
+    #[error(
+        "the {bytes} bytes at {address:#x} are GPU memory, or are not mapped; outboard works only on host memory, \
+         so copy the data there first"
+    )]
+    NotHostMemory { address: usize, bytes: usize },
     /// The system refused a resource.
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: String },

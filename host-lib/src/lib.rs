@@ -33,6 +33,7 @@ mod launcher;
 mod local;
 mod operands;
 mod operation;
+mod probe;
 mod request;
 mod session;
 mod settings;

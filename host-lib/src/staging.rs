@@ -87,6 +87,9 @@ impl Staged {
         {
             return Err(Misuse::ForeignBuffer.into());
         }
+        for plain in [&input, &output].into_iter().filter(|buffer| buffer.backing.is_none()) {
+            crate::probe::require_host_memory(plain.span)?;
+        }
         let mut staged = Self {
             input: input.span,
             output: output.span,

@@ -1,6 +1,7 @@
 //! Tests with real processes and sockets.
 #![allow(unsafe_code)]
 
+mod c;
 mod cli;
 mod collectives;
 mod harness;
