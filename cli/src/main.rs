@@ -3,6 +3,7 @@
 mod bench;
 mod credentials;
 mod local;
+mod manual;
 mod measure;
 mod run;
 mod system;
@@ -28,6 +29,9 @@ enum Command {
     Run(run::Args),
     /// Create the credentials of a cluster.
     Credentials(credentials::Args),
+    /// Write the man pages and shell completions into a `share` folder.
+    #[command(hide = true)]
+    Manual { share: std::path::PathBuf },
     /// Be `outboard-agent`, so that local agents need no second program.
     #[command(hide = true, disable_help_flag = true)]
     Agent {
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(&args),
         Command::Run(args) => run::main(&args),
         Command::Credentials(args) => credentials::main(&args),
+        Command::Manual { share } => manual::main(&share),
         Command::Agent { args } => {
             Ok(outboard_agent::main(["outboard agent".into()].into_iter().chain(args)))
         }

@@ -9,6 +9,7 @@ mod flags;
 mod listen;
 mod logs;
 mod service;
+mod systemd;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -80,6 +81,7 @@ async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>)
         tracing::info!(fabric = fabric.name, kind = fabric.kind, address = %fabric.address, "fabric open");
     }
     tracing::info!(name = config.name, addresses, links = handle.links().join(" "), "ready");
+    let notifier = systemd::Notifier::ready(&handle, &addresses);
     if flags.ready {
         writeln!(io::stdout(), "ready {addresses}")?;
     }
@@ -89,6 +91,7 @@ async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>)
         _ = interrupt.recv() => {}
         () = end_of_input(), if flags.exit_with_stdin => {}
     }
+    notifier.stopping();
     tracing::info!("stopping");
     handle.call(Driver::stop);
     progress.join().expect("a panic aborts");

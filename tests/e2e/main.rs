@@ -4,6 +4,7 @@
 mod c;
 mod cli;
 mod collectives;
+mod deploy;
 mod harness;
 mod mistakes;
 mod offload;

@@ -47,6 +47,8 @@ impl Job {
             let mut command = Command::new(env::current_exe()?);
             command.args(["agent", "--ready", "--name", &format!("local-{index}")]);
             command.args(["--listen", &format!("{name}-{index}"), "--log", &log_filter()]);
+            // A service that runs this command is not stopping when its agents are.
+            command.env_remove("NOTIFY_SOCKET");
             // In a group of its own, an agent is spared Ctrl-C and outlives the ranks that it serves.
             command.args(&self.agent_flags).stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
             let (pid, output) =

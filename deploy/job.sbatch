@@ -1,0 +1,26 @@
+#!/bin/bash
+# A Slurm job whose collectives run on each node's BlueField:
+#
+#     sbatch job.sbatch                  # the benchmark
+#     sbatch job.sbatch ./solver input   # a program that is linked with liboutboard
+#
+# For an unmodified MPI program, run it as `env LD_PRELOAD=.../liboutboard_mpi.so ./solver`; see mpi.md.
+#SBATCH --job-name=outboard
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=8
+#SBATCH --time=00:10:00
+set -euo pipefail
+
+[ $# -gt 0 ] || set -- outboard bench allreduce --progress offload
+
+export OUTBOARD_CREDENTIALS=${OUTBOARD_CREDENTIALS:-/etc/outboard/client.pem}
+
+# Rank 0 waits here while the team forms. The port depends on the job, so that jobs can share a node.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export OUTBOARD_RENDEZVOUS=$first_node:$((20000 + SLURM_JOB_ID % 10000))
+
+# Each rank uses the card in its own node, which here is called NODE-dpu. RDMA needs the nodes' limit on locked
+# memory, not the one of the shell that submitted the job.
+# shellcheck disable=SC2016 # The variables are expanded on each node.
+srun --kill-on-bad-exit --propagate=NONE \
+    bash -c 'OUTBOARD_AGENT=${OUTBOARD_AGENT:-$SLURMD_NODENAME-dpu:7470} exec "$@"' rank "$@"
