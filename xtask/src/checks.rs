@@ -3,7 +3,7 @@
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::tools::{cargo, read, require, run, workspace};
 
@@ -17,11 +17,19 @@ const QUICK: &[Check] = &[
     ("clippy-all-features", || clippy(&["--all-features"])),
     ("shellcheck", shellcheck),
     ("xtask", || run(cargo("test").args(["--package", "xtask"]))),
+    ("deny", deny),
+    ("c-header", crate::c::header_is_current),
+    ("c-installed", crate::package::trials::installed),
+    ("other-user", other_user),
 ];
 
 /// What is too slow for that.
-const SLOW: &[Check] =
-    &[("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored", "slow_"])))];
+const SLOW: &[Check] = &[
+    ("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored", "slow_"]))),
+    ("c-valgrind", crate::c::valgrind),
+    ("packages", || crate::package::Package::TRIED.run().map(drop)),
+    ("from-git", crate::package::trials::from_git),
+];
 
 /// Which checks to run.
 #[derive(clap::Args)]
@@ -75,4 +83,27 @@ fn shellcheck() -> Result<()> {
     let found = read(grep.current_dir(workspace()).args(["grep", "--line-number", "-E", "^#!.*sh$"]))?;
     let scripts = found.lines().filter_map(|line| Some(line.split_once(":1:")?.0));
     run(Command::new("shellcheck").current_dir(workspace()).args(scripts))
+}
+
+/// Checks the dependencies' licences and origins against `deny.toml`.
+fn deny() -> Result<()> {
+    let program = match require(&[("cargo-deny", "")]) {
+        Ok(()) => "cargo-deny".into(),
+        Err(_) => {
+            let prefix = crate::tools::conda("cargo-deny", &["cargo-deny=0.19"]);
+            prefix.context("run `cargo install --locked cargo-deny`")?.join("bin/cargo-deny")
+        }
+    };
+    run(Command::new(program)
+        .current_dir(workspace())
+        .args(["--locked", "check", "licenses", "bans", "sources"]))
+}
+
+/// Starting an agent as another user takes root.
+fn other_user() -> Result<()> {
+    let mut test = cargo("test");
+    if read(Command::new("id").arg("-u"))?.trim() != "0" {
+        test.args(["--config", "target.'cfg(unix)'.runner='sudo'"]);
+    }
+    run(test.args(["--test", "e2e", "--", "--ignored", "when_the_agent_is_another_user"]))
 }

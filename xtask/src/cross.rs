@@ -17,7 +17,11 @@ const NEWEST_GLIBC: (u32, u32) = (2, 34);
 const CONDA_RUST: &str = "1.94.0";
 
 /// The programs and libraries of the product, by package.
-const PRODUCT: [(&str, &str); 2] = [("outboard-cli", "outboard"), ("outboard-agent", "outboard-agent")];
+pub const PRODUCT: [(&str, &str); 3] =
+    [("outboard-cli", "outboard"), ("outboard-agent", "outboard-agent"), ("outboard-c", "liboutboard.so")];
+
+/// The features of the packages.
+pub const FEATURES: &str = "verbs";
 
 /// Build the agent, the command and the library for aarch64, with RDMA.
 #[derive(clap::Args)]
@@ -98,11 +102,10 @@ impl Toolchain {
     /// Builds the product, checks it, and returns the folder that has it.
     pub fn build(&self) -> Result<PathBuf> {
         let packages = PRODUCT.iter().flat_map(|(package, _)| ["--package", package]);
-        run(self.cargo("build").args(packages).args(["--features", "verbs"]))?;
+        run(self.cargo("build").args(packages).args(["--features", FEATURES]))?;
         let folder = target_dir().join(TARGET).join(if self.release { "release" } else { "debug" });
         for file in PRODUCT.map(|(_, file)| folder.join(file)) {
-            let versions = read(Command::new("aarch64-linux-gnu-readelf").arg("--version-info").arg(&file))?;
-            let needed = newest_glibc(&versions).context("readelf lists no glibc version")?;
+            let needed = needed_glibc(&file)?;
             let needs = format!("{} needs glibc {}.{}", file.display(), needed.0, needed.1);
             ensure!(
                 needed <= NEWEST_GLIBC,
@@ -127,6 +130,12 @@ fn conda_rust() -> Result<PathBuf> {
     let packages = [format!("rust={CONDA_RUST}"), format!("rust-std-{TARGET}={CONDA_RUST}")];
     tools::conda("rust", &packages)
         .with_context(|| format!("Rust has no library for aarch64; run `rustup target add {TARGET}`"))
+}
+
+/// The oldest glibc that can run a program or library, of any architecture.
+pub fn needed_glibc(file: &Path) -> Result<(u32, u32)> {
+    let versions = read(Command::new("readelf").arg("--version-info").arg(file))?;
+    newest_glibc(&versions).context("readelf lists no glibc version")
 }
 
 /// The highest `GLIBC_x.y` in the output of `readelf --version-info`.

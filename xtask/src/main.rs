@@ -1,9 +1,11 @@
 //! The project's checks, lab and builds.
 
+mod c;
 mod checks;
 mod cross;
 mod debian;
 mod lab;
+mod package;
 mod peers;
 mod tools;
 
@@ -20,7 +22,11 @@ enum Task {
     /// Run every check, the slow ones too.
     Full(checks::Checks),
     Cross(cross::Cross),
+    /// Make the C header again from the Rust source.
+    Header,
+    Install(package::Install),
     Lab(lab::Lab),
+    Package(package::Package),
     Peers(peers::Peers),
 }
 
@@ -29,7 +35,10 @@ fn main() -> ExitCode {
         Task::Ci(checks) => checks.quick(),
         Task::Full(checks) => checks.full(),
         Task::Cross(task) => task.run(),
+        Task::Header => c::write_header(),
+        Task::Install(task) => task.run(),
         Task::Lab(task) => task.run(),
+        Task::Package(task) => task.run(),
         Task::Peers(task) => task.run(),
     };
     outcome.unwrap_or_else(|error| {
