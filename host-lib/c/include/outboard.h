@@ -528,7 +528,6 @@ outboard_status outboard_request_free(struct outboard_request *request);
 
 #endif  /* OUTBOARD_H */
 
-
 #ifndef __cplusplus
 // Each makes a pointer to a struct with its size set, the given fields, and zeros in the others:
 //     outboard_post(team, OUTBOARD_CALL(.collective = OUTBOARD_BARRIER), &request);
