@@ -5,6 +5,7 @@ mod credentials;
 mod local;
 mod manual;
 mod measure;
+mod operator;
 mod run;
 mod system;
 
@@ -27,6 +28,14 @@ enum Command {
     Bench(bench::Args),
     /// Start agents on this machine and run a command with them.
     Run(run::Args),
+    /// Show what each team of an agent waits in, for whom, and for how long.
+    Status(operator::status::Args),
+    /// Watch agents, teams, rates and stragglers.
+    Top(operator::top::Args),
+    /// Capture a timeline of collectives, for Perfetto.
+    Trace(operator::trace::Args),
+    /// Stop an agent taking new teams, and wait for those that it has.
+    Drain(operator::drain::Args),
     /// Create the credentials of a cluster.
     Credentials(credentials::Args),
     /// Write the man pages and shell completions into a `share` folder.
@@ -44,6 +53,10 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(args) => bench::main(&args),
         Command::Run(args) => run::main(&args),
+        Command::Status(args) => operator::status::main(&args),
+        Command::Top(args) => operator::top::main(&args),
+        Command::Trace(args) => operator::trace::main(&args),
+        Command::Drain(args) => operator::drain::main(&args),
         Command::Credentials(args) => credentials::main(&args),
         Command::Manual { share } => manual::main(&share),
         Command::Agent { args } => {

@@ -31,7 +31,6 @@ impl Peer {
         Self { caller: Caller::Remote, is_admin: role == Role::Admin }
     }
 
-    #[allow(dead_code)]
     pub fn require_admin(&self) -> Result<(), Status> {
         let remedy = "this is for admins: run it as root on the agent's machine, or with admin.pem in \
                       OUTBOARD_CREDENTIALS";

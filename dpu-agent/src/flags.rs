@@ -33,7 +33,8 @@ pub struct Flags {
     /// Any other key of the config, such as workers=2 or quota.teams=16. May be repeated.
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// Print `ready` and the addresses on standard output once ranks can connect.
+    /// Print `ready` and the addresses on standard output once ranks can connect, and then `metrics` and
+    /// its address if there is one.
     #[arg(long)]
     pub(crate) ready: bool,
     /// Stop when standard input ends, so as not to outlive the program that started it.

@@ -8,6 +8,8 @@ mod connections;
 mod flags;
 mod listen;
 mod logs;
+mod monitor;
+mod operator;
 mod service;
 mod systemd;
 
@@ -23,10 +25,12 @@ use outboard_proto::Credentials;
 use outboard_transport::fabric::FabricKey;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 
 use self::config::Config;
 pub use self::flags::Flags;
 use self::listen::Listeners;
+use self::monitor::{Monitor, STUCK_AFTER};
 use self::service::Service;
 
 /// Runs the agent with a command line, the program's name first.
@@ -76,6 +80,8 @@ async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>)
     let handle = driver.handle().clone();
     let listeners = Listeners::bind(&config.listen).await?;
     let addresses = listeners.addresses().join(" ");
+    let service = Service::new(handle.clone(), config);
+    let metrics = Monitor::start(config, &service).await?;
     let progress = driver.spawn().context("cannot start the progress thread")?;
     for fabric in handle.fabrics() {
         tracing::info!(fabric = fabric.name, kind = fabric.kind, address = %fabric.address, "fabric open");
@@ -83,17 +89,25 @@ async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>)
     tracing::info!(name = config.name, addresses, links = handle.links().join(" "), "ready");
     let notifier = systemd::Notifier::ready(&handle, &addresses);
     if flags.ready {
-        writeln!(io::stdout(), "ready {addresses}")?;
+        let metrics = metrics.map(|address| format!("\nmetrics {address}")).unwrap_or_default();
+        writeln!(io::stdout(), "ready {addresses}{metrics}")?;
     }
+    let drained = async {
+        terminate.recv().await;
+        notifier.stopping();
+        tokio::select! {
+            () = operator::drain(&service, config.drain_timeout) => {}
+            _ = terminate.recv() => {}
+        }
+    };
     tokio::select! {
-        () = listeners.serve(Service::new(handle.clone(), config), credentials) => {}
-        _ = terminate.recv() => {}
+        () = listeners.serve(service.clone(), credentials) => {}
+        () = drained => {}
         _ = interrupt.recv() => {}
         () = end_of_input(), if flags.exit_with_stdin => {}
     }
-    notifier.stopping();
     tracing::info!("stopping");
-    handle.call(Driver::stop);
+    timeout(STUCK_AFTER, service.ask(Driver::stop)).await.context("the progress thread is stuck")??;
     progress.join().expect("a panic aborts");
     Ok(())
 }

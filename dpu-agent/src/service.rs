@@ -5,8 +5,9 @@ use std::sync::Arc;
 use outboard_driver::{Driver, Handle, Token};
 use outboard_proto::control::control_server::Control;
 use outboard_proto::control::{
-    AttachReply, AttachRequest, DescribeReply, DescribeRequest, FabricOffer, JoinTeamReply, JoinTeamRequest,
-    StatusReply, StatusRequest,
+    AttachReply, AttachRequest, DescribeReply, DescribeRequest, DrainReply, DrainRequest, FabricOffer,
+    JoinTeamReply, JoinTeamRequest, StatusReply, StatusRequest, TeamsReply, TeamsRequest, TraceReply,
+    TraceRequest,
 };
 use outboard_proto::{PROTOCOL, TeamSpec};
 use tokio::sync::oneshot;
@@ -14,6 +15,7 @@ use tonic::{Request, Response, Status};
 
 use crate::access::Peer;
 use crate::config::Config;
+use crate::operator;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -47,8 +49,12 @@ impl Service {
         Self { peer: Peer::STRANGER, driver, description: Arc::new(description) }
     }
 
+    pub fn driver(&self) -> &Handle {
+        &self.driver
+    }
+
     /// Has the progress thread run `command`.
-    async fn ask<T: Send + 'static>(
+    pub async fn ask<T: Send + 'static>(
         &self,
         command: impl FnOnce(&mut Driver) -> T + Send + 'static,
     ) -> Result<T, Status> {
@@ -88,16 +94,22 @@ impl Control for Service {
     }
 
     async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusReply> {
-        let stats = self.ask(|driver| driver.stats()).await?;
-        Ok(Response::new(StatusReply {
-            requests_posted: stats.requests_posted,
-            requests_done: stats.requests_done,
-            requests_failed: stats.requests_failed,
-            bytes_sent: stats.bytes_sent,
-            bytes_received: stats.bytes_received,
-            client_count: stats.clients,
-            team_count: stats.teams,
-            slots_in_use: stats.slots_in_use,
-        }))
+        self.ask(operator::figures).await.map(Response::new)
+    }
+
+    async fn teams(&self, request: Request<TeamsRequest>) -> Reply<TeamsReply> {
+        operator::teams(self, request.into_inner()).await.map(Response::new)
+    }
+
+    async fn drain(&self, request: Request<DrainRequest>) -> Reply<DrainReply> {
+        self.peer.require_admin()?;
+        let draining = !request.get_ref().cancel;
+        self.ask(move |driver| driver.set_draining(draining)).await?;
+        Ok(Response::new(DrainReply {}))
+    }
+
+    async fn trace(&self, request: Request<TraceRequest>) -> Reply<TraceReply> {
+        self.peer.require_admin()?;
+        operator::trace(self, request.into_inner()).await.map(Response::new)
     }
 }

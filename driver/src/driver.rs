@@ -202,7 +202,7 @@ impl Driver {
         })
     }
 
-    fn read_clock(&mut self) -> Nanos {
+    pub(crate) fn read_clock(&mut self) -> Nanos {
         let now = self.started.elapsed().as_nanos() as Nanos;
         self.engine.set_time(now);
         now

@@ -1,5 +1,7 @@
 //! What operators read from a driver and ask of it.
 
+use std::time::SystemTime;
+
 use outboard_engine::Engine;
 use outboard_engine::recorder::{Notice, Trace, operation_name};
 
@@ -18,6 +20,12 @@ impl Driver {
     /// The engine, for what its recorder holds.
     pub fn engine(&self) -> &Engine {
         &self.engine
+    }
+
+    /// When the engine's time was 0, in nanoseconds since 1970.
+    pub fn epoch(&mut self) -> u64 {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        (now.as_nanos() as u64).saturating_sub(self.read_clock())
     }
 
     /// Refuses new teams from now on, or takes them again. Ranks may still join the teams that it has.
@@ -46,14 +54,14 @@ impl Driver {
             let rank: Vec<u32> = report.ranks.iter().map(|rank| rank.rank).collect();
             match (&notice, &report.fault, &report.pending) {
                 (Notice::Failed(_), Some(error), Some(pending)) => {
-                    let (kind, collective): (&str, _) = (error.into(), operation_name(&pending.signature));
+                    let (fault, collective): (&str, _) = (error.into(), operation_name(&pending.signature));
                     let operation = pending.number;
-                    tracing::warn!(job, %team, ?rank, operation, collective, kind, %error, "team failed");
+                    tracing::warn!(job, %team, ?rank, operation, collective, fault, %error, "team failed");
                 }
                 // Nobody was waiting, as when a program exits without closing its team.
                 (Notice::Failed(_), Some(error), None) => {
-                    let kind: &str = error.into();
-                    tracing::info!(job, %team, ?rank, kind, %error, "team failed");
+                    let fault: &str = error.into();
+                    tracing::info!(job, %team, ?rank, fault, %error, "team failed");
                 }
                 _ => tracing::info!(job, %team, ?rank, operations = report.completed, "team ended"),
             }

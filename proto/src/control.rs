@@ -19,6 +19,11 @@ mod generated {
 /// Where an agent listens unless it is told otherwise.
 pub const DEFAULT_ADDRESS: &str = "/run/outboard/agent.sock";
 
+/// The longest trace.
+pub const MAX_TRACE_MS: u32 = 600_000;
+/// The most operations in a trace.
+pub const MAX_TRACE_OPERATIONS: u32 = 100_000;
+
 /// A connection to an agent.
 pub type Client = control_client::ControlClient<Channel>;
 

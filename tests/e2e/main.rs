@@ -8,6 +8,7 @@ mod deploy;
 mod harness;
 mod mistakes;
 mod offload;
+mod operators;
 mod requests;
 mod security;
 mod teams;

@@ -16,6 +16,7 @@ const QUICK: &[Check] = &[
     ("clippy", || clippy(&[])),
     ("clippy-all-features", || clippy(&["--all-features"])),
     ("shellcheck", shellcheck),
+    ("prometheus", crate::monitoring::prometheus),
     ("xtask", || run(cargo("test").args(["--package", "xtask"]))),
     ("deny", deny),
     ("c-header", crate::c::header_is_current),
@@ -29,6 +30,7 @@ const SLOW: &[Check] = &[
     ("c-valgrind", crate::c::valgrind),
     ("packages", || crate::package::Package::TRIED.run().map(drop)),
     ("from-git", crate::package::trials::from_git),
+    ("telemetry-cost", crate::monitoring::cost),
 ];
 
 /// Which checks to run.

@@ -5,6 +5,7 @@ mod checks;
 mod cross;
 mod debian;
 mod lab;
+mod monitoring;
 mod package;
 mod peers;
 mod tools;

@@ -18,7 +18,8 @@ use outboard_transport::verbs::RdmaConfig;
 use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
 
-use self::values::{AnyCase, duration, size, socket};
+use self::values::{AnyCase, duration, size, socket, some_socket};
+use crate::logs;
 
 /// The version of the file's format.
 const VERSION: u32 = 1;
@@ -61,6 +62,24 @@ pub struct Config {
     silence: Duration,
     quota: Quota,
     pub log: String,
+    pub log_format: AnyCase<logs::Format>,
+    #[serde(deserialize_with = "duration")]
+    pub drain_timeout: Duration,
+    pub metrics: Metrics,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    #[serde(deserialize_with = "some_socket")]
+    pub listen: Option<SocketAddr>,
+    pub sysfs: PathBuf,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self { listen: None, sysfs: "/sys".into() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -135,6 +154,9 @@ impl Default for Config {
             silence: driver.silence.expect("an agent watches its peers"),
             quota: Quota::default(),
             log: "info".into(),
+            log_format: AnyCase(logs::Format::Text),
+            drain_timeout: Duration::from_secs(60),
+            metrics: Metrics::default(),
         }
     }
 }

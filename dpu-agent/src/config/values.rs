@@ -33,6 +33,11 @@ pub fn socket<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error
     text.parse().or_else(|_| text.parse::<IpAddr>().map(|ip| (ip, 0).into())).map_err(remedy)
 }
 
+/// The same, for a key that may be left out.
+pub fn some_socket<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
+    socket(from).map(Some)
+}
+
 /// One of an enum's lower-case names, in any letter case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AnyCase<T>(pub T);

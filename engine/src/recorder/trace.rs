@@ -9,7 +9,7 @@ use crate::Nanos;
 const LOOKBACK: usize = 32;
 
 /// A kind of step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Activity {
     Fetch,

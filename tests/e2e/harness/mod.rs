@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use agent::{Agent, agents};
 pub use job::{Job, Rank};
 pub use operation::{Memory, Operation};
-pub use process::cpu_time;
+pub use process::{Process, cpu_time};
 
 pub const OUTBOARD: &str = env!("CARGO_BIN_EXE_outboard");
 

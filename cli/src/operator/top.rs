@@ -1,0 +1,237 @@
+//! `outboard top`: agents, teams, rates and stragglers, live.
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use console::style;
+use outboard_proto::control::{StatusReply, TeamStatus};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep_until};
+
+use super::gather::{self, Agent, Look};
+use super::screen::Screen;
+use super::text::{self, count, printable};
+use super::{Agents, PATIENCE, print};
+
+/// An agent that takes longer is shown as not answering, so that the others stay live.
+const LIVE_PATIENCE: Duration = Duration::from_secs(3);
+const SURVEY_WAIT: Duration = Duration::from_secs(2);
+/// A rank is listed if its team waits for it this share of the time.
+const STRAGGLING: f64 = 0.01;
+/// An operation is worth a mention when it is this old.
+const STALLED_NS: u64 = 500_000_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    agents: Agents,
+    /// The time between updates, over which rates are taken.
+    #[arg(long, short, value_name = "TIME", default_value = "2s", value_parser = super::time::<3_600_000>)]
+    interval: Duration,
+    /// Print one update as plain text, and exit.
+    #[arg(long)]
+    once: bool,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    ensure!(args.interval >= Duration::from_millis(100), "the shortest --interval is 100ms");
+    super::block_on(async {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        tokio::select! {
+            result = args.watch() => result.map(|()| ExitCode::SUCCESS),
+            _ = interrupt.recv() => Ok(ExitCode::from(130)),
+            _ = terminate.recv() => Ok(ExitCode::from(143)),
+        }
+    })
+}
+
+impl Args {
+    async fn look(&self) -> Look {
+        let patience = if self.once { PATIENCE } else { LIVE_PATIENCE };
+        gather::look(&self.agents.addresses(), 0, SURVEY_WAIT, patience).await
+    }
+
+    /// Shows an update after each interval, until `show` says to stop.
+    async fn repeat(
+        &self,
+        mut before: Look,
+        mut show: impl FnMut(&Look, &Look) -> io::Result<bool>,
+    ) -> Result<()> {
+        let mut due = Instant::now() + self.interval;
+        loop {
+            sleep_until(due).await;
+            due = Instant::now() + self.interval;
+            let now = self.look().await;
+            if !show(&before, &now)? {
+                return Ok(());
+            }
+            before = now;
+        }
+    }
+
+    async fn watch(&self) -> Result<()> {
+        let first = self.look().await;
+        if let Some(errors) = first.agents.iter().map(|agent| agent.error.clone()).collect::<Option<Vec<_>>>()
+        {
+            bail!("{}", errors[0]);
+        }
+        if self.once || !io::stdout().is_terminal() {
+            let show = |before: &Look, now: &Look| {
+                let gap = if self.once { "\n" } else { "\n\n" };
+                Ok(print(&(frame(before, now, usize::MAX, "").join("\n") + gap))? && !self.once)
+            };
+            return self.repeat(first, show).await;
+        }
+        let (screen, quit) = Screen::open()?;
+        let hint = format!("; every {}; q quits", humantime::format_duration(self.interval));
+        let show = |before: &Look, now: &Look| screen.draw(&frame(before, now, screen.rows(), &hint));
+        show(&first, &first)?;
+        tokio::select! {
+            result = self.repeat(first, show) => result,
+            () = quit => Ok(()),
+        }
+    }
+}
+
+/// The growth of a counter for each second, given two readings of it and of a clock in nanoseconds.
+fn rate(counter: [u64; 2], clock: [u64; 2]) -> Option<f64> {
+    let elapsed = clock[1].checked_sub(clock[0]).filter(|&elapsed| elapsed > 0)?;
+    Some(counter[1].checked_sub(counter[0])? as f64 * 1e9 / elapsed as f64)
+}
+
+fn amount(rate: Option<f64>) -> String {
+    let Some(rate) = rate else { return "-".into() };
+    let prefix = [(1e9, "G"), (1e6, "M"), (1e3, "k")].into_iter().find(|(size, _)| rate >= *size);
+    prefix.map_or_else(|| format!("{rate:.1}"), |(size, prefix)| format!("{:.1}{prefix}", rate / size))
+}
+
+fn job(team: &TeamStatus) -> String {
+    if team.job.is_empty() {
+        "-".into()
+    } else {
+        console::truncate_str(&printable(&team.job), 20, "…").into()
+    }
+}
+
+/// Enough of a team's id to find it in `status`.
+fn id(team: &TeamStatus) -> String {
+    team.id.chars().take(8).collect()
+}
+
+fn stragglers(before: &Look, now: &Look) -> Vec<Vec<String>> {
+    let mut rows = Vec::new();
+    for team in &now.teams {
+        let Some(old) = before.teams.iter().find(|old| old.id == team.id) else { continue };
+        for (agent, old_agent) in team.agents.iter().zip(&old.agents) {
+            for (rank, old_rank) in
+                agent.ranks.iter().zip(&old_agent.ranks).filter(|(_, old)| old.state != "unknown")
+            {
+                let share =
+                    rate([old_rank.late_ns, rank.late_ns], [old.age_ns, team.age_ns]).unwrap_or(0.0) / 1e9;
+                let cells = || {
+                    let (late, total) = (format!("{:.0}%", share.min(1.0) * 100.0), text::time(rank.late_ns));
+                    vec![rank.rank.to_string(), agent.name.clone(), job(team), id(team), late, total]
+                };
+                rows.extend((share >= STRAGGLING).then(|| (share, cells())));
+            }
+        }
+    }
+    rows.sort_by(|a, b| b.0.total_cmp(&a.0));
+    rows.into_iter().map(|(_, cells)| cells).collect()
+}
+
+fn team(old: Option<&TeamStatus>, team: &TeamStatus) -> Vec<String> {
+    let completed = |team: &TeamStatus| team.agents.iter().map(|agent| agent.completed).max().unwrap_or(0);
+    let speed = old.and_then(|old| rate([completed(old), completed(team)], [old.age_ns, team.age_ns]));
+    let silent = team.agents.iter().filter(|agent| agent.state == "silent").count();
+    let state = match (&team.fault, &team.waiting) {
+        (Some(fault), _) => format!("failed: {fault}"),
+        (_, Some(wait)) if wait.waited_ns >= STALLED_NS => {
+            format!(
+                "{} waits {} for {}",
+                wait.collective,
+                text::time(wait.waited_ns),
+                text::culprits(team, wait)
+            )
+        }
+        _ if silent > 0 => count(silent, "silent agent"),
+        (_, Some(wait)) => text::operation(&wait.collective, wait.bytes),
+        _ if speed.is_some_and(|speed| speed > 0.0) => "between operations".into(),
+        _ => "idle".into(),
+    };
+    vec![
+        id(team),
+        job(team),
+        team.rank_count.to_string(),
+        team.agents.len().to_string(),
+        amount(speed),
+        state,
+    ]
+}
+
+fn agent(old: &Agent, agent: &Agent) -> Vec<String> {
+    if agent.error.is_some() {
+        let blanks = std::iter::repeat_n("-".into(), 7);
+        return [agent.address.clone()].into_iter().chain(blanks).chain(["no answer".into()]).collect();
+    }
+    let (then, now) = (&old.figures, &agent.figures);
+    let speed = |counter: fn(&StatusReply) -> u64| {
+        amount(
+            rate([counter(then), counter(now)], [then.uptime_ns, now.uptime_ns])
+                .filter(|_| old.error.is_none()),
+        )
+    };
+    vec![
+        agent.name.clone(),
+        now.client_count.to_string(),
+        now.team_count.to_string(),
+        speed(|figures| figures.operations),
+        speed(|figures| figures.bytes_sent),
+        speed(|figures| figures.bytes_received),
+        format!("{}%", (100 * now.slots_in_use).div_ceil(now.slot_count.max(1))),
+        now.requests_failed.to_string(),
+        if now.draining { "draining" } else { "up" }.into(),
+    ]
+}
+
+/// One update, in at most `height` lines if that leaves each table a row.
+fn frame(before: &Look, now: &Look, height: usize, hint: &str) -> Vec<String> {
+    let mut teams: Vec<&TeamStatus> = now.teams.iter().collect();
+    let stall =
+        |team: &TeamStatus| team.waiting.as_ref().map(|wait| wait.waited_ns).filter(|&ns| ns >= STALLED_NS);
+    teams.sort_by_key(|team| std::cmp::Reverse((team.fault.is_some(), stall(team))));
+    let teams = teams.into_iter().map(|new| team(before.teams.iter().find(|old| old.id == new.id), new));
+    let mut agents: Vec<(&Agent, &Agent)> = before.agents.iter().zip(&now.agents).collect();
+    agents.sort_by_key(|(_, agent)| (agent.error.is_none(), !agent.figures.draining));
+    let mut tables = [
+        text::table(&["STRAGGLER", "AGENT", "JOB", "TEAM", ">LATE", ">IN ALL"], stragglers(before, now)),
+        text::table(&["TEAM", "JOB", ">RANKS", ">AGENTS", ">OPS/S", "STATE"], teams),
+        text::table(
+            &["AGENT", ">CLIENTS", ">TEAMS", ">OPS/S", ">OUT B/S", ">IN B/S", ">POOL", ">FAILED", "STATE"],
+            agents.into_iter().map(|(old, new)| agent(old, new)),
+        ),
+    ];
+    tables.iter_mut().filter(|table| table.len() == 1).for_each(|table| table.push("none".into()));
+    // The longest tables give way.
+    let fits = |most: &usize| tables.iter().map(|table| table.len().min(*most) + 1).sum::<usize>() < height;
+    let most = (3..=tables.iter().map(Vec::len).max().unwrap_or(0)).rev().find(fits).unwrap_or(3);
+
+    let ranks: u32 = now.teams.iter().map(|team| team.rank_count).sum();
+    let sizes = [count(now.agents.len(), "agent"), count(now.teams.len(), "team"), count(ranks, "rank")];
+    let is_hiding = now.agents.iter().any(|agent| agent.hidden_teams > 0);
+    let hidden = if is_hiding { "; other users' teams are for admins" } else { "" };
+    let mut lines = vec![format!("outboard top: {}{hidden}{hint}", sizes.join(", "))];
+    for mut table in tables {
+        if table.len() > most {
+            let more = table.split_off(most - 1).len();
+            table.push(format!("and {more} more"));
+        }
+        table[0] = style(&table[0]).bold().to_string();
+        lines.push(String::new());
+        lines.extend(table);
+    }
+    lines
+}

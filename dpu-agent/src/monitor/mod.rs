@@ -1,0 +1,122 @@
+//! The HTTP endpoint for Prometheus and for health checks.
+
+mod page;
+mod ports;
+mod series;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use outboard_driver::Driver;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use self::page::Page;
+use crate::config::Config;
+use crate::service::Service;
+
+/// A progress thread that takes longer to answer is stuck.
+pub const STUCK_AFTER: Duration = Duration::from_secs(3);
+/// Each connection carries one request.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
+
+pub struct Monitor {
+    service: Service,
+    name: String,
+    group: String,
+    sysfs: PathBuf,
+    /// What the control plane has counted itself.
+    counted: Arc<Page>,
+}
+
+impl Monitor {
+    /// Serves for as long as the runtime lives, if the config asks for it. Returns the address.
+    pub async fn start(config: &Config, service: &Service) -> Result<Option<SocketAddr>> {
+        let Some(address) = config.metrics.listen else { return Ok(None) };
+        let remedy = || format!("cannot listen on {address}; choose another address in metrics.listen");
+        let listener = TcpListener::bind(address).await.with_context(remedy)?;
+        let (address, counted) = (listener.local_addr()?, Arc::new(Page::default()));
+        metrics::set_global_recorder(counted.clone()).expect("there is one monitor");
+        series::start_counting();
+        let (name, group, sysfs) = (config.name.clone(), config.group.clone(), config.metrics.sysfs.clone());
+        tokio::spawn(
+            Arc::new(Self { service: service.clone(), name, group, sysfs, counted }).serve(listener),
+        );
+        tracing::info!(%address, "serving metrics");
+        Ok(Some(address))
+    }
+
+    async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        loop {
+            let seat = room.clone().acquire_owned().await;
+            let Ok((stream, _)) = listener.accept().await else {
+                // It would otherwise fail again at once, for as long as files are short.
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let monitor = self.clone();
+            tokio::spawn(async move {
+                let monitor = &*monitor;
+                let answer = service_fn(move |request| async move {
+                    Ok::<_, Infallible>(monitor.answer(request.method(), request.uri().path()).await)
+                });
+                let served =
+                    http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), answer);
+                timeout(CONNECTION_TIMEOUT, served).await.ok();
+                drop(seat);
+            });
+        }
+    }
+
+    /// `None` if the progress thread is stuck.
+    async fn ask<T: Send + 'static>(&self, command: fn(&mut Driver) -> T) -> Option<T> {
+        timeout(STUCK_AFTER, self.service.ask(command)).await.ok()?.ok()
+    }
+
+    async fn answer(&self, method: &Method, path: &str) -> Response<String> {
+        let (status, body) = match path {
+            _ if method != Method::GET && method != Method::HEAD => {
+                (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
+            }
+            "/metrics" => (StatusCode::OK, self.scrape().await),
+            "/healthz" | "/readyz" => match self.ask(|driver| driver.is_draining()).await {
+                None => (StatusCode::SERVICE_UNAVAILABLE, "the progress thread is stuck\n".into()),
+                Some(true) if path == "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "draining\n".into()),
+                Some(_) => (StatusCode::OK, "ok\n".into()),
+            },
+            _ => (StatusCode::NOT_FOUND, "use /metrics, /healthz or /readyz\n".into()),
+        };
+        let response = Response::builder().status(status);
+        response
+            .header(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")
+            .body(body)
+            .expect("it is valid")
+    }
+
+    /// Each scrape starts from a blank page, so the series of a team end with it.
+    async fn scrape(&self) -> String {
+        let sysfs = self.sysfs.clone();
+        // An adapter's firmware answers for these files, and takes its time.
+        let ports = tokio::task::spawn_blocking(move || ports::read(&sysfs));
+        let (snapshot, ports) = tokio::join!(self.ask(series::Snapshot::take), timeout(STUCK_AFTER, ports));
+        let page = Page::default();
+        metrics::with_local_recorder(&page, || {
+            series::identity(&self.name, &self.group, snapshot.is_some());
+            snapshot.iter().for_each(|snapshot| snapshot.publish(&page));
+            ports.into_iter().flatten().for_each(|counters| series::ports(&counters));
+        });
+        page.render() + &self.counted.render()
+    }
+}

@@ -1,0 +1,99 @@
+//! The calls that operators make: teams, drain and trace.
+
+mod describe;
+mod survey;
+mod trace;
+
+use std::time::Duration;
+
+use outboard_driver::{Driver, Handle};
+use outboard_engine::recorder::{Tally, TeamView};
+use outboard_engine::survey::Finding;
+use outboard_proto::control::{StatusReply, TeamsReply, TeamsRequest};
+use outboard_transport::link::Caller;
+use tonic::Status;
+
+pub use self::trace::trace;
+use crate::access::Peer;
+use crate::service::Service;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const MOST_RECENT: u32 = 1024;
+const DRAIN_POLL: Duration = Duration::from_millis(20);
+
+/// Has the progress thread run a command when it is dropped, which is how a call that was cancelled tidies up.
+struct Finally<F: FnOnce(&mut Driver) + Send + 'static>(Handle, Option<F>);
+
+impl<F: FnOnce(&mut Driver) + Send + 'static> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|command| self.0.call(command));
+    }
+}
+
+/// The figures that anybody may see.
+pub fn figures(driver: &mut Driver) -> StatusReply {
+    let (stats, totals) = (driver.stats(), driver.engine().totals());
+    StatusReply {
+        requests_posted: stats.requests_posted,
+        requests_done: stats.requests_done,
+        requests_failed: stats.requests_failed,
+        bytes_sent: stats.bytes_sent,
+        bytes_received: stats.bytes_received,
+        client_count: stats.clients,
+        team_count: stats.teams,
+        slots_in_use: stats.slots_in_use,
+        slot_count: driver.engine().slots().into(),
+        draining: driver.is_draining(),
+        uptime_ns: driver.engine().now(),
+        operations: totals.collectives.iter().map(Tally::operations).sum(),
+        late_ns: totals.late,
+    }
+}
+
+fn may_see(peer: Peer, view: &TeamView) -> bool {
+    peer.is_admin || matches!(peer.caller, Caller::Local { uid, .. } if view.label.user == Some(uid))
+}
+
+pub async fn teams(service: &Service, request: TeamsRequest) -> Result<TeamsReply, Status> {
+    let recent = request.recent.min(MOST_RECENT) as usize;
+    let look = move |driver: &mut Driver| {
+        let (epoch, engine) = (driver.epoch(), driver.engine());
+        (describe::Clock { epoch, now: engine.now() }, engine.views(recent), engine.ended())
+    };
+    let (clock, mut live, mut ended) = service.ask(look).await?;
+    let hidden = live.extract_if(.., |view| !may_see(service.peer, view)).count() as u32;
+    ended.retain(|view| request.survey.is_empty() && may_see(service.peer, view));
+    for view in &mut ended {
+        view.recent.drain(..view.recent.len().saturating_sub(recent));
+    }
+    let alone = |view: &TeamView| {
+        let mut findings = vec![Finding::Unasked; view.layout.vertices() as usize];
+        findings[view.report.vertex as usize] = Finding::Report(&view.report);
+        describe::team(view, &findings, clock)
+    };
+    let teams = if request.survey.is_empty() {
+        live.iter().map(alone).collect()
+    } else {
+        live.retain(|view| request.survey.contains(&view.layout.spec().id.to_string()));
+        let wait = Duration::from_millis(request.wait_ms.into()).min(LONGEST_WAIT);
+        let surveys = survey::run(service.driver(), &live, wait).await;
+        live.iter()
+            .zip(&surveys)
+            .map(|(view, survey)| describe::team(view, &survey.findings(), clock))
+            .collect()
+    };
+    Ok(TeamsReply { teams, ended: ended.iter().map(alone).collect(), hidden })
+}
+
+/// Refuses new teams, and returns when there are none, or after `patience`.
+pub async fn drain(service: &Service, patience: Duration) {
+    service.driver().call(|driver| driver.set_draining(true));
+    let emptied = async {
+        while service.ask(Driver::is_finished).await.is_ok_and(|is_finished| !is_finished) {
+            tokio::time::sleep(DRAIN_POLL).await;
+        }
+    };
+    if !patience.is_zero() && tokio::time::timeout(patience, emptied).await.is_err() {
+        tracing::warn!(waited = %humantime::format_duration(patience), "teams remain after drain_timeout");
+    }
+}

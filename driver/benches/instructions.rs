@@ -1,0 +1,84 @@
+//! Runs 8 B allreduces on one driver, for callgrind to count the instructions inside `serve`.
+//!
+//! `instructions on|off RANKS ITERATIONS` turns telemetry on or off. `cargo xtask full telemetry-cost` runs it.
+#![allow(unsafe_code)]
+
+use std::error::Error;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use outboard_driver::{Config, Driver};
+use outboard_proto::{
+    Collective, DataType, Descriptor, Head, INLINE_BYTES, Opcode, PROTOCOL, Signature, Status, TeamId,
+    TeamSpec, VertexSpec,
+};
+use outboard_transport::link::{self, Caller, LinkConfig};
+
+/// Takes the C library's place, and moves by a microsecond each time that it is read. On the real clock, valgrind's
+/// slowness would multiply the work that timers do for each operation.
+#[unsafe(no_mangle)]
+extern "C" fn clock_gettime(_clock: i32, time: &mut [i64; 2]) -> i32 {
+    static MICROSECONDS: AtomicI64 = AtomicI64::new(0);
+    let now = MICROSECONDS.fetch_add(1, Ordering::Relaxed);
+    *time = [now / 1_000_000, now % 1_000_000 * 1000];
+    0
+}
+
+#[inline(never)]
+fn serve(driver: &mut Driver) -> bool {
+    driver.turn()
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let [telemetry, ranks, iterations] = args.as_slice() else {
+        return Err("give on|off RANKS ITERATIONS".into());
+    };
+    let (ranks, iterations): (u32, u32) = (ranks.parse()?, iterations.parse()?);
+    let mut config = Config::default();
+    config.telemetry = telemetry == "on";
+    let mut driver = Driver::new(&config)?;
+    let handle = driver.handle().clone();
+    let spec = TeamSpec {
+        id: TeamId(1),
+        secret: [0; 16],
+        fabric: String::new(),
+        vertices: vec![VertexSpec {
+            node: handle.node(),
+            name: Default::default(),
+            address: String::new(),
+            group: 0,
+        }],
+        placement: vec![0; ranks as usize],
+        chunk_bytes: handle.chunk_bytes(),
+        tuning: Default::default(),
+    };
+    let caller = Caller::Local { pid: std::process::id() as i32, uid: rustix::process::geteuid().as_raw() };
+    let mut hosts = Vec::new();
+    for rank in 0..ranks {
+        let (offer, dialing) = link::dial(&LinkConfig::ShmSharedOnly)?;
+        let (token, answer) = handle.attach(PROTOCOL, "shm", &offer, caller, "")?;
+        driver.run_commands();
+        hosts.push((dialing.finish(&answer)?, driver.join(&token, spec.clone(), rank)?));
+    }
+
+    let signature = Signature { dtype: DataType::F64, ..Signature::new(Collective::Allreduce, 8) }.to_wire();
+    for generation in 1..=iterations {
+        for &(ref host, team) in &hosts {
+            let opcode = Opcode::Inline as u8;
+            let head = Head { opcode, team, generation, signature, timeout_ms: 600_000, ..Head::default() };
+            host.post(&Descriptor::new(head, &f64::from(generation).to_le_bytes()))?;
+        }
+        let sum = (f64::from(generation) * f64::from(ranks)).to_le_bytes();
+        for (host, _) in &hosts {
+            while !host.is_complete(0, generation) {
+                serve(&mut driver);
+            }
+            assert_eq!(
+                host.completion(0, generation, &mut [0; INLINE_BYTES]),
+                Some((Status::Done, &sum[..]))
+            );
+        }
+    }
+    assert_eq!(driver.engine().records().is_empty(), !config.telemetry);
+    Ok(())
+}

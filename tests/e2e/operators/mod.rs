@@ -1,0 +1,85 @@
+//! What operators see of running agents, and what they can ask of them.
+
+mod drain;
+mod metrics;
+mod prometheus;
+mod status;
+mod trace;
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Command, Output};
+use std::time::Duration;
+
+use outboard::Op;
+use serde_json::Value;
+
+use crate::harness::{Agent, Job, OUTBOARD};
+
+/// A job's name that is hard on every format.
+const NAME: &str = "t\"1\\\\\" <b>\x1b[2J\n=é";
+
+fn outboard(agents: &[Agent], args: &[&str]) -> Command {
+    let addresses: Vec<&str> = agents.iter().map(|agent| agent.address.as_str()).collect();
+    let mut command = Command::new(OUTBOARD);
+    command.args(args).args(["--agent", &addresses.join(",")]);
+    command
+}
+
+#[track_caller]
+fn printed(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let stdout = String::from_utf8(stdout).unwrap();
+    assert!(status.success(), "{command:?}: {stdout}{}", String::from_utf8_lossy(&stderr));
+    stdout
+}
+
+#[track_caller]
+fn complaint(command: &mut Command) -> String {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    assert!(!status.success(), "{command:?} succeeded");
+    String::from_utf8(stderr).unwrap()
+}
+
+#[track_caller]
+fn json(command: &mut Command) -> Value {
+    serde_json::from_str(&printed(command.arg("--json"))).unwrap()
+}
+
+#[track_caller]
+fn items(list: &Value) -> &[Value] {
+    list.as_array().unwrap_or_else(|| panic!("{list} is no list"))
+}
+
+/// The status and the body.
+fn get(address: &str, path: &str) -> (u16, String) {
+    let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
+    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.into())
+}
+
+/// Agents, and where each serves its metrics.
+fn monitored(count: usize, flags: &[&str]) -> (Vec<Agent>, Vec<String>) {
+    let agents = crate::harness::agents(count, &[&["--set", "metrics.listen=127.0.0.1:0"], flags].concat());
+    let addresses =
+        agents.iter().map(|agent| agent.hear().strip_prefix("metrics ").unwrap().into()).collect();
+    (agents, addresses)
+}
+
+/// Allreduces until it is dropped, with rank `slow` late for each.
+fn with_a_slow_rank(agents: &[Agent], ranks: usize, slow: usize) -> Job {
+    let job = Job::start(agents, ranks, &[("OUTBOARD_JOB", NAME), ("SLOW", &slow.to_string())], |rank| {
+        let (_, team) = rank.join();
+        team.barrier().unwrap();
+        rank.say("here");
+        loop {
+            if rank.rank == rank.setting::<usize>("SLOW") {
+                std::thread::sleep(Duration::from_millis(250));
+            }
+            team.allreduce(&mut vec![1.0f32; 16 << 10], Op::Sum).unwrap();
+        }
+    });
+    job.arrive();
+    job
+}
