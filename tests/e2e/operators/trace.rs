@@ -59,6 +59,8 @@ fn phases_nest_in_their_operations_on_each_agent() {
             // They overlap, so they cannot share a track.
             let requests = [1 << 18, 2, 2].map(|floats| team.iallreduce(buffers(floats), Op::Sum).unwrap());
             requests.into_iter().for_each(|request| drop(request.wait().unwrap()));
+            // Only memory that the agent has not mapped is fetched.
+            team.allreduce(&mut vec![1.0f32; 1 << 16], Op::Sum).unwrap();
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
     });
