@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use outboard::Op;
+use outboard::{Collective, Op};
 use serde_json::Value;
 
 use super::{NAME, complaint, items, outboard, printed};
-use crate::harness::{Job, agents, eventually};
+use crate::harness::{Job, Memory, Operation, agents, eventually};
+use crate::offload::floats;
 
 /// Checks the file against the format, and gives each slice's agent and name, and the name of its parent.
 fn slices(file: &Path) -> BTreeSet<(String, String, String)> {
@@ -51,16 +52,17 @@ fn phases_nest_in_their_operations_on_each_agent() {
     let agents = agents(2, &[]);
     let job = Job::start(&agents, 3, &[("OUTBOARD_JOB", NAME)], |rank| {
         let (context, team) = rank.join();
-        let buffers =
-            |floats| (context.buffer::<f32>(floats).unwrap(), context.buffer::<f32>(floats).unwrap());
+        let buffers = |count| (context.buffer::<f32>(count).unwrap(), context.buffer::<f32>(count).unwrap());
+        let mut plain =
+            Operation::new(&context, &team, floats(Collective::Allreduce, 256 << 10), Memory::Plain, 1);
         team.barrier().unwrap();
         rank.say("here");
         loop {
             // They overlap, so they cannot share a track.
-            let requests = [1 << 18, 2, 2].map(|floats| team.iallreduce(buffers(floats), Op::Sum).unwrap());
+            let requests = [1 << 18, 2, 2].map(|count| team.iallreduce(buffers(count), Op::Sum).unwrap());
             requests.into_iter().for_each(|request| drop(request.wait().unwrap()));
             // Only memory that the agent has not mapped is fetched.
-            team.allreduce(&mut vec![1.0f32; 1 << 16], Op::Sum).unwrap();
+            plain.check(&team);
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
     });
