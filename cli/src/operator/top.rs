@@ -1,12 +1,13 @@
 //! `outboard top`: agents, teams, rates and stragglers, live.
 
+use std::cmp::Reverse;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use console::style;
-use outboard_proto::control::{StatusReply, TeamStatus};
+use outboard_proto::control::{StatusReply, TeamStatus, Wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
@@ -64,7 +65,12 @@ impl Args {
         loop {
             sleep_until(due).await;
             due = Instant::now() + self.interval;
-            let now = self.look().await;
+            let mut now = self.look().await;
+            for (agent, old) in
+                now.agents.iter_mut().zip(&before.agents).filter(|(agent, _)| agent.error.is_some())
+            {
+                agent.name.clone_from(&old.name);
+            }
             if !show(&before, &now)? {
                 return Ok(());
             }
@@ -143,20 +149,35 @@ fn stragglers(before: &Look, now: &Look) -> Vec<Vec<String>> {
     rows.into_iter().map(|(_, cells)| cells).collect()
 }
 
+fn stall(team: &TeamStatus) -> Option<&Wait> {
+    team.waiting.as_ref().filter(|wait| wait.waited_ns >= STALLED_NS)
+}
+
+/// Why a team has failed or stalled, which takes a line of its own.
+fn trouble(team: &TeamStatus) -> Option<String> {
+    let stalled = |wait: &Wait| {
+        let (time, culprits) = (text::time(wait.waited_ns), text::culprits(team, wait));
+        format!("{} has waited {time} for {culprits}", wait.collective)
+    };
+    Some(format!("  {}", printable(&team.fault.clone().or_else(|| stall(team).map(stalled))?)))
+}
+
+fn teams(before: &Look, now: &Look) -> Vec<String> {
+    let mut teams: Vec<&TeamStatus> = now.teams.iter().collect();
+    teams.sort_by_key(|team| Reverse((team.fault.is_some(), stall(team).map(|wait| wait.waited_ns))));
+    let rows = teams.iter().map(|new| team(before.teams.iter().find(|old| old.id == new.id), new));
+    let table = text::table(&["TEAM", "JOB", ">RANKS", ">AGENTS", ">OPS/S", "STATE"], rows);
+    let troubles = [None].into_iter().chain(teams.into_iter().map(trouble));
+    table.into_iter().zip(troubles).flat_map(|(row, trouble)| [Some(row), trouble]).flatten().collect()
+}
+
 fn team(old: Option<&TeamStatus>, team: &TeamStatus) -> Vec<String> {
     let completed = |team: &TeamStatus| team.agents.iter().map(|agent| agent.completed).max().unwrap_or(0);
     let speed = old.and_then(|old| rate([completed(old), completed(team)], [old.age_ns, team.age_ns]));
     let silent = team.agents.iter().filter(|agent| agent.state == "silent").count();
     let state = match (&team.fault, &team.waiting) {
-        (Some(fault), _) => format!("failed: {fault}"),
-        (_, Some(wait)) if wait.waited_ns >= STALLED_NS => {
-            format!(
-                "{} waits {} for {}",
-                wait.collective,
-                text::time(wait.waited_ns),
-                text::culprits(team, wait)
-            )
-        }
+        (Some(_), _) => "failed".into(),
+        _ if stall(team).is_some() => "stalled".into(),
         _ if silent > 0 => count(silent, "silent agent"),
         (_, Some(wait)) => text::operation(&wait.collective, wait.bytes),
         _ if speed.is_some_and(|speed| speed > 0.0) => "between operations".into(),
@@ -174,8 +195,9 @@ fn team(old: Option<&TeamStatus>, team: &TeamStatus) -> Vec<String> {
 
 fn agent(old: &Agent, agent: &Agent) -> Vec<String> {
     if agent.error.is_some() {
+        let name = if agent.name.is_empty() { &agent.address } else { &agent.name };
         let blanks = std::iter::repeat_n("-".into(), 7);
-        return [agent.address.clone()].into_iter().chain(blanks).chain(["no answer".into()]).collect();
+        return [name.clone()].into_iter().chain(blanks).chain(["no answer".into()]).collect();
     }
     let (then, now) = (&old.figures, &agent.figures);
     let speed = |counter: fn(&StatusReply) -> u64| {
@@ -199,16 +221,11 @@ fn agent(old: &Agent, agent: &Agent) -> Vec<String> {
 
 /// One update, in at most `height` lines if that leaves each table a row.
 fn frame(before: &Look, now: &Look, height: usize, hint: &str) -> Vec<String> {
-    let mut teams: Vec<&TeamStatus> = now.teams.iter().collect();
-    let stall =
-        |team: &TeamStatus| team.waiting.as_ref().map(|wait| wait.waited_ns).filter(|&ns| ns >= STALLED_NS);
-    teams.sort_by_key(|team| std::cmp::Reverse((team.fault.is_some(), stall(team))));
-    let teams = teams.into_iter().map(|new| team(before.teams.iter().find(|old| old.id == new.id), new));
     let mut agents: Vec<(&Agent, &Agent)> = before.agents.iter().zip(&now.agents).collect();
     agents.sort_by_key(|(_, agent)| (agent.error.is_none(), !agent.figures.draining));
     let mut tables = [
         text::table(&["STRAGGLER", "AGENT", "JOB", "TEAM", ">LATE", ">IN ALL"], stragglers(before, now)),
-        text::table(&["TEAM", "JOB", ">RANKS", ">AGENTS", ">OPS/S", "STATE"], teams),
+        teams(before, now),
         text::table(
             &["AGENT", ">CLIENTS", ">TEAMS", ">OPS/S", ">OUT B/S", ">IN B/S", ">POOL", ">FAILED", "STATE"],
             agents.into_iter().map(|(old, new)| agent(old, new)),
@@ -227,7 +244,7 @@ fn frame(before: &Look, now: &Look, height: usize, hint: &str) -> Vec<String> {
     for mut table in tables {
         if table.len() > most {
             let more = table.split_off(most - 1).len();
-            table.push(format!("and {more} more"));
+            table.push(format!("and {more} more lines"));
         }
         table[0] = style(&table[0]).bold().to_string();
         lines.push(String::new());

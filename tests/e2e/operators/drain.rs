@@ -21,14 +21,14 @@ fn paused(agents: &[Agent]) -> Job {
     job
 }
 
-/// What a new job hears when it forms its team.
+/// What the last rank of a new job, with one on each agent, hears when it forms its team.
 fn newcomer(agents: &[Agent]) -> String {
-    let job = Job::start(agents, 1, &[], |rank| {
+    let job = Job::start(agents, agents.len(), &[], |rank| {
         rank.say(
             Context::new().unwrap().team_from_env().map_or_else(|error| error.to_string(), |_| "in".into()),
         );
     });
-    job.hear().remove(0)
+    job.hear().pop().unwrap()
 }
 
 fn exits_well(agent: &mut Agent) {
@@ -45,6 +45,7 @@ fn drain_refuses_new_teams_and_waits_for_the_current_ones() {
     assert!(complaint(&mut outboard(first, &["drain", "--timeout", "100ms"])).contains("still has 1 team"));
     assert_eq!((probe("/healthz"), probe("/readyz")), (200, 503));
     assert!(newcomer(first).contains("draining"));
+    assert_ne!(newcomer(&agents), "in");
 
     let mut drain = outboard(first, &["drain"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(drain.stdout.take().unwrap()).lines().map(Result::unwrap);

@@ -1,14 +1,18 @@
 //! `outboard status`, the flight recorder and the log.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{fs, slice};
 
 use outboard::Op;
+use outboard_proto::control::TeamsRequest;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{NAME, complaint, items, json, outboard, printed};
-use crate::harness::{Agent, Job, OUTBOARD, agents, eventually, unique_address};
+use crate::harness::{Agent, Job, OUTBOARD, Rank, agents, eventually, unique_address};
 use crate::security::Cluster;
 
 /// Does three allreduces. Rank `late` posts the fourth only when it is told to.
@@ -65,6 +69,11 @@ fn any_agent_names_the_late_rank_even_past_a_silent_one() {
     assert_eq!(text.matches("for rank 8 on a1 to post it").count(), 1, "{text}");
     assert!(!text.contains('\x1b') && text.contains("<b>\\u{1b}[2J\\n=é"), "{text}");
     assert_eq!(status(&agents[0], &["--job", "other"])["teams"], json!([]));
+
+    eventually("top shows the stall", || {
+        let top = printed(&mut outboard(&agents[..1], &["top", "--once", "--interval", "100ms"]));
+        top.contains("stalled\n  allreduce has waited") && top.contains("for rank 8 on a1")
+    });
 
     // The root stands between the last agent and most of the others.
     agents[0].stop();
@@ -160,6 +169,60 @@ fn only_admins_drain_trace_and_see_the_jobs_of_others() {
         json!([seen["teams"][0]["job"], seen["agents"][0]["figures"]["draining"]]),
         json!([NAME, true])
     );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn users_see_only_their_own_teams_when_the_agent_is_another_user() {
+    const OWNER: u32 = 65534;
+    // The build folder may be closed to other users.
+    let folder = tempfile::tempdir().unwrap();
+    fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    printed(Command::new("install").arg(OUTBOARD).arg(folder.path()));
+    printed(Command::new("install").arg(std::env::current_exe().unwrap()).arg(folder.path().join("rank")));
+    let agents = agents(1, &[]);
+    let as_user = |user: u32, program: &str| {
+        let mut command = Command::new(folder.path().join(program));
+        command.uid(user).gid(user).current_dir(&folder).env("OUTBOARD_AGENT", &agents[0].address);
+        command
+    };
+    let body = |rank: &Rank| {
+        let _joined = rank.join();
+        rank.pause();
+    };
+    let job = Job::start_with(1, body, |_| as_user(OWNER, "rank"));
+    job.arrive();
+    let seen_by = |user: u32, list: &str| {
+        let seen = json(as_user(user, "outboard").arg("status"));
+        (items(seen.pointer(list).unwrap()).len(), seen["agents"][0]["hidden_teams"].as_u64().unwrap())
+    };
+    assert_eq!([0, OWNER, OWNER - 1].map(|user| seen_by(user, "/teams")), [(1, 0), (1, 0), (0, 1)]);
+    assert!(complaint(as_user(OWNER, "outboard").args(["drain", "--no-wait"])).contains("for admins"));
+    drop(job);
+    eventually("the team is gone", || agents[0].figures().team_count == 0);
+    assert_eq!([0, OWNER, OWNER - 1].map(|user| seen_by(user, "/agents/0/ended_teams").0), [1, 1, 0]);
+}
+
+#[test]
+fn asking_does_not_disturb_teams_that_form_and_close() {
+    let agents = agents(3, &[]);
+    let mut job = Job::start(&agents, 3, &[], |_| {
+        let context = outboard::Context::new().unwrap();
+        for _ in 0..30 {
+            let (team, mut one) = (context.team_from_env().unwrap(), [1]);
+            team.allreduce(&mut one, Op::Sum).unwrap();
+            assert_eq!(one, [3]);
+            team.close().unwrap();
+        }
+    });
+    agents[1].call(async |mut client| {
+        while job.ranks.iter_mut().all(|rank| rank.status().is_none()) {
+            let teams = client.teams(TeamsRequest::default()).await.unwrap().into_inner().teams;
+            let survey = teams.into_iter().map(|team| team.id).collect();
+            client.teams(TeamsRequest { survey, wait_ms: 5, recent: 0 }).await.unwrap();
+        }
+    });
+    job.finish();
 }
 
 #[test]
