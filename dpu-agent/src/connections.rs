@@ -32,6 +32,8 @@ const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Origin {
     User(u32),
     Machine(IpAddr),
+    /// Comch does not say which of the host's users is calling.
+    Host,
 }
 
 /// Dropping it ends them all.

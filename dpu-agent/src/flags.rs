@@ -15,7 +15,7 @@ pub struct Flags {
     /// Check this config file and exit.
     #[arg(long, value_name = "FILE", conflicts_with = "config")]
     pub(crate) check_config: Option<PathBuf>,
-    /// Where ranks connect: a socket's path, @NAME or IP:PORT. May be repeated.
+    /// Where ranks connect: a socket's path, @NAME, IP:PORT or doca:NAME. May be repeated.
     #[arg(long, value_name = "ADDRESS")]
     listen: Vec<String>,
     /// What errors and reports call this agent [default: the machine's name].

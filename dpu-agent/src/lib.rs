@@ -78,7 +78,7 @@ async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>)
     driver.fabrics.iter_mut().for_each(|fabric| fabric.key = key.clone());
     let driver = Driver::new(&driver)?;
     let handle = driver.handle().clone();
-    let listeners = Listeners::bind(&config.listen).await?;
+    let listeners = Listeners::bind(&config.listen, &config.doca).await?;
     let addresses = listeners.addresses().join(" ");
     let service = Service::new(handle.clone(), config);
     let metrics = Monitor::start(config, &service).await?;

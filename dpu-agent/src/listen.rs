@@ -10,7 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use outboard_proto::Credentials;
 use outboard_proto::control::Address;
+use outboard_transport::link::doca::{self, DocaConfig};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::access::Peer;
@@ -20,6 +22,7 @@ use crate::service::Service;
 enum Listener {
     Unix(UnixListener),
     Tcp(TcpListener),
+    Doca(mpsc::UnboundedReceiver<std::os::unix::net::UnixStream>),
 }
 
 /// Dropping it removes the sockets' files.
@@ -30,15 +33,15 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub async fn bind(addresses: &[String]) -> Result<Self> {
+    pub async fn bind(addresses: &[String], doca: &DocaConfig) -> Result<Self> {
         let mut listeners = Self::default();
         for address in addresses {
-            listeners.add(address).await.with_context(|| format!("cannot listen on {address}"))?;
+            listeners.add(address, doca).await.with_context(|| format!("cannot listen on {address}"))?;
         }
         Ok(listeners)
     }
 
-    async fn add(&mut self, text: &str) -> Result<()> {
+    async fn add(&mut self, text: &str, config: &DocaConfig) -> Result<()> {
         let socket = match Address::from(text) {
             Address::Abstract(name) => {
                 (text.into(), Listener::Unix(UnixListener::bind(format!("\0{name}"))?))
@@ -47,6 +50,12 @@ impl Listeners {
                 let listener = bind_file(&path).await?;
                 self.files.push(path);
                 (text.into(), Listener::Unix(listener))
+            }
+            Address::Doca(name) => {
+                // The device bounds the number of clients.
+                let (accepted, streams) = mpsc::unbounded_channel();
+                doca::listen(config, &name, move |stream| drop(accepted.send(stream)))?;
+                (text.into(), Listener::Doca(streams))
             }
             Address::Tcp(address) => {
                 let listener = TcpListener::bind(address).await?;
@@ -65,7 +74,7 @@ impl Listeners {
     /// Serves until it is dropped. With credentials, every TCP connection is mutual TLS.
     pub async fn serve(mut self, service: Service, credentials: Option<Credentials>) {
         let mut servers = JoinSet::new();
-        for (_, listener) in self.sockets.drain(..) {
+        for (_, mut listener) in self.sockets.drain(..) {
             let (service, credentials) = (service.clone(), credentials.clone());
             servers.spawn(async move {
                 let mut connections = Connections::new(service);
@@ -84,7 +93,7 @@ impl Listeners {
 
 impl Listener {
     async fn accept(
-        &self,
+        &mut self,
         connections: &mut Connections,
         credentials: Option<Credentials>,
     ) -> io::Result<()> {
@@ -94,6 +103,10 @@ impl Listener {
                 let process = stream.peer_cred()?;
                 let peer = Peer::local(process.pid().unwrap_or(0), process.uid());
                 connections.serve(Origin::User(process.uid()), ready(Ok((stream, peer)))).await;
+            }
+            Self::Doca(streams) => {
+                let stream = UnixStream::from_std(streams.recv().await.ok_or(ErrorKind::BrokenPipe)?)?;
+                connections.serve(Origin::Host, ready(Ok((stream, Peer::STRANGER)))).await;
             }
             Self::Tcp(listener) => {
                 let (stream, address) = listener.accept().await?;

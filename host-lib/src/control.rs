@@ -7,6 +7,7 @@ use std::time::Duration;
 use outboard_driver::Token;
 use outboard_proto::control::{Address, AttachRequest, Client, DescribeRequest, JoinTeamRequest};
 use outboard_proto::{NodeId, PROTOCOL, TeamSpec};
+use outboard_transport::link::doca::{self, DocaConfig};
 use outboard_transport::link::{self, LinkConfig};
 
 use crate::form::DriverInfo;
@@ -46,7 +47,9 @@ impl Control {
             block_signals();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let address = Address::from(self.address.as_str());
-            let all = async { calls(address.connect().await.map_err(|error| self.absent(error))?).await };
+            let comch = |name: &str| doca::connect(&DocaConfig::from_env(), name);
+            let all =
+                async { calls(address.connect_with(comch).await.map_err(|error| self.absent(error))?).await };
             let timed = runtime
                 .map_err(Error::system("call the agent"))?
                 .block_on(async { tokio::time::timeout(CALL_TIMEOUT, all).await });
@@ -72,7 +75,16 @@ impl Control {
                     "it is release {theirs}, which cannot work with this library's {ours}; upgrade the older"
                 )));
             }
-            let name = settings.link.clone().or(about.links.first().cloned()).unwrap_or_default();
+            // No card has run `doca`, so it is used only where the link's name or the address asks for it.
+            let name = match (&settings.link, Address::from(self.address.as_str())) {
+                (Some(name), _) => name.clone(),
+                (None, Address::Doca(_)) => "doca".into(),
+                (None, _) => about.links.iter().find(|name| *name != "doca").cloned().ok_or_else(|| {
+                    self.refused(
+                        "its only host link is doca, which must be asked for; set OUTBOARD_LINK=doca",
+                    )
+                })?,
+            };
             if !about.links.contains(&name) {
                 return Err(self.refused(format!(
                     "it has no host link {name:?}; it offers: {}",
@@ -117,10 +129,11 @@ fn link_config(name: &str) -> Result<LinkConfig> {
     match name {
         "shm" => Ok(LinkConfig::Shm),
         "rdma" => rdma_port().map(LinkConfig::Rdma),
+        "doca" => Ok(LinkConfig::Doca(DocaConfig::from_env())),
         _ => Err(Error::Setting {
             name: "the host link",
             value: name.into(),
-            remedy: "this release of the library has shm and rdma".into(),
+            remedy: "this release of the library has shm, rdma and doca".into(),
         }),
     }
 }

@@ -87,7 +87,7 @@ pub(crate) fn rdma_port() -> Result<RdmaConfig> {
 }
 
 impl ContextBuilder {
-    /// `OUTBOARD_AGENT`: the agent's socket path, `@name` or `HOST:PORT`. With a comma-separated list, a machine's
+    /// `OUTBOARD_AGENT`: the agent's socket path, `@name`, `HOST:PORT` or `doca:NAME`. With a list, a machine's
     /// ranks are dealt out over the agents. In the `host` and `thread` modes it only says which ranks share a driver.
     pub fn agent(self, agent: impl Into<String>) -> Self {
         Self { agent: Some(agent.into()), ..self }

@@ -36,10 +36,15 @@ pub enum Address {
     Abstract(String),
     /// `HOST:PORT`.
     Tcp(String),
+    /// `doca:NAME`: a Comch service on this host's BlueField.
+    Doca(String),
 }
 
 impl From<&str> for Address {
     fn from(text: &str) -> Self {
+        if let Some((_, name)) = text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("doca")) {
+            return Self::Doca(name.into());
+        }
         match text.strip_prefix('@') {
             Some(name) => Self::Abstract(name.into()),
             None if text.contains('/') || !text.contains(':') => Self::Path(text.into()),
@@ -54,18 +59,23 @@ impl fmt::Display for Address {
             Self::Path(path) => path.display().fmt(formatter),
             Self::Abstract(name) => write!(formatter, "@{name}"),
             Self::Tcp(address) => address.fmt(formatter),
+            Self::Doca(name) => write!(formatter, "doca:{name}"),
         }
     }
 }
+
+/// Opens a non-blocking stream to the Comch service with this name.
+pub type Comch = fn(&str) -> io::Result<std::os::unix::net::UnixStream>;
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 impl Address {
-    async fn open(&self) -> io::Result<Box<dyn Stream>> {
+    async fn open(&self, comch: Comch) -> io::Result<Box<dyn Stream>> {
         Ok(match self {
             Self::Path(path) => Box::new(UnixStream::connect(path).await?),
             Self::Abstract(name) => Box::new(UnixStream::connect(format!("\0{name}")).await?),
+            Self::Doca(name) => Box::new(UnixStream::from_std(comch(name)?)?),
             Self::Tcp(address) => {
                 let stream = TcpStream::connect(address).await?;
                 stream.set_nodelay(true)?;
@@ -89,7 +99,13 @@ impl Address {
     /// Connects once, over a network with the credentials in `OUTBOARD_CREDENTIALS`. If the connection ends, later
     /// calls fail.
     pub async fn connect(&self) -> io::Result<Client> {
-        let mut stream = Some(TokioIo::new(self.open().await?));
+        const REFUSAL: &str = "Comch is for ranks; run this on the card, or give the agent's network address";
+        self.connect_with(|_| Err(io::Error::other(REFUSAL))).await
+    }
+
+    /// The same, for a caller that can use Comch.
+    pub async fn connect_with(&self, comch: Comch) -> io::Result<Client> {
+        let mut stream = Some(TokioIo::new(self.open(comch).await?));
         let connector = tower::service_fn(move |_| {
             std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
         });

@@ -5,6 +5,8 @@ mod c;
 mod cli;
 mod collectives;
 mod deploy;
+#[cfg(feature = "doca")]
+mod doca;
 mod harness;
 mod mistakes;
 mod offload;

@@ -146,6 +146,34 @@ impl Drop for Mapping {
     }
 }
 
+/// Orders the read of a flag that a device wrote before the reads of the data that it announces.
+///
+/// Rust's fences order only what other processors do; a device is in the outer shareable domain.
+#[cfg(any(feature = "verbs", feature = "doca"))]
+#[inline]
+pub(crate) fn after_device_wrote() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no register and no memory.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+}
+
+/// Orders all earlier loads and stores before all later ones, as a device sees them.
+#[cfg(feature = "doca")]
+#[inline]
+pub(crate) fn device_fence() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier changes no register and no memory.
+    unsafe {
+        std::arch::asm!("dmb osh", options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+}
+
 /// A file of `bytes` zeros, in memory, whose length nobody can change.
 pub(crate) fn sealed_file(bytes: u64) -> io::Result<OwnedFd> {
     let file = rustix::fs::memfd_create("outboard", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

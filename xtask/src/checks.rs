@@ -15,6 +15,8 @@ const QUICK: &[Check] = &[
     ("rustfmt", || run(cargo("fmt").args(["--all", "--check"]))),
     ("clippy", || clippy(&[])),
     ("clippy-all-features", || clippy(&["--all-features"])),
+    ("doca-header", crate::doca::check_header),
+    ("doca", crate::doca::check),
     ("shellcheck", shellcheck),
     ("prometheus", crate::monitoring::prometheus),
     ("xtask", || run(cargo("test").args(["--package", "xtask"]))),

@@ -4,6 +4,7 @@ mod c;
 mod checks;
 mod cross;
 mod debian;
+mod doca;
 mod lab;
 mod monitoring;
 mod package;
@@ -26,6 +27,7 @@ enum Task {
     /// Make the C header again from the Rust source.
     Header,
     Install(package::Install),
+    Doca(doca::Doca),
     Lab(lab::Lab),
     Package(package::Package),
     Peers(peers::Peers),
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         Task::Cross(task) => task.run(),
         Task::Header => c::write_header(),
         Task::Install(task) => task.run(),
+        Task::Doca(task) => task.run(),
         Task::Lab(task) => task.run(),
         Task::Package(task) => task.run(),
         Task::Peers(task) => task.run(),

@@ -13,6 +13,7 @@ use outboard_driver::SetupError;
 use outboard_proto::control::{Address, DEFAULT_ADDRESS};
 use outboard_proto::{REQUEST_SLOTS, Tuning};
 use outboard_transport::fabric::{FabricConfig, FabricKind};
+use outboard_transport::link::doca::DocaConfig;
 use outboard_transport::link::{LinkConfig, MemoryQuota};
 use outboard_transport::verbs::RdmaConfig;
 use serde::Deserialize;
@@ -44,6 +45,8 @@ pub struct Config {
     insecure: bool,
     links: Vec<AnyCase<Link>>,
     cross_process_copy: bool,
+    /// The device of the `doca` link and of `doca:` addresses.
+    pub doca: DocaConfig,
     /// The port of the `rdma` link.
     rdma: Option<RdmaConfig>,
     /// From the environment, for a link or a fabric that has no port settings of its own.
@@ -87,6 +90,7 @@ impl Default for Metrics {
 enum Link {
     Shm,
     Rdma,
+    Doca,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -143,6 +147,7 @@ impl Default for Config {
             insecure: false,
             links: vec![AnyCase(Link::Shm)],
             cross_process_copy: true,
+            doca: DocaConfig::default(),
             rdma: None,
             default_rdma: RdmaConfig::default(),
             fabric: vec![Fabric { name: None, kind: AnyCase(Kind::Tcp), listen: loopback(), rdma: None }],
@@ -189,6 +194,7 @@ impl Config {
         let link = |link: &AnyCase<Link>| match link.0 {
             Link::Shm if self.cross_process_copy => LinkConfig::Shm,
             Link::Shm => LinkConfig::ShmSharedOnly,
+            Link::Doca => LinkConfig::Doca(self.doca.clone()),
             Link::Rdma => LinkConfig::Rdma(self.rdma.as_ref().unwrap_or(&self.default_rdma).clone()),
         };
         let Quota { teams, requests, memory, regions } = self.quota;
@@ -225,9 +231,10 @@ impl Config {
         for address in &self.listen {
             let is_valid = match Address::from(address.as_str()) {
                 Address::Tcp(address) => address.parse::<SocketAddr>().is_ok(),
+                Address::Doca(name) => !name.is_empty(),
                 _ => !address.is_empty(),
             };
-            require(is_valid, "listen", format!("{address:?} is not a path, @NAME or IP:PORT"))?;
+            require(is_valid, "listen", format!("{address:?} is not a path, @NAME, IP:PORT or doca:NAME"))?;
             address.parse().map_or(Ok(()), |address| self.may_expose(address, "listen"))?;
         }
         require(!self.links.is_empty(), "links", "ranks could not connect; name a host link")?;

@@ -5,6 +5,7 @@
 //! the host's [`dial`] makes an offer, the agent's [`Acceptor`] answers it, and the host [finishes](Dialing).
 #![allow(unsafe_code)] // Declares the unsafe methods of the two ends.
 
+pub mod doca;
 mod process;
 #[cfg(feature = "verbs")]
 mod rdma;
@@ -18,7 +19,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outboard_proto::{BufferRef, Completion, Descriptor, INLINE_BYTES, Status};
+use outboard_proto::{BufferRef, Completion, Descriptor, INLINE_BYTES, Status, format_bytes};
 use thiserror::Error;
 
 pub use self::process::ProcessMemory;
@@ -35,6 +36,8 @@ pub enum LinkConfig {
     ShmSharedOnly,
     /// RDMA, for an agent on a DPU or on another machine. It needs the `verbs` feature.
     Rdma(RdmaConfig),
+    /// DOCA Comch and DMA, for an agent on the host's own BlueField. It needs the `doca` feature.
+    Doca(doca::DocaConfig),
 }
 
 impl LinkConfig {
@@ -43,6 +46,7 @@ impl LinkConfig {
         match self {
             Self::Shm | Self::ShmSharedOnly => "shm",
             Self::Rdma(_) => "rdma",
+            Self::Doca(_) => "doca",
         }
     }
 }
@@ -54,6 +58,22 @@ pub struct MemoryQuota {
     pub bytes: u64,
     /// The number of regions that they may be in.
     pub regions: u32,
+}
+
+impl MemoryQuota {
+    /// Refuses `bytes` more, unless they fit beside `regions` that hold `held` bytes.
+    fn admit(&self, regions: usize, held: u64, bytes: u64) -> io::Result<()> {
+        if regions < self.regions as usize && bytes <= self.bytes.saturating_sub(held) {
+            return Ok(());
+        }
+        let [bytes, held, most] = [bytes, held, self.bytes].map(format_bytes);
+        let message = format!(
+            "a buffer of {bytes} is over this client's quota: it holds {held} in {regions} buffers, and the agent \
+             allows {most} in {}; free some, or raise quota.memory or quota.regions in the agent's config",
+            self.regions,
+        );
+        Err(io::Error::new(io::ErrorKind::QuotaExceeded, message))
+    }
 }
 
 /// Why a link is over.
@@ -73,6 +93,7 @@ pub fn dial(config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     match config {
         LinkConfig::Shm => shm::ShmDialing::start(true),
         LinkConfig::ShmSharedOnly => shm::ShmDialing::start(false),
+        LinkConfig::Doca(config) => doca::dial(config),
         #[cfg(feature = "verbs")]
         LinkConfig::Rdma(config) => rdma::dial(config),
         #[cfg(not(feature = "verbs"))]
@@ -81,12 +102,13 @@ pub fn dial(config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
 }
 
 /// The agent's side of a kind of link, for a driver whose chunks are staged in `pool`.
-pub fn acceptor(config: &LinkConfig, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Acceptor>> {
+pub fn acceptor(config: &LinkConfig, pool: &Arc<Mapping>) -> io::Result<Box<dyn Acceptor>> {
     match config {
         LinkConfig::Shm => Ok(Box::new(shm::ShmAcceptor { process_copy: true })),
         LinkConfig::ShmSharedOnly => Ok(Box::new(shm::ShmAcceptor { process_copy: false })),
+        LinkConfig::Doca(config) => doca::acceptor(config, pool),
         #[cfg(feature = "verbs")]
-        LinkConfig::Rdma(config) => Ok(Box::new(rdma::RdmaAcceptor::new(config, _pool)?)),
+        LinkConfig::Rdma(config) => Ok(Box::new(rdma::RdmaAcceptor::new(config, pool)?)),
         #[cfg(not(feature = "verbs"))]
         LinkConfig::Rdma(_) => Err(crate::verbs::not_built()),
     }

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use outboard_proto::{BufferRef, MemoryKind, format_bytes};
+use outboard_proto::{BufferRef, MemoryKind};
 use rustix::fs::FallocateFlags;
 use rustix::process::{Pid, Resource};
 
@@ -92,18 +92,8 @@ impl Allocator {
 
     fn reserve(&self, bytes: u64) -> io::Result<Listing> {
         let mut usage = self.usage.lock().unwrap_or_else(PoisonError::into_inner);
-        let regions = self.quota.regions.min(MAX_REGIONS as u32);
-        if usage.regions >= regions || bytes > self.quota.bytes - usage.bytes {
-            let message = format!(
-                "a buffer of {} is over this client's quota: it holds {} in {} buffers, and the agent \
-                 allows {} in {regions}; free some, or raise the quota in the agent's config",
-                format_bytes(bytes),
-                format_bytes(usage.bytes),
-                usage.regions,
-                format_bytes(self.quota.bytes),
-            );
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
-        }
+        let quota = MemoryQuota { regions: self.quota.regions.min(MAX_REGIONS as u32), ..self.quota };
+        quota.admit(usage.regions as usize, usage.bytes, bytes)?;
         let machine = rustix::system::sysinfo();
         let limit = (machine.totalram * u64::from(machine.mem_unit)).min((1 << WINDOW_BITS) - 1);
         if bytes > limit {

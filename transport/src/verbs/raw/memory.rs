@@ -13,20 +13,6 @@ use super::{Adapter, created};
 use crate::verbs::shortage::Wanted;
 use crate::{Mapping, Span};
 
-/// Orders the read of a flag that a device wrote before the reads of the data that it announces.
-///
-/// Rust's fences order only what other processors do; a device is in the outer shareable domain.
-#[inline]
-pub(crate) fn after_device_wrote() {
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier changes no register and no memory.
-    unsafe {
-        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
-    }
-    #[cfg(not(target_arch = "aarch64"))]
-    std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-}
-
 /// A set of queue pairs and registrations. A key is good only on the queue pairs of its own domain.
 pub(crate) struct Domain {
     pub(super) raw: NonNull<sys::ibv_pd>,

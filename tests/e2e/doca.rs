@@ -1,0 +1,214 @@
+//! What is particular to the `doca` link. `cargo xtask ci doca` runs these, and the other tests over that link.
+
+use std::process::{Command, Stdio};
+
+use outboard::{Collective, Context, Error, Fault};
+use rustix::process::Signal;
+
+use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, Rank, eventually, unique_address};
+use crate::offload::floats;
+
+const BY_NAME: (&str, &str) = ("OUTBOARD_LINK", "doca");
+const FLAGS: [&str; 4] = ["--link", "doca", "--set", "pool=8M"];
+
+fn outboard(stand_in: &str) -> Command {
+    let mut command = Command::new(OUTBOARD);
+    command.env("DOCA_STAND_IN", stand_in);
+    command
+}
+
+fn agent(name: &str, stand_in: &str) -> Agent {
+    Agent::start_with(outboard(stand_in), name, &FLAGS)
+}
+
+fn reduces(rank: &Rank) {
+    let (context, team) = rank.join();
+    assert_eq!(context.link(), "doca");
+    for (memory, bytes) in Memory::ALL.into_iter().zip([8, 100 << 10, 1 << 20]) {
+        Operation::new(&context, &team, floats(Collective::Allreduce, bytes), memory, 1).check(&team);
+    }
+    team.close().unwrap();
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn control_calls_need_no_socket() {
+    for stand_in in ["", "notify=0,quiet=1,message_bytes=32,sends=1"] {
+        let start = |name| {
+            let address = unique_address().replace('@', "doca:");
+            Agent::start_with(outboard(stand_in), name, &["--link", "shm,doca", "--listen", &address])
+        };
+        Job::start(&["a0", "a1"].map(start), 5, &[("DOCA_STAND_IN", stand_in)], reduces).finish();
+    }
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn the_link_is_chosen_only_by_name() {
+    let (both, only) = (Agent::start("both", &["--link", "doca,shm"]), agent("only", ""));
+    let context = |agent: &Agent| Context::builder().agent(&agent.address);
+    assert_eq!(context(&both).build().unwrap().link(), "shm");
+    assert_eq!(context(&both).link("DOCA").build().unwrap().link(), "doca");
+    assert!(context(&only).build().unwrap_err().to_string().contains("set OUTBOARD_LINK=doca"));
+    let error = Context::builder().agent("doca:nobody").build().unwrap_err().to_string();
+    assert!(error.contains("Comch service \"nobody\" does not accept"), "{error}");
+}
+
+/// What an agent says if it cannot start.
+fn refusal(mut command: Command, flags: &[&str]) -> Option<String> {
+    command.args(["agent", "--exit-with-stdin", "--listen", &unique_address()]).args(FLAGS).args(flags);
+    let output = command.stdin(Stdio::null()).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(matches!(output.status.code(), Some(0 | 1)), "{}: {said}", output.status);
+    (!output.status.success()).then_some(said)
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn a_wrong_device_is_named_with_the_right_ones() {
+    let said = |stand_in, setting| refusal(outboard(stand_in), &["--set", setting]);
+    for setting in ["doca.device=03:00.0", "doca.device=mlx5_0", "doca.representor=0000:B1:00.0"] {
+        assert_eq!(said("", setting), None);
+    }
+    let devices = "0000:02:00.0 (mlx5_9, unsuitable), 0000:03:00.0 (mlx5_0)";
+    assert!(said("", "doca.device=mlx5_9").unwrap().contains(devices));
+    assert!(said("", "doca.representor=17:00.0").unwrap().contains("0000:b1:00.2, 0000:b1:00.0"));
+    assert!(said("capable=0", "workers=0").unwrap().contains("DPU mode"));
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn a_killed_rank_is_named_and_leaves_nothing() {
+    let agents = [agent("a0", ""), agent("a1", "notify=0")];
+    for victim in 0..3 {
+        let mut job = Job::start(&agents, 3, &[BY_NAME, ("VICTIM", &victim.to_string())], |rank| {
+            let (context, team) = rank.join();
+            let signature = floats(Collective::Allreduce, 2 << 20);
+            let mut operation = Operation::new(&context, &team, signature, Memory::Plain, 1);
+            operation.check(&team);
+            rank.say("here");
+            let error =
+                std::iter::repeat_with(|| operation.post(&team).wait()).find_map(Result::err).unwrap();
+            assert_eq!(*error.error(), Error::Fault(Fault::RankDied { rank: rank.setting("VICTIM") }));
+        });
+        job.arrive();
+        job.ranks.remove(victim).signal(Signal::KILL);
+        job.finish();
+    }
+    for agent in &agents {
+        eventually("nothing is left", || {
+            let figures = agent.figures();
+            (figures.client_count, figures.team_count, figures.slots_in_use) == (0, 0, 0)
+        });
+    }
+    Job::start(&agents, 3, &[BY_NAME], reduces).finish();
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn a_killed_agent_is_reported_and_the_buffers_come_back() {
+    for stand_in in ["", "quiet=1"] {
+        let agents = [agent("a0", "")];
+        let job = Job::start(&agents, 2, &[BY_NAME, ("DOCA_STAND_IN", stand_in)], |rank| {
+            let (context, team) = rank.join();
+            let request = (rank.rank == 0)
+                .then(|| team.iallreduce(context.buffer::<f32>(1 << 16).unwrap(), outboard::Op::Sum));
+            rank.pause();
+            if let Some(request) = request {
+                let failed = request.unwrap().wait().map(drop).unwrap_err();
+                assert!(matches!(failed.error(), Error::AgentLost { .. }), "{failed}");
+                assert!(failed.into_buffers().is_ok());
+            }
+        });
+        job.arrive();
+        agents[0].signal(Signal::KILL);
+        job.proceed();
+        job.finish();
+    }
+}
+
+/// Far more descriptors than Comch has room for, from a rank that then makes no call.
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn what_the_window_cannot_take_is_fetched() {
+    const REQUESTS: u64 = 900;
+    let agents = [agent("a0", "")];
+    let job = Job::start(&agents, 1, &[BY_NAME], |rank| {
+        let (context, team) = rank.join();
+        // The second round crosses the end of the ring.
+        for _ in 0..2 {
+            let signature = |seed| floats(Collective::Allreduce, 4 + seed % 60 * 4);
+            let new = |seed| Operation::new(&context, &team, signature(seed), Memory::Plain, seed);
+            let mut operations: Vec<_> = (0..REQUESTS).map(new).collect();
+            rank.pause();
+            let requests: Vec<_> = operations.iter_mut().map(|operation| operation.post(&team)).collect();
+            rank.pause();
+            requests.into_iter().for_each(|request| request.wait().unwrap());
+            operations.iter_mut().for_each(Operation::verify);
+        }
+    });
+    for round in 1..=2 {
+        job.arrive();
+        agents[0].stop();
+        job.proceed();
+        job.arrive();
+        job.ranks[0].stop();
+        agents[0].signal(Signal::CONT);
+        eventually("all are done", || agents[0].figures().requests_done == round * REQUESTS);
+        job.ranks[0].signal(Signal::CONT);
+        job.proceed();
+    }
+    job.finish();
+}
+
+/// Says `right` or `failed`, and never has a wrong result.
+fn tries(rank: &Rank) {
+    let attempt = || -> outboard::Result<()> {
+        let team = Context::new()?.team_from_env()?;
+        let input: Vec<u32> = (0..20_000).collect();
+        let (_, output) = team.iallreduce((input.clone(), vec![0; 20_000]), outboard::Op::Sum)?.wait()?;
+        assert_eq!(output, input);
+        team.close()
+    };
+    rank.say(if attempt().is_ok() { "right" } else { "failed" });
+}
+
+/// Fails each call and each task in turn. The stand-in aborts if the cleaning up is out of order.
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn any_failure_in_the_agent_costs_at_most_one_client() {
+    let any = |call: u32| format!("any={call}");
+    let started = (1..).find(|&call| refusal(outboard(&any(call)), &[]).is_none()).unwrap();
+    assert!(started > 10);
+    let mut outcomes = Vec::new();
+    for call in started.. {
+        let agents = [agent("a0", &any(call))];
+        let outcome = || Job::start(&agents, 1, &[BY_NAME], tries).hear().remove(0);
+        outcomes.push(outcome());
+        if outcomes.ends_with(&["right"; 3].map(String::from)) {
+            break;
+        }
+        // The one failure has happened, or happens now.
+        assert!(outcome() == "right" || outcomes.last().unwrap() == "right", "call {call}");
+    }
+    assert!(outcomes.len() > 40, "{outcomes:?}");
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn any_failure_in_a_rank_is_an_error() {
+    let address = unique_address();
+    let comch = address.replace('@', "doca:");
+    let mut agents = [Agent::start("a0", &["--link", "doca", "--listen", &address, "--listen", &comch])];
+    let outcome = |call: u32| {
+        let variables = [("OUTBOARD_AGENT", &*comch), ("DOCA_STAND_IN", &format!("any={call}"))];
+        let job = Job::start(&agents, 1, &variables, tries);
+        let said = job.hear().remove(0);
+        job.finish();
+        said
+    };
+    assert!((1..=120).filter(|&call| outcome(call) == "failed").count() > 80);
+    assert_eq!(outcome(0), "right");
+    eventually("no client is left", || agents[0].figures().client_count == 0);
+    assert!(agents[0].status().is_none());
+}

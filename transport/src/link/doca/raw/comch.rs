@@ -1,0 +1,370 @@
+//! Comch: ordered messages between a server on the card and its clients on the host.
+
+use std::collections::{HashMap, VecDeque};
+use std::ffi::CString;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, slice, thread};
+
+use doca_sys::*;
+use rustix::event::PollFlags;
+
+use super::engine::Engine;
+use super::{Device, api, status};
+use crate::link::doca::naps::Naps;
+use crate::link::process::is_ready;
+
+/// How many clients the server's queue is shared among, if the device sets no limit.
+const USUAL_CLIENTS: u32 = 512;
+const WIDEST_WINDOW: u32 = 32;
+const CONNECT_LIMIT: Duration = Duration::from_secs(30);
+/// The most rounds of progress in one poll.
+const ROUNDS: usize = 64;
+/// The longest sleep on a handle that has been seen to work.
+const LONG_NAP: Duration = Duration::from_millis(50);
+
+/// A connection. Numbers are never reused, and a client's only one is 0.
+pub type Peer = u64;
+
+pub enum Event<'a> {
+    Connected,
+    Message(&'a [u8]),
+    /// The connection has ended, or a message was lost on it.
+    Lost,
+}
+
+enum Queued {
+    Connected,
+    Message(usize),
+    Lost,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Server(*mut doca_comch_server),
+    Client(*mut doca_comch_client),
+}
+
+/// What callbacks work on.
+#[derive(Default)]
+struct State {
+    connections: HashMap<Peer, *mut doca_comch_connection>,
+    last_peer: Peer,
+    events: VecDeque<(Peer, Queued)>,
+    /// The queued messages, end to end.
+    received: Vec<u8>,
+    /// One for each send task, with its connection.
+    outgoing: Vec<(Peer, Vec<u8>)>,
+    unused: Vec<usize>,
+}
+
+pub struct Channel {
+    role: Role,
+    /// A box, borrowed only outside progress.
+    state: *mut State,
+    engine: Engine,
+    handle: i32,
+    /// Whether the handle has ever been readable. NVIDIA's guide does not promise that for Comch.
+    notifies: bool,
+    naps: Naps,
+    events_seen: u64,
+    /// Connections that the server has yet to cut.
+    doomed: Vec<Peer>,
+    /// The longest message.
+    pub message_bytes: usize,
+    /// How many messages each client may have on their way without overflowing the server's queue.
+    pub window: u32,
+    _device: Arc<Device>,
+}
+
+// SAFETY: a context belongs to one thread at a time, and every method that uses it takes `&mut self`.
+unsafe impl Send for Channel {}
+
+/// # Safety
+/// Only for a callback of `connection`, which is a server's if `is_server`.
+unsafe fn state_of<'a>(
+    connection: *mut doca_comch_connection,
+    is_server: bool,
+) -> Option<(&'a mut State, Peer)> {
+    let comch = &api().comch;
+    // SAFETY: the connection is alive during its callback, and its context's data is the state.
+    unsafe {
+        let (context, peer) = match is_server {
+            true => (
+                comch.doca_comch_server_as_ctx(comch.doca_comch_server_get_server_ctx(connection)),
+                comch.doca_comch_connection_get_user_data(connection).u64_,
+            ),
+            false => (comch.doca_comch_client_as_ctx(comch.doca_comch_client_get_client_ctx(connection)), 0),
+        };
+        Some((&mut *call!(common.doca_ctx_get_user_data(context,; _)).ok()?.ptr.cast(), peer))
+    }
+}
+
+unsafe extern "C" fn on_message<const SERVER: bool>(
+    _: *mut doca_comch_event_msg_recv,
+    start: *mut u8,
+    len: u32,
+    connection: *mut doca_comch_connection,
+) {
+    // SAFETY: this is the connection's callback, during which the message is valid.
+    unsafe {
+        let Some((state, peer)) = state_of(connection, SERVER).filter(|_| len != 0) else { return };
+        state.received.extend_from_slice(slice::from_raw_parts(start, len as usize));
+        state.events.push_back((peer, Queued::Message(len as usize)));
+    }
+}
+
+type Change = *mut doca_comch_event_connection_status_changed;
+
+unsafe extern "C" fn on_connected(_: Change, connection: *mut doca_comch_connection, succeeded: u8) {
+    // SAFETY: this is the connection's callback.
+    unsafe {
+        let Some((state, _)) = (succeeded != 0).then(|| state_of(connection, true)).flatten() else { return };
+        state.last_peer += 1;
+        api().comch.doca_comch_connection_set_user_data(connection, doca_data { u64_: state.last_peer });
+        state.connections.insert(state.last_peer, connection);
+        state.events.push_back((state.last_peer, Queued::Connected));
+    }
+}
+
+unsafe extern "C" fn on_disconnected(_: Change, connection: *mut doca_comch_connection, _: u8) {
+    // SAFETY: this is the connection's callback.
+    if let Some((state, peer)) = unsafe { state_of(connection, true) } {
+        state.connections.remove(&peer);
+        state.events.push_back((peer, Queued::Lost));
+    }
+}
+
+unsafe extern "C" fn on_sent(task: *mut doca_comch_task_send, index: doca_data, state: doca_data) {
+    let Api { common, comch, .. } = api();
+    // SAFETY: the task is ours again, and its data and its context's are as `send` and `start` set them.
+    unsafe {
+        let (task, state) = (comch.doca_comch_task_send_as_task(task), &mut *state.ptr.cast::<State>());
+        if common.doca_task_get_status(task) != DOCA_SUCCESS {
+            state.events.push_back((state.outgoing[index.u64_ as usize].0, Queued::Lost));
+        }
+        state.unused.push(index.u64_ as usize);
+        common.doca_task_free(task);
+    }
+}
+
+impl Channel {
+    /// A server, on a device of the card.
+    pub fn serve(device: &Arc<Device>, name: &str) -> io::Result<Self> {
+        Self::start(device, name, true)
+    }
+
+    /// A client that has connected. It takes the server's progress.
+    pub fn connect(device: &Arc<Device>, name: &str) -> io::Result<Self> {
+        let refused = |cause: String| {
+            let remedy = "check that the agent runs, and that its representor is this host's device";
+            let text = format!("Comch service {name:?} does not accept a client ({cause}); {remedy}");
+            io::Error::new(io::ErrorKind::ConnectionRefused, text)
+        };
+        let mut channel = Self::start(device, name, false).map_err(|error| refused(error.to_string()))?;
+        let started = Instant::now();
+        while channel.engine.state() == DOCA_CTX_STATE_STARTING && started.elapsed() < CONNECT_LIMIT {
+            if !channel.engine.progress() {
+                thread::sleep(channel.naps.next(0));
+            }
+        }
+        match (channel.engine.state(), channel.role) {
+            (DOCA_CTX_STATE_RUNNING, Role::Client(client)) => {
+                // SAFETY: the client is running.
+                let connection = unsafe { call!(comch.doca_comch_client_get_connection(client,; _)) }?;
+                channel.state().connections.insert(0, connection);
+                Ok(channel)
+            }
+            (DOCA_CTX_STATE_STARTING, _) => Err(refused(format!("no answer in {CONNECT_LIMIT:?}"))),
+            _ => Err(refused("it is gone, or has all the clients that the device allows".into())),
+        }
+    }
+
+    fn start(device: &Arc<Device>, name: &str, is_server: bool) -> io::Result<Self> {
+        let (info, comch) = (device.info(), &api().comch);
+        // SAFETY: the calls are in the documented order, and `drop` undoes as many as have succeeded.
+        unsafe {
+            let longest = call!(comch.doca_comch_cap_get_max_name_len(info,; _))?.saturating_sub(1) as usize;
+            let name = CString::new(name).ok().filter(|_| (1..=longest).contains(&name.len()));
+            let name =
+                name.ok_or_else(|| io::Error::other(format!("a Comch name has 1 to {longest} bytes")))?;
+            let bytes = call!(comch.doca_comch_cap_get_max_msg_size(info,; _))?;
+            let queue = call!(comch.doca_comch_cap_get_max_recv_queue_size(info,; _))?;
+            let clients = call!(comch.doca_comch_cap_get_max_clients(info,; _))?;
+            let window = (queue / if clients == 0 { USUAL_CLIENTS } else { clients }).clamp(1, WIDEST_WINDOW);
+            let tasks = call!(comch.doca_comch_cap_get_max_send_tasks(info,; _))?.min(2 * WIDEST_WINDOW);
+            let (raw, host) = (device.raw, device.representor);
+            let mut this = Self {
+                engine: Engine::new()?,
+                role: match is_server {
+                    true => {
+                        Role::Server(call!(comch.doca_comch_server_create(raw, host, name.as_ptr(),; _))?)
+                    }
+                    false => Role::Client(call!(comch.doca_comch_client_create(raw, name.as_ptr(),; _))?),
+                },
+                state: Box::into_raw(Box::new(State {
+                    outgoing: vec![(0, Vec::new()); tasks as usize],
+                    unused: (0..tasks as usize).collect(),
+                    ..State::default()
+                })),
+                handle: -1,
+                notifies: false,
+                naps: Naps::default(),
+                events_seen: 0,
+                doomed: Vec::new(),
+                message_bytes: bytes as usize,
+                window,
+                _device: device.clone(),
+            };
+            let context = match this.role {
+                Role::Server(it) => {
+                    call!(comch.doca_comch_server_task_send_set_conf(
+                        it,
+                        Some(on_sent),
+                        Some(on_sent),
+                        tasks
+                    ))?;
+                    call!(comch.doca_comch_server_event_msg_recv_register(it, Some(on_message::<true>)))?;
+                    call!(comch.doca_comch_server_event_connection_status_changed_register(
+                        it,
+                        Some(on_connected),
+                        Some(on_disconnected)
+                    ))?;
+                    call!(comch.doca_comch_server_set_max_msg_size(it, bytes))?;
+                    call!(comch.doca_comch_server_set_recv_queue_size(it, queue))?;
+                    comch.doca_comch_server_as_ctx(it)
+                }
+                Role::Client(it) => {
+                    call!(comch.doca_comch_client_task_send_set_conf(
+                        it,
+                        Some(on_sent),
+                        Some(on_sent),
+                        tasks
+                    ))?;
+                    call!(comch.doca_comch_client_event_msg_recv_register(it, Some(on_message::<false>)))?;
+                    call!(comch.doca_comch_client_set_max_msg_size(it, bytes))?;
+                    call!(comch.doca_comch_client_set_recv_queue_size(it, queue.min(WIDEST_WINDOW)))?;
+                    comch.doca_comch_client_as_ctx(it)
+                }
+            };
+            this.engine.start(context, this.state.cast())?;
+            this.handle = call!(common.doca_pe_get_notification_handle(this.engine.raw,; _))?;
+            Ok(this)
+        }
+    }
+
+    #[inline]
+    fn state(&mut self) -> &mut State {
+        // SAFETY: callbacks run only in progress, which needs `self` too.
+        unsafe { &mut *self.state }
+    }
+
+    /// Sends 1 to `message_bytes`. False if all tasks are in use; a later [poll](Self::poll) frees them.
+    pub fn send(&mut self, peer: Peer, message: &[u8]) -> io::Result<bool> {
+        let (role, is_running) = (self.role, self.engine.state() == DOCA_CTX_STATE_RUNNING);
+        let state = self.state();
+        let to = *state.connections.get(&peer).filter(|_| is_running).ok_or(io::ErrorKind::NotConnected)?;
+        let Some(&index) = state.unused.last() else { return Ok(false) };
+        let (owner, copy) = &mut state.outgoing[index];
+        *owner = peer;
+        message.clone_into(copy);
+        let (start, len) = (copy.as_ptr().cast(), copy.len() as u32);
+        // SAFETY: the connection is alive, and the copy is left alone until the task has ended.
+        unsafe {
+            let task = api().comch.doca_comch_task_send_as_task(match role {
+                Role::Server(it) => {
+                    call!(comch.doca_comch_server_task_send_alloc_init(it, to, start, len,; _))
+                }
+                Role::Client(it) => {
+                    call!(comch.doca_comch_client_task_send_alloc_init(it, to, start, len,; _))
+                }
+            }?);
+            api().common.doca_task_set_user_data(task, doca_data { u64_: index as u64 });
+            call!(common.doca_task_submit(task)).inspect_err(|_| api().common.doca_task_free(task))?;
+        }
+        state.unused.pop();
+        Ok(true)
+    }
+
+    /// Has the server cut a connection, now or in a later poll.
+    pub fn disconnect(&mut self, peer: Peer) {
+        self.doomed.push(peer);
+        self.cut_doomed();
+    }
+
+    fn cut_doomed(&mut self) {
+        let (Role::Server(server), DOCA_CTX_STATE_RUNNING) = (self.role, self.engine.state()) else { return };
+        for peer in std::mem::take(&mut self.doomed) {
+            let Some(connection) = self.state().connections.remove(&peer) else { continue };
+            // SAFETY: the server is running, and the connection's end has not been reported.
+            if unsafe { api().comch.doca_comch_server_disconnect(server, connection) } == DOCA_ERROR_AGAIN {
+                self.state().connections.insert(peer, connection);
+                self.doomed.push(peer);
+            }
+        }
+    }
+
+    /// Passes on what has happened, and says whether anything has. It fails once the context has stopped.
+    #[inline]
+    pub fn poll(&mut self, mut handle: impl FnMut(Peer, Event<'_>)) -> io::Result<bool> {
+        let rounds = (0..ROUNDS).take_while(|_| self.engine.progress()).count();
+        let (state, mut at) = (self.state(), 0);
+        while let Some((peer, event)) = state.events.pop_front() {
+            match event {
+                Queued::Connected => handle(peer, Event::Connected),
+                Queued::Lost => handle(peer, Event::Lost),
+                Queued::Message(len) => {
+                    handle(peer, Event::Message(&state.received[at..at + len]));
+                    at += len;
+                }
+            }
+        }
+        state.received.clear();
+        self.events_seen += rounds as u64;
+        if !self.doomed.is_empty() {
+            self.cut_doomed();
+        }
+        match self.engine.state() {
+            DOCA_CTX_STATE_RUNNING => Ok(rounds > 0),
+            _ => status("the Comch context", DOCA_ERROR_CONNECTION_RESET).map(|()| false),
+        }
+    }
+
+    /// Prepares for sleep on [`fd`](Self::fd), and says how long that may last. The caller must poll once more.
+    pub fn arm(&mut self) -> Duration {
+        // SAFETY: the engine is alive.
+        let is_armed = unsafe { call!(common.doca_pe_request_notification(self.engine.raw)) }.is_ok();
+        let is_waiting = !self.doomed.is_empty() || self.state().unused.len() < self.state().outgoing.len();
+        let nap = self.naps.next(self.events_seen);
+        if is_armed && self.notifies && !is_waiting { LONG_NAP } else { nap }
+    }
+
+    /// Clears the handle after a sleep.
+    pub fn clear(&mut self) {
+        if is_ready(self.fd(), PollFlags::IN).unwrap_or(false) {
+            self.notifies = true;
+            // SAFETY: this is the engine's own handle.
+            unsafe { api().common.doca_pe_clear_notification(self.engine.raw, self.handle) };
+        }
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the handle is open for the engine's life.
+        unsafe { BorrowedFd::borrow_raw(self.handle) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.engine.stop();
+        // SAFETY: the context is idle, so every task is back and no callback will run.
+        unsafe {
+            match self.role {
+                Role::Server(server) => api().comch.doca_comch_server_destroy(server),
+                Role::Client(client) => api().comch.doca_comch_client_destroy(client),
+            };
+            drop(Box::from_raw(self.state));
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Finds and opens a device, and on the card the representor of the host's function.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::{io, ptr, slice};
+
+use doca_sys::*;
+
+use super::api;
+use crate::link::doca::{DocaConfig, DocaDevice, DocaReport};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Host,
+    Card,
+}
+
+pub struct Device {
+    pub(super) raw: *mut doca_dev,
+    /// Null on the host.
+    pub(super) representor: *mut doca_dev_rep,
+}
+
+// SAFETY: a device is only passed to calls that make or end other objects, which any thread may do.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+/// One of DOCA's lists, whose entries die with it.
+struct List<T> {
+    start: *mut *mut T,
+    count: u32,
+    destroy: unsafe extern "C" fn(*mut *mut T) -> doca_error_t,
+}
+
+impl<T> List<T> {
+    fn entries(&self) -> &[*mut T] {
+        // SAFETY: DOCA made the list with this many entries.
+        if self.count == 0 { &[] } else { unsafe { slice::from_raw_parts(self.start, self.count as usize) } }
+    }
+}
+
+impl<T> Drop for List<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the function for this kind of list, and no entry is used again.
+        unsafe { (self.destroy)(self.start) };
+    }
+}
+
+fn devices() -> io::Result<List<doca_devinfo>> {
+    let destroy = Api::get().map_err(|reason| io::Error::new(io::ErrorKind::NotFound, reason))?;
+    let (destroy, mut start) = (destroy.common.doca_devinfo_destroy_list, ptr::null_mut());
+    // SAFETY: both arguments are outputs.
+    let count = unsafe { call!(common.doca_devinfo_create_list(&raw mut start,; _)) }?;
+    Ok(List { start, count, destroy })
+}
+
+/// The string that `fill` writes, given room for the longest name or address.
+fn text(fill: impl FnOnce(*mut std::ffi::c_char, u32) -> io::Result<()>) -> io::Result<String> {
+    let mut room = [0u8; 65];
+    fill(room.as_mut_ptr().cast(), 64)?;
+    Ok(CStr::from_bytes_until_nul(&room).unwrap_or_default().to_string_lossy().into())
+}
+
+/// # Safety
+/// `info` must be an entry of a live list.
+unsafe fn about(info: *mut doca_devinfo) -> io::Result<DocaDevice> {
+    // SAFETY: the caller's promise, and `text` gives enough room.
+    unsafe {
+        Ok(DocaDevice {
+            address: text(|room, _| call!(common.doca_devinfo_get_pci_addr_str(info, room)))?,
+            name: text(|room, bytes| call!(common.doca_devinfo_get_ibdev_name(info, room, bytes)))?,
+            suits_host: call!(comch.doca_comch_cap_client_is_supported(info)).is_ok()
+                && call!(common.doca_mmap_cap_is_export_pci_supported(info,; _)).is_ok_and(|yes| yes != 0),
+            suits_card: call!(comch.doca_comch_cap_server_is_supported(info)).is_ok()
+                && call!(dma.doca_dma_cap_task_memcpy_is_supported(info)).is_ok()
+                && call!(common.doca_mmap_cap_is_create_from_export_pci_supported(info,; _))
+                    .is_ok_and(|yes| yes != 0),
+        })
+    }
+}
+
+/// Loads DOCA, and lists its devices.
+pub fn describe() -> io::Result<DocaReport> {
+    // SAFETY: the list lives to the end of the statement.
+    let devices =
+        devices()?.entries().iter().map(|&info| unsafe { about(info) }).collect::<Result<_, _>>()?;
+    Ok(DocaReport { version: api().version.clone(), devices })
+}
+
+/// Whether `typed` is this PCI address, with or without its domain.
+fn is_address(address: &str, typed: &str) -> bool {
+    let short = address.strip_prefix("0000:").unwrap_or(address);
+    [address, short].iter().any(|form| form.eq_ignore_ascii_case(typed.trim()))
+}
+
+impl Device {
+    /// Opens the device that `config` names, or the first that suits `side`.
+    pub fn open(config: &DocaConfig, side: Side) -> io::Result<Arc<Self>> {
+        let (list, mut seen) = (devices()?, Vec::new());
+        for &info in list.entries() {
+            // SAFETY: the list is alive.
+            let DocaDevice { address, name, suits_host, suits_card } = unsafe { about(info) }?;
+            let is_named = |typed: &str| is_address(&address, typed) || name == typed.trim();
+            let suits = if side == Side::Host { suits_host } else { suits_card };
+            if suits && config.device.as_deref().is_none_or(is_named) {
+                // SAFETY: as above.
+                let raw = unsafe { call!(common.doca_dev_open(info,; _)) }?;
+                let mut device = Self { raw, representor: ptr::null_mut() };
+                if side == Side::Card {
+                    device.open_representor(config.representor.as_deref())?;
+                }
+                return Ok(Arc::new(device));
+            }
+            seen.push(format!("{address} ({name}{})", if suits { "" } else { ", unsuitable" }));
+        }
+        let wanted = config.device.as_ref().map_or(String::new(), |typed| format!(" called {typed:?}"));
+        let setting = if side == Side::Host { "OUTBOARD_DOCA_DEVICE" } else { "doca.device" };
+        let text = format!(
+            "no DOCA device{wanted} has Comch and DMA; the devices are [{}]; check {setting}, and that the \
+             BlueField is in DPU mode",
+            seen.join(", ")
+        );
+        Err(io::Error::new(io::ErrorKind::NotFound, text))
+    }
+
+    fn open_representor(&mut self, wanted: Option<&str>) -> io::Result<()> {
+        let (mut start, mut seen, filter) = (ptr::null_mut(), Vec::new(), DOCA_DEVINFO_REP_FILTER_NET as i32);
+        // SAFETY: the device is open, entries are used only while the list lives, and `text` gives enough room.
+        unsafe {
+            let count = call!(common.doca_devinfo_rep_create_list(self.raw, filter, &raw mut start,; _))?;
+            let list = List { start, count, destroy: api().common.doca_devinfo_rep_destroy_list };
+            for &info in list.entries() {
+                let address = text(|room, _| call!(common.doca_devinfo_rep_get_pci_addr_str(info, room)))?;
+                let kind = call!(common.doca_devinfo_rep_get_pci_func_type(info,; _))?;
+                if wanted.map_or(kind == DOCA_PCI_FUNC_TYPE_PF, |typed| is_address(&address, typed)) {
+                    self.representor = call!(common.doca_dev_rep_open(info,; _))?;
+                    return Ok(());
+                }
+                seen.push(address);
+            }
+        }
+        let text = format!(
+            "the device represents the host's functions [{}]; set doca.representor to one of them, or \
+             doca.device to another device",
+            seen.join(", ")
+        );
+        Err(io::Error::new(io::ErrorKind::NotFound, text))
+    }
+
+    pub(super) fn info(&self) -> *mut doca_devinfo {
+        // SAFETY: the device is open.
+        unsafe { api().common.doca_dev_as_devinfo(self.raw) }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made from the device held it until it was destroyed.
+        unsafe {
+            if !self.representor.is_null() {
+                api().common.doca_dev_rep_close(self.representor);
+            }
+            api().common.doca_dev_close(self.raw);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Memory that the device can reach.
+
+use std::sync::Arc;
+use std::{io, ptr, slice};
+
+use doca_sys::*;
+
+use super::{Device, api};
+use crate::Span;
+
+/// Dropping an exported map ends the card's access. No copy of this process may be using it then.
+pub struct Map {
+    pub(super) raw: *mut doca_mmap,
+    device: Arc<Device>,
+}
+
+// SAFETY: a map is tied to no thread.
+unsafe impl Send for Map {}
+// SAFETY: a shared map is used only by `Dma::submit`, whose caller keeps to one thread.
+unsafe impl Sync for Map {}
+
+impl Map {
+    /// The card's own memory.
+    ///
+    /// # Safety
+    /// `memory` must outlive the map.
+    pub unsafe fn local(device: &Arc<Device>, memory: Span) -> io::Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::start(device, memory, DOCA_ACCESS_FLAG_LOCAL_READ_WRITE) }
+    }
+
+    /// The host's memory, and the secret with which the card can [import](Self::import) it.
+    ///
+    /// # Safety
+    /// `memory` must stay valid for that access while the map lives.
+    pub unsafe fn export(device: &Arc<Device>, memory: Span, writable: bool) -> io::Result<(Self, Vec<u8>)> {
+        let access = match writable {
+            true => DOCA_ACCESS_FLAG_LOCAL_READ_WRITE | DOCA_ACCESS_FLAG_PCI_READ_WRITE,
+            false => DOCA_ACCESS_FLAG_PCI_READ_ONLY,
+        };
+        let mut start = ptr::null();
+        // SAFETY: the caller's promise. The export's bytes are the map's, and are copied while it lives.
+        unsafe {
+            let map = Self::start(device, memory, access)?;
+            let len = call!(common.doca_mmap_export_pci(map.raw, map.device.raw, &raw mut start,; _))?;
+            Ok((map, slice::from_raw_parts(start.cast(), len).to_vec()))
+        }
+    }
+
+    /// The host's memory as the card sees it. Its addresses are the host's.
+    pub fn import(device: &Arc<Device>, export: &[u8]) -> io::Result<Self> {
+        let (start, len) = (export.as_ptr().cast(), export.len());
+        // SAFETY: the call reads `export` and keeps nothing of it.
+        let raw =
+            unsafe { call!(common.doca_mmap_create_from_export(ptr::null(), start, len, device.raw,; _)) }?;
+        Ok(Self { raw, device: device.clone() })
+    }
+
+    unsafe fn start(device: &Arc<Device>, memory: Span, access: u32) -> io::Result<Self> {
+        // SAFETY: the calls are in the documented order, and the caller vouches for the memory.
+        unsafe {
+            let map = Self { raw: call!(common.doca_mmap_create(; _))?, device: device.clone() };
+            call!(common.doca_mmap_add_dev(map.raw, device.raw))?;
+            call!(common.doca_mmap_set_permissions(map.raw, access))?;
+            call!(common.doca_mmap_set_memrange(map.raw, memory.start().cast(), memory.len()))?;
+            call!(common.doca_mmap_start(map.raw)).map_err(|error| {
+                let bytes = outboard_proto::format_bytes(memory.len() as u64);
+                let remedy = "it must be ordinary memory, and fit the limit that `ulimit -l` shows";
+                io::Error::other(format!("cannot lock {bytes} for DOCA ({error}); {remedy}"))
+            })?;
+            Ok(map)
+        }
+    }
+}
+
+impl Drop for Map {
+    fn drop(&mut self) {
+        // SAFETY: no buffer points into it, by the promise to `Dma::submit`.
+        unsafe { api().common.doca_mmap_destroy(self.raw) };
+    }
+}

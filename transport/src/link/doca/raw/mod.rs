@@ -1,0 +1,49 @@
+//! Owning types over DOCA. Each holds what it was made from, so they can be dropped in any order.
+#![allow(unsafe_code)]
+
+/// Calls a function that returns a `doca_error_t`. A last argument of `_` stands for its output.
+macro_rules! call {
+    ($library:ident . $function:ident ( $($argument:expr,)* ; _ )) => {{
+        let mut output = std::mem::zeroed();
+        call!($library.$function($($argument,)* &raw mut output)).map(|()| output)
+    }};
+    ($library:ident . $function:ident ( $($argument:expr),* $(,)? )) => {
+        super::status(stringify!($function), api().$library.$function($($argument),*))
+    };
+}
+
+mod comch;
+mod device;
+mod dma;
+mod engine;
+mod map;
+
+use std::ffi::CStr;
+use std::io;
+
+pub(super) use comch::{Channel, Event, Peer};
+pub use device::describe;
+pub(super) use device::{Device, Side};
+pub(super) use dma::Dma;
+use doca_sys::{Api, DOCA_ERROR_INVALID_VALUE, DOCA_SUCCESS, doca_error_t};
+pub(super) use map::Map;
+
+/// The libraries, for code that has a [`Device`].
+#[inline]
+fn api() -> &'static Api {
+    Api::get().expect("a device has been opened")
+}
+
+#[inline]
+fn status(function: &str, code: doca_error_t) -> io::Result<()> {
+    if code == DOCA_SUCCESS { Ok(()) } else { Err(failure(function, code)) }
+}
+
+#[cold]
+fn failure(what: &str, code: doca_error_t) -> io::Error {
+    // SAFETY: it returns a static string for any code.
+    let name = unsafe { CStr::from_ptr(api().common.doca_error_get_name(code)) }.to_string_lossy();
+    let kind =
+        if code == DOCA_ERROR_INVALID_VALUE { io::ErrorKind::InvalidInput } else { io::ErrorKind::Other };
+    io::Error::new(kind, format!("{what} failed with {name}"))
+}
