@@ -2,6 +2,7 @@
 
 mod bench;
 mod credentials;
+mod doctor;
 mod local;
 mod manual;
 mod measure;
@@ -36,6 +37,8 @@ enum Command {
     Trace(operator::trace::Args),
     /// Stop an agent taking new teams, and wait for those that it has.
     Drain(operator::drain::Args),
+    /// Check this machine and its agent, with real transfers.
+    Doctor(doctor::Args),
     /// Create the credentials of a cluster.
     Credentials(credentials::Args),
     /// Write the man pages and shell completions into a `share` folder.
@@ -57,6 +60,7 @@ fn main() -> ExitCode {
         Command::Top(args) => operator::top::main(&args),
         Command::Trace(args) => operator::trace::main(&args),
         Command::Drain(args) => operator::drain::main(&args),
+        Command::Doctor(args) => doctor::main(&args),
         Command::Credentials(args) => credentials::main(&args),
         Command::Manual { share } => manual::main(&share),
         Command::Agent { args } => {

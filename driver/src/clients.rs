@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 use crate::Driver;
 use crate::driver::Source;
 use crate::memory::DeviceCopy;
+use crate::quota::Admission;
 
 /// The secret that names a client in control calls.
 pub type Token = [u8; 16];
@@ -31,6 +32,7 @@ pub(crate) struct Client {
     pub job: String,
     /// Its user, if it is on this machine.
     pub user: Option<u32>,
+    pub admission: Admission,
     /// Gone when the link had to be cut in order to stop its copies.
     end: Option<Box<dyn AgentEnd>>,
     /// Whether its link has ended. It stays until its requests have too, since on a link that shares memory the
@@ -86,6 +88,7 @@ impl Driver {
         end: Box<dyn AgentEnd>,
         job: String,
         user: Option<u32>,
+        admission: Admission,
     ) {
         let entry = self.io.clients.vacant_entry();
         if let Err(error) = self.poller.watch(end.fd(), Source::Client(entry.key())) {
@@ -96,6 +99,7 @@ impl Driver {
             token,
             job,
             user,
+            admission,
             end: Some(end),
             ended: false,
             seats: Slab::new(),

@@ -10,6 +10,8 @@ use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::link::{LinkConfig, MemoryQuota};
 use thiserror::Error;
 
+use crate::Quota;
+
 const MAX_CHUNK_BYTES: u64 = 16 << 20;
 
 /// A driver's settings.
@@ -33,21 +35,10 @@ pub struct Config {
     /// After this much silence a peer is unreachable. `None` for a driver inside a rank, whose peers are ranks
     /// and may be stopped or computing.
     pub silence: Option<Duration>,
-    /// What one client may hold.
+    /// What clients may hold.
     pub quota: Quota,
     /// Whether it records operations and waits. Only an agent has anybody to show them to.
     pub telemetry: bool,
-}
-
-/// What one client may hold.
-#[derive(Clone, Copy, Debug)]
-pub struct Quota {
-    /// Teams that it is a rank of.
-    pub teams: u32,
-    /// Requests in flight, at most `REQUEST_SLOTS`.
-    pub requests: u32,
-    /// Library buffers and registered memory.
-    pub memory: MemoryQuota,
 }
 
 impl Default for Config {
@@ -64,7 +55,13 @@ impl Default for Config {
             cores: Vec::new(),
             spin: Duration::from_millis(1),
             silence: Some(Duration::from_secs(4)),
-            quota: Quota { teams: 128, requests: REQUEST_SLOTS as u32, memory },
+            quota: Quota {
+                teams: 128,
+                requests: REQUEST_SLOTS as u32,
+                memory,
+                clients: u32::MAX,
+                user_percent: 100,
+            },
         }
     }
 }

@@ -20,6 +20,7 @@ use crate::handle::{Alarm, Command, Shared};
 use crate::io::Io;
 use crate::memory::Memory;
 use crate::operator::Operator;
+use crate::quota::Census;
 use crate::spin::{self, Spin};
 use crate::teams::Teams;
 use crate::wire::{SILENT_BEATS, Wire};
@@ -80,6 +81,8 @@ pub struct Driver {
     pub(crate) poller: Poller,
     pub(crate) handle: Handle,
     pub(crate) quota: Quota,
+    /// How many teams the pool holds.
+    pub(crate) most_teams: u32,
     pub(crate) operator: Operator,
     commands: Receiver<Command>,
     core: Option<usize>,
@@ -136,8 +139,16 @@ impl Driver {
         };
         let (sender, commands) = crossbeam_channel::unbounded();
         let (chunk_bytes, memory_quota) = (limits.slot_bytes, config.quota.memory);
-        let shared =
-            Shared { node, chunk_bytes, fabrics: offers, acceptors, memory_quota, commands: sender, alarm };
+        let shared = Shared {
+            node,
+            chunk_bytes,
+            fabrics: offers,
+            acceptors,
+            memory_quota,
+            census: Census::new(config.quota),
+            commands: sender,
+            alarm,
+        };
         let beat_period =
             config.silence.map_or(Nanos::MAX, |silence| (silence / (SILENT_BEATS + 1)).as_nanos() as Nanos);
         let mut engine = Engine::new(limits);
@@ -150,6 +161,7 @@ impl Driver {
             poller,
             handle: Handle(Arc::new(shared)),
             quota: config.quota,
+            most_teams: limits.teams,
             operator: Operator::default(),
             commands,
             core: config.cores.first().copied(),

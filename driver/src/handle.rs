@@ -12,6 +12,7 @@ use outboard_transport::link::{Acceptor, Caller, MemoryQuota};
 use rustix::event::EventfdFlags;
 use thiserror::Error;
 
+use crate::quota::Census;
 use crate::{Driver, Token};
 
 pub(crate) type Command = Box<dyn FnOnce(&mut Driver) + Send>;
@@ -74,6 +75,16 @@ pub enum AttachError {
     Protocol(u32),
     #[error("there is no host link {asked:?} here; use one of: {offered}")]
     NoSuchLink { asked: String, offered: String },
+    #[error(
+        "it has all the {clients} clients that it allows; end a job, or raise quota.clients and its limit of {files} \
+         open files"
+    )]
+    Full { clients: u32, files: u64 },
+    #[error(
+        "{owner} has {held} of the {most} clients that it allows, which is one user's share; drop a context, or \
+         raise quota.user_percent, or quota.clients and its limit on open files"
+    )]
+    Share { owner: String, held: u32, most: u32 },
     #[error("cannot set up the host link: {0}")]
     Link(#[from] io::Error),
 }
@@ -84,6 +95,7 @@ pub(crate) struct Shared {
     pub fabrics: Vec<FabricOffer>,
     pub acceptors: Vec<(&'static str, Box<dyn Acceptor>)>,
     pub memory_quota: MemoryQuota,
+    pub census: Census,
     pub commands: Sender<Command>,
     pub alarm: Arc<Alarm>,
 }
@@ -138,12 +150,13 @@ impl Handle {
             offered: self.links().join(", "),
         };
         let (_, acceptor) = self.0.acceptors.iter().find(|(name, _)| *name == link).ok_or_else(unknown)?;
+        let job: String = job.chars().take(128).collect();
+        let admission = self.0.census.admit(caller, &job)?;
         let (end, answer) = acceptor.accept(offer, caller, self.0.memory_quota)?;
         let mut token = Token::default();
         getrandom::fill(&mut token).map_err(|error| io::Error::other(error.to_string()))?;
-        let job = job.chars().take(128).collect();
         let user = if let Caller::Local { uid, .. } = caller { Some(uid) } else { None };
-        self.call(move |driver| driver.add_client(token, end, job, user));
+        self.call(move |driver| driver.add_client(token, end, job, user, admission));
         Ok((token, answer))
     }
 }

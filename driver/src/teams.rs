@@ -10,6 +10,7 @@ use outboard_proto::{TeamId, TeamSpec};
 use thiserror::Error;
 
 use crate::clients::Seat;
+use crate::quota::Owner;
 use crate::wire::{Route, Wire};
 use crate::{Driver, Token};
 
@@ -20,8 +21,13 @@ use crate::{Driver, Token};
 pub enum JoinError {
     #[error("the agent does not know this client; it may have restarted, so make a new context")]
     UnknownClient,
-    #[error("this client has reached its quota of {0} teams; close one, or raise the agent's quota")]
+    #[error("this client has reached its quota of {0} teams; close one, or raise the agent's quota.teams")]
     TeamQuota(u32),
+    #[error(
+        "{owner} has {held} of the {most} teams that the pool holds, which is one user's share; close one, or raise \
+         the agent's pool or quota.user_percent"
+    )]
+    TeamShare { owner: String, held: u32, most: u32 },
     #[error("rank {0} is placed on another agent")]
     NotHere(u32),
     #[error("there is no fabric {0:?} here")]
@@ -39,6 +45,8 @@ pub enum JoinError {
 }
 
 struct Entry {
+    /// That of the first rank to join here.
+    owner: Owner,
     layout: Arc<Layout>,
     vertex: u32,
     fabric: usize,
@@ -118,7 +126,7 @@ impl Driver {
             Some(_) => return Err(JoinError::Credentials),
             None if self.operator.draining => return Err(JoinError::Draining),
             None => {
-                let team = self.add_team(spec, vertex)?;
+                let team = self.add_team(spec, vertex, self.io.clients[client].admission.owner.clone())?;
                 let client = &self.io.clients[client];
                 self.engine.label(team, Label { job: client.job.clone(), user: client.user });
                 team
@@ -130,7 +138,12 @@ impl Driver {
         Ok(client.seats.insert(Seat { team, rank, local, ranks, uses_fabric: agents > 1 }) as u32)
     }
 
-    fn add_team(&mut self, spec: TeamSpec, vertex: u32) -> Result<TeamKey, JoinError> {
+    fn add_team(&mut self, spec: TeamSpec, vertex: u32, owner: Owner) -> Result<TeamKey, JoinError> {
+        let held = self.io.teams.entries.iter().flatten().filter(|entry| entry.owner == owner).count() as u32;
+        let most = self.most_teams;
+        if (self.quota.share_of(most)..most).contains(&held) {
+            return Err(JoinError::TeamShare { owner: owner.to_string(), held, most });
+        }
         let (mut fabric, mut takes_any_memory) = (0, true);
         if spec.vertices.len() > 1 {
             let named = self.io.wire.named(&spec.fabric);
@@ -147,7 +160,7 @@ impl Driver {
         let team = self.engine.add_team(layout.clone(), vertex, takes_any_memory)?;
         let entries = &mut self.io.teams.entries;
         entries.resize_with(entries.len().max(team.0 as usize + 1), || None);
-        entries[team.0 as usize] = Some(Entry { layout, vertex, fabric, routes });
+        entries[team.0 as usize] = Some(Entry { owner, layout, vertex, fabric, routes });
         self.io.teams.keys.insert(id, team);
         Ok(team)
     }

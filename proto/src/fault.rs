@@ -133,7 +133,7 @@ pub enum Misuse {
     UnknownTeam,
     #[error("the descriptor is malformed; check that the library and the agent are the same release")]
     Malformed,
-    #[error("it has over {limit} requests in flight; wait for some, or raise the agent's quota")]
+    #[error("it has over {limit} requests in flight; wait for some, or raise the agent's quota.requests")]
     RequestQuota { limit: u32 },
 }
 

@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use outboard::{Collective, Context, Error, Fault};
 use rustix::process::Signal;
 
+use crate::doctor::Report;
 use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, Rank, eventually, unique_address};
 use crate::offload::floats;
 
@@ -54,6 +55,21 @@ fn the_link_is_chosen_only_by_name() {
     assert!(error.contains("Comch service \"nobody\" does not accept"), "{error}");
 }
 
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn the_doctor_tests_the_link() {
+    let address = unique_address().replace('@', "doca:");
+    let _agent = Agent::start("a0", &["--link", "doca", "--listen", &address]);
+    Report::of(&address, &[], &[]).has("doca", "ok", "DOCA stand-in").has(
+        "link doca",
+        "ok",
+        "1 MiB verified",
+    );
+    Report::of(&address, &[], &[("LD_LIBRARY_PATH", "")]).has("agent", "failed", "DOCA");
+    let broken = agent("broken", "copy=40");
+    Report::of(&broken.address, &[], &[]).has("link doca", "failed", "doca.representor");
+}
+
 /// What an agent says if it cannot start.
 fn refusal(mut command: Command, flags: &[&str]) -> Option<String> {
     command.args(["agent", "--exit-with-stdin", "--listen", &unique_address()]).args(FLAGS).args(flags);
@@ -95,12 +111,7 @@ fn a_killed_rank_is_named_and_leaves_nothing() {
         job.ranks.remove(victim).signal(Signal::KILL);
         job.finish();
     }
-    for agent in &agents {
-        eventually("nothing is left", || {
-            let figures = agent.figures();
-            (figures.client_count, figures.team_count, figures.slots_in_use) == (0, 0, 0)
-        });
-    }
+    agents.iter().for_each(Agent::empties);
     Job::start(&agents, 3, &[BY_NAME], reduces).finish();
 }
 

@@ -7,11 +7,15 @@ mod collectives;
 mod deploy;
 #[cfg(feature = "doca")]
 mod doca;
+mod doctor;
 mod harness;
+mod hostile;
 mod mistakes;
 mod offload;
 mod operators;
+mod quotas;
 mod requests;
 mod security;
+mod soak;
 mod teams;
 mod tuning;

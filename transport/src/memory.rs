@@ -6,6 +6,8 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
@@ -65,7 +67,15 @@ pub struct Mapping {
     owner: Pid,
 }
 
+static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
+static MAPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
 impl Mapping {
+    /// How many this process has, and their bytes.
+    pub(crate) fn total() -> (usize, u64) {
+        (MAPPINGS.load(Relaxed), MAPPED_BYTES.load(Relaxed) as u64)
+    }
+
     /// Zeroed memory of this process. Pages cost nothing until they are touched.
     pub fn private(bytes: usize) -> io::Result<Self> {
         Self::map(bytes, None)
@@ -106,6 +116,8 @@ impl Mapping {
             }
         }?;
         let mapping = Self { span: Span::new(start.cast(), len), owner: rustix::process::getpid() };
+        MAPPINGS.fetch_add(1, Relaxed);
+        MAPPED_BYTES.fetch_add(len, Relaxed);
         // SAFETY: the range is the mapping just made, and neither advice changes its contents.
         unsafe {
             rustix::mm::madvise(start, len, Advice::LinuxDontFork)?;
@@ -137,6 +149,8 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        MAPPINGS.fetch_sub(1, Relaxed);
+        MAPPED_BYTES.fetch_sub(self.span.len, Relaxed);
         // In a forked child these addresses are free, or hold something else by now.
         if self.owner != rustix::process::getpid() {
             return;

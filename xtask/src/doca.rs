@@ -13,7 +13,8 @@ use crate::tools::{BINDGEN_NEEDS, cargo, require, run, target_dir, workspace};
 const SDK_HEADERS: &str = "/opt/mellanox/doca/include";
 
 /// The end-to-end tests that run over the link, by the start of their names.
-const OVER_THE_LINK: &[&str] = &["collectives::", "offload::", "requests::", "teams::"];
+const OVER_THE_LINK: &[&str] =
+    &["collectives::", "hostile::memory", "offload::", "quotas::", "requests::", "teams::"];
 
 /// Those that also run with the stand-in's other extremes: wide limits, and no notification of anything.
 const AGAIN: &[&str] =

@@ -124,12 +124,21 @@ struct Quota {
     #[serde(deserialize_with = "size")]
     memory: u64,
     regions: u32,
+    clients: u32,
+    user_percent: u32,
 }
 
 impl Default for Quota {
     fn default() -> Self {
-        let outboard_driver::Quota { teams, requests, memory } = outboard_driver::Config::default().quota;
-        Self { teams, requests, memory: memory.bytes, regions: memory.regions }
+        let outboard_driver::Quota { teams, requests, memory, .. } = outboard_driver::Config::default().quota;
+        Self {
+            teams,
+            requests,
+            memory: memory.bytes,
+            regions: memory.regions,
+            clients: 1024,
+            user_percent: 75,
+        }
     }
 }
 
@@ -197,7 +206,7 @@ impl Config {
             Link::Doca => LinkConfig::Doca(self.doca.clone()),
             Link::Rdma => LinkConfig::Rdma(self.rdma.as_ref().unwrap_or(&self.default_rdma).clone()),
         };
-        let Quota { teams, requests, memory, regions } = self.quota;
+        let Quota { teams, requests, memory, regions, clients, user_percent } = self.quota;
         let mut driver = outboard_driver::Config::default();
         (driver.pool_bytes, driver.chunk_bytes) = (self.pool, self.chunk);
         driver.fabrics = self.fabric.iter().map(|fabric| fabric.config(&self.default_rdma)).collect();
@@ -205,8 +214,13 @@ impl Config {
         (driver.workers, driver.cores) = (self.workers, self.cores.clone());
         (driver.spin, driver.silence) = (self.spin, Some(self.silence));
         driver.telemetry = true;
-        driver.quota =
-            outboard_driver::Quota { teams, requests, memory: MemoryQuota { bytes: memory, regions } };
+        driver.quota = outboard_driver::Quota {
+            teams,
+            requests,
+            memory: MemoryQuota { bytes: memory, regions },
+            clients,
+            user_percent,
+        };
         driver
     }
 
@@ -242,6 +256,8 @@ impl Config {
         require(self.silence >= SHORTEST_SILENCE, "silence", format!("the least is {SHORTEST_SILENCE:?}"))?;
         require(self.quota.teams > 0, "quota.teams", "a client needs at least 1")?;
         require(self.quota.regions > 0, "quota.regions", "a client needs at least 1")?;
+        require(self.quota.clients > 0, "quota.clients", "ranks could not connect; allow at least 1")?;
+        require((1..=100).contains(&self.quota.user_percent), "quota.user_percent", "use 1 to 100")?;
         let requests_fit = (1..=REQUEST_SLOTS).contains(&(self.quota.requests as usize));
         require(requests_fit, "quota.requests", format!("use 1 to {REQUEST_SLOTS}"))?;
         EnvFilter::try_new(&self.log)

@@ -45,6 +45,15 @@ impl Agent {
         runtime.block_on(async { calls(Address::from(self.address.as_str()).connect().await.unwrap()).await })
     }
 
+    /// Waits until it has no client, team or slot in use.
+    #[track_caller]
+    pub fn empties(&self) {
+        super::eventually("the agent holds nothing", || {
+            let figures = self.figures();
+            (figures.client_count, figures.team_count, figures.slots_in_use) == (0, 0, 0)
+        });
+    }
+
     pub fn figures(&self) -> StatusReply {
         self.call(async |mut client| client.status(StatusRequest::default()).await.unwrap().into_inner())
     }

@@ -73,6 +73,12 @@ impl Process {
         self.child.try_wait().unwrap()
     }
 
+    /// How many files it has open, and how many of the links' shared mappings.
+    pub fn files_and_mappings(&self) -> (usize, usize) {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
+        (fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count(), maps.matches("memfd:").count())
+    }
+
     /// A figure in KiB from `/proc/PID/status`, such as `RssAnon`.
     pub fn memory_kib(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use outboard_proto::{BufferRef, MemoryKind};
 use rustix::fs::FallocateFlags;
@@ -28,6 +28,11 @@ const WINDOW_BITS: u32 = 40;
 const FILE_BYTES: u64 = (KEYS as u64) << WINDOW_BITS;
 /// The most that the agent maps ahead of its use, which bounds the pause in its other work.
 const PREFAULT_BYTES: usize = 256 << 20;
+
+/// A process has room for 65,530 mappings and 128 TiB by default, and one that runs out cannot allocate. So once all
+/// clients together hold this much, each keeps only what its open requests use, and gets no more than a sure share.
+const CROWDED: MemoryQuota = MemoryQuota { bytes: 1 << 45, regions: 1 << 15 };
+const SURE_SHARE: MemoryQuota = MemoryQuota { bytes: 1 << 35, regions: 16 };
 
 /// A region as the shared list has it. Zero is no region.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -138,6 +143,8 @@ pub(super) struct Windows {
     quota: MemoryQuota,
     mapped: Vec<Option<(Listing, Arc<Mapping>)>>,
     mapped_bytes: u64,
+    /// All that are still mapped, with those that only an open request holds.
+    held: Vec<Weak<Mapping>>,
 }
 
 impl Windows {
@@ -149,7 +156,13 @@ impl Windows {
                  start it under `ulimit -f unlimited`",
             ));
         }
-        Ok(Self { file: sealed_file(FILE_BYTES)?, quota, mapped: Vec::new(), mapped_bytes: 0 })
+        Ok(Self {
+            file: sealed_file(FILE_BYTES)?,
+            quota,
+            mapped: Vec::new(),
+            mapped_bytes: 0,
+            held: Vec::new(),
+        })
     }
 
     pub fn file(&self) -> &OwnedFd {
@@ -176,15 +189,28 @@ impl Windows {
         if index >= self.quota.regions as usize {
             return None;
         }
+        let (all_regions, all_bytes) = Mapping::total();
+        let is_crowded = CROWDED.admit(all_regions, all_bytes, listing.bytes()).is_err();
         self.mapped.resize(self.mapped.len().max(index + 1), None);
         for (at, (window, listed)) in self.mapped.iter_mut().zip(list).enumerate() {
-            if let Some((freed, _)) =
-                window.take_if(|(known, _)| at == index || known.0 != listed.load(Relaxed))
-            {
+            if let Some((freed, _)) = window.take_if(|(known, mapping)| {
+                at == index
+                    || known.0 != listed.load(Relaxed)
+                    || (is_crowded && Arc::strong_count(mapping) == 1)
+            }) {
                 self.mapped_bytes -= freed.bytes();
             }
         }
         if listing.bytes() > self.quota.bytes - self.mapped_bytes {
+            return None;
+        }
+        self.held.retain(|mapping| mapping.strong_count() > 0);
+        let held_bytes =
+            || self.held.iter().flat_map(Weak::upgrade).map(|held| held.span().len() as u64).sum();
+        if is_crowded && SURE_SHARE.admit(self.held.len(), held_bytes(), listing.bytes()).is_err() {
+            tracing::warn!(
+                "refused a client's buffer, since too many are mapped; lower quota.memory or quota.regions"
+            );
             return None;
         }
         let mapping = Mapping::window(self.file.as_fd(), listing.offset(), listing.bytes() as usize)
@@ -192,7 +218,9 @@ impl Windows {
             .ok()?;
         mapping.prefault(PREFAULT_BYTES).ok()?;
         self.mapped_bytes += listing.bytes();
-        Some(self.mapped[index].insert((listing, Arc::new(mapping))).1.clone())
+        let mapping = Arc::new(mapping);
+        self.held.push(Arc::downgrade(&mapping));
+        Some(self.mapped[index].insert((listing, mapping)).1.clone())
     }
 
     /// Lets go of everything. Freeing what a killed client left takes about a tenth of a second for each

@@ -1,0 +1,156 @@
+//! The checks of an agent: what it offers, and whether each of its links and fabrics carries data.
+
+use anyhow::{Context as _, anyhow};
+use outboard::{Context, Progress};
+use outboard_proto::PROTOCOL;
+use outboard_proto::control::{Address, DescribeReply, DescribeRequest};
+use outboard_transport::link::doca::{self, DocaConfig};
+
+use super::report::Report;
+use super::{Args, transfer};
+
+pub struct Agent {
+    address: String,
+    about: DescribeReply,
+}
+
+impl Agent {
+    fn context(&self, link: &str) -> outboard::Result<Context> {
+        Context::builder().agent(&self.address).progress(Progress::Offload).link(link).build()
+    }
+
+    /// Whether the address shows that it runs on this machine.
+    fn is_local(&self) -> bool {
+        match Address::from(self.address.as_str()) {
+            Address::Tcp(address) => {
+                address.parse().is_ok_and(|to: std::net::SocketAddr| to.ip().is_loopback())
+            }
+            Address::Doca(_) => false,
+            Address::Path(_) | Address::Abstract(_) => true,
+        }
+    }
+}
+
+fn ask(address: &Address, args: &Args) -> anyhow::Result<DescribeReply> {
+    let call = async {
+        let mut client = address.connect_with(|name| doca::connect(&DocaConfig::from_env(), name)).await?;
+        let reply = client.describe(DescribeRequest {}).await;
+        Ok(reply.map_err(|status| anyhow!(address.explain(status.message())))?.into_inner())
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let timed = runtime.block_on(async { tokio::time::timeout(args.timeout, call).await });
+    timed.ok().with_context(|| format!("no answer in {:?}", args.timeout))?
+}
+
+/// The agent, if this release can work with it.
+pub fn describe(report: &mut Report, check: &str, address: &str, args: &Args) -> Option<Agent> {
+    let remedy =
+        "start it (`systemctl status outboard-agent` on its machine), and give an address from its `listen`";
+    let about = ask(&address.into(), args)
+        .inspect_err(|error| report.fail(check, format!("cannot reach {address}: {error:#}"), remedy))
+        .ok()?;
+    let fabrics =
+        about.fabrics.iter().map(|offer| format!("{} ({} at {})", offer.name, offer.kind, offer.address));
+    let (links, fabrics) = (about.links.join(", "), fabrics.collect::<Vec<_>>().join(", "));
+    let detail = format!(
+        "{} at {address}: release {}, links [{links}], fabrics [{fabrics}]",
+        about.name, about.version
+    );
+    let upgrade = "install the same release on the hosts and the cards";
+    if !(about.oldest_protocol..=about.newest_protocol).contains(&PROTOCOL) {
+        report.fail(check, format!("{detail}; it does not speak protocol {PROTOCOL}"), upgrade);
+        return None;
+    } else if about.version == env!("CARGO_PKG_VERSION") {
+        report.ok(check, detail);
+    } else {
+        report.warn(check, detail, upgrade);
+    }
+    Some(Agent { address: address.into(), about })
+}
+
+/// Returns the first link that works.
+pub fn check_links(report: &mut Report, agent: &Agent, is_on_card: bool, args: &Args) -> Option<String> {
+    let (mut working, mut failed) = (None, false);
+    for link in &agent.about.links {
+        let check = format!("link {link}");
+        let context = match (link.as_str(), is_on_card) {
+            ("doca", true) => {
+                report.note(&check, "it can be tested only from the host");
+                continue;
+            }
+            _ => agent.context(link),
+        };
+        if context.is_err() && link == "shm" && !agent.is_local() {
+            report.note(&check, "it serves only ranks on the agent's own machine");
+            continue;
+        }
+        match context.map_err(Into::into).and_then(|context| transfer::run(&[context], None, args)) {
+            Ok(summary) => {
+                report.ok(&check, summary);
+                working.get_or_insert_with(|| link.clone());
+            }
+            Err(error) => {
+                failed = true;
+                let remedy = match link.as_str() {
+                    "rdma" => {
+                        "check that host and card are on one RDMA network, with the same MTU, and can lock memory"
+                    }
+                    "doca" => {
+                        "check that OUTBOARD_DOCA_DEVICE is the agent's doca.representor, or use the rdma link"
+                    }
+                    _ => {
+                        "run this on the agent's machine and in its network namespace, and read the agent's log"
+                    }
+                };
+                report.fail(&check, format!("{error:#}"), remedy);
+            }
+        }
+    }
+    if working.is_none() && !failed && !is_on_card {
+        report.fail(
+            "links",
+            "the agent offers none that reaches this machine",
+            "add rdma or doca to its `links`",
+        );
+    }
+    working
+}
+
+/// This process joins both agents, and is both ranks of a team.
+pub fn check_fabrics(report: &mut Report, own: &Agent, link: Option<&str>, peer: &Agent, args: &Args) {
+    let name = &peer.about.name;
+    if own.about.node == peer.about.node {
+        return report.fail("peer", format!("{name} is this host's own agent"), "name another agent");
+    }
+    // Comch leads only to this host's own card.
+    let links = peer.about.links.iter().filter(|link| *link != "doca" || peer.address.starts_with("doca:"));
+    let mut errors = Vec::new();
+    let theirs = links.into_iter().find_map(|link| {
+        peer.context(link).inspect_err(|error| errors.push(format!("{link}: {error}"))).ok()
+    });
+    let (Some(ours), Some(theirs)) = (link.and_then(|link| own.context(link).ok()), theirs) else {
+        let detail =
+            format!("this process needs a link to both its agent and {name} [{}]", errors.join("; "));
+        let remedy =
+            "add rdma to the peer's `links`; or start `outboard bench` on both hosts with your launcher";
+        return report.fail("peer", detail, remedy);
+    };
+    let contexts = [ours, theirs];
+    let is_common = |name: &&String| peer.about.fabrics.iter().any(|offer| offer.name == **name);
+    let common: Vec<&String> = own.about.fabrics.iter().map(|offer| &offer.name).filter(is_common).collect();
+    if common.is_empty() {
+        report.fail(
+            "peer",
+            format!("no fabric is common with {name}"),
+            "give both agents a fabric of the same name",
+        );
+    }
+    for fabric in common {
+        let remedy = "check that each agent can reach the other's fabric address, that both have the same agent.pem, \
+                      and that every hop carries their MTU";
+        match transfer::run(&contexts, Some(fabric), args) {
+            Ok(summary) => report.ok(&format!("fabric {fabric}"), format!("with {name}: {summary}")),
+            Err(error) => report.fail(&format!("fabric {fabric}"), format!("with {name}: {error:#}"), remedy),
+        }
+    }
+}

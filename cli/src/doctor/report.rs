@@ -1,0 +1,87 @@
+//! What the doctor has found.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// It does not apply here, or could not be found out.
+    Note,
+    /// Jobs may be slow, or fail when they are large.
+    Warning,
+    #[strum(to_string = "FAILED")]
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub check: String,
+    pub status: Status,
+    pub detail: String,
+    /// Every warning and failure has one.
+    pub remedy: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    /// The version of this format.
+    format: u32,
+    passed: bool,
+    pub findings: Vec<Finding>,
+    #[serde(skip)]
+    is_json: bool,
+}
+
+/// Agents' names and errors come from elsewhere, and must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+impl Report {
+    pub fn new(is_json: bool) -> Self {
+        Self { format: 1, passed: true, findings: Vec::new(), is_json }
+    }
+
+    /// Text is printed at once, so that a check that hangs can be told.
+    fn add(&mut self, status: Status, check: &str, detail: impl Display, remedy: Option<&str>) {
+        let detail = detail.to_string();
+        if !self.is_json {
+            let remedy = remedy.map_or(String::new(), |text| format!("\n{:24}-> {}", "", printable(text)));
+            writeln!(io::stdout(), "{status:<8}{:<15} {}{remedy}", printable(check), printable(&detail)).ok();
+        }
+        self.passed &= status != Status::Failed;
+        self.findings.push(Finding { check: check.into(), status, detail, remedy: remedy.map(Into::into) });
+    }
+
+    pub fn ok(&mut self, check: &str, detail: impl Display) {
+        self.add(Status::Ok, check, detail, None);
+    }
+
+    pub fn note(&mut self, check: &str, detail: impl Display) {
+        self.add(Status::Note, check, detail, None);
+    }
+
+    pub fn warn(&mut self, check: &str, detail: impl Display, remedy: &str) {
+        self.add(Status::Warning, check, detail, Some(remedy));
+    }
+
+    pub fn fail(&mut self, check: &str, detail: impl Display, remedy: &str) {
+        self.add(Status::Failed, check, detail, Some(remedy));
+    }
+
+    pub fn finish(self) -> anyhow::Result<ExitCode> {
+        let count = |status| self.findings.iter().filter(|finding| finding.status == status).count();
+        let last = match self.is_json {
+            true => serde_json::to_string_pretty(&self)?,
+            false => format!("\nfailures: {}, warnings: {}", count(Status::Failed), count(Status::Warning)),
+        };
+        writeln!(io::stdout(), "{last}")?;
+        Ok(if self.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

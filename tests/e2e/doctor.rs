@@ -1,0 +1,95 @@
+//! `outboard doctor` finds what is wrong, and gives a remedy.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::{Agent, OUTBOARD, agents, unique_address};
+use crate::security::Cluster;
+
+pub struct Report(Vec<Value>);
+
+impl Report {
+    #[track_caller]
+    pub fn of(agent: &str, flags: &[&str], variables: &[(&str, &str)]) -> Self {
+        let mut command = Command::new(OUTBOARD);
+        command.args(["doctor", "--json", "--bytes", "1m", "--agent", agent]).args(flags);
+        let output = command.envs(variables.iter().copied()).output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let findings = report["findings"].as_array().unwrap().clone();
+        let passed = findings.iter().all(|finding| finding["status"] != "failed");
+        assert_eq!((output.status.success(), &report["passed"]), (passed, &passed.into()));
+        for finding in &findings {
+            let needs_remedy = finding["status"] == "failed" || finding["status"] == "warning";
+            assert_eq!(finding["remedy"].is_string(), needs_remedy, "{finding}");
+        }
+        assert!(!report.to_string().contains("PRIVATE KEY"));
+        Self(findings)
+    }
+
+    #[track_caller]
+    pub fn has(&self, check: &str, status: &str, words: &str) -> &Self {
+        let is_it = |finding: &Value| {
+            finding["check"] == check && finding["status"] == status && finding.to_string().contains(words)
+        };
+        assert!(self.0.iter().any(is_it), "no {check} is {status} with {words:?}: {:#?}", self.0);
+        self
+    }
+}
+
+#[test]
+fn a_sound_set_up_passes_with_real_transfers() {
+    let agents = agents(2, &["--fabric", "first=tcp,second=tcp"]);
+    Report::of(&agents[0].address, &["--peer", &agents[1].address], &[])
+        .has("system", "ok", "pages of")
+        .has("agent", "ok", "a0 at @")
+        .has("link shm", "ok", "8 B to 1 MiB verified")
+        .has("fabric first", "ok", "with a1")
+        .has("fabric second", "ok", "1 MiB took");
+    assert!(agents.iter().all(|agent| agent.figures().bytes_received >= 4 << 20));
+
+    let mut text = Command::new(OUTBOARD);
+    let output =
+        text.args(["doctor", "--bytes", "8"]).env("OUTBOARD_AGENT", &agents[1].address).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        output.status.success() && text.contains("ok      link shm") && text.contains("failures: 0"),
+        "{text}"
+    );
+}
+
+#[test]
+fn each_failure_is_named() {
+    let config = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&config, "\nwrokers = 2\n").unwrap();
+    let variables = [("OUTBOARD_CREDENTIALS", "/no/such.pem"), ("OUTBOARD_RDMA_PORT", "first")];
+    Report::of(&unique_address(), &["--config", config.path().to_str().unwrap()], &variables)
+        .has("agent", "failed", "systemctl status")
+        .has("config", "failed", "wrokers")
+        .has("credentials", "failed", "/no/such.pem")
+        .has("rdma", "failed", "OUTBOARD_RDMA_PORT");
+
+    let (own, stopped) = (Agent::start("own", &[]), Agent::start("stopped", &[]));
+    let (other, keyed) = (Agent::start("other", &["--fabric", "other=tcp"]), Cluster::new());
+    let keyed = Agent::start("keyed", &["--set", &format!("credentials={}", keyed.file("agent"))]);
+    let peers = [&own, &other, &keyed].map(|peer| ["--peer", peer.address.as_str()]).concat();
+    Report::of(&own.address, &peers, &[])
+        .has("peer", "failed", "own agent")
+        .has("peer", "failed", "no fabric is common with other")
+        .has("fabric tcp", "failed", "same agent.pem");
+    stopped.stop();
+    Report::of(&stopped.address, &["--timeout", "50ms"], &[]).has("agent", "failed", "no answer in 50ms");
+
+    let small = Agent::start("small", &["--set", "quota.memory=1M"]);
+    Report::of(&small.address, &[], &[]).has("link shm", "failed", "an allreduce of 1 MiB failed");
+}
+
+#[test]
+fn a_secured_agent_needs_credentials() {
+    let cluster = Cluster::new();
+    let agent = cluster.agent("a0");
+    Report::of(&agent.address, &[], &[]).has("agent", "failed", "OUTBOARD_CREDENTIALS");
+    Report::of(&agent.address, &[], &[("OUTBOARD_CREDENTIALS", &cluster.file("client"))])
+        .has("credentials", "ok", "client")
+        .has("link shm", "ok", "verified");
+}
