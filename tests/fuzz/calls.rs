@@ -1,0 +1,90 @@
+//! Valid calls, as descriptors.
+
+use fastrand::Rng;
+use outboard_engine::schedule;
+use outboard_proto::{
+    Algorithm, Collective, DataType, Descriptor, Extent, Head, INLINE_BYTES, Op, Opcode, Signature,
+};
+use zerocopy::IntoBytes;
+
+use crate::mutate::mutate;
+use crate::rig::{BUFFER_BYTES, Rank};
+
+pub struct Call {
+    signature: Signature,
+    /// The length of each block of a `v` collective.
+    block: u64,
+    in_place: bool,
+}
+
+/// A descriptor with no signature and no body.
+pub fn bare(rank: &Rank, opcode: u8) -> Descriptor {
+    Descriptor::new(Head { opcode, timeout_ms: 3, ..rank.next_head() }, &[])
+}
+
+impl Call {
+    pub fn of(signature: Signature) -> Self {
+        Self { signature, block: 0, in_place: false }
+    }
+
+    pub fn random(rng: &mut Rng, ranks: u32) -> Self {
+        let collective = *rng.choice(Collective::ALL).unwrap();
+        loop {
+            let most = rng.choice([0, 3, 100, 600]).unwrap();
+            let block = 32 * rng.u64(..=most);
+            let mut signature = Signature::new(collective, 0);
+            match collective {
+                Collective::Allgatherv | Collective::ReduceScatterv => {
+                    signature = signature.with_blocks((0..ranks).map(|_| block));
+                }
+                Collective::Barrier | Collective::FanIn | Collective::FanOut => {}
+                _ if collective.is_vector() => {}
+                _ => signature.bytes = block,
+            }
+            if collective.reduces() {
+                (signature.dtype, signature.op) =
+                    (*rng.choice(DataType::ALL).unwrap(), *rng.choice(Op::ALL).unwrap());
+            }
+            signature.root = if collective.is_rooted() { rng.u32(..ranks) } else { 0 };
+            signature.algorithm = *rng.choice(schedule::algorithms(collective)).unwrap();
+            if rng.bool() {
+                signature.algorithm = Algorithm::Auto;
+            }
+            if schedule::validate(&signature, ranks).is_ok() {
+                return Self { signature, block, in_place: rng.u8(..16) == 0 };
+            }
+        }
+    }
+
+    pub fn mutate(&mut self, rng: &mut Rng) {
+        let mut wire = self.signature.to_wire();
+        mutate(rng, wire.as_mut_bytes());
+        self.signature = wire.decode().unwrap_or(self.signature);
+    }
+
+    pub fn descriptor(&self, rank: &Rank) -> Descriptor {
+        let (signature, ranks) = (self.signature, rank.ranks);
+        let (one, all) = (self.block, self.block * u64::from(ranks));
+        let at_root = if rank.rank == signature.root { all } else { 0 };
+        let (input, output) = match signature.collective {
+            Collective::Allgatherv => (one, all),
+            Collective::ReduceScatterv => (all, one),
+            Collective::Alltoallv => (all, all),
+            Collective::Gatherv => (one, at_root),
+            Collective::Scatterv => (at_root, one),
+            _ if signature.validate(ranks).is_ok() => signature.lengths(rank.rank, ranks).unwrap(),
+            _ => (one, one),
+        };
+        let head =
+            Head { opcode: Opcode::Collective as u8, signature: signature.to_wire(), ..rank.next_head() };
+        if !signature.collective.is_vector() && input.max(output) <= INLINE_BYTES as u64 {
+            return Descriptor::new(Head { opcode: Opcode::Inline as u8, ..head }, &vec![1; input as usize]);
+        }
+        let extent = |index| Extent { offset: index % u64::from(ranks) * one, bytes: one };
+        let table: Vec<Extent> = (0..signature.table_entries(rank.rank, ranks)).map(extent).collect();
+        let (memory, output_at) = (rank.memory(), if self.in_place { 0 } else { BUFFER_BYTES });
+        let buffers =
+            [memory.slice(0, input), memory.slice(output_at, output), rank.next_table(table.as_bytes())];
+        Descriptor::new(head, buffers.as_bytes())
+    }
+}

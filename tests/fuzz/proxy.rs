@@ -1,0 +1,155 @@
+//! Stands between the rig's own drivers, and changes, drops, repeats and reorders their frames.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+
+use fastrand::Rng;
+use outboard_proto::{Header, Kind};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::mutate::{interesting, mutate};
+
+const HELLO_BYTES: usize = 256;
+/// Frames that are kept, to be sent again out of their turn.
+const KEPT_FRAMES: usize = 64;
+
+/// One way of a connection.
+struct Flow {
+    from: TcpStream,
+    to: TcpStream,
+    has_greeted: bool,
+    read: Vec<u8>,
+    unwritten: Vec<u8>,
+    earlier: Vec<(Header, Vec<u8>)>,
+}
+
+#[derive(Default)]
+pub struct Proxy {
+    /// With the fabric that each stands for.
+    listeners: Vec<(TcpListener, SocketAddr)>,
+    connections: Vec<[Flow; 2]>,
+    /// One frame in this many is meddled with.
+    meddler: Option<(Rng, u32)>,
+}
+
+impl Proxy {
+    /// The address to use in place of `fabric`.
+    pub fn add(&mut self, fabric: SocketAddr) -> SocketAddr {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        self.listeners.push((listener, fabric));
+        self.listeners.last().unwrap().0.local_addr().unwrap()
+    }
+
+    pub fn meddle(&mut self, meddler: Option<(Rng, u32)>) {
+        self.meddler = meddler;
+    }
+
+    /// Stops meddling, and cuts what it may have left out of step.
+    pub fn reset(&mut self) {
+        if self.meddler.take().is_some() {
+            self.cut();
+        }
+    }
+
+    /// With resets, so that thousands of cases leave no ports waiting.
+    pub fn cut(&mut self) {
+        for flow in self.connections.drain(..).flatten() {
+            rustix::net::sockopt::set_socket_linger(&flow.from, Some(Default::default())).ok();
+        }
+    }
+
+    /// True if anything moved.
+    pub fn turn(&mut self) -> bool {
+        for (listener, fabric) in &self.listeners {
+            let Ok((caller, _)) = listener.accept() else { continue };
+            let ends = [caller, TcpStream::connect(fabric).unwrap()];
+            self.connections.push([0, 1].map(|side| {
+                let [from, to] = [side, 1 - side].map(|side| ends[side].try_clone().unwrap());
+                from.set_nonblocking(true).and_then(|()| from.set_nodelay(true)).unwrap();
+                Flow { from, to, has_greeted: false, read: vec![], unwritten: vec![], earlier: vec![] }
+            }));
+        }
+        let (mut moved, meddler) = (false, &mut self.meddler);
+        self.connections.retain_mut(|flows| flows.iter_mut().all(|flow| flow.turn(meddler, &mut moved)));
+        moved
+    }
+}
+
+impl Flow {
+    /// False once it has ended.
+    fn turn(&mut self, meddler: &mut Option<(Rng, u32)>, moved: &mut bool) -> bool {
+        let before = self.read.len();
+        let is_open =
+            self.from.read_to_end(&mut self.read).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        *moved |= self.read.len() > before;
+        if !self.has_greeted && self.read.len() >= HELLO_BYTES {
+            self.unwritten.extend(self.read.drain(..HELLO_BYTES));
+            self.has_greeted = true;
+        }
+        while self.has_greeted
+            && let Ok((header, rest)) = Header::read_from_prefix(&self.read)
+            && let Some(payload) = rest.get(..header.payload_bytes()).map(<[u8]>::to_vec)
+        {
+            self.read.drain(..size_of::<Header>() + payload.len());
+            match meddler {
+                Some((rng, one_in)) => self.meddle(rng, *one_in, header, payload),
+                None => self.queue(&header, &payload),
+            }
+        }
+        if !self.unwritten.is_empty() {
+            // Frames arrive split anywhere.
+            let most = match meddler {
+                Some((rng, _)) if self.unwritten.len() > 1 && rng.u8(..4) == 0 => {
+                    rng.usize(1..self.unwritten.len())
+                }
+                _ => self.unwritten.len(),
+            };
+            self.unwritten.drain(..self.to.write(&self.unwritten[..most]).unwrap_or(0));
+            *moved = true;
+        }
+        is_open
+    }
+
+    fn queue(&mut self, header: &Header, payload: &[u8]) {
+        self.unwritten.extend(header.as_bytes());
+        self.unwritten.extend_from_slice(payload);
+    }
+
+    fn meddle(&mut self, rng: &mut Rng, one_in: u32, mut header: Header, mut payload: Vec<u8>) {
+        if self.earlier.len() < KEPT_FRAMES {
+            self.earlier.push((header, payload.clone()));
+        }
+        // Control messages are few, and have the most to decode.
+        let is_control = header.kind == Kind::Control as u8;
+        if rng.u32(..if is_control { one_in.min(4) } else { one_in }) != 0 {
+            return self.queue(&header, &payload);
+        }
+        if rng.bool() {
+            self.queue(&header, &payload);
+            (header, payload) = rng.choice(&self.earlier).unwrap().clone();
+        }
+        match rng.u8(..10) {
+            0 => return,
+            1 => {}
+            2 => header.kind = rng.u8(..12),
+            3 => header.credits = interesting(rng) as u8,
+            4 => header.bytes = interesting(rng) as u32 % 5000,
+            5 => {
+                // Encoded messages are mostly small numbers.
+                payload = (0..rng.usize(..40))
+                    .map(|_| rng.choice([0, 1, 2, rng.clone().u8(..12), 255]).unwrap())
+                    .collect();
+                header.kind = rng.choice([Kind::Control, Kind::Control, Kind::Survey]).unwrap() as u8;
+                (header.tag, header.bytes) = (rng.u64(..4), payload.len() as u32);
+            }
+            6 | 7 if is_control => mutate(rng, &mut payload),
+            _ => mutate(rng, header.as_mut_bytes()),
+        }
+        // Mostly the stream stays in step, so that the engine sees the frame.
+        if rng.u8(..16) != 0 {
+            payload.resize(header.payload_bytes().min(1 << 16), 0);
+        }
+        self.queue(&header, &payload);
+    }
+}

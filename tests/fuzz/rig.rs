@@ -1,0 +1,231 @@
+//! Drivers with real links and fabrics, and ranks that post whatever they are given.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use outboard_driver::{Config, Driver};
+use outboard_proto::{
+    BufferRef, Collective, Descriptor, Fault, Head, INLINE_BYTES, PROTOCOL, Signature, Status,
+};
+use outboard_proto::{TeamId, TeamSpec, VertexSpec};
+use outboard_transport::link::{self, Caller, HostEnd, LinkConfig, Region};
+
+use crate::calls::Call;
+use crate::proxy::Proxy;
+
+const DRIVERS: usize = 3;
+const MOST_RANKS: usize = 6;
+/// A rank's memory is an input and an output of this size, and then a table for each request.
+pub const BUFFER_BYTES: u64 = 128 << 10;
+const TABLE_BYTES: u64 = 256;
+const MOST_REQUESTS: u64 = 16;
+/// Longer than the engine's own delays.
+const QUIET: Duration = Duration::from_micros(2500);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Rank {
+    pub rank: u32,
+    pub ranks: u32,
+    team: u32,
+    region: Region,
+    link: Arc<dyn HostEnd>,
+    posted: Vec<Head>,
+}
+
+impl Rank {
+    pub fn next_head(&self) -> Head {
+        Head { slot: self.posted.len() as u16, generation: 1, team: self.team, ..Head::default() }
+    }
+
+    pub fn memory(&self) -> BufferRef {
+        self.region.exposure.buffer
+    }
+
+    fn table_at(request: usize) -> u64 {
+        2 * BUFFER_BYTES + request as u64 * TABLE_BYTES
+    }
+
+    fn edit(&self, offset: u64, bytes: u64, edit: impl FnOnce(&mut [u8])) {
+        let span = self.region.mapping.span().get(offset as usize, bytes as usize).unwrap();
+        // SAFETY: the span is mapped, and the drivers run on this thread.
+        edit(unsafe { std::slice::from_raw_parts_mut(span.start(), span.len()) });
+    }
+
+    pub fn next_table(&self, table: &[u8]) -> BufferRef {
+        let (offset, bytes) = (Self::table_at(self.posted.len()), table.len() as u64);
+        self.edit(offset, bytes, |place| place.copy_from_slice(table));
+        self.memory().slice(offset, bytes)
+    }
+
+    /// Edits the start of the tables of the last request and of the next.
+    pub fn edit_table(&self, mut edit: impl FnMut(&mut [u8])) {
+        for request in self.posted.len().saturating_sub(1)..=self.posted.len() {
+            self.edit(Self::table_at(request), 32 * u64::from(self.ranks), &mut edit);
+        }
+    }
+
+    pub fn post(&mut self, descriptor: Descriptor) {
+        self.posted.push(descriptor.head);
+        // It fails once the driver has dropped this client.
+        self.link.post(&descriptor).ok();
+    }
+
+    fn is_answered(&self) -> bool {
+        self.posted.iter().all(|head| self.link.is_complete(head.slot, head.generation))
+    }
+
+    /// How each request has ended, by the name of its fault.
+    fn outcomes(&self) -> impl Iterator<Item = String> {
+        self.posted.iter().map(|head| {
+            let name = match self.link.completion(head.slot, head.generation, &mut [0; INLINE_BYTES]) {
+                None => "Open".into(),
+                Some((Status::Done, _)) => "Done".into(),
+                Some((Status::Failed, body)) => match Fault::decode(body).expect("a fault can be decoded") {
+                    Fault::Misuse { misuse, .. } => format!("{misuse:?} {misuse}"),
+                    fault => format!("{fault:?} {fault}"),
+                },
+            };
+            name.split([' ', '(']).next().unwrap().to_owned()
+        })
+    }
+}
+
+pub struct Rig {
+    /// With the proxy's address for each.
+    drivers: Vec<(Driver, SocketAddr)>,
+    pub proxy: Proxy,
+    pub ranks: Vec<Rank>,
+    pub outcomes: Vec<String>,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        let (mut config, mut proxy) = (Config::default(), Proxy::default());
+        (config.pool_bytes, config.chunk_bytes, config.silence) = (1 << 20, 8 << 10, None);
+        // A made-up address must never reach this process's own memory.
+        config.links = vec![LinkConfig::ShmSharedOnly];
+        let start = |_| {
+            let driver = Driver::new(&config).unwrap();
+            let address = proxy.add(driver.handle().fabrics()[0].address);
+            (driver, address)
+        };
+        Self { drivers: (0..DRIVERS).map(start).collect(), proxy, ranks: Vec::new(), outcomes: Vec::new() }
+    }
+
+    /// A valid team of at least `least` vertices.
+    pub fn spec(&self, rng: &mut Rng, least: usize) -> TeamSpec {
+        let (count, mut group) = (rng.usize(least..=DRIVERS), 0);
+        let mut placement: Vec<u32> =
+            (0..rng.usize(count..=MOST_RANKS)).map(|rank| (rank % count) as u32).collect();
+        rng.shuffle(&mut placement);
+        let vertex = |(driver, address): &(Driver, SocketAddr)| {
+            let (node, name) = (driver.handle().node(), "agent".try_into().unwrap());
+            let vertex = VertexSpec { node, name, address: address.to_string(), group };
+            group += rng.u32(..2);
+            vertex
+        };
+        TeamSpec {
+            vertices: self.drivers[..count].iter().map(vertex).collect(),
+            id: TeamId(rng.u64(..)),
+            secret: [7; 16],
+            fabric: "tcp".into(),
+            placement,
+            chunk_bytes: 8 << 10,
+            tuning: Default::default(),
+        }
+    }
+
+    /// Keeps a mutated description from sending a driver anywhere but to the proxy.
+    pub fn confine(&self, spec: &mut TeamSpec) {
+        for (vertex, (_, address)) in spec.vertices.iter_mut().zip(self.drivers.iter().cycle()) {
+            if vertex.address.parse::<SocketAddr>().is_ok() {
+                vertex.address = address.to_string();
+            }
+        }
+    }
+
+    /// Attaches a client for each rank, and keeps those that may join.
+    pub fn form(&mut self, spec: &TeamSpec) {
+        for (rank, &vertex) in (0..).zip(&spec.placement).take(MOST_RANKS) {
+            let (driver, _) = &mut self.drivers[vertex as usize % DRIVERS];
+            let (offer, dialing) = link::dial(&LinkConfig::ShmSharedOnly).unwrap();
+            let (token, answer) =
+                driver.handle().attach(PROTOCOL, "shm", &offer, Caller::Remote, "").unwrap();
+            let link = dialing.finish(&answer).unwrap();
+            driver.run_commands();
+            let Ok(team) = driver.join(&token, spec.clone(), rank) else {
+                self.outcomes.push("Refused".into());
+                continue;
+            };
+            let region = link.allocate(Rank::table_at(MOST_REQUESTS as usize) as usize).unwrap();
+            let ranks = spec.placement.len().min(MOST_RANKS) as u32;
+            self.ranks.push(Rank { rank, ranks, team, region, link, posted: Vec::new() });
+        }
+    }
+
+    /// True if anything happened in the last.
+    pub fn turn(&mut self, turns: usize) -> bool {
+        let mut turn =
+            || self.drivers.iter_mut().fold(self.proxy.turn(), |busy, (driver, _)| driver.turn() | busy);
+        (0..turns).fold(false, |_, _| turn())
+    }
+
+    /// Runs until every request has ended or nothing moves. A peer that drops a frame may stall its team.
+    pub fn settle(&mut self) {
+        let (started, mut moved) = (Instant::now(), Instant::now());
+        while !self.ranks.iter().all(Rank::is_answered) {
+            let is_late = moved.elapsed() > QUIET;
+            if self.turn(1) {
+                moved = Instant::now();
+            } else if is_late {
+                break;
+            }
+            assert!(started.elapsed() < PATIENCE, "the drivers never come to rest");
+        }
+    }
+
+    /// Ends the clients, waits until the drivers hold nothing, and returns the case's outcomes.
+    pub fn clear(&mut self) -> Vec<String> {
+        self.outcomes.extend(self.ranks.iter().flat_map(Rank::outcomes));
+        self.ranks.clear();
+        self.proxy.reset();
+        let started = Instant::now();
+        loop {
+            self.turn(1);
+            let held = self.drivers.iter().map(|(driver, _)| driver.stats());
+            let held: Vec<_> = held.map(|stats| (stats.clients, stats.teams, stats.slots_in_use)).collect();
+            if held == [(0, 0, 0); DRIVERS] {
+                return std::mem::take(&mut self.outcomes);
+            }
+            assert!(started.elapsed() < PATIENCE, "clients, teams and slots are still held: {held:?}");
+        }
+    }
+
+    /// Requires a right sum across all the drivers.
+    pub fn computes(&mut self) {
+        const BYTES: u64 = 100_000;
+        self.proxy.cut();
+        let started = Instant::now();
+        while started.elapsed() < 4 * QUIET || self.turn(1) {
+            self.turn(1);
+        }
+        let spec = self.spec(&mut Rng::with_seed(u64::MAX), DRIVERS);
+        self.form(&spec);
+        for rank in &mut self.ranks {
+            rank.edit(0, BYTES, |input| input.fill(1));
+            rank.post(Call::of(Signature::new(Collective::Allreduce, BYTES)).descriptor(rank));
+        }
+        while !self.ranks.iter().all(Rank::is_answered) {
+            assert!(started.elapsed() < PATIENCE, "the allreduce hangs");
+            self.turn(1);
+        }
+        for rank in &self.ranks {
+            rank.edit(BUFFER_BYTES, BYTES, |output| {
+                assert!(output.iter().all(|&sum| u32::from(sum) == rank.ranks))
+            });
+        }
+        assert_eq!(self.clear(), vec!["Done"; spec.placement.len()]);
+    }
+}
