@@ -63,7 +63,7 @@ install -m 640 -g outboard /run/keys/agent.pem /etc/outboard/
 install -m 644 /run/keys/client.pem /etc/outboard/
 # The settings that install.md names, and then those that an emulated machine needs.
 sed -i -E -e 's/192\.0\.2\.11/192.0.2.1/' -e 's/^#(credentials|listen|links|kind|\[\[fabric)/\1/' \
-    -e 's/^#pool.*/pool = "8M"\nspin = "0us"/' -e 's/^#silence.*/silence = "2min"\ndrain_timeout = "10min"/' $config
+    -e 's/^#pool.*/pool = "8M"\nspin = "0us"/' -e 's/^#(silence|drain_timeout).*/\1 = "10min"/' $config
 cp $config /run/edited.toml
 systemctl restart $unit
 outboard-agent --config $config --name peer --listen 192.0.2.1:7480 --fabric verbs@192.0.2.1 --ready --log warn >/run/peer &

@@ -19,6 +19,7 @@ for format in deb rpm tar; do
         share/bash-completion/completions/outboard.bash share/doc/outboard-agent/install.md; do
         [ -s "$usr/$file" ]
     done
+    grep -q '^====.* tokio v' "$usr/share/doc/outboard/third-party.txt"
     # A profiler needs names.
     nm --demangle "$usr/bin/outboard-agent" | grep -q 'outboard_driver::'
     mkdir "$format.work"

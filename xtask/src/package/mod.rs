@@ -1,6 +1,7 @@
 //! `cargo xtask install` and `cargo xtask package`: the product as others get it.
 
 mod formats;
+mod notices;
 mod tree;
 pub mod trials;
 

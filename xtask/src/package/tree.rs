@@ -20,7 +20,7 @@ pub struct Built<'a> {
     pub manual: &'a Manual,
 }
 
-/// The man pages and completions of both programs, laid out as under `share`.
+/// The man pages, completions and licence notices of both programs, laid out as under `share`.
 pub struct Manual(TempDir);
 
 impl Manual {
@@ -28,6 +28,11 @@ impl Manual {
     pub fn new(folder: &Path) -> Result<Self> {
         let share = TempDir::with_prefix("outboard-manual-")?;
         run(Command::new(folder.join("outboard")).arg("manual").arg(share.path()))?;
+        let notices = super::notices::third_party()?;
+        for documents in super::PACKAGES.map(|name| share.path().join("doc").join(name)) {
+            fs::create_dir_all(&documents)?;
+            fs::write(documents.join("third-party.txt"), &notices)?;
+        }
         Ok(Self(share))
     }
 }
