@@ -21,7 +21,7 @@ pub const PRODUCT: [(&str, &str); 3] =
     [("outboard-cli", "outboard"), ("outboard-agent", "outboard-agent"), ("outboard-c", "liboutboard.so")];
 
 /// The features of the packages.
-pub const FEATURES: &str = "verbs";
+pub const FEATURES: &str = "verbs,doca";
 
 /// Build the agent, the command and the library for aarch64, with RDMA.
 #[derive(clap::Args)]
