@@ -1,7 +1,9 @@
 //! The ranks' side of a driver: descriptors in, completions out, and a client's end.
 
 use outboard_engine::{Access, Buffer, Effects, Outcome, Post, Side, TeamKey, Ticket};
-use outboard_proto::{BufferRef, Completion, Descriptor, Fault, INLINE_BYTES, Misuse, Opcode, REQUEST_SLOTS};
+use outboard_proto::{
+    BufferRef, Collective, Completion, Descriptor, Fault, INLINE_BYTES, Misuse, Opcode, REQUEST_SLOTS,
+};
 use outboard_transport::link::{AgentEnd, LinkError, Reach};
 use slab::Slab;
 use zerocopy::FromBytes;
@@ -16,6 +18,8 @@ pub type Token = [u8; 16];
 
 /// Descriptors taken from one client before the next gets its turn.
 const BURST: usize = 64;
+/// From here on, the buffers of even two ranks fill a last-level cache.
+const STREAM_BYTES: u64 = 8 << 20;
 
 /// A client's place in a team.
 #[derive(Clone, Copy)]
@@ -249,6 +253,10 @@ impl Driver {
         post.in_place = (input.kind, input.key) == (output.kind, output.key)
             && input.address < output.address.wrapping_add(output.bytes)
             && output.address < input.address.wrapping_add(input.bytes);
+        // What is sent on or reduced further is read again at once, and in place it has just been read.
+        let is_reread =
+            seat.uses_fabric || matches!(signature.collective, Collective::Scan | Collective::Exscan);
+        request.streams = output.bytes >= STREAM_BYTES && !post.in_place && !is_reread;
         Ok(post)
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use outboard_engine::{MAX_OUTPUTS, Outcome, Place, Side, Space};
-use outboard_kernels::{MAX_INPUTS, Reduction, partial_bytes};
+use outboard_kernels::{Isa, MAX_INPUTS, Reduction, partial_bytes};
 use outboard_proto::{BufferRef, Head, Header, INLINE_BYTES, Landing};
 use outboard_transport::fabric::{Fabric, PeerId};
 use outboard_transport::link::{AgentEnd, Direction, ProcessMemory, Reach};
@@ -23,6 +23,8 @@ pub(crate) struct Request {
     pub head: Head,
     /// Whether its team has other vertices.
     pub uses_fabric: bool,
+    /// Whether its output is written round the cache.
+    pub streams: bool,
     /// By `Side`. Empty and inline buffers have none.
     pub buffers: [Option<(BufferRef, Reach)>; 3],
     /// The length of the output, if the request is inline.
@@ -84,6 +86,7 @@ impl Memory {
     pub fn close(&mut self, number: u32) {
         let request = self.request(number);
         (request.buffers, request.inline_output, request.uses_fabric) = (Default::default(), None, false);
+        request.streams = false;
         self.free.push(number);
     }
 
@@ -118,6 +121,11 @@ impl Memory {
     }
 
     #[inline]
+    fn streams(&self, to: Place) -> bool {
+        matches!(to.space, Space::Host(number, _) if self.requests[number as usize].streams)
+    }
+
+    #[inline]
     pub fn read(&self, from: Place, into: &mut [u8]) {
         Job::Copy { from: self.local(from, into.len()), to: Span::new(into.as_mut_ptr(), into.len()) }.run();
     }
@@ -138,6 +146,9 @@ impl Memory {
             Ok(Job::Process { memory: memory.clone(), direction, offset, local })
         };
         match (self.target(from, bytes), self.target(to, bytes)) {
+            (Target::Local(_), Target::Local(_)) if self.streams(to) => {
+                Ok(self.reduce(&Reduction::COPY, &[from], &[to], bytes))
+            }
             (Target::Local(from), Target::Local(to)) => Ok(Job::Copy { from, to }),
             (Target::Process(memory, offset), Target::Local(local)) => {
                 process(memory, Direction::Fetch, offset, local)
@@ -164,6 +175,7 @@ impl Memory {
             |(index, place): (usize, &Place)| self.local(*place, bytes(how.partial_inputs >> index & 1 == 1));
         Job::Reduce {
             how: *how,
+            streams: how.finish.is_some() && outputs.iter().all(|&place| self.streams(place)),
             inputs: inputs.iter().enumerate().map(input).collect(),
             outputs: outputs.iter().map(|place| self.local(*place, bytes(how.finish.is_none()))).collect(),
             elements,
@@ -221,6 +233,7 @@ pub(crate) enum Job {
     },
     Reduce {
         how: Reduction,
+        streams: bool,
         inputs: ArrayVec<Span, MAX_INPUTS>,
         outputs: ArrayVec<Span, MAX_OUTPUTS>,
         elements: usize,
@@ -252,13 +265,13 @@ impl Job {
                     Err(_) => return Outcome::Failed,
                 }
             }
-            Self::Reduce { how, inputs, outputs, elements } => {
+            Self::Reduce { how, streams, inputs, outputs, elements } => {
                 let inputs: ArrayVec<*const u8, MAX_INPUTS> =
                     inputs.iter().map(|span| span.start().cast_const()).collect();
                 let outputs: ArrayVec<*mut u8, MAX_OUTPUTS> =
                     outputs.iter().map(|span| span.start()).collect();
                 // SAFETY: each span was checked for `elements` of its form.
-                unsafe { outboard_kernels::reduce(how, &inputs, &outputs, *elements) }
+                unsafe { Isa::chosen().reduce_as(*streams, how, &inputs, &outputs, *elements) }
             }
         }
         Outcome::Done

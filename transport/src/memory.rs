@@ -13,6 +13,10 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::Pid;
 
+/// With pages of 4 KiB. Larger pages gain little from huge ones.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+const MADV_COLLAPSE: libc::c_int = 25;
+
 /// A range of addresses. It neither owns nor borrows them, so using it is `unsafe`.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
@@ -106,18 +110,26 @@ impl Mapping {
 
     fn map(bytes: usize, file: Option<(BorrowedFd<'_>, u64)>) -> io::Result<Self> {
         let (len, access) = (whole_pages(bytes)?, ProtFlags::READ | ProtFlags::WRITE);
+        // A huge page can only be mapped at a multiple of its size, so more is reserved than is kept.
+        let slack = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 0 };
+        let (room, protection) =
+            (len.saturating_add(slack), if file.is_some() { ProtFlags::empty() } else { access });
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let start = unsafe {
-            match file {
-                Some((file, at)) => {
-                    rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, at)
-                }
-                None => rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE),
-            }
-        }?;
+        let reserved =
+            unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), room, protection, MapFlags::PRIVATE) }?;
+        let before = reserved.cast::<u8>().align_offset(slack.max(1));
+        let start = reserved.wrapping_byte_add(before);
         let mapping = Self { span: Span::new(start.cast(), len), owner: rustix::process::getpid() };
         MAPPINGS.fetch_add(1, Relaxed);
         MAPPED_BYTES.fetch_add(len, Relaxed);
+        // SAFETY: all three ranges lie in the reservation, which nothing else knows of. An empty one is refused.
+        unsafe {
+            let _ = rustix::mm::munmap(reserved, before);
+            let _ = rustix::mm::munmap(start.byte_add(len), slack - before);
+            if let Some((file, at)) = file {
+                rustix::mm::mmap(start, len, access, MapFlags::SHARED | MapFlags::FIXED, file, at)?;
+            }
+        }
         // SAFETY: the range is the mapping just made, and neither advice changes its contents.
         unsafe {
             rustix::mm::madvise(start, len, Advice::LinuxDontFork)?;
@@ -131,6 +143,23 @@ impl Mapping {
     #[inline]
     pub fn span(&self) -> Span {
         self.span
+    }
+
+    /// Backs fresh shared memory with huge pages, where the kernel can (from Linux 6.1) and has some to spare. Most
+    /// systems give them to shared memory only when asked in this way.
+    pub(crate) fn use_huge_pages(&self) {
+        for index in 0..self.span.len / HUGE_PAGE_BYTES {
+            let start = self.span.start.wrapping_add(index * HUGE_PAGE_BYTES).cast();
+            // SAFETY: the range lies in this mapping, and neither advice changes its contents.
+            let is_huge = unsafe {
+                // A range with no page at all is not collapsed.
+                rustix::mm::madvise(start, 1, Advice::LinuxPopulateRead).is_ok()
+                    && libc::madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE) == 0
+            };
+            if !is_huge {
+                return;
+            }
+        }
     }
 
     /// Maps up to `bytes` of shared memory now, many pages at a time, instead of by a fault for each.

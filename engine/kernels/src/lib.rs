@@ -37,6 +37,10 @@ pub struct Reduction {
 }
 
 impl Reduction {
+    /// Gives the bytes of its one input.
+    pub const COPY: Self =
+        Self { dtype: DataType::U8, op: Op::Bor, narrow: false, partial_inputs: 0, finish: Some(1) };
+
     /// The size of one element of input `index`.
     #[inline]
     pub const fn input_bytes(&self, index: usize) -> usize {
@@ -95,14 +99,33 @@ impl Isa {
     /// # Safety
     ///
     /// As [`reduce`].
+    #[inline]
     pub unsafe fn reduce(self, r: &Reduction, inputs: &[*const u8], outputs: &[*mut u8], elements: usize) {
+        // SAFETY: the contract is the same.
+        unsafe { self.reduce_as(false, r, inputs, outputs, elements) }
+    }
+
+    /// [`reduce`](Self::reduce). With `streams` it is for a piece of a vector that is too large for the cache: the
+    /// outputs are not read first, and are not kept there.
+    ///
+    /// # Safety
+    ///
+    /// As [`reduce`].
+    pub unsafe fn reduce_as(
+        self,
+        streams: bool,
+        r: &Reduction,
+        inputs: &[*const u8],
+        outputs: &[*mut u8],
+        elements: usize,
+    ) {
         assert!((1..=MAX_INPUTS).contains(&inputs.len()), "a reduction takes 1 to {MAX_INPUTS} inputs");
         assert!(r.finish != Some(0), "a result has at least one contribution");
         let (kernel, lanes_per_element) = select::kernel(r.dtype, r.op);
         let is_integer = r.dtype <= DataType::U64;
         let _mode = (!is_integer).then(float_mode::Standard::enter);
         // SAFETY: the caller vouches for the memory, and the kernel's lanes tile the elements exactly.
-        unsafe { kernel.run(self, r, inputs, outputs, elements * lanes_per_element) }
+        unsafe { kernel.run(self, r, inputs, outputs, elements * lanes_per_element, streams) }
     }
 
     /// [`reduce_slices`] with this instruction set.

@@ -19,6 +19,9 @@ const FEW_LANES: usize = 8;
 const DIRECT_OUTPUTS: usize = 4;
 /// The results that are kept in the first-level cache while they are copied to many outputs.
 const STAGE_BYTES: usize = 8192;
+/// How far ahead a streaming loop asks for its inputs. The processor's own prefetching stops at each page's end.
+const PREFETCH_BYTES: usize = 1024;
+const LINE_BYTES: usize = 64;
 
 /// The operands of one loop.
 #[derive(Clone, Copy)]
@@ -32,6 +35,8 @@ pub(crate) struct Job<'a> {
     /// For 16-bit floats, whether the outputs hold `f32`.
     wide_output: bool,
     finish: Option<u32>,
+    /// Whether the vector loop goes round the cache. If so, every output starts a line.
+    streams: bool,
 }
 
 type Loop = unsafe fn(&Job, usize);
@@ -78,10 +83,12 @@ impl Kernel {
         inputs: &[*const u8],
         outputs: &[*mut u8],
         lanes: usize,
+        streams: bool,
     ) {
+        let streams = streams && outputs.iter().all(|output| output.addr().is_multiple_of(LINE_BYTES));
         let wide_inputs = if r.narrow { 0 } else { r.partial_inputs };
         let wide_output = !r.narrow && r.finish.is_none();
-        let job = Job { inputs, outputs, wide_inputs, wide_output, finish: r.finish };
+        let job = Job { inputs, outputs, wide_inputs, wide_output, finish: r.finish, streams };
         // SAFETY: the caller vouches for the memory.
         unsafe {
             if outputs.len() > DIRECT_OUTPUTS {
@@ -149,7 +156,7 @@ impl Kernel {
                 ptr::copy_nonoverlapping(*input, block.as_mut_ptr(), rest * self.stride(job.is_wide(index)));
                 *input = block.as_ptr();
             }
-            vector(&Job { inputs, outputs: &[result.as_mut_ptr()], ..*job }, block_lanes);
+            vector(&Job { inputs, outputs: &[result.as_mut_ptr()], streams: false, ..*job }, block_lanes);
             for output in outputs {
                 ptr::copy_nonoverlapping(result.as_ptr(), *output, rest * stride);
             }
@@ -170,7 +177,7 @@ impl Kernel {
             let inputs = &self.inputs_from(job, start)[..job.inputs.len()];
             // SAFETY: these lanes lie in the caller's memory, and their results fit the stage.
             unsafe {
-                self.direct(isa, &Job { inputs, outputs: &[stage], ..*job }, count);
+                self.direct(isa, &Job { inputs, outputs: &[stage], streams: false, ..*job }, count);
                 for output in job.outputs {
                     ptr::copy_nonoverlapping(stage, output.add(start * stride), count * stride);
                 }
@@ -210,8 +217,10 @@ unsafe fn one_by_one<O: Operator>(job: &Job, lanes: usize) {
             }
             value = O::canonical(value);
             match O::HALF {
-                Some(half) if !job.wide_output => store(job, lane * 2, [half.narrow(transmute_copy(&value))]),
-                _ => store(job, lane * size_of::<O::Lane>(), [value]),
+                Some(half) if !job.wide_output => {
+                    store(job, lane * 2, [half.narrow(transmute_copy(&value))], ptr::write_unaligned)
+                }
+                _ => store(job, lane * size_of::<O::Lane>(), [value], ptr::write_unaligned),
             }
         }
     }
@@ -221,16 +230,34 @@ unsafe fn one_by_one<O: Operator>(job: &Job, lanes: usize) {
 /// must have `V`.
 #[inline(always)]
 pub(crate) unsafe fn blocks<O: Operator, V: Vector>(job: &Job, lanes: usize) {
+    // SAFETY: the contract is the same.
+    unsafe {
+        if job.streams {
+            each_block::<O, V, true>(job, lanes);
+            isa::end_stream();
+        } else {
+            each_block::<O, V, false>(job, lanes);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn each_block<O: Operator, V: Vector, const STREAMS: bool>(job: &Job, lanes: usize) {
+    #[inline(always)]
+    unsafe fn put<V: Vector, const STREAMS: bool>(to: *mut V, value: V) {
+        // SAFETY: the caller names a place in an output, which is aligned if the job streams.
+        unsafe { if STREAMS { value.stream(to) } else { to.write_unaligned(value) } }
+    }
     let job = *job;
     let divisor = job.finish.map(O::divisor);
     let mut lane = 0;
     while lane < lanes {
         // SAFETY: the block lies in the job's memory.
         unsafe {
-            let mut block = load_block::<O, V>(&job, 0, lane);
+            let mut block = load_block::<O, V, STREAMS>(&job, 0, lane);
             let mut index = 1;
             while index < job.inputs.len() {
-                block = O::combine_block(block, load_block::<O, V>(&job, index, lane));
+                block = O::combine_block(block, load_block::<O, V, STREAMS>(&job, index, lane));
                 index += 1;
             }
             if let Some(divisor) = &divisor {
@@ -241,8 +268,10 @@ pub(crate) unsafe fn blocks<O: Operator, V: Vector>(job: &Job, lanes: usize) {
             }
             block = O::canonical_block(block);
             match O::HALF {
-                Some(half) if !job.wide_output => store(&job, lane * 2, block.narrow(half)),
-                _ => store(&job, lane * size_of::<O::Lane>(), block.0),
+                Some(half) if !job.wide_output => {
+                    store(&job, lane * 2, block.narrow(half), put::<V, STREAMS>)
+                }
+                _ => store(&job, lane * size_of::<O::Lane>(), block.0, put::<V, STREAMS>),
             }
         }
         lane += size_of::<Block<V>>() / size_of::<O::Lane>();
@@ -250,7 +279,11 @@ pub(crate) unsafe fn blocks<O: Operator, V: Vector>(job: &Job, lanes: usize) {
 }
 
 #[inline(always)]
-unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usize) -> Block<V> {
+unsafe fn load_block<O: Operator, V: Vector, const STREAMS: bool>(
+    job: &Job,
+    index: usize,
+    lane: usize,
+) -> Block<V> {
     // SAFETY: the caller names an input, and a block that lies in it.
     unsafe {
         let input = *job.inputs.get_unchecked(index);
@@ -266,6 +299,11 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
             }
             _ => {
                 let at = input.cast::<O::Lane>().add(lane).cast::<V>();
+                let mut line = 0;
+                while STREAMS && line < size_of::<Block<V>>() {
+                    isa::prefetch(at.cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
+                    line += LINE_BYTES;
+                }
                 Block([
                     at.read_unaligned(),
                     at.add(1).read_unaligned(),
@@ -279,7 +317,12 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
 
 /// Writes `values` to each output. It is spelt out because a loop's own cost would show.
 #[inline(always)]
-unsafe fn store<T: Copy, const N: usize>(job: &Job, offset: usize, values: [T; N]) {
+unsafe fn store<T: Copy, const N: usize>(
+    job: &Job,
+    offset: usize,
+    values: [T; N],
+    put: unsafe fn(*mut T, T),
+) {
     const _: () = assert!(DIRECT_OUTPUTS == 4);
     macro_rules! outputs {
         ($($index:literal)*) => {$(
@@ -287,7 +330,7 @@ unsafe fn store<T: Copy, const N: usize>(job: &Job, offset: usize, values: [T; N
             let mut index = 0;
             while index < N {
                 // SAFETY: the caller names a place that lies in every output.
-                unsafe { output.add(offset).cast::<T>().add(index).write_unaligned(values[index]) };
+                unsafe { put(output.add(offset).cast::<T>().add(index), values[index]) };
                 index += 1;
             }
         )*};

@@ -112,6 +112,23 @@ fn every_pair_of_extreme_values() {
     }
 }
 
+#[test]
+fn streaming_gives_the_same_bits() {
+    let mut rng = Rng::with_seed(2);
+    for (dtype, op) in pairs() {
+        let inputs = [(); 2].map(|()| mixture(&mut rng, &extremes(dtype), 1021));
+        let expected = reference::reduce(dtype, op, &slices(&inputs));
+        for (isa, misalignment) in Isa::available().flat_map(|isa| [(isa, 0), (isa, 16)]) {
+            let mut output = vec![0; expected.len() + 128];
+            let start = output.as_ptr().align_offset(64) + misalignment;
+            let (sources, target) = (inputs.each_ref().map(|input| input.as_ptr()), &mut output[start..]);
+            // SAFETY: each buffer holds the elements, and they are apart.
+            unsafe { isa.reduce_as(true, &whole(dtype, op, 2), &sources, &[target.as_mut_ptr()], 1021) };
+            assert_same(&target[..expected.len()], &expected, (isa, dtype, op));
+        }
+    }
+}
+
 /// Also checks that nothing is written outside the outputs, and that an output may be an input.
 #[test]
 fn any_length_alignment_and_number_of_operands() {

@@ -17,6 +17,17 @@ pub(crate) trait Vector: Lane {
     /// They must be readable, and the processor must have the instruction set.
     unsafe fn load_half(half: Half, from: *const u8) -> Self;
 
+    /// Stores it without reading the line or keeping it in the cache, where that takes another instruction.
+    ///
+    /// # Safety
+    ///
+    /// `to` must be writable and aligned, and [`super::end_stream`] must follow.
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut Self) {
+        // SAFETY: the caller's promise.
+        unsafe { to.write(self) }
+    }
+
     /// The same value, which the optimiser must take as one register and cannot see through. Otherwise
     /// it mixes the lanes of one step into the next, and fails to put the registers back together.
     fn opaque(self) -> Self;

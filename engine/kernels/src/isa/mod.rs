@@ -61,3 +61,23 @@ impl Isa {
         }
     }
 }
+
+/// Asks for the line at `address`, which need not be valid. Arm's cores run ahead well enough by themselves.
+#[inline(always)]
+pub(crate) fn prefetch(_address: *const u8) {
+    // SAFETY: it is only a hint, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// Orders the stores of [`Vector::stream`] before later ones, such as the one that says that they are done.
+#[inline(always)]
+pub(crate) fn end_stream() {
+    // SAFETY: every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}

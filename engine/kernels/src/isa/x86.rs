@@ -87,6 +87,12 @@ unsafe impl Lane for __m256 {}
 
 impl Vector for __m256 {
     #[inline(always)]
+    unsafe fn stream(self, to: *mut Self) {
+        // SAFETY: the contract is the same, and a register exists, so the processor has its instructions.
+        unsafe { _mm256_stream_ps(to.cast(), self) }
+    }
+
+    #[inline(always)]
     fn opaque(self) -> Self {
         #[inline]
         #[target_feature(enable = "avx")]
@@ -170,6 +176,12 @@ impl Vector for __m256 {
 unsafe impl Lane for __m512 {}
 
 impl Vector for __m512 {
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut Self) {
+        // SAFETY: the contract is the same, and a register exists, so the processor has its instructions.
+        unsafe { _mm512_stream_ps(to.cast(), self) }
+    }
+
     #[inline(always)]
     fn opaque(self) -> Self {
         #[inline]

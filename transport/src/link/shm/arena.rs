@@ -87,6 +87,7 @@ impl Allocator {
         let lease = Lease { listing: self.reserve(len as u64)?, allocator: self.clone() };
         let mapping = Mapping::window(self.file.as_fd(), lease.listing.offset(), len)?;
         // The pages are made here, so that they count against this process and cost the agent no time.
+        mapping.use_huge_pages();
         mapping.prefault(len)?;
         // The stamp of a descriptor that names the region publishes this.
         self.shared.regions()[lease.listing.index()].store(lease.listing.0, Relaxed);
