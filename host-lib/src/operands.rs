@@ -78,7 +78,7 @@ pub(crate) mod sealed {
 
 /// Elements that a request can own: a [`Buffer`], or a `Vec` of plain memory.
 pub trait Memory:
-    sealed::Memory + std::ops::DerefMut<Target = [<Self as Memory>::Element]> + Send + Unpin + 'static
+    sealed::Memory + std::ops::DerefMut<Target = [<Self as Memory>::Element]> + Send + Sync + Unpin + 'static
 {
     /// Their type.
     type Element: Element;
@@ -112,7 +112,7 @@ impl<T: Element> Memory for Vec<T> {
 /// One buffer means in place. Where input and output differ in length it is the longer, and the other is this
 /// rank's own block of it. A rank that only supplies or only receives passes just that buffer, or a pair whose
 /// other half is ignored.
-pub trait Buffers: sealed::Buffers + Send + Unpin + 'static {}
+pub trait Buffers: sealed::Buffers + Send + Sync + Unpin + 'static {}
 
 impl sealed::Buffers for () {
     fn raw(&mut self) -> (DataType, RawBuffers) {

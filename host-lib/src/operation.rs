@@ -30,7 +30,7 @@ pub(crate) struct Operation {
     /// When it was first found running, and when the agent was last checked on. Posting reads no clock.
     watch: Option<(Instant, Instant)>,
     /// What owns its memory, once its request is dropped.
-    pub owned: Option<Box<dyn Any + Send>>,
+    pub owned: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// A timeout as descriptors carry it.

@@ -30,7 +30,7 @@ pub(crate) struct Ticket {
 pub(crate) struct Orphan {
     pub ticket: Ticket,
     pub held: Held,
-    pub owned: Option<Box<dyn Any + Send>>,
+    pub owned: Option<Box<dyn Any + Send + Sync>>,
     /// Until when the context's end waits for it, so that the other ranks get their results.
     pub patience: Option<Instant>,
 }
