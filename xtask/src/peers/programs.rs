@@ -39,6 +39,7 @@ impl Mpi {
         let mpi = Self { prefix, bench };
         let mut compile = Command::new(mpi.compiler());
         compile.envs(SYSTEM_COMPILER).args(["-O2", "-o"]).arg(&mpi.bench);
+        compile.arg(format!("-Wl,-rpath,{}/lib", mpi.prefix.display()));
         run(compile.args(files.filter(|file| file.extension() == Some("c".as_ref()))))?;
         Ok(mpi)
     }
