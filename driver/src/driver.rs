@@ -275,7 +275,10 @@ impl Driver {
             self.read_clock();
             match source {
                 Source::Alarm => self.handle.0.alarm.clear(),
-                Source::Fabric => self.kernel_due = 0,
+                Source::Fabric => {
+                    self.kernel_due = 0;
+                    self.io.wire.notice();
+                }
                 Source::Client(key) => self.service_client(key),
             }
         }

@@ -146,6 +146,11 @@ impl Wire {
         self.ports.iter_mut().all(|port| port.fabric.arm())
     }
 
+    /// Says that a fabric's descriptor was readable.
+    pub fn notice(&mut self) {
+        self.ports.iter_mut().for_each(|port| port.fabric.notice());
+    }
+
     pub fn is_drained(&mut self) -> bool {
         self.ports.iter_mut().all(|port| port.fabric.is_drained())
     }

@@ -70,6 +70,7 @@ fn drive(nodes: &mut [&mut Node], done: impl Fn(&mut [&mut Node]) -> bool) {
     loop {
         for node in nodes.iter_mut() {
             node.fabric.flush();
+            node.fabric.notice();
             node.fabric.poll(&mut node.inbox);
         }
         if done(nodes) {
@@ -180,6 +181,18 @@ fn a_cut_connection_is_made_afresh_and_its_grants_are_void() {
     a.put(to_b, stale);
     drive(&mut [&mut a, &mut b], |nodes| nodes[0].loss().is_some());
     assert!(!holds(b.slot(3), 4));
+}
+
+#[test]
+fn a_grant_whose_ticket_is_withdrawn_before_it_leaves_never_arrives() {
+    let (mut a, mut b) = (Node::new(1), Node::new(2));
+    let (to_b, _) = (a.peer(&b), b.peer(&a));
+    let grant = Header { kind: Kind::Grant as u8, landing: a.expect(to_b, 5), ..Header::default() };
+    a.fabric.send(to_b, &grant, &[]);
+    a.send(to_b, 9, 0);
+    assert!(a.fabric.withdraw(5, true));
+    drive(&mut [&mut a, &mut b], |nodes| !nodes[1].inbox.events.is_empty());
+    assert!(matches!(b.inbox.events[..], [Event::Message { header: Header { tag: 9, .. }, .. }]));
 }
 
 #[test]

@@ -175,6 +175,9 @@ pub trait Fabric: Send {
     /// Prepares for the driver to sleep on [`fd`](Self::fd). False if a poll is due at once.
     fn arm(&mut self) -> bool;
 
+    /// Says that [`fd`](Self::fd) was readable, for a fabric whose polls do not otherwise ask the kernel.
+    fn notice(&mut self) {}
+
     /// Readable when a poll is due after [`arm`](Self::arm), timers included. The same for the fabric's life.
     fn fd(&self) -> BorrowedFd<'_>;
 }

@@ -1,18 +1,19 @@
 //! RDMA, as the `verbs` fabric and the `rdma` host link share it.
 //!
-//! Choosing a port and addressing a peer are pure functions of what the devices report, and are built
+//! Choosing a port and addressing a peer are pure functions of what the devices report, and are tested
 //! without the `verbs` feature too. Only `raw` calls libibverbs.
-#![cfg_attr(not(feature = "verbs"), allow(dead_code))]
 
 mod config;
 #[cfg(test)]
 mod machines;
+#[cfg(any(test, feature = "verbs"))]
 mod path;
 mod port;
 #[cfg(feature = "verbs")]
 pub(crate) mod raw;
 #[cfg(feature = "verbs")]
 pub(crate) mod sender;
+#[cfg(any(test, feature = "verbs"))]
 mod shortage;
 #[cfg(feature = "verbs")]
 pub(crate) mod watch;

@@ -115,6 +115,12 @@ impl Sender {
         !self.waiting.is_empty()
     }
 
+    /// How many requests have not.
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        self.waiting.len()
+    }
+
     /// Whether every request is known to have completed.
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.posted == self.completed

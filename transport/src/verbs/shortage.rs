@@ -80,6 +80,8 @@ mod tests {
             (libc::ENOMEM, pair, None, "no more than the 32 queue pairs"),
             (libc::EFAULT, memory, Some(64 << 10), "GPU memory"),
             (libc::ENOMEM, memory, None, "limits of the device"),
+            (libc::ENOMEM, Wanted::CompletionQueue(64 << 10), Some(64 << 10), "needs 96 KiB"),
+            (libc::EAGAIN, Wanted::Domain, None, "RDMA cgroup"),
         ] {
             let holdings = Holdings { locked_bytes: 32 << 10, lock_limit, queue_pairs: 32 };
             let error = explain(io::Error::from_raw_os_error(code), "mlx5_2", wanted, holdings).to_string();

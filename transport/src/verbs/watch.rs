@@ -53,11 +53,6 @@ impl Watch {
         let _ = epoll::delete(&self.epoll, fd);
     }
 
-    #[inline]
-    pub fn is_armed(&self) -> bool {
-        self.armed
-    }
-
     /// Prepares for sleep. The caller must poll the completion queue once more.
     pub fn arm(&mut self) -> io::Result<()> {
         if !self.armed {

@@ -68,6 +68,11 @@ impl Outbox {
         at.and_then(|at| self.headers.remove(at)).is_some()
     }
 
+    pub fn withdraw_grant(&mut self, ticket: u32) {
+        self.headers
+            .retain(|(header, _)| header.kind != Kind::Grant as u8 || header.landing.ticket != ticket);
+    }
+
     pub fn len(&self) -> usize {
         self.headers.len()
     }

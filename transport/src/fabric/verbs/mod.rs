@@ -16,7 +16,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_proto::{Header, Landing, NodeId};
-use rustix::time::{ClockId, Timespec, clock_gettime};
 use slab::Slab;
 
 use self::connection::{Connection, Outbox, SHAPE};
@@ -74,8 +73,7 @@ pub(super) struct Verbs {
     watch: Watch,
     setup: Setup,
     epochs: u32,
-    /// When the watch was last served, by the coarse clock. `None` if it is due.
-    served: Option<Timespec>,
+    is_watch_due: bool,
     /// What the adapter has completed, until a poll handles it.
     finished: Vec<Finished>,
     unflushed: Vec<PeerId>,
@@ -101,7 +99,7 @@ impl Verbs {
             watch,
             setup,
             epochs: 0,
-            served: None,
+            is_watch_due: false,
             finished: Vec::with_capacity(SHAPE.completions() as usize),
             unflushed: Vec::new(),
             cut: Vec::new(),
@@ -266,7 +264,12 @@ impl Fabric for Verbs {
         let Some(open) = self.tickets.get_mut(ticket as usize) else { return true };
         let is_over = match *open {
             Some(Ticket::Put { peer }) => self.peers[peer.0 as usize].outbox.withdraw(ticket),
-            Some(Ticket::Expect { .. }) => peer_is_done,
+            Some(Ticket::Expect { peer, .. }) if peer_is_done => {
+                // A grant that waits for a fresh connection would let the peer write a slot that is free by then.
+                self.peers[peer.0 as usize].outbox.withdraw_grant(ticket);
+                true
+            }
+            Some(Ticket::Expect { .. }) => false,
             None => true,
         };
         if is_over {
@@ -290,12 +293,8 @@ impl Fabric for Verbs {
     fn poll(&mut self, inbox: &mut Inbox) {
         self.release_numbers();
         self.collect();
-        // A completion since the last arming has left a notice, which keeps the descriptor readable.
-        let is_noticed = !self.finished.is_empty() && self.watch.is_armed();
         self.handle_finished(inbox);
-        // This clock is read without a system call, and moves every few milliseconds.
-        let now = Some(clock_gettime(ClockId::MonotonicCoarse));
-        if std::mem::replace(&mut self.served, now) != now || is_noticed {
+        if std::mem::take(&mut self.is_watch_due) {
             self.serve_watch(inbox);
         }
         self.flush();
@@ -322,12 +321,15 @@ impl Fabric for Verbs {
 
     fn arm(&mut self) -> bool {
         self.flush();
-        self.served = None;
         if let Err(error) = self.watch.arm() {
             self.fail_all(&error);
         }
         self.collect();
         self.finished.is_empty() && self.cut.is_empty()
+    }
+
+    fn notice(&mut self) {
+        self.is_watch_due = true;
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

@@ -34,6 +34,9 @@ const PROBE_EVERY: Duration = Duration::from_millis(200);
 /// How long a host may take to finish the link. It cannot be probed before.
 const HELLO_LIMIT: Duration = Duration::from_secs(60);
 
+/// Request slots and the pool keep the queue far below this, unless a client posts on and takes no completions.
+const MAX_BACKLOG: usize = 1 << 18;
+
 /// Where a completion's body starts in its entry.
 const BODY_AT: usize = size_of::<u64>();
 
@@ -223,7 +226,10 @@ impl AgentEnd for Client {
 
     fn flush(&mut self) {
         if self.sender.has_waiting() && self.ended.is_none() {
-            let outcome = self.sender.flush();
+            let outcome = match self.sender.backlog() {
+                ..=MAX_BACKLOG => self.sender.flush(),
+                _ => Err(io::Error::other("the client takes no completions")),
+            };
             self.end_on(outcome);
         }
     }
