@@ -10,6 +10,9 @@ mod doca;
 mod doctor;
 mod harness;
 mod hostile;
+#[cfg(feature = "verbs")]
+#[path = "../lab/e2e/mod.rs"]
+mod lab;
 mod mistakes;
 mod offload;
 mod operators;

@@ -14,10 +14,15 @@ pub fn floats(collective: Collective, bytes: u64) -> Signature {
     Signature { dtype, ..Signature::new(collective, bytes) }
 }
 
-/// The SIGSTOP test.
 fn completes_while_the_ranks_are_stopped(bytes: u64) {
     let agents = agents(3, &[]);
-    let job = Job::start(&agents, 4, &[("BYTES", &bytes.to_string())], |rank| {
+    let stop = || agents.iter().for_each(|agent| agent.stop());
+    sigstop_test(&agents, bytes, stop, || agents.iter().for_each(|agent| agent.signal(Signal::CONT)));
+}
+
+/// The agents are stopped while the ranks post, so that all their work is done while the ranks are.
+pub fn sigstop_test(agents: &[Agent], bytes: u64, stop: impl Fn(), resume: impl Fn()) {
+    let job = Job::start(agents, 4, &[("BYTES", &bytes.to_string())], |rank| {
         let (context, team) = rank.join();
         for collective in [Collective::Allreduce, Collective::Bcast] {
             for memory in [Memory::Library, Memory::Plain] {
@@ -35,11 +40,11 @@ fn completes_while_the_ranks_are_stopped(bytes: u64) {
     for _ in 0..4 {
         job.arrive();
         let before = done();
-        agents.iter().for_each(|agent| agent.stop());
+        stop();
         job.proceed();
         job.arrive();
         job.ranks.iter().for_each(|rank| rank.stop());
-        agents.iter().for_each(|agent| agent.signal(Signal::CONT));
+        resume();
         eventually("the agents have completed it", || done() == before + 4);
         job.ranks.iter().for_each(|rank| rank.signal(Signal::CONT));
         job.proceed();

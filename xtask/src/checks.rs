@@ -5,6 +5,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::cross::Toolchain;
+use crate::lab::Suite;
 use crate::tools::{cargo, read, require, run, workspace};
 
 /// A check and its name.
@@ -24,6 +26,8 @@ const QUICK: &[Check] = &[
     ("c-header", crate::c::header_is_current),
     ("c-installed", crate::package::trials::installed),
     ("other-user", other_user),
+    ("aarch64", || Toolchain::find(false)?.test(false)),
+    ("lab", || Suite::default().run()),
 ];
 
 /// What is too slow for that.
@@ -33,6 +37,8 @@ const SLOW: &[Check] = &[
     ("packages", || crate::package::Package::TRIED.run().map(drop)),
     ("from-git", crate::package::trials::from_git),
     ("telemetry-cost", crate::monitoring::cost),
+    ("aarch64-simulator", || Toolchain::find(false)?.test(true)),
+    ("lab-long", || Suite::only_long().run()),
 ];
 
 /// Which checks to run.

@@ -29,7 +29,7 @@ pub struct Cross {
     /// Build without optimisation, which is quicker.
     #[arg(long)]
     dev: bool,
-    /// Run the kernels' and the engine's tests on an emulated Cortex-A72, instead of building.
+    /// Run the tests of the kernels, the engine and the simulator on an emulated Cortex-A72, instead of building.
     #[arg(long)]
     test: bool,
 }
@@ -38,7 +38,7 @@ impl Cross {
     pub fn run(self) -> Result<ExitCode> {
         let toolchain = Toolchain::find(!self.dev)?;
         if self.test {
-            toolchain.test()?;
+            toolchain.test(true)?;
         } else {
             toolchain.build()?;
         }
@@ -119,10 +119,15 @@ impl Toolchain {
     }
 
     /// Runs the tests of the code whose results must not depend on the processor.
-    pub fn test(&self) -> Result<()> {
+    /// The simulator's take minutes, so unless `all` is set only those of arithmetic run.
+    pub fn test(&self, all: bool) -> Result<()> {
         require(&[("qemu-aarch64-static", "qemu-user-static")])?;
-        let packages = ["--package", "outboard-kernels", "--package", "outboard-engine"];
-        run(self.cargo("test").args(packages).arg("--tests"))
+        let test = |packages: &[&str], filter: Option<&str>| {
+            let packages = packages.iter().flat_map(|package| ["--package", package]);
+            run(self.cargo("test").args(packages).arg("--tests").args(filter))
+        };
+        test(&["outboard-kernels", "outboard-engine"], None)?;
+        test(&["outboard-sim"], (!all).then_some("arithmetic::"))
     }
 }
 

@@ -94,7 +94,9 @@ impl Guest {
         qemu.args(machine).args(["-accel", "tcg,thread=multi", "-smp", "2", "-m", "3G", "-nodefaults"]);
         qemu.args(["-no-reboot", "-display", "none", "-serial", "stdio"]);
         qemu.arg("-kernel").arg(image.kernel).arg("-initrd").arg(job.path().join("initrd"));
-        qemu.args(["-append", &format!("console={console} loglevel=1 panic=-1 mitigations=off")]);
+        // The kernel distrusts an emulated TSC, and would make every reading of the clock a system call.
+        let options = "loglevel=1 panic=-1 mitigations=off tsc=reliable init_on_alloc=0";
+        qemu.args(["-append", &format!("console={console} {options}")]);
         for (tag, path, access) in
             [("root", &*image.root, "on"), ("folder", plan.folder, "off"), ("job", job.path(), "off")]
         {

@@ -61,6 +61,23 @@ fn two_agents_send_each_byte_once_each_way_and_copy_none() {
 }
 
 #[test]
+fn over_rdma_the_only_copies_are_the_host_link_s() {
+    for (agents, each) in [(2, 1), (5, 1), (5, 3)] {
+        let placement = placement::blocked(agents, each);
+        let setup = Setup {
+            access: Some(Access::Device),
+            fabric_takes_any_memory: Some(false),
+            ..Setup::roomy(placement)
+        };
+        for (collective, each_rank) in [(Allreduce, 2), (Bcast, 1)] {
+            let (world, operation) = run(&setup, signature(collective, Ring, 0), 120_000);
+            let expected = operation.signature.bytes * u64::from(agents * each * each_rank);
+            assert_eq!(world.counters().copied_bytes, expected, "{collective} on {agents} x {each}");
+        }
+    }
+}
+
+#[test]
 fn bandwidth_algorithms_load_no_agent_with_more_than_its_share() {
     let cases = [(Allreduce, Ring, 2.0), (Allreduce, ScatterGather, 2.0), (Allreduce, DoubleTree, 2.0)];
     let rooted = [
