@@ -35,7 +35,8 @@ fn the_routable_gid_is_chosen_over_a_link_local_one_and_logged() {
 #[ignore = "needs the lab"]
 fn too_little_locked_memory_is_explained() {
     let (ended_well, log) = briefly("ulimit -l 64; setpriv --reuid=65534 --regid=65534 --clear-groups");
-    let phrases = ["cannot register 4", "of locked memory in all", "the limit is 64 KiB", "ulimit -l unlimited"];
+    let phrases =
+        ["cannot register 4", "of locked memory in all", "the limit is 64 KiB", "ulimit -l unlimited"];
     assert!(!ended_well && phrases.iter().all(|phrase| log.contains(phrase)), "{log}");
 }
 
