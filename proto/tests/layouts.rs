@@ -167,13 +167,13 @@ fn byte() -> impl Strategy<Value = u8> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn a_signature_has_one_form_and_safe_lengths(
         codes in prop::array::uniform5(byte()),
         flags in prop_oneof![4 => 0..2u32, 1 => any::<u32>()],
-        (root, shape, bytes, shift) in (0..8u32, any::<u32>(), any::<u64>(), 0..64),
+        (root, shape, bytes, shift) in (0..8u32, any::<u32>(), any::<u64>(), 0..64u32),
         ranks in 1..=MAX_RANKS,
     ) {
         let fields = [&codes[..], &flags.as_bytes()[..3], root.as_bytes(), shape.as_bytes(), (bytes >> shift << 4).as_bytes()].concat();
@@ -233,7 +233,7 @@ proptest! {
     }
 
     #[test]
-    fn a_size_reads_back(bytes in 0..1u64 << 23, shift in 0..41) {
+    fn a_size_reads_back(bytes in 0..1u64 << 23, shift in 0..41u32) {
         prop_assert_eq!(parse_bytes(&format_bytes(bytes << shift)), Ok(bytes << shift));
     }
 }

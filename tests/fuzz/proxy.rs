@@ -4,14 +4,18 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
 use fastrand::Rng;
-use outboard_proto::{Header, Kind};
+use outboard_proto::{Header, Kind, NodeId};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::mutate::{interesting, mutate};
 
 const HELLO_BYTES: usize = 256;
+/// Where a hello names its sender and its receiver.
+const HELLO_NAMES: std::ops::Range<usize> = 16..32;
 /// Frames that are kept, to be sent again out of their turn.
 const KEPT_FRAMES: usize = 64;
+
+type Names = [[u8; 8]; 2];
 
 /// One way of a connection.
 struct Flow {
@@ -27,18 +31,36 @@ struct Flow {
 pub struct Proxy {
     /// With the fabric that each stands for.
     listeners: Vec<(TcpListener, SocketAddr)>,
+    names: Vec<Names>,
     connections: Vec<[Flow; 2]>,
     /// One frame in this many is meddled with.
     meddler: Option<(Rng, u32)>,
 }
 
+/// A fabric's name for a node depends on its address, so each driver has two: its own, and the one that its peers use.
+fn name(node: NodeId, address: SocketAddr) -> [u8; 8] {
+    let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", node.0).as_bytes());
+    *digest.as_ref().first_chunk().unwrap()
+}
+
 impl Proxy {
-    /// The address to use in place of `fabric`.
-    pub fn add(&mut self, fabric: SocketAddr) -> SocketAddr {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        listener.set_nonblocking(true).unwrap();
-        self.listeners.push((listener, fabric));
-        self.listeners.last().unwrap().0.local_addr().unwrap()
+    /// A proxy for these fabrics, and the address to use in place of each.
+    pub fn new(fabrics: &[(NodeId, SocketAddr)]) -> (Self, Vec<SocketAddr>) {
+        loop {
+            let (mut proxy, mut addresses) = (Self::default(), Vec::new());
+            for &(node, fabric) in fabrics {
+                let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+                listener.set_nonblocking(true).unwrap();
+                addresses.push(listener.local_addr().unwrap());
+                proxy.names.push([name(node, fabric), name(node, listener.local_addr().unwrap())]);
+                proxy.listeners.push((listener, fabric));
+            }
+            // When two dial at once the lower name wins, and both must see it the same way.
+            let wins = |a: &Names, b: &Names| u64::from_le_bytes(a[0]) < u64::from_le_bytes(b[1]);
+            if proxy.names.iter().all(|a| proxy.names.iter().all(|b| a == b || wins(a, b) != wins(b, a))) {
+                return (proxy, addresses);
+            }
+        }
     }
 
     pub fn meddle(&mut self, meddler: Option<(Rng, u32)>) {
@@ -71,19 +93,25 @@ impl Proxy {
             }));
         }
         let (mut moved, meddler) = (false, &mut self.meddler);
-        self.connections.retain_mut(|flows| flows.iter_mut().all(|flow| flow.turn(meddler, &mut moved)));
+        self.connections
+            .retain_mut(|flows| flows.iter_mut().all(|flow| flow.turn(&self.names, meddler, &mut moved)));
         moved
     }
 }
 
 impl Flow {
     /// False once it has ended.
-    fn turn(&mut self, meddler: &mut Option<(Rng, u32)>, moved: &mut bool) -> bool {
+    fn turn(&mut self, names: &[Names], meddler: &mut Option<(Rng, u32)>, moved: &mut bool) -> bool {
         let before = self.read.len();
         let is_open =
             self.from.read_to_end(&mut self.read).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         *moved |= self.read.len() > before;
         if !self.has_greeted && self.read.len() >= HELLO_BYTES {
+            for name in self.read[HELLO_NAMES].as_chunks_mut().0 {
+                let both =
+                    names.iter().find(|both| both.contains(name)).expect("it names one of the drivers");
+                *name = both[usize::from(both[0] == *name)];
+            }
             self.unwritten.extend(self.read.drain(..HELLO_BYTES));
             self.has_greeted = true;
         }
@@ -99,12 +127,8 @@ impl Flow {
         }
         if !self.unwritten.is_empty() {
             // Frames arrive split anywhere.
-            let most = match meddler {
-                Some((rng, _)) if self.unwritten.len() > 1 && rng.u8(..4) == 0 => {
-                    rng.usize(1..self.unwritten.len())
-                }
-                _ => self.unwritten.len(),
-            };
+            let all = self.unwritten.len();
+            let most = meddler.as_mut().map_or(all, |(rng, _)| rng.usize(1..=4 * all).min(all));
             self.unwritten.drain(..self.to.write(&self.unwritten[..most]).unwrap_or(0));
             *moved = true;
         }

@@ -102,16 +102,20 @@ pub struct Rig {
 
 impl Rig {
     pub fn new() -> Self {
-        let (mut config, mut proxy) = (Config::default(), Proxy::default());
+        let mut config = Config::default();
         (config.pool_bytes, config.chunk_bytes, config.silence) = (1 << 20, 8 << 10, None);
         // A made-up address must never reach this process's own memory.
         config.links = vec![LinkConfig::ShmSharedOnly];
-        let start = |_| {
-            let driver = Driver::new(&config).unwrap();
-            let address = proxy.add(driver.handle().fabrics()[0].address);
-            (driver, address)
-        };
-        Self { drivers: (0..DRIVERS).map(start).collect(), proxy, ranks: Vec::new(), outcomes: Vec::new() }
+        let drivers = [0; DRIVERS].map(|_| Driver::new(&config).unwrap());
+        let fabrics =
+            drivers.each_ref().map(|driver| (driver.handle().node(), driver.handle().fabrics()[0].address));
+        let (proxy, addresses) = Proxy::new(&fabrics);
+        Self {
+            drivers: drivers.into_iter().zip(addresses).collect(),
+            proxy,
+            ranks: Vec::new(),
+            outcomes: Vec::new(),
+        }
     }
 
     /// A valid team of at least `least` vertices.
@@ -222,6 +226,7 @@ impl Rig {
             self.turn(1);
         }
         for rank in &self.ranks {
+            assert!(rank.outcomes().eq(["Done"]), "{:?}", rank.outcomes().next());
             rank.edit(BUFFER_BYTES, BYTES, |output| {
                 assert!(output.iter().all(|&sum| u32::from(sum) == rank.ranks))
             });
