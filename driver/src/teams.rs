@@ -28,6 +28,10 @@ pub enum JoinError {
          the agent's pool or quota.user_percent"
     )]
     TeamShare { owner: String, held: u32, most: u32 },
+    #[error(
+        "the team places {ranks} ranks on this agent, which allows {most} clients; raise its quota.clients"
+    )]
+    Crowded { ranks: usize, most: u32 },
     #[error("rank {0} is placed on another agent")]
     NotHere(u32),
     #[error("there is no fabric {0:?} here")]
@@ -143,6 +147,10 @@ impl Driver {
         let most = self.most_teams;
         if (self.quota.share_of(most)..most).contains(&held) {
             return Err(JoinError::TeamShare { owner: owner.to_string(), held, most });
+        }
+        let ranks = spec.placement.iter().filter(|&&placed| placed == vertex).count();
+        if ranks > self.quota.clients as usize {
+            return Err(JoinError::Crowded { ranks, most: self.quota.clients });
         }
         let (mut fabric, mut takes_any_memory) = (0, true);
         if spec.vertices.len() > 1 {

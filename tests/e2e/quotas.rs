@@ -54,6 +54,7 @@ fn one_owner_cannot_take_all_the_teams_or_clients() {
     for _ in 0..2 {
         let greedy = [0; 3].map(|_| attach("greedy").unwrap());
         says(attach("greedy").err().unwrap(), "job \"greedy\" has 3 of the 4 clients");
+        says(greedy[0].found(&agent, 1 << 18).unwrap_err(), "places 262144 ranks");
         // Their other ranks never join.
         greedy.iter().for_each(|client| _ = client.found(&agent, 2).unwrap());
         says(greedy[0].found(&agent, 1).unwrap_err(), "3 of the 4 teams");

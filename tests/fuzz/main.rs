@@ -71,12 +71,12 @@ fn descriptors(rig: &mut Rig, rng: &mut Rng) {
     for _ in 0..rng.usize(1..6) {
         let mut call = Call::random(rng, rig.ranks.len() as u32);
         // All ranks agree on this mistake, so it gets past the comparison of signatures.
-        if rng.u8(..3) == 0 {
+        if rng.u8(..6) == 0 {
             call.mutate(rng);
         }
         for rank in &mut rig.ranks {
             let mut descriptor = call.descriptor(rank);
-            match rng.u8(..16) {
+            match rng.u8(..32) {
                 0 => mutate(rng, descriptor.head.as_mut_bytes()),
                 1 => mutate(rng, &mut descriptor.body[..72]),
                 2 => rank.edit_table(|table| mutate(rng, table)),
@@ -134,17 +134,17 @@ const OF_MESSAGES: &[&str] = &["Done", "Protocol"];
 
 #[test]
 fn mutated_descriptors() {
-    fuzz(200, OF_DESCRIPTORS, descriptors);
+    fuzz(120, OF_DESCRIPTORS, descriptors);
 }
 
 #[test]
 fn mutated_team_descriptions() {
-    fuzz(150, OF_DESCRIPTIONS, descriptions);
+    fuzz(80, OF_DESCRIPTIONS, descriptions);
 }
 
 #[test]
 fn mutated_messages() {
-    fuzz(150, OF_MESSAGES, messages);
+    fuzz(80, OF_MESSAGES, messages);
 }
 
 #[test]

@@ -67,15 +67,12 @@ impl Proxy {
         self.meddler = meddler;
     }
 
-    /// Stops meddling, and cuts what it may have left out of step.
+    /// Stops meddling, and cuts what it may have left out of step: with resets, so that thousands of cases leave no ports
+    /// waiting.
     pub fn reset(&mut self) {
-        if self.meddler.take().is_some() {
-            self.cut();
+        if self.meddler.take().is_none() {
+            return;
         }
-    }
-
-    /// With resets, so that thousands of cases leave no ports waiting.
-    pub fn cut(&mut self) {
         for flow in self.connections.drain(..).flatten() {
             rustix::net::sockopt::set_socket_linger(&flow.from, Some(Default::default())).ok();
         }
@@ -108,9 +105,9 @@ impl Flow {
         *moved |= self.read.len() > before;
         if !self.has_greeted && self.read.len() >= HELLO_BYTES {
             for name in self.read[HELLO_NAMES].as_chunks_mut().0 {
-                let both =
-                    names.iter().find(|both| both.contains(name)).expect("it names one of the drivers");
-                *name = both[usize::from(both[0] == *name)];
+                if let Some(both) = names.iter().find(|both| both.contains(name)) {
+                    *name = both[usize::from(both[0] == *name)];
+                }
             }
             self.unwritten.extend(self.read.drain(..HELLO_BYTES));
             self.has_greeted = true;

@@ -195,12 +195,16 @@ impl Rig {
         self.outcomes.extend(self.ranks.iter().flat_map(Rank::outcomes));
         self.ranks.clear();
         self.proxy.reset();
-        let started = Instant::now();
+        let (started, mut moved) = (Instant::now(), Instant::now());
         loop {
-            self.turn(1);
+            // The drivers must have seen a cut, and probed each other, or the next case would meet it.
+            let is_quiet = moved.elapsed() > QUIET / 10;
+            if self.turn(1) {
+                moved = Instant::now();
+            }
             let held = self.drivers.iter().map(|(driver, _)| driver.stats());
             let held: Vec<_> = held.map(|stats| (stats.clients, stats.teams, stats.slots_in_use)).collect();
-            if held == [(0, 0, 0); DRIVERS] {
+            if is_quiet && moved.elapsed() > QUIET / 10 && held == [(0, 0, 0); DRIVERS] {
                 return std::mem::take(&mut self.outcomes);
             }
             assert!(started.elapsed() < PATIENCE, "clients, teams and slots are still held: {held:?}");
@@ -210,7 +214,6 @@ impl Rig {
     /// Requires a right sum across all the drivers.
     pub fn computes(&mut self) {
         const BYTES: u64 = 100_000;
-        self.proxy.cut();
         let started = Instant::now();
         while started.elapsed() < 4 * QUIET || self.turn(1) {
             self.turn(1);
