@@ -188,12 +188,31 @@ impl Driver {
                 return Ok(());
             }
             Some(Opcode::Abort) => {
-                self.engine.fail(seat.team, Fault::Aborted { rank: seat.rank }, &mut self.io);
+                self.engine.abort(seat.team, seat.rank, &mut self.io);
                 self.io.complete(number, Ok(()));
                 return Ok(());
             }
             _ if client.open_requests > self.quota.requests => {
                 Err(Misuse::RequestQuota { limit: self.quota.requests })
+            }
+            Some(opcode @ (Opcode::Quiesce | Opcode::Resume)) => {
+                let resumes = opcode == Opcode::Resume;
+                self.engine.pause(seat.team, seat.local, resumes, number, head.timeout_ms, &mut self.io);
+                return Ok(());
+            }
+            // A client at its quota may shrink a team, and then close it.
+            Some(Opcode::Shrink) if client.seats.len() > self.quota.teams as usize => {
+                Err(Misuse::TeamQuota { limit: self.quota.teams })
+            }
+            Some(Opcode::Shrink) => {
+                self.engine.shrink(seat.team, seat.local, number, head.timeout_ms, &mut self.io);
+                return Ok(());
+            }
+            Some(Opcode::Survivors) => {
+                let first = u32::read_from_bytes(self.descriptor.body()).unwrap_or(0) as usize;
+                let rest = self.engine.survivors(seat.team).get(first..).unwrap_or_default();
+                self.io.reply(number, &rest[..rest.len().min(INLINE_BYTES)]);
+                return Ok(());
             }
             Some(opcode @ (Opcode::Collective | Opcode::Inline)) => self.read_post(number, seat, opcode),
             _ => Err(Misuse::Malformed),

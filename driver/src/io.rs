@@ -1,9 +1,12 @@
 //! Does what the engine asks.
 
-use outboard_engine::{Effects, Outcome, Peer, Place, Side, TeamKey, Ticket};
+use std::sync::Arc;
+
+use outboard_engine::{Answer, Effects, Layout, Outcome, Peer, Place, Side, TeamKey, Ticket};
 use outboard_kernels::Reduction;
-use outboard_proto::{Completion, Fault, Header, INLINE_BYTES, Landing, MESSAGE_BYTES, Status};
+use outboard_proto::{Completion, Fault, Header, INLINE_BYTES, Landing, MESSAGE_BYTES, ShrinkReport, Status};
 use slab::Slab;
+use zerocopy::IntoBytes;
 
 use crate::Stats;
 use crate::clients::Client;
@@ -24,6 +27,16 @@ pub(crate) struct Io {
     pub stats: Stats,
     /// Holds a message's payload on its way out.
     pub outgoing: Box<[u8; MESSAGE_BYTES]>,
+}
+
+impl Io {
+    /// Ends a call on a team with `body`, of at most `INLINE_BYTES`.
+    pub fn reply(&mut self, number: u32, body: &[u8]) {
+        let request = self.memory.request(number);
+        request.inline_mut(Side::Output)[..body.len()].copy_from_slice(body);
+        request.inline_output = Some(body.len());
+        self.complete(number, Ok(()));
+    }
 }
 
 impl Effects for Io {
@@ -121,6 +134,21 @@ impl Effects for Io {
             body,
         });
         self.memory.close(number);
+    }
+
+    fn answer(&mut self, number: u32, answer: Answer) {
+        match answer {
+            Answer::Quiesced(report) => self.reply(number, report.as_bytes()),
+            Answer::Shrunk { team, rank, local } => {
+                let (id, seat) = self.teams.seat(team, rank, local);
+                let handle = self.clients[self.memory.request(number).client].seats.insert(seat) as u32;
+                self.reply(number, ShrinkReport { id, handle, rank }.as_bytes());
+            }
+        }
+    }
+
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
+        self.teams.add_heir(old, new, layout, vertex);
     }
 
     fn removed(&mut self, team: TeamKey) {

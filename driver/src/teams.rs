@@ -104,6 +104,27 @@ impl Teams {
         (is_peer && self.route(Peer { team, vertex: from }, wire) == route).then_some(team)
     }
 
+    fn insert(&mut self, team: TeamKey, layout: Arc<Layout>, vertex: u32, fabric: usize, owner: Owner) {
+        self.keys.insert(layout.spec().id.0, team);
+        self.entries.resize_with(self.entries.len().max(team.0 as usize + 1), || None);
+        let routes = vec![None; layout.vertices() as usize];
+        self.entries[team.0 as usize] = Some(Entry { owner, layout, vertex, fabric, routes });
+    }
+
+    pub fn add_heir(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
+        let Entry { layout: before, fabric, owner, .. } = self.entry(old);
+        let (team, heir, fabric, owner) = (before.spec().id, layout.spec().id, *fabric, *owner);
+        tracing::info!(%team, %heir, ranks = layout.ranks(), agents = layout.vertices(), "team shrunk");
+        self.insert(new, layout, vertex, fabric, owner);
+    }
+
+    /// The id of a team, and the seat of a rank that has joined it.
+    pub fn seat(&mut self, team: TeamKey, rank: u32, local: u32) -> (u64, Seat) {
+        let layout = &self.entry(team).layout;
+        let (ranks, uses_fabric) = (layout.ranks(), layout.vertices() > 1);
+        (layout.spec().id.0, Seat { team, rank, local, ranks, uses_fabric })
+    }
+
     pub fn remove(&mut self, team: TeamKey, wire: &mut Wire) {
         let entry = self.entries[team.0 as usize].take().expect("a team is removed once");
         self.keys.remove(&entry.layout.spec().id.0);
@@ -139,7 +160,7 @@ impl Driver {
         let local = self.engine.join(team, rank)?;
         let client = &mut self.io.clients[client];
         tracing::info!(job = client.job, team = %TeamId(id), rank, ranks, agents, "rank joined");
-        Ok(client.seats.insert(Seat { team, rank, local, ranks, uses_fabric: agents > 1 }) as u32)
+        Ok(client.seats.insert(self.io.teams.seat(team, rank, local).1) as u32)
     }
 
     fn add_team(&mut self, spec: TeamSpec, vertex: u32, owner: Owner) -> Result<TeamKey, JoinError> {
@@ -163,13 +184,9 @@ impl Driver {
                 return Err(JoinError::Address(bad.address.clone()));
             }
         }
-        let (id, routes) = (spec.id.0, vec![None; spec.vertices.len()]);
         let layout = Arc::new(Layout::new(spec));
         let team = self.engine.add_team(layout.clone(), vertex, takes_any_memory)?;
-        let entries = &mut self.io.teams.entries;
-        entries.resize_with(entries.len().max(team.0 as usize + 1), || None);
-        entries[team.0 as usize] = Some(Entry { owner, layout, vertex, fabric, routes });
-        self.io.teams.keys.insert(id, team);
+        self.io.teams.insert(team, layout, vertex, fabric, owner);
         Ok(team)
     }
 }

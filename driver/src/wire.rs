@@ -204,7 +204,8 @@ impl Driver {
     fn handle_event(&mut self, fabric: usize, event: &Event, bytes: &[u8]) -> bool {
         if let Event::Message { peer, header, .. } | Event::Landed { peer, header } = event {
             self.io.wire.connection(Route { fabric, peer: *peer }).silent_beats = 0;
-            let is_data = header.kind != Kind::Control as u8 && header.kind != Kind::Survey as u8;
+            let is_data =
+                !matches!(Kind::from_repr(header.kind), Some(Kind::Control | Kind::Survey | Kind::Gone));
             self.io.stats.bytes_received += if is_data { header.payload_bytes() as u64 } else { 0 };
         }
         match *event {
@@ -230,11 +231,17 @@ impl Driver {
     #[inline]
     fn handle_message(&mut self, route: Route, header: &Header, payload: &[u8]) -> bool {
         let io = &mut self.io;
-        let reply = |kind: Kind, tag: u64, wire: &mut Wire| {
+        let reply = |kind: Kind, tag: u64, payload: &[u8], wire: &mut Wire| {
             // `from` of the reply is not known here, so the receiver finds it from the connection.
-            let reply =
-                Header { kind: kind as u8, team: header.team, from: u32::MAX, tag, ..Header::default() };
-            wire.fabric(route).send(route.peer, &reply, &[]);
+            let reply = Header {
+                kind: kind as u8,
+                team: header.team,
+                from: u32::MAX,
+                tag,
+                bytes: payload.len() as u32,
+                ..Header::default()
+            };
+            wire.fabric(route).send(route.peer, &reply, payload);
         };
         if header.kind == Kind::Survey as u8 {
             self.receive_survey(route, header, payload);
@@ -242,7 +249,7 @@ impl Driver {
         }
         if header.kind == Kind::Heartbeat as u8 {
             if header.tag == PING {
-                reply(Kind::Heartbeat, PONG, &mut io.wire);
+                reply(Kind::Heartbeat, PONG, &[], &mut io.wire);
             }
             return false;
         }
@@ -261,7 +268,13 @@ impl Driver {
         match io.teams.authenticate(header.team, from, route, &mut io.wire) {
             Some(team) => self.engine.receive(team, &Header { from, ..*header }, payload, io),
             None if is_gone => {}
-            None => reply(Kind::Gone, 0, &mut io.wire),
+            None => {
+                let farewell = self.engine.unknown_team(header.team, io);
+                match io.teams.authenticate(header.team, from, route, &mut io.wire) {
+                    Some(heir) => self.engine.receive(heir, header, payload, io),
+                    None => reply(Kind::Gone, 0, &farewell, &mut io.wire),
+                }
+            }
         }
         true
     }

@@ -72,6 +72,10 @@ impl Effects for Idle {
         self.completed += 1;
     }
 
+    fn answer(&mut self, _: u32, _: outboard_engine::Answer) {}
+
+    fn shrunk(&mut self, _: TeamKey, _: TeamKey, _: Arc<Layout>, _: u32) {}
+
     fn removed(&mut self, _: TeamKey) {}
 }
 

@@ -1,7 +1,11 @@
 //! What the engine asks of whoever drives it, and the words in which it asks.
 
+use std::sync::Arc;
+
 use outboard_kernels::Reduction;
-use outboard_proto::{Fault, Header, Landing, Signature};
+use outboard_proto::{Fault, Header, Landing, QuiesceReport, Signature};
+
+use crate::Layout;
 
 /// The most places that one reduction writes.
 pub const MAX_OUTPUTS: usize = 4;
@@ -113,6 +117,19 @@ pub enum Outcome {
     Died,
 }
 
+/// What a call on a team gives a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Answer {
+    Quiesced(QuiesceReport),
+    /// The rank has joined the shrunk team.
+    Shrunk {
+        team: TeamKey,
+        rank: u32,
+        local: u32,
+    },
+}
+
 /// Everything that the engine wants done. No method may block or call back into the engine.
 pub trait Effects {
     /// Copies between two places, of which at least one is local. They may be the same memory.
@@ -155,6 +172,12 @@ pub trait Effects {
 
     /// Ends a request. The engine will not name its buffers again.
     fn complete(&mut self, request: u32, result: Result<(), &Fault>);
+
+    /// Ends a quiesce or a shrink that has succeeded.
+    fn answer(&mut self, request: u32, answer: Answer);
+
+    /// Says that the engine has added the shrunk team of `old`, on the same fabric.
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32);
 
     /// Says that a team is gone and holds nothing.
     fn removed(&mut self, team: TeamKey);

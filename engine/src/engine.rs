@@ -8,11 +8,12 @@ use std::sync::Arc;
 use outboard_proto::{Fault, Header};
 use thiserror::Error;
 
+use crate::control::{Farewell, Farewells};
 use crate::graph::Graph;
 use crate::pool::Pool;
 use crate::recorder::Recorder;
-use crate::team::{NEVER, Standing, Team, Turn};
-use crate::{Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, Ticket};
+use crate::team::{Heir, NEVER, Standing, Team, Turn};
+use crate::{Answer, Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, Ticket};
 
 /// Nanoseconds on the caller's monotonic clock.
 pub type Nanos = u64;
@@ -39,6 +40,7 @@ pub struct Engine {
     pool: Pool,
     /// Teams that have had an event, or have work left from their last turn.
     queue: VecDeque<TeamKey>,
+    farewells: Farewells,
     deadline: Nanos,
     now: Nanos,
     recorder: Option<Box<Recorder>>,
@@ -52,6 +54,7 @@ impl Engine {
             graph: Graph::default(),
             pool: Pool::new(limits),
             queue: VecDeque::new(),
+            farewells: Farewells::default(),
             deadline: NEVER,
             now: 0,
             recorder: None,
@@ -74,12 +77,12 @@ impl Engine {
     ) -> Result<TeamKey, JoinError> {
         let Limits { slot_bytes, teams, .. } = self.pool.limits;
         let chunk_bytes = layout.spec().chunk_bytes;
-        let index = self.teams.iter().position(Option::is_none).unwrap_or(self.teams.len());
         if chunk_bytes > slot_bytes {
             return Err(JoinError::ChunkTooLarge { chunk_bytes, slot_bytes });
-        } else if index == teams as usize {
+        } else if self.teams.iter().flatten().filter(|team| team.holds_reserve()).count() >= teams as usize {
             return Err(JoinError::PoolReserved { teams });
         }
+        let index = self.teams.iter().position(Option::is_none).unwrap_or(self.teams.len());
         let key = TeamKey(index as u32);
         self.teams.resize_with(self.teams.len().max(index + 1), || None);
         self.teams[index] = Some(Box::new(Team::new(key, layout, vertex, fabric_takes_any_memory)));
@@ -116,7 +119,9 @@ impl Engine {
         let more = act(&mut turn);
         if turn.team.is_over() {
             turn.record_end();
-            turn.leave();
+            let (id, heir) = (turn.team.layout.spec().id.0, turn.team.bequeath());
+            turn.leave().into_iter().for_each(|farewell| self.farewells.remember(id, farewell));
+            heir.into_iter().for_each(|heir| self.farewells.remember(heir.spec.id.0, Farewell::default()));
             self.teams[key.0 as usize] = None;
             return self.queue.retain(|queued| *queued != key);
         }
@@ -157,13 +162,81 @@ impl Engine {
         self.event(team, effects, |turn| turn.fail(fault));
     }
 
+    /// Fails a team because a rank has given it up.
+    pub fn abort(&mut self, team: TeamKey, rank: u32, effects: &mut impl Effects) {
+        self.event(team, effects, |turn| turn.abort(rank));
+    }
+
+    /// Takes a rank's call of quiesce, or else of resume. The two alternate.
+    pub fn pause(
+        &mut self,
+        team: TeamKey,
+        local: u32,
+        resumes: bool,
+        request: u32,
+        timeout_ms: u32,
+        effects: &mut impl Effects,
+    ) {
+        self.event(team, effects, |turn| turn.pause(local, resumes, request, timeout_ms));
+    }
+
+    /// Takes a rank's call of shrink, which waits `patience_ms` for live ranks that have not called, or for ever if
+    /// that is 0.
+    pub fn shrink(
+        &mut self,
+        team: TeamKey,
+        local: u32,
+        request: u32,
+        patience_ms: u32,
+        effects: &mut impl Effects,
+    ) {
+        self.event(team, effects, |turn| turn.shrink(local, request, patience_ms));
+    }
+
+    /// Which ranks of `team` are in its shrunk team: rank `r` is bit `r % 8` of byte `r / 8`.
+    pub fn survivors(&self, team: TeamKey) -> &[u8] {
+        self.teams[team.0 as usize].as_ref().map_or(&[], |team| team.survivors())
+    }
+
+    /// Call it when a message names a team that is not here. It may be a shrunk team that its sender has joined a
+    /// moment sooner, and is then added. Otherwise this returns the payload for the answer, a `Kind::Gone`.
+    pub fn unknown_team(&mut self, id: u64, effects: &mut impl Effects) -> Vec<u8> {
+        let expects = |team: &Option<Box<Team>>| team.as_ref().is_some_and(|team| team.expects_heir(id));
+        if let Some(index) = self.teams.iter().position(expects) {
+            self.event(TeamKey(index as u32), effects, |turn| turn.learn_of_heir(id));
+            self.add_heir(TeamKey(index as u32), effects);
+        }
+        self.farewells.payload(id)
+    }
+
+    /// Adds the heir of `old`, if that is due, and hands it to the ranks.
+    #[cold]
+    fn add_heir(&mut self, old: TeamKey, effects: &mut impl Effects) {
+        let Some(heir) = self.teams[old.0 as usize].as_mut().and_then(|team| team.bequeath()) else { return };
+        let Heir { spec, vertex, fabric_takes_any_memory, requests } = heir;
+        let (id, layout) = (spec.id, Arc::new(Layout::new(spec)));
+        let is_taken = self.teams.iter().flatten().any(|team| team.layout.spec().id == id);
+        let added = (!is_taken).then(|| self.add_team(layout.clone(), vertex, fabric_takes_any_memory));
+        let Some(Ok(team)) = added else {
+            return requests.into_iter().flatten().for_each(|r| effects.complete(r, Err(&Fault::Excluded)));
+        };
+        effects.shrunk(old, team, layout.clone(), vertex);
+        for (&rank, request) in layout.ranks_of(vertex).iter().zip(&requests) {
+            let local = self.join(team, rank).expect("the team is new");
+            request.iter().for_each(|&request| effects.answer(request, Answer::Shrunk { team, rank, local }));
+        }
+        for (local, _) in (0..).zip(requests).filter(|(_, request)| request.is_none()) {
+            self.rank_died(team, local, effects);
+        }
+    }
+
     /// Reports that a rank's process is gone. Its open requests still complete.
     pub fn rank_died(&mut self, team: TeamKey, local: u32, effects: &mut impl Effects) {
         self.event(team, effects, |turn| turn.rank_died(local));
     }
 
     /// Takes a message that is known to come from the other vertex that `header.from` names. A driver answers a
-    /// message for a team that it does not know with `Kind::Gone`, unless that is the message's own kind.
+    /// message for an [unknown team](Self::unknown_team) with `Kind::Gone`, unless that is the message's own kind.
     #[inline]
     pub fn receive(&mut self, team: TeamKey, header: &Header, payload: &[u8], effects: &mut impl Effects) {
         self.event(team, effects, |turn| turn.receive(header, payload));
@@ -205,10 +278,16 @@ impl Engine {
         }
         for _ in 0..self.queue.len() {
             let Some(key) = self.queue.pop_front() else { break };
+            let mut is_steady = true;
             self.with(key, effects, |turn| {
                 turn.team.queued = false;
-                turn.advance()
+                is_steady = turn.team.is_steady();
+                is_steady && turn.advance()
             });
+            if !is_steady {
+                self.add_heir(key, effects);
+                self.with(key, effects, |turn| turn.attend());
+            }
         }
         !self.queue.is_empty() || self.now >= self.deadline
     }

@@ -18,7 +18,7 @@ pub mod survey;
 mod team;
 
 pub use effects::{
-    Access, Buffer, Effects, MAX_OUTPUTS, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket,
+    Access, Answer, Buffer, Effects, MAX_OUTPUTS, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket,
 };
 pub use engine::{Engine, JoinError, Nanos};
 pub use layout::Layout;

@@ -175,6 +175,8 @@ impl Forming<'_> {
             timeout_ms: to_timeout_ms(self.options.timeout.unwrap_or(self.context.settings.timeout)),
             closed: false.into(),
             aborted: Default::default(),
+            running_since: Some(std::time::Instant::now()).into(),
+            former_ranks: None,
         }))
     }
 

@@ -10,12 +10,14 @@ use outboard_proto::{DataType, Descriptor, Fault, Head, INLINE_BYTES, Misuse, Op
 use crate::session::{Orphan, Ticket};
 use crate::staging::{Loan, Staged};
 use crate::team::TeamState;
-use crate::{Call, Collective, Error, RawBuffer, RawBuffers, Result};
+use crate::{Call, Error, Op, RawBuffer, RawBuffers, Result, lock};
 
 /// How often a waiting rank asks the kernel whether its agent lives.
 pub(crate) const CHECK_PERIOD: Duration = Duration::from_millis(50);
 /// How long after a request's timeout the agent may take to report it. It first asks the team who is late.
 const TIMEOUT_GRACE: Duration = Duration::from_secs(10);
+/// The same for a shrink, which may have to find one silent agent after another on each level of the control tree.
+const SHRINK_GRACE: Duration = Duration::from_secs(300);
 /// How long after an abort the agent may take to hand the buffers back.
 const ABORT_GRACE: Duration = Duration::from_millis(200);
 
@@ -73,13 +75,23 @@ impl Operation {
         })
     }
 
-    /// Posts a request that concerns the team itself and has no buffers.
-    pub fn of_team(team: &Arc<TeamState>, opcode: Opcode) -> Result<Self> {
-        let (call, none) = (Call::new(Collective::Barrier), RawBuffers::One(RawBuffer::EMPTY));
-        // SAFETY: it has no memory.
-        let mut operation = unsafe { Self::prepare(team, &call, DataType::U8, none, Loan::UntilReturn) }?;
-        operation.post(Descriptor::new(Head { opcode: opcode as u8, ..operation.head }, &[]))?;
-        Ok(operation)
+    /// Makes a call that concerns the team itself, and waits for its `reply`, of at most `INLINE_BYTES`.
+    pub fn ask(
+        team: &Arc<TeamState>,
+        opcode: Opcode,
+        timeout_ms: u32,
+        body: &[u8],
+        reply: &mut [u8],
+    ) -> Result<()> {
+        // It is staged as a collective whose output comes back in the completion.
+        let bytes = reply.len();
+        let (call, buffers) =
+            (Call::allreduce(Op::Sum), RawBuffers::One(RawBuffer::plain(reply.as_mut_ptr(), bytes)));
+        // SAFETY: `reply` is borrowed until this returns, and the operation ends here.
+        let mut operation = unsafe { Self::prepare(team, &call, DataType::U8, buffers, Loan::UntilReturn) }?;
+        operation.head = Head { opcode: opcode as u8, timeout_ms, ..operation.head };
+        operation.post(Descriptor::new(operation.head, body))?;
+        operation.wait(Duration::MAX).expect("it waits for ever")
     }
 
     #[inline]
@@ -153,13 +165,20 @@ impl Operation {
         if now - *checked < CHECK_PERIOD {
             return;
         }
-        let waited = now - *since;
+        let opcode = Opcode::from_repr(self.head.opcode);
+        let shrinks = matches!(opcode, Some(Opcode::Shrink | Opcode::Survivors));
+        // Only the team's own calls have an opcode here, and their time runs while it is quiesced.
+        let running = if opcode.is_some() { Some(*since) } else { *lock(&self.team.running_since) };
+        let waited = running.map_or(Duration::ZERO, |running| now - running.max(*since));
+        let grace = if shrinks { SHRINK_GRACE } else { TIMEOUT_GRACE };
         *checked = now;
         let (session, timeout) = (&self.team.session, Duration::from_millis(self.head.timeout_ms.into()));
         let error = match session.link.check() {
             Err(error) => session.lost(&error),
-            Ok(()) if self.team.aborted.get().is_some_and(|at| at.elapsed() > ABORT_GRACE) => self.aborted(),
-            Ok(()) if !timeout.is_zero() && waited > timeout + TIMEOUT_GRACE => {
+            Ok(()) if !shrinks && self.team.aborted.get().is_some_and(|at| at.elapsed() > ABORT_GRACE) => {
+                self.aborted()
+            }
+            Ok(()) if !timeout.is_zero() && waited > timeout + grace => {
                 let cause = format!("it has not answered a request whose timeout was {timeout:?}");
                 Error::AgentLost { agent: session.agent.clone(), cause }
             }

@@ -3,8 +3,8 @@
 
 use std::fmt;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
 use outboard_engine::{Layout, schedule};
 use outboard_proto::{Descriptor, Head, Opcode};
@@ -30,6 +30,9 @@ pub(crate) struct TeamState {
     pub timeout_ms: u32,
     pub closed: AtomicBool,
     pub aborted: OnceLock<Instant>,
+    /// When it formed or was last resumed. `None` while it is quiesced.
+    pub running_since: Mutex<Option<Instant>>,
+    pub former_ranks: Option<Vec<usize>>,
 }
 
 impl TeamState {
@@ -41,6 +44,7 @@ impl TeamState {
             && let Ok(ticket) = self.session.post(&mut descriptor, &self.closed)
         {
             self.session.adopt(Orphan { ticket, held: Default::default(), owned: None, patience: None });
+            self.context.lend_a_turn();
         }
     }
 }
@@ -233,8 +237,7 @@ impl Team {
     /// Waits until every rank has closed the team. It fails if the team has, so it is where a rank whose own parts
     /// all succeeded learns that the calls did not match.
     pub fn close(self) -> Result<()> {
-        let mut close = Operation::of_team(&self.0, Opcode::Close)?;
-        close.wait(Duration::MAX).expect("it waits for ever")
+        Operation::ask(&self.0, Opcode::Close, self.0.timeout_ms, &[], &mut [])
     }
 }
 

@@ -1,5 +1,35 @@
 //! The agent's answer to one descriptor.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The reply to a quiesce.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct QuiesceReport {
+    /// The operations that every rank had posted, which are now complete on all.
+    pub drained: u64,
+    /// The most that a rank has posted.
+    pub most_posted: u64,
+    /// One more than the last operation that is complete on any rank.
+    pub most_completed: u64,
+    /// From this rank's call until its agent knew what to drain.
+    pub agree_ns: u64,
+    /// From then until nothing moved anywhere.
+    pub drain_ns: u64,
+}
+
+/// The reply to a shrink.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct ShrinkReport {
+    /// The id of the shrunk team.
+    pub id: u64,
+    /// Names it in this client's descriptors.
+    pub handle: u32,
+    /// This rank's number in it.
+    pub rank: u32,
+}
+
 /// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

@@ -27,6 +27,15 @@ pub enum Opcode {
     Close,
     /// Fail the team on every rank.
     Abort,
+    /// Finish what every rank has posted, and hold the rest. The reply is a `QuiesceReport`.
+    Quiesce,
+    /// End a quiesce.
+    Resume,
+    /// Join the team of the survivors. The timeout is the wait for live ranks, and the reply is a `ShrinkReport`.
+    Shrink,
+    /// After a shrink, which ranks of the old team are in the new: rank `r` is bit `r % 8` of byte `r / 8`. The
+    /// body is a `u32`, the first byte wanted, and the reply is as many bytes as there are and as fit.
+    Survivors,
 }
 
 /// The part that every descriptor has.

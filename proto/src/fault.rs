@@ -135,6 +135,10 @@ pub enum Misuse {
     Malformed,
     #[error("it has over {limit} requests in flight; wait for some, or raise the agent's quota.requests")]
     RequestQuota { limit: u32 },
+    #[error("the call is out of turn; quiesce and resume alternate, and a rank shrinks a team only once")]
+    OutOfTurn,
+    #[error("it is in over {limit} teams; close those that it has shrunk, or raise the agent's quota")]
+    TeamQuota { limit: u32 },
 }
 
 /// Why a request failed. A fault ends the whole team: its other and later requests fail with it too.
@@ -158,7 +162,7 @@ pub enum Fault {
     AgentDied { agent: ArrayString<64>, ranks: Ranks },
     #[error("agent {agent}, which serves {ranks}, is unreachable")]
     AgentUnreachable { agent: ArrayString<64>, ranks: Ranks },
-    #[error("operation {operation} timed out after {timeout_ms} ms; late, but not known to be dead: {late}")]
+    #[error("operation {operation} timed out after {timeout_ms} ms; {}", lateness(.late))]
     Timeout { operation: u64, timeout_ms: u32, late: Ranks },
     #[error("rank {rank} aborted the team")]
     Aborted { rank: u32 },
@@ -168,6 +172,24 @@ pub enum Fault {
     Memory { rank: u32 },
     #[error("agent {agent} broke the protocol; check that all agents are the same release")]
     Protocol { agent: ArrayString<64> },
+    #[error(
+        "{} timed out after {timeout_ms} ms; {}", if *.resuming { "resume" } else { "quiesce" }, lateness(.late)
+    )]
+    QuiesceTimeout { resuming: bool, timeout_ms: u32, late: Ranks },
+    #[error(
+        "cannot shrink: only {reached} of {agents} agents can be reached, and the others are not all known to be \
+         dead, so they may go on without this rank"
+    )]
+    NoQuorum { reached: u32, agents: u32 },
+    #[error("the team has shrunk without this rank, which called too late or could not be reached")]
+    Excluded,
+}
+
+fn lateness(late: &Ranks) -> String {
+    match late.count {
+        0 => "no rank is late, so raise the timeout or check the network".into(),
+        _ => format!("late, but not known to be dead: {late}"),
+    }
 }
 
 impl Fault {

@@ -18,7 +18,7 @@ mod team;
 mod tuning;
 mod units;
 
-pub use completion::{Completion, Status};
+pub use completion::{Completion, QuiesceReport, ShrinkReport, Status};
 #[cfg(feature = "control")]
 pub use credentials::{Credentials, FABRIC_KEY_LABEL, Role};
 pub use descriptor::{BufferRef, Descriptor, Extent, Head, INLINE_BYTES, MemoryKind, Opcode, REQUEST_SLOTS};

@@ -72,6 +72,25 @@ impl TeamSpec {
         spec.validate().map(|()| spec)
     }
 
+    /// The team of the ranks that `stay`, which keep their order, as do their agents.
+    #[must_use]
+    pub fn shrunk(&self, id: TeamId, stays: impl Fn(u32) -> bool) -> Self {
+        let stayers = (0..).zip(&self.placement).filter(|(rank, _)| stays(*rank));
+        let homes: Vec<u32> = stayers.map(|(_, &vertex)| vertex).collect();
+        let mut kept = homes.clone();
+        kept.sort_unstable();
+        kept.dedup();
+        let mut groups: Vec<u32> = kept.iter().map(|&old| self.vertices[old as usize].group).collect();
+        groups.dedup();
+        let place = |sorted: &[u32], old: u32| sorted.partition_point(|&other| other < old) as u32;
+        let vertex = |&old: &u32| {
+            let vertex = &self.vertices[old as usize];
+            VertexSpec { group: place(&groups, vertex.group), ..vertex.clone() }
+        };
+        let placement = homes.iter().map(|&old| place(&kept, old)).collect();
+        Self { id, vertices: kept.iter().map(vertex).collect(), placement, ..self.clone() }
+    }
+
     /// Checks what the engine relies on.
     pub fn validate(&self) -> Result<(), SpecError> {
         let require = |holds: bool, what: &'static str| holds.then_some(()).ok_or(SpecError(what));

@@ -69,12 +69,6 @@ pub(super) struct Channels(pub Vec<Channel>);
 
 impl Channels {
     #[inline]
-    pub fn find(&mut self, vertex: u32) -> Option<&mut Channel> {
-        let index = self.0.binary_search_by_key(&vertex, |channel| channel.vertex).ok()?;
-        Some(&mut self.0[index])
-    }
-
-    #[inline]
     pub fn open(&mut self, vertex: u32) -> &mut Channel {
         let index = self.0.binary_search_by_key(&vertex, |channel| channel.vertex).unwrap_or_else(|index| {
             self.0.insert(index, Channel { vertex, ..Channel::default() });
@@ -236,7 +230,7 @@ impl<E: Effects> Turn<'_, E> {
         let vertex = header.from;
         match Kind::from_repr(header.kind) {
             Some(Kind::Control) => self.receive_control(header, payload),
-            Some(Kind::Gone) => self.peer_left(vertex),
+            Some(Kind::Gone) => self.peer_left(vertex, payload),
             _ if self.team.fault.is_some() => {}
             Some(Kind::Grant) => self.receive_grant(header),
             Some(kind @ (Kind::Eager | Kind::Granted)) if is_small(header.bytes) => {
@@ -251,7 +245,9 @@ impl<E: Effects> Turn<'_, E> {
     #[inline]
     fn receive_grant(&mut self, grant: &Header) {
         let channel = self.team.channels.open(grant.from);
-        if let Some((_, id)) = take(&mut channel.sends, |(key, _)| *key == Key::of(grant)) {
+        if !self.team.held
+            && let Some((_, id)) = take(&mut channel.sends, |(key, _)| *key == Key::of(grant))
+        {
             self.answer(id, grant);
         } else if channel.grants.len() < MAX_GRANTS {
             channel.grants.push_back(*grant);
@@ -289,7 +285,7 @@ impl<E: Effects> Turn<'_, E> {
         channel.credits = channel.credits.saturating_add(header.credits);
         loop {
             let channel = self.team.channels.open(header.from);
-            let waiting = (channel.credits > 0)
+            let waiting = (channel.credits > 0 && !self.team.held)
                 .then(|| take(&mut channel.sends, |&(_, id)| is_small(self.graph[id].bytes)));
             let Some((_, id)) = waiting.flatten() else { return };
             channel.credits -= 1;
@@ -316,6 +312,16 @@ impl<E: Effects> Turn<'_, E> {
         }
         self.finish(id);
         self.receive_credits(header);
+    }
+
+    /// Acts on the grants and the credits that came while the team was held.
+    pub(super) fn resume_channels(&mut self) {
+        for index in 0..self.team.channels.0.len() {
+            let channel = &mut self.team.channels.0[index];
+            let (from, credits) = (channel.vertex, std::mem::take(&mut channel.credits));
+            std::mem::take(&mut channel.grants).iter().for_each(|grant| self.receive_grant(grant));
+            self.receive_credits(&Header { from, credits, ..Header::default() });
+        }
     }
 
     /// Gives back the cells of every channel, and forgets what waits in them.

@@ -6,7 +6,7 @@
 use outboard_proto::{Fault, Header, Kind};
 
 use super::{MILLISECOND, Standing, Turn};
-use crate::control::{self, Message};
+use crate::control::{self, Farewell, Loss, Message};
 use crate::graph::{State, Step};
 use crate::{Effects, Nanos};
 
@@ -21,11 +21,10 @@ impl<E: Effects> Turn<'_, E> {
         if self.team.fault.is_some() {
             return;
         }
-        let message = postcard::to_stdvec(&Message::Failed(fault.clone())).expect("a vector can grow");
         self.team.fault = Some(fault);
         self.clear_channels();
         self.withdraw(None);
-        self.tell_everyone(Kind::Control, &message);
+        self.spread_fault();
         self.wind_down();
     }
 
@@ -34,14 +33,35 @@ impl<E: Effects> Turn<'_, E> {
         self.fail(Fault::Protocol { agent: self.team.layout.spec().vertices[vertex as usize].name });
     }
 
-    /// Sends to the neighbours in the control tree and to every peer that the team has dealt with.
-    fn tell_everyone(&mut self, kind: Kind, payload: &[u8]) {
-        for vertex in control::neighbours(self.team.vertex, self.team.layout.vertices()) {
-            self.team.channels.open(vertex);
+    /// Fails the team because `rank` gives it up, or with the death that has made it.
+    pub fn abort(&mut self, rank: u32) {
+        let doom = self.team.doom.take();
+        self.fail(doom.map_or(Fault::Aborted { rank }, |(_, fault)| fault));
+    }
+
+    /// Tells the neighbours in the control tree, those beyond a neighbour that is lost, and every peer that the team
+    /// has dealt with. Whoever is cut off by more than that finds a loss itself as soon as it has work.
+    fn spread_fault(&mut self) {
+        let team = &mut *self.team;
+        for neighbour in team.neighbours() {
+            let beyond =
+                team.contacts.lost(neighbour).map(|_| control::neighbours(neighbour, team.layout.vertices()));
+            for vertex in beyond.into_iter().flatten().chain([neighbour]) {
+                if vertex != team.vertex && team.contacts.lost(vertex).is_none() {
+                    team.channels.open(vertex);
+                }
+            }
         }
-        let listening = self.team.channels.0.iter().filter(|channel| !channel.peer_is_gone);
-        for vertex in listening.map(|channel| channel.vertex).collect::<Vec<u32>>() {
-            self.send_message(vertex, kind, Header { tag: control::MESSAGE, ..Header::default() }, payload);
+        self.team.listeners().into_iter().for_each(|vertex| self.tell_of_fault(vertex));
+    }
+
+    pub(super) fn tell_of_fault(&mut self, vertex: u32) {
+        let team = &mut *self.team;
+        if let Some(fault) = &team.fault
+            && !std::mem::replace(&mut team.contacts.of(vertex).told, true)
+        {
+            let message = Message::Failed(fault.clone(), team.culprit);
+            self.tell(vertex, &message);
         }
     }
 
@@ -81,6 +101,7 @@ impl<E: Effects> Turn<'_, E> {
                 member.standing = Standing::Left;
             }
         }
+        team.pause.take_requests().for_each(|request| self.effects.complete(request, Err(fault)));
         if team.on_wire == 0 {
             for id in self.graph.of_team(self.team.key) {
                 self.free(id);
@@ -88,31 +109,20 @@ impl<E: Effects> Turn<'_, E> {
         }
     }
 
-    pub(super) fn receive_control(&mut self, header: &Header, payload: &[u8]) {
-        if header.tag == control::SIGNATURES {
-            if self.team.fault.is_none() {
-                self.team.channels.open(header.from);
-                self.receive_signatures(header, payload);
-            }
-            return;
+    /// Handles word from `vertex` that the team has failed.
+    pub(super) fn hear_of_fault(&mut self, vertex: u32, fault: Fault, culprit: Option<(u32, Loss)>) {
+        let team = &mut *self.team;
+        // Only the first accusation is believed, so a vertex that returns cannot have its accusers fenced off.
+        if let (None, Some((lost, loss))) = (&team.fault, culprit)
+            && lost != team.vertex
+            && lost < team.layout.vertices()
+        {
+            team.contacts.lose(lost, loss);
+            team.culprit = culprit;
         }
-        match postcard::from_bytes(payload) {
-            Ok(Message::Failed(fault)) => {
-                if let (Some(ours), None) = (&self.team.fault, self.team.channels.find(header.from)) {
-                    // It was not told, and may hold slots until it is.
-                    let reply =
-                        postcard::to_stdvec(&Message::Failed(ours.clone())).expect("a vector can grow");
-                    self.send_message(
-                        header.from,
-                        Kind::Control,
-                        Header { tag: control::MESSAGE, ..Header::default() },
-                        &reply,
-                    );
-                }
-                self.peer_is_done(header.from, fault);
-            }
-            Err(_) => self.fail_on_protocol(header.from),
-        }
+        self.peer_is_done(vertex, fault);
+        // It may hold slots until it is told.
+        self.tell_of_fault(vertex);
     }
 
     fn peer_is_done(&mut self, vertex: u32, fault: Fault) {
@@ -123,34 +133,49 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     /// Handles a vertex that no longer knows the team.
-    pub(super) fn peer_left(&mut self, vertex: u32) {
+    #[cold]
+    pub(super) fn peer_left(&mut self, vertex: u32, farewell: &[u8]) {
         let team = &mut *self.team;
+        let farewell: Option<Farewell> = postcard::from_bytes(farewell).ok();
+        let has_no_heir = farewell.as_ref().is_some_and(|farewell| farewell.heir.is_none());
         team.channels.open(vertex).peer_is_gone = true;
-        // A close ends on one vertex only after every rank has posted it.
-        if team.fault.is_some() || team.members.iter().any(|member| member.standing != Standing::Closing) {
-            let (rank, operation) = (team.layout.ranks_of(vertex)[0], team.oldest);
+        team.contacts.lose(vertex, if has_no_heir { Loss::Dead } else { Loss::Unreachable });
+        let rank = team.layout.ranks_of(vertex)[0];
+        if let Some(Farewell { fault, heir }) = farewell {
+            self.peer_is_done(vertex, fault.unwrap_or(Fault::RankDied { rank }));
+            heir.into_iter().for_each(|id| self.learn_of_heir(id));
+        } else if team.fault.is_some() || team.members.iter().any(|m| m.standing != Standing::Closing) {
+            // A close ends on one vertex only after every rank has posted it.
+            let operation = team.oldest;
             self.peer_is_done(vertex, Fault::RankLeft { rank, operation });
         }
     }
 
     /// Handles the end of the connection to `vertex`, and with it of every ticket there.
     pub fn peer_lost(&mut self, vertex: u32, dead: bool) {
-        let Some(channel) = self.team.channels.find(vertex) else { return };
-        let had_left = std::mem::replace(&mut channel.peer_is_gone, true);
-        if had_left && self.team.on_wire == 0 {
+        let (team, loss) = (&mut *self.team, if dead { Loss::Dead } else { Loss::Unreachable });
+        let had_left = std::mem::replace(&mut team.channels.open(vertex).peer_is_gone, true);
+        team.contacts.lose(vertex, loss);
+        team.contacts.of(vertex).reconnect();
+        if had_left && team.on_wire == 0 {
             return;
         }
-        self.withdraw(Some(vertex));
+        if team.fault.is_none() {
+            team.culprit = Some((vertex, loss));
+        }
         let (agent, ranks) =
-            (self.team.layout.spec().vertices[vertex as usize].name, self.team.layout.served_by(vertex));
+            (team.layout.spec().vertices[vertex as usize].name, team.layout.served_by(vertex));
+        self.withdraw(Some(vertex));
         self.peer_is_done(
             vertex,
             if dead { Fault::AgentDied { agent, ranks } } else { Fault::AgentUnreachable { agent, ranks } },
         );
+        self.spread_fault();
     }
 
     /// Handles the death of a local rank's process.
     pub fn rank_died(&mut self, local: u32) {
+        self.withdraw_from_shrink(local);
         let member = &mut self.team.members[local as usize];
         let open = member.parts.iter().filter(|part| part.request.is_some()).count();
         match member.standing {
@@ -161,7 +186,7 @@ impl<E: Effects> Turn<'_, E> {
         }
         let fault = Fault::RankDied { rank: member.rank };
         let awaited = member.parts.len() < self.team.operations.len();
-        if open > 0 || awaited {
+        if open > 0 || awaited || self.team.pause.active {
             self.fail(fault);
         } else {
             let due = self.team.doom.get_or_insert((self.now + EXIT_GRACE, fault)).0;
@@ -169,36 +194,21 @@ impl<E: Effects> Turn<'_, E> {
         }
     }
 
-    pub(super) fn check_deadlines(&mut self) {
-        let team = &mut *self.team;
-        if let Some((due, fault)) = team.doom.clone() {
-            if due <= self.now {
-                return self.fail(fault);
-            }
-            team.wake_at(due);
-        }
-        for operation in team.oldest..team.oldest + team.operations.len() as u64 {
-            let (deadline, timeout_ms) =
-                (team.operation(operation).deadline, team.operation(operation).timeout_ms);
-            if !team
-                .members
-                .iter()
-                .any(|member| member.part(operation).is_some_and(|part| part.request.is_some()))
-            {
-                team.operation_mut(operation).deadline = super::NEVER;
-            } else if deadline <= self.now {
-                let late = team.members.iter().filter(|m| m.posted() <= operation).map(|m| m.rank).collect();
-                return self.fail(Fault::Timeout { operation, timeout_ms, late });
-            } else {
-                team.wake_at(deadline);
-            }
-        }
-    }
-
-    /// The last act of a team that is over.
-    pub fn leave(&mut self) {
+    /// The last act of a team that is over. Returns what is to be remembered of it, if it has failed.
+    pub fn leave(&mut self) -> Option<Farewell> {
         self.clear_channels();
-        self.tell_everyone(Kind::Gone, &[]);
+        let heir = self.team.heir_id();
+        let farewell = self.team.fault.clone().map(|fault| Farewell { fault: Some(fault), heir });
+        let payload = farewell.as_ref().map(Farewell::encode).unwrap_or_default();
+        if farewell.is_none() {
+            for vertex in self.team.neighbours() {
+                self.team.channels.open(vertex);
+            }
+        }
+        for vertex in self.team.listeners() {
+            self.send_message(vertex, Kind::Gone, Header::default(), &payload);
+        }
         self.effects.removed(self.team.key);
+        farewell
     }
 }

@@ -1,10 +1,14 @@
 //! One vertex's state for one team.
 
 mod channel;
+mod contacts;
 mod failure;
 mod operations;
+mod quiesce;
+mod shrink;
 mod signatures;
 mod steps;
+mod timeouts;
 mod watch;
 
 use std::collections::VecDeque;
@@ -12,7 +16,7 @@ use std::sync::Arc;
 
 use outboard_proto::{Fault, Signature, WireSignature};
 
-use crate::control::{self, Ledger};
+use crate::control::{self, Ledger, Loss};
 use crate::graph::{Graph, NodeId};
 use crate::pool::Pool;
 use crate::recorder::Recorder;
@@ -20,7 +24,12 @@ use crate::round::Script;
 use crate::schedule::{Cursor, Plan};
 use crate::{Buffer, Effects, Layout, Nanos, Peer, TeamKey};
 use channel::Channels;
+use contacts::Contacts;
 pub(crate) use operations::closing_signature;
+use quiesce::Pause;
+pub(crate) use shrink::Heir;
+use shrink::Shrink;
+use timeouts::Census;
 use watch::Watch;
 
 pub(crate) const NEVER: Nanos = Nanos::MAX;
@@ -121,7 +130,16 @@ pub(crate) struct Team {
     on_wire: u32,
     channels: Channels,
 
+    /// Whether a quiesce keeps it from starting steps and from sending data.
+    held: bool,
+    pause: Pause,
+    contacts: Contacts,
+    census: Option<Box<Census>>,
+    shrink: Option<Box<Shrink>>,
+
     pub fault: Option<Fault>,
+    /// The vertex whose loss the fault reports.
+    culprit: Option<(u32, Loss)>,
     /// A fault that takes effect at a later time.
     doom: Option<(Nanos, Fault)>,
     signatures_due: Nanos,
@@ -156,7 +174,13 @@ impl Team {
             working: 0,
             on_wire: 0,
             channels: Channels::default(),
+            held: false,
+            pause: Pause::default(),
+            contacts: Contacts::default(),
+            census: None,
+            shrink: None,
             fault: None,
+            culprit: None,
             doom: None,
             signatures_due: NEVER,
             deadline: NEVER,
@@ -186,6 +210,12 @@ impl Team {
         self.deadline = self.deadline.min(time);
     }
 
+    /// Whether it is in neither a quiesce nor a shrink.
+    #[inline]
+    pub fn is_steady(&self) -> bool {
+        !self.pause.active && self.shrink.is_none()
+    }
+
     /// Whether nothing more can happen to it, and it holds no slot.
     #[inline]
     pub fn is_over(&self) -> bool {
@@ -206,6 +236,11 @@ pub(crate) struct Turn<'a, E: Effects> {
 }
 
 impl<E: Effects> Turn<'_, E> {
+    /// A turn of a team that is not steady. True if there is more that needs no event.
+    pub fn attend(&mut self) -> bool {
+        if self.team.shrink.is_some() { self.advance_shrink() } else { self.advance_pause() }
+    }
+
     /// Fires the timers that are due.
     pub fn tick(&mut self) {
         self.team.deadline = NEVER;

@@ -53,6 +53,11 @@ impl<E: Effects> Turn<'_, E> {
     }
 
     pub fn close(&mut self, local: u32, request: u32, timeout_ms: u32) {
+        self.withdraw_from_shrink(local);
+        if self.team.pause.is_calling(local as usize) {
+            self.abort(self.team.members[local as usize].rank);
+        }
+        self.team.pause.close(local as usize);
         let failed = self.team.fault.is_some();
         self.team.members[local as usize].standing = if failed { Standing::Left } else { Standing::Closing };
         let signature = closing_signature();
@@ -95,7 +100,9 @@ impl<E: Effects> Turn<'_, E> {
         }
         if number < self.team.writing || self.team.started.is_some() {
             self.unpark(local, number);
-            self.settle(number);
+            if !self.team.held {
+                self.settle(number);
+            }
         }
     }
 

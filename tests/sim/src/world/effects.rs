@@ -1,11 +1,15 @@
 //! Does what an engine asks, and fails the test if it asks what the contract of `Effects` forbids.
 
-use outboard_engine::{Access, Effects, MAX_OUTPUTS, Nanos, Outcome, Peer, Place, Space, TeamKey, Ticket};
+use std::sync::Arc;
+
+use outboard_engine::{
+    Access, Answer, Effects, Layout, MAX_OUTPUTS, Nanos, Outcome, Peer, Place, Space, TeamKey, Ticket,
+};
 use outboard_kernels::{Reduction, reduce_slices};
 use outboard_proto::{Fault, Header, Kind, Landing, MESSAGE_BYTES};
 
 use super::network::{Expected, Parcel, Sending};
-use super::{Event, Outside};
+use super::{Event, Outside, Reply};
 use crate::{Work, WorkTimes};
 
 /// A copy or a reduction. It takes all its inputs at one moment, and gives all its outputs at another.
@@ -44,10 +48,11 @@ impl Agent<'_> {
         assert!(place.space == Space::Pool || self.takes_any_memory(), "the fabric cannot reach {place:?}");
     }
 
-    fn agent_of(&self, peer: Peer) -> u32 {
+    fn agent_of(&mut self, peer: Peer) -> u32 {
         let team = self.outside.agents[self.id as usize].teams[&peer.team.0];
         let agent = self.outside.teams[team].spec().vertices[peer.vertex as usize].node.0 as u32;
         assert_ne!(agent, self.id, "a vertex took itself for a peer");
+        self.watch(agent, peer);
         agent
     }
 
@@ -99,17 +104,24 @@ impl Agent<'_> {
     pub fn send_to(&mut self, to: u32, header: &Header, payload: Vec<u8>) {
         let outside = &mut *self.outside;
         let transit = outside.pace.transfer(self.id, to, outside.clock.now, payload.len() as u64);
-        self.dispatch(Parcel { from: self.id, to, header: *header, payload }, transit.arrives);
+        self.dispatch(Parcel { payload, ..Parcel::new(self.id, to, header) }, transit.arrives);
     }
 
-    fn dispatch(&mut self, parcel: Parcel, earliest: Nanos) -> usize {
+    pub fn dispatch(&mut self, parcel: Parcel, earliest: Nanos) -> usize {
         let (outside, Parcel { to, header, .. }) = (&mut *self.outside, &parcel);
         let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted | Kind::Put));
         let (to, data_bytes) = (*to, if is_data { header.bytes.into() } else { 0 });
         outside.counters.transfers += u64::from(is_data);
         let (key, arrives) = outside.network.accept(parcel, earliest, data_bytes);
-        outside.clock.schedule(arrives, (to, Event::Arrives(key)));
+        outside.clock.schedule(arrives, (to, Event::Arrives { from: self.id }));
         key
+    }
+
+    pub fn end(&mut self, id: u32, result: Result<(), Fault>) {
+        let request = &mut self.outside.memory.requests[id as usize];
+        assert!(request.agent == self.id && request.ended.is_none(), "a request ended twice or elsewhere");
+        request.ended = Some((self.outside.clock.now, result));
+        self.outside.ended.push_back(id);
     }
 
     /// Reads the source of a put, unless that has been done.
@@ -186,7 +198,8 @@ impl Effects for Agent<'_> {
 
     fn send(&mut self, to: Peer, header: &Header, payload: &[u8]) {
         assert!(payload.len() == header.payload_bytes() && payload.len() <= MESSAGE_BYTES);
-        self.send_to(self.agent_of(to), header, payload.to_vec());
+        let to = self.agent_of(to);
+        self.send_to(to, header, payload.to_vec());
     }
 
     fn send_from(&mut self, to: Peer, header: &Header, from: Place) {
@@ -212,9 +225,8 @@ impl Effects for Agent<'_> {
         let transit = self.outside.pace.transfer(self.id, to, self.outside.clock.now, header.bytes.into());
         self.outside.clock.schedule(transit.reads, (self.id, Event::PutReads { ticket, serial }));
         self.outside.clock.schedule(transit.ends, (self.id, Event::PutEnds { ticket, serial }));
-        let parcel = self
-            .dispatch(Parcel { from: self.id, to, header: *header, payload: Vec::new() }, transit.arrives);
-        let sending = Sending { serial, unread: Some((from, parcel)) };
+        let parcel = self.dispatch(Parcel::new(self.id, to, header), transit.arrives);
+        let sending = Sending { serial, to, unread: Some((from, parcel)) };
         assert!(
             self.outside.network.sending.insert((self.id, ticket), sending).is_none(),
             "ticket {ticket} is in use"
@@ -236,12 +248,39 @@ impl Effects for Agent<'_> {
     }
 
     fn complete(&mut self, request: u32, result: Result<(), &Fault>) {
-        let request = &mut self.outside.memory.requests[request as usize];
-        assert!(request.agent == self.id && request.ended.is_none(), "a request ended twice or elsewhere");
-        request.ended = Some((self.outside.clock.now, result.map_err(Fault::clone)));
+        self.end(request, result.map_err(Fault::clone));
+    }
+
+    fn answer(&mut self, request: u32, answer: Answer) {
+        let reply = match answer {
+            Answer::Quiesced(report) => Reply::Quiesced(report),
+            Answer::Shrunk { team, rank, .. } => {
+                let team = self.driver().teams[&team.0];
+                self.driver().seats.insert((team, rank));
+                let old = &self.outside.memory.requests[request as usize];
+                let process = self.outside.process_of(old.team, old.rank);
+                self.outside.processes.insert((team, rank), process);
+                Reply::Shrunk { team, rank }
+            }
+        };
+        self.outside.memory.requests[request as usize].reply = Some(reply);
+        self.end(request, Ok(()));
+    }
+
+    fn shrunk(&mut self, _old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
+        assert_eq!(layout.spec().vertices[vertex as usize].node.0, u64::from(self.id));
+        let teams = &mut self.outside.teams;
+        let team = teams.iter().position(|team| team.spec().id == layout.spec().id).unwrap_or_else(|| {
+            layout.spec().validate().expect("a shrunk team is valid");
+            teams.push(layout.clone());
+            teams.len() - 1
+        });
+        assert!(teams[team].spec() == layout.spec(), "two agents differ on a shrunk team");
+        self.driver().teams.insert(new.0, team);
     }
 
     fn removed(&mut self, team: TeamKey) {
-        self.outside.agents[self.id as usize].teams.remove(&team.0).expect("the team exists");
+        self.driver().teams.remove(&team.0).expect("the team exists");
+        self.driver().users.retain(|&(_, key, _)| key != team.0);
     }
 }

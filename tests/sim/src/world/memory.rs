@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use outboard_engine::{Access, Nanos, Place, Side, Space};
-use outboard_proto::{Fault, Signature};
+use outboard_proto::{Fault, QuiesceReport, Signature};
+
+use super::TeamIndex;
 
 /// Names a request in its world.
 pub type RequestId = u32;
@@ -45,17 +47,31 @@ impl Call {
     }
 }
 
+/// What a call on a team has given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Reply {
+    Quiesced(QuiesceReport),
+    Shrunk { team: TeamIndex, rank: u32 },
+}
+
 /// A call that was given to a world.
 #[derive(Debug)]
 pub struct Request {
     /// The call, with its memory as it is now.
     pub call: Call,
+    /// The team.
+    pub team: TeamIndex,
+    /// The rank.
+    pub rank: u32,
     /// The rank's agent.
     pub agent: u32,
     /// When the rank posts it.
     pub posted: Nanos,
     /// When and how it ended.
     pub ended: Option<(Nanos, Result<(), Fault>)>,
+    /// What a quiesce or a shrink gave.
+    pub reply: Option<Reply>,
     /// How many bytes were written to its output.
     pub written_bytes: u64,
     /// The end of the furthest of them.

@@ -2,19 +2,22 @@
 
 mod clock;
 mod effects;
+mod faults;
 mod memory;
 mod network;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use clock::Clock;
 use effects::{Agent, Task};
+use faults::Faults;
+pub use faults::SILENCE;
 use memory::Memory;
-pub use memory::{Call, Request, RequestId, Window};
-use network::{Network, Parcel};
-use outboard_engine::{Access, Buffer, Engine, Layout, Limits, Nanos, Outcome, Post, TeamKey, Ticket};
-use outboard_proto::{Collective, Header, Kind, Signature, TeamSpec};
+pub use memory::{Call, Reply, Request, RequestId, Window};
+use network::{Network, Notice, Parcel};
+use outboard_engine::{Access, Buffer, Engine, Layout, Limits, Nanos, Outcome, Peer, Post, TeamKey, Ticket};
+use outboard_proto::{Collective, Fault, Header, Kind, Opcode, Signature, TeamSpec};
 
 use crate::Pace;
 
@@ -47,15 +50,34 @@ pub struct Counters {
 
 /// Something that happens at one agent.
 enum Event {
-    Post { team: TeamIndex, rank: u32, request: RequestId, closes: bool },
+    Post(RequestId, Opcode),
     Turn,
     Timer,
     TaskReads(Task),
     TaskWrites(Task),
     TaskEnds(Ticket),
-    PutReads { ticket: Ticket, serial: u64 },
-    PutEnds { ticket: Ticket, serial: u64 },
-    Arrives(usize),
+    PutReads {
+        ticket: Ticket,
+        serial: u64,
+    },
+    PutEnds {
+        ticket: Ticket,
+        serial: u64,
+    },
+    Arrives {
+        from: u32,
+    },
+    RankDies {
+        team: TeamIndex,
+        rank: u32,
+    },
+    Crashes,
+    OutageStarts,
+    /// The outage that ends at `until` has silenced `peer` for too long, if it still lasts.
+    Silent {
+        peer: u32,
+        until: Nanos,
+    },
 }
 
 /// What a driver would know.
@@ -63,6 +85,12 @@ struct Driver {
     setup: AgentSetup,
     /// By the engine's keys.
     teams: BTreeMap<u32, TeamIndex>,
+    /// The ranks that have joined, and have neither closed nor died.
+    seats: BTreeSet<(TeamIndex, u32)>,
+    /// For each connection in use: the agent, and the key of a team and the vertex that it is there.
+    users: BTreeSet<(u32, u32, u32)>,
+    /// The agents that were lost, and that no new team has used since.
+    unwatched: BTreeSet<u32>,
     turn_is_due: bool,
     timer: Option<Nanos>,
 }
@@ -82,6 +110,17 @@ struct Outside {
     agents: Vec<Driver>,
     teams: Vec<Arc<Layout>>,
     counters: Counters,
+    faults: Faults,
+    /// For each rank of a shrunk team, what it was in the team that was added to the world.
+    processes: BTreeMap<(TeamIndex, u32), (TeamIndex, u32)>,
+    /// Requests that have ended and that `next_ended` has not returned.
+    ended: VecDeque<RequestId>,
+}
+
+impl Outside {
+    fn process_of(&self, team: TeamIndex, rank: u32) -> (TeamIndex, u32) {
+        self.processes.get(&(team, rank)).copied().unwrap_or((team, rank))
+    }
 }
 
 /// Agents, their memory and their network. Agent `i` is `NodeId(i)`.
@@ -93,8 +132,15 @@ pub struct World {
 impl World {
     /// A world with these agents and no teams.
     pub fn new(agents: &[AgentSetup], pace: impl Pace + 'static) -> Self {
-        let driver =
-            |&setup: &AgentSetup| Driver { setup, teams: BTreeMap::new(), turn_is_due: false, timer: None };
+        let driver = |&setup: &AgentSetup| Driver {
+            setup,
+            teams: BTreeMap::new(),
+            seats: BTreeSet::new(),
+            users: BTreeSet::new(),
+            unwatched: BTreeSet::new(),
+            turn_is_due: false,
+            timer: None,
+        };
         let pools = agents.iter().map(|agent| (agent.limits.pool_bytes(), Vec::new())).collect();
         let outside = Outside {
             clock: Clock::new(),
@@ -104,6 +150,9 @@ impl World {
             agents: agents.iter().map(driver).collect(),
             teams: Vec::new(),
             counters: Counters::default(),
+            faults: Faults::default(),
+            processes: BTreeMap::new(),
+            ended: VecDeque::new(),
         };
         Self { engines: agents.iter().map(|agent| Engine::new(agent.limits)).collect(), outside }
     }
@@ -127,6 +176,7 @@ impl World {
             driver.teams.insert(key.0, team);
             for &rank in layout.ranks_of(vertex) {
                 engine.join(key, rank).expect("the rank is new");
+                driver.seats.insert((team, rank));
             }
         }
         self.outside.teams.push(layout);
@@ -140,22 +190,50 @@ impl World {
 
     /// Has `rank` post `call` at `time`.
     pub fn post(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call) -> RequestId {
-        self.submit(time, team, rank, call, false)
+        self.submit(time, team, rank, call, Opcode::Collective)
     }
 
     /// Has `rank` close the team at `time`.
     pub fn close(&mut self, time: Nanos, team: TeamIndex, rank: u32) -> RequestId {
-        let call = Call::hollow(Signature::new(Collective::Barrier, 0), 0, 1, Access::Mapped);
-        self.submit(time, team, rank, call, true)
+        self.ask(time, team, rank, Opcode::Close, 0)
     }
 
-    fn submit(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call, closes: bool) -> RequestId {
+    /// Has `rank` close, abort, quiesce, resume or shrink the team at `time`.
+    pub fn ask(
+        &mut self,
+        time: Nanos,
+        team: TeamIndex,
+        rank: u32,
+        opcode: Opcode,
+        timeout_ms: u32,
+    ) -> RequestId {
+        let call = Call::hollow(Signature::new(Collective::Barrier, 0), 0, 1, Access::Mapped);
+        self.submit(time, team, rank, Call { timeout_ms, ..call }, opcode)
+    }
+
+    /// The agent of `rank`.
+    pub fn agent_of(&self, team: TeamIndex, rank: u32) -> u32 {
         let layout = self.layout(team);
-        let agent = layout.spec().vertices[layout.vertex_of(rank) as usize].node.0 as u32;
+        layout.spec().vertices[layout.vertex_of(rank) as usize].node.0 as u32
+    }
+
+    fn submit(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call, opcode: Opcode) -> RequestId {
+        let agent = self.agent_of(team, rank);
         let (posted, requests) = (time.max(self.now()), &mut self.outside.memory.requests);
         let request = requests.len() as RequestId;
-        requests.push(Request { call, agent, posted, ended: None, written_bytes: 0, written_end: 0 });
-        self.outside.clock.schedule(posted, (agent, Event::Post { team, rank, request, closes }));
+        let (ended, reply) = (None, None);
+        requests.push(Request {
+            call,
+            team,
+            rank,
+            agent,
+            posted,
+            ended,
+            reply,
+            written_bytes: 0,
+            written_end: 0,
+        });
+        self.outside.clock.schedule(posted, (agent, Event::Post(request, opcode)));
         request
     }
 
@@ -190,14 +268,29 @@ impl World {
 
     /// Runs the events up to `limit`.
     pub fn run_until(&mut self, limit: Nanos) {
-        while let Some((id, event)) = self.outside.clock.next(limit) {
-            let engine = &mut self.engines[id as usize];
-            engine.set_time(self.outside.clock.now);
-            let mut agent = Agent { id, outside: &mut self.outside };
-            if agent.handle(engine, event) {
-                agent.ask_for_turn();
-            }
+        while self.step(limit) {}
+    }
+
+    /// Runs until a request has ended that this has not returned before, or until nothing more will happen.
+    pub fn next_ended(&mut self) -> Option<RequestId> {
+        while self.outside.ended.is_empty() && self.step(Nanos::MAX) {}
+        self.outside.ended.pop_front()
+    }
+
+    fn step(&mut self, limit: Nanos) -> bool {
+        let Some((id, event)) = self.outside.clock.next(limit) else { return false };
+        let engine = &mut self.engines[id as usize];
+        engine.set_time(self.outside.clock.now);
+        let mut agent = Agent { id, outside: &mut self.outside };
+        if agent.unless_hindered(event).is_some_and(|event| agent.handle(engine, event)) {
+            agent.ask_for_turn();
         }
+        true
+    }
+
+    /// Ends the world, and gives up its engines as they are.
+    pub fn into_engines(self) -> Vec<Engine> {
+        self.engines
     }
 
     /// Checks that every request has ended, and that no agent has a team, a slot or a ticket left.
@@ -229,10 +322,43 @@ impl Agent<'_> {
         }
     }
 
+    /// Puts an event off until an outage is over, or deals with one that a dead agent cannot.
+    fn unless_hindered(&mut self, event: Event) -> Option<Event> {
+        let (faults, now) = (&self.outside.faults, self.outside.clock.now);
+        let is_dead = faults.dead_agents.contains(&self.id);
+        let stall = faults.stalled_until(self.id, now).filter(|_| !is_dead);
+        let until = match event {
+            // The kernel does these.
+            Event::PutReads { .. } | Event::Crashes => None,
+            Event::Arrives { from } => stall.max(faults.parted_until(from, self.id, now)),
+            _ => stall,
+        };
+        match (event, until) {
+            (event, Some(until)) => self.schedule(until, event),
+            (event, None) if !is_dead => return Some(event),
+            (Event::Post(request, _), _)
+                if self.outside.memory.requests[request as usize].ended.is_none() =>
+            {
+                self.end_with_agent(request)
+            }
+            (Event::Arrives { from }, _) => {
+                if self.outside.network.deliver(from, self.id).notice.is_none() {
+                    self.notify(from, Notice::Death);
+                }
+            }
+            _ => {}
+        }
+        None
+    }
+
     /// Says whether the engine needs a turn.
     fn handle(&mut self, engine: &mut Engine, event: Event) -> bool {
         match event {
-            Event::Post { team, rank, request, closes } => self.post(engine, team, rank, request, closes),
+            Event::Post(request, opcode) => self.post(engine, request, opcode),
+            Event::RankDies { team, rank } => self.rank_dies(engine, team, rank),
+            Event::Crashes => self.crashes(engine),
+            Event::OutageStarts => self.outage_starts(),
+            Event::Silent { peer, until } => self.silent(engine, peer, until),
             Event::Turn => return self.turn(engine),
             Event::Timer => {
                 let now = self.outside.clock.now;
@@ -262,9 +388,10 @@ impl Agent<'_> {
                 self.outside.network.sending.remove(&(self.id, ticket));
                 engine.finished(ticket, Outcome::Done, self);
             }
-            Event::Arrives(parcel) => {
-                let parcel = self.outside.network.parcels.remove(parcel);
-                if parcel.header.kind == Kind::Put as u8 {
+            Event::Arrives { from } => {
+                let parcel = self.outside.network.deliver(from, self.id);
+                if !self.admit(engine, &parcel) {
+                } else if parcel.header.kind == Kind::Put as u8 {
                     self.land(engine, &parcel)
                 } else {
                     self.receive(engine, &parcel)
@@ -287,33 +414,58 @@ impl Agent<'_> {
         more
     }
 
-    fn post(&mut self, engine: &mut Engine, team: TeamIndex, rank: u32, request: RequestId, closes: bool) {
+    fn post(&mut self, engine: &mut Engine, request: RequestId, opcode: Opcode) {
+        let Request { team, rank, ref call, .. } = self.outside.memory.requests[request as usize];
+        let Call { signature, timeout_ms, windows, in_place, .. } = *call;
+        if self.outside.faults.dead_ranks.contains(&self.outside.process_of(team, rank)) {
+            return self.end(request, Err(Fault::RankDied { rank }));
+        }
         let key =
             self.driver().key(|index| index == team).expect("a team stays until its ranks have closed it");
         let local = self.outside.teams[team].local_of(rank);
-        let Call { signature, timeout_ms, windows, in_place, .. } =
-            self.outside.memory.requests[request as usize].call;
-        if closes {
-            engine.close(key, local, request, timeout_ms, self);
-        } else {
-            let buffers = windows.map(|Window { bytes, access, .. }| Buffer { bytes, access });
-            engine.post(key, local, &Post { request, signature, timeout_ms, buffers, in_place }, self);
+        match opcode {
+            Opcode::Close => {
+                self.driver().seats.remove(&(team, rank));
+                engine.close(key, local, request, timeout_ms, self);
+            }
+            Opcode::Abort => {
+                engine.abort(key, rank, self);
+                self.end(request, Ok(()));
+            }
+            Opcode::Quiesce | Opcode::Resume => {
+                engine.pause(key, local, opcode == Opcode::Resume, request, timeout_ms, self)
+            }
+            Opcode::Shrink => engine.shrink(key, local, request, timeout_ms, self),
+            _ => {
+                let buffers = windows.map(|Window { bytes, access, .. }| Buffer { bytes, access });
+                engine.post(key, local, &Post { request, signature, timeout_ms, buffers, in_place }, self);
+            }
         }
     }
 
+    fn key_of(&self, id: u64) -> Option<TeamKey> {
+        self.outside.agents[self.id as usize].key(|team| self.outside.teams[team].spec().id.0 == id)
+    }
+
     fn receive(&mut self, engine: &mut Engine, Parcel { from, header, payload, .. }: &Parcel) {
-        let (teams, driver) = (&self.outside.teams, &self.outside.agents[self.id as usize]);
-        let is_named = |team: TeamIndex| teams[team].spec().id.0 == header.team;
-        if let Some(key) = driver.key(is_named) {
-            engine.receive(key, header, payload, self);
-        } else if header.kind != Kind::Gone as u8 {
-            let team = (0..teams.len()).find(|&team| is_named(team)).expect("the team once existed");
-            let vertex =
-                teams[team].spec().vertices.iter().position(|vertex| vertex.node.0 == self.id.into());
-            let vertex = vertex.expect("the agent was in the team") as u32;
-            let gone =
-                Header { kind: Kind::Gone as u8, team: header.team, from: vertex, ..Header::default() };
-            self.send_to(*from, &gone, Vec::new());
+        let is_unknown = self.key_of(header.team).is_none() && header.kind != Kind::Gone as u8;
+        let farewell = is_unknown.then(|| engine.unknown_team(header.team, self));
+        if let Some(team) = self.key_of(header.team) {
+            self.watch(*from, Peer { team, vertex: header.from });
+            engine.receive(team, header, payload, self);
+        } else if let Some(farewell) = farewell {
+            let mut specs = self.outside.teams.iter().map(|team| team.spec());
+            let spec = specs.find(|spec| spec.id.0 == header.team).expect("the team once existed");
+            let vertex = spec.vertices.iter().position(|vertex| vertex.node.0 == self.id.into());
+            let (vertex, bytes) = (vertex.expect("the agent was in the team") as u32, farewell.len() as u32);
+            let gone = Header {
+                kind: Kind::Gone as u8,
+                team: header.team,
+                from: vertex,
+                bytes,
+                ..Header::default()
+            };
+            self.send_to(*from, &gone, farewell);
         }
     }
 

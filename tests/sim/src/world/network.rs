@@ -1,6 +1,6 @@
 //! Reliable connections between agents, each of which keeps its order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use outboard_engine::{Nanos, Place, Ticket};
 use outboard_proto::Header;
@@ -12,6 +12,22 @@ pub(super) struct Parcel {
     pub to: u32,
     pub header: Header,
     pub payload: Vec<u8>,
+    /// That of its connection when it was sent.
+    pub epoch: u32,
+    pub notice: Option<Notice>,
+}
+
+impl Parcel {
+    pub fn new(from: u32, to: u32, header: &Header) -> Self {
+        Self { from, to, header: *header, payload: Vec::new(), epoch: 0, notice: None }
+    }
+}
+
+/// What a kernel tells the other end of a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Notice {
+    Reset,
+    Death,
 }
 
 /// A place that is set aside for a put.
@@ -28,6 +44,7 @@ pub(super) struct Expected {
 #[derive(Clone, Copy)]
 pub(super) struct Sending {
     pub serial: u64,
+    pub to: u32,
     /// Its source and its parcel, until the one has been read into the other.
     pub unread: Option<(Place, usize)>,
 }
@@ -37,6 +54,9 @@ pub(super) struct Connection {
     pub last_arrival: Nanos,
     /// The payload of collectives, without headers and control messages.
     pub data_bytes: u64,
+    /// How often the sender knows it to have been cut.
+    pub epoch: u32,
+    queue: VecDeque<usize>,
 }
 
 #[derive(Default)]
@@ -62,10 +82,23 @@ impl Network {
     }
 
     /// Takes a parcel that alone would arrive at `earliest`, and returns its key and when it does arrive.
-    pub fn accept(&mut self, parcel: Parcel, earliest: Nanos, data_bytes: u64) -> (usize, Nanos) {
+    pub fn accept(&mut self, mut parcel: Parcel, earliest: Nanos, data_bytes: u64) -> (usize, Nanos) {
         let connection = self.connections.entry((parcel.from, parcel.to)).or_default();
         connection.last_arrival = connection.last_arrival.max(earliest);
         connection.data_bytes += data_bytes;
-        (self.parcels.insert(parcel), connection.last_arrival)
+        parcel.epoch = connection.epoch;
+        let key = self.parcels.insert(parcel);
+        connection.queue.push_back(key);
+        (key, connection.last_arrival)
+    }
+
+    /// The oldest parcel of a connection.
+    pub fn deliver(&mut self, from: u32, to: u32) -> Parcel {
+        let key = self.connections.get_mut(&(from, to)).and_then(|connection| connection.queue.pop_front());
+        self.parcels.remove(key.expect("each arrival has its parcel"))
+    }
+
+    pub fn epoch(&self, from: u32, to: u32) -> u32 {
+        self.connections.get(&(from, to)).map_or(0, |connection| connection.epoch)
     }
 }

@@ -5,6 +5,8 @@ mod choice;
 mod collectives;
 mod common;
 mod costs;
+mod faults;
+mod quiesce;
 mod tables;
 mod teams;
 mod waiting;

@@ -1,0 +1,176 @@
+//! Every request ends, with the right result or the right culprit.
+
+mod schedule;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fastrand::Rng;
+use outboard_proto::{Collective, Fault, Opcode, Signature};
+use outboard_sim::{Job, Operation, Reply, Setup, placement};
+use schedule::{Blow, Schedule};
+pub use schedule::{SECOND, draw_operation, sum};
+
+pub fn draw_setup(rng: &mut Rng) -> Setup {
+    let agents = if rng.u8(..8) == 0 { rng.u32(8..=26) } else { rng.u32(1..=7) };
+    let more = rng.u32(..4);
+    [Setup::tight, Setup::roomy][rng.usize(..2)](placement::shuffled(agents, more, rng))
+}
+
+/// `SIM_SEED=N` replays one schedule in place of all.
+fn run_schedules(seeds: Range<u64>) {
+    let replay = std::env::var("SIM_SEED").ok().map(|seed| seed.parse().expect("SIM_SEED is a number"));
+    let (mut seen, mut failed) = (BTreeSet::new(), Vec::new());
+    for seed in replay.map_or(seeds, |seed: u64| seed..seed + 1) {
+        let rng = &mut Rng::with_seed(seed);
+        let setup = draw_setup(rng);
+        let operations = (0..rng.u8(1..=3)).map(|_| draw_operation(setup.ranks(), rng)).collect();
+        let (first, second) =
+            (Blow::draw(&setup, true, rng), rng.bool().then(|| Blow::draw(&setup, false, rng)));
+        let schedule = Schedule { setup, seed, operations, first, second };
+        let Schedule { setup, first, second, .. } = &schedule;
+        let Ok((_, rare)) = catch_unwind(AssertUnwindSafe(|| schedule.run())) else {
+            eprintln!("SIM_SEED={seed}: {first:?}, then {second:?}, on {:?}", setup.placement);
+            failed.push(seed);
+            assert!(failed.len() < 20, "replay one of {failed:?} with SIM_SEED");
+            continue;
+        };
+        seen.extend(rare);
+    }
+    assert!(failed.is_empty(), "replay one of {failed:?} with SIM_SEED");
+    assert!(replay.is_some() || seen.len() == 4, "the schedules reached only {seen:?}");
+}
+
+#[test]
+fn seeded_schedules_with_faults() {
+    run_schedules(0..1500);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_100_000_schedules_with_faults() {
+    run_schedules(0..100_000);
+}
+
+/// Each kind of fault in a large team. No agent may have dealt with more than `most_peers` others.
+fn run_at_scale(placement: Vec<u32>, most_peers: usize) {
+    let setup = Setup::roomy(placement);
+    let (agents, ranks, forever) = (setup.agents(), setup.ranks(), 1000 * SECOND);
+    let blows = [
+        (Blow::Kill(ranks / 2), None),
+        (Blow::Crash(0), None),
+        (Blow::Crash(agents / 5), Some(Blow::Crash(0))),
+        (Blow::Stall(1, forever), None),
+        (Blow::Partition((agents / 2..agents / 2 + 4).collect(), forever), None),
+        (Blow::Mismatch(ranks - 1), None),
+        (Blow::Late(ranks / 3), None),
+    ];
+    for (seed, (first, second)) in (0..).zip(blows) {
+        let cut_off: Vec<u32> = (0..agents).filter(|&agent| first.silences(agent)).collect();
+        let schedule = Schedule { setup: setup.clone(), seed, operations: vec![sum(ranks)], first, second };
+        let (world, seen) = schedule.run();
+        assert!(seen.iter().any(|what| what.starts_with("a shrunk team")), "{:?}", schedule.first);
+        let mut peers = vec![0; agents as usize];
+        world
+            .traffic()
+            .filter(|(from, ..)| !cut_off.contains(from))
+            .for_each(|(a, ..)| peers[a as usize] += 1);
+        assert!(
+            peers.iter().all(|&count| count <= most_peers),
+            "{:?}: {:?}",
+            schedule.first,
+            peers.iter().max()
+        );
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_faults_on_60_agents_with_2048_ranks() {
+    run_at_scale(placement::interleaved(60, 2048), 40);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_faults_on_4096_agents() {
+    run_at_scale(placement::blocked(4096, 1), 80);
+}
+
+#[test]
+fn a_timeout_names_the_late_ranks_of_every_agent_to_every_rank() {
+    let setup = Setup::roomy(placement::interleaved(23, 40));
+    let mut world = setup.world(1);
+    let mut job = Job::new(&mut world, &setup, 1);
+    [2, 22, 39].into_iter().for_each(|rank| job.clocks[rank] = 100 * SECOND);
+    let mut parts = job.parts(&sum(40));
+    parts[7].call.timeout_ms = 1000;
+    let posted = job.post_parts(&mut world, parts);
+    world.run();
+    let late = [2, 22, 39].into_iter().collect();
+    assert_eq!(
+        posted.faults(&world),
+        vec![Some(Fault::Timeout { operation: 0, timeout_ms: 1000, late }); 40]
+    );
+}
+
+#[test]
+fn a_root_that_is_done_learns_of_a_mismatch_when_it_closes() {
+    let setup = Setup::roomy(placement::blocked(3, 1));
+    let mut world = setup.world(2);
+    let mut job = Job::new(&mut world, &setup, 2);
+    let bcast = |bytes| Operation::new(Signature::new(Collective::Bcast, bytes), Vec::new(), 3, 0);
+    job.post(&mut world, &bcast(8));
+    job.clocks[2] = SECOND;
+    let mut parts = job.parts(&bcast(8));
+    parts[2] = job.parts(&bcast(9)).swap_remove(2);
+    let posted = job.post_parts(&mut world, parts);
+    let fault = job.close(&mut world);
+    assert!(matches!(fault, Some(Fault::Mismatch { operation: 1, values: [8, 9], .. })), "{fault:?}");
+    assert_eq!(posted.faults(&world), [None, None, fault]);
+}
+
+/// The ranks, one on each agent, that get a shrunk team when `dead` have crashed and `side` is cut off.
+fn shrinkers(agents: u32, dead: &[u32], side: &[u32]) -> Vec<u32> {
+    let setup = Setup::roomy(placement::blocked(agents, 1));
+    let mut world = setup.world(3);
+    let team = world.add_team(setup.spec(3));
+    dead.iter().for_each(|&agent| world.crash(0, agent));
+    world.partition(0..1000 * SECOND, side.iter().copied());
+    let calls: Vec<_> = (0..agents).map(|rank| world.ask(SECOND, team, rank, Opcode::Shrink, 0)).collect();
+    world.run();
+    assert!(calls.iter().all(|&id| world.request(id).ended.as_ref().is_some_and(|end| end.0 < 60 * SECOND)));
+    let has_shrunk =
+        |rank: &u32| matches!(world.request(calls[*rank as usize]).reply, Some(Reply::Shrunk { .. }));
+    (0..agents).filter(has_shrunk).collect()
+}
+
+#[test]
+fn a_shrink_takes_a_majority_or_confirmed_deaths() {
+    assert_eq!(shrinkers(5, &[], &[0, 1]), [2, 3, 4]);
+    assert_eq!(shrinkers(5, &[0, 1, 2, 3], &[]), [4]);
+    assert_eq!(shrinkers(4, &[], &[0, 1]), []);
+    assert_eq!(shrinkers(2, &[], &[0]), []);
+    // The dead might have voted with the one that is cut off.
+    assert_eq!(shrinkers(5, &[1, 2], &[0]), []);
+}
+
+#[test]
+fn a_team_too_large_for_one_message_shrinks_again_and_again_in_a_full_pool() {
+    let mut setup = Setup::tight(placement::blocked(40, 1000));
+    setup.limits.teams = 1;
+    let mut world = setup.world(4);
+    let mut team = world.add_team(setup.spec(4));
+    for ranks in [40_000, 39_999] {
+        let (now, old) = (world.now(), team);
+        world.close(now, old, 5);
+        let calls: Vec<_> =
+            (0..ranks).filter(|&rank| rank != 5).map(|r| world.ask(now, old, r, Opcode::Shrink, 0)).collect();
+        world.run();
+        for (expected, &id) in (0..).zip(&calls) {
+            let Some(Reply::Shrunk { team: heir, rank }) = world.request(id).reply else { panic!("no heir") };
+            assert_eq!((rank, world.layout(heir).ranks()), (expected, ranks - 1));
+            team = heir;
+        }
+    }
+}

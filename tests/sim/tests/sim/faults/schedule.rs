@@ -1,0 +1,303 @@
+//! One job's life under drawn faults, and all that must hold of it.
+//!
+//! Each rank posts some collectives and a barrier. When that fails it shrinks the team, runs an allreduce on the new
+//! one, and closes both. One fault strikes during the collectives, and often another during the shrink.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fastrand::Rng;
+use outboard_engine::{Access, Nanos};
+use outboard_proto::{Collective, DataType, Fault, Opcode, Signature};
+use outboard_sim::{Job, Operation, Part, Posted, Reply, RequestId, SILENCE, Setup, TeamIndex, World};
+
+use crate::common::{draw_signature, each_algorithm, operation};
+
+pub const SECOND: Nanos = 1_000_000_000;
+const TIMEOUT_MS: u32 = 20_000;
+const PATIENCE_MS: u32 = 10_000;
+/// Later than any shrink ends.
+const LONG_AFTER: Nanos = 1000 * SECOND;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Blow {
+    Kill(u32),
+    Crash(u32),
+    /// These last for a time.
+    Stall(u32, Nanos),
+    Partition(Vec<u32>, Nanos),
+    /// These only come first.
+    Mismatch(u32),
+    Late(u32),
+    Abort(u32),
+}
+
+impl Blow {
+    pub fn draw(setup: &Setup, is_first: bool, rng: &mut Rng) -> Self {
+        let (rank, agent) = (rng.u32(..setup.ranks()), rng.u32(..setup.agents()));
+        // The root of the control tree is the most interesting victim.
+        let agent = if rng.u8(..4) == 0 { 0 } else { agent };
+        let lasts =
+            [SILENCE / 2, SILENCE + rng.u64(1..1 << 25), rng.u64(..8 * SILENCE), LONG_AFTER, LONG_AFTER];
+        let lasts = lasts[rng.usize(..lasts.len())];
+        match rng.u8(..if is_first { 9 } else { 6 }) {
+            0 => Self::Kill(rank),
+            1 | 2 => Self::Crash(agent),
+            3 => Self::Stall(agent, lasts),
+            4 | 5 => {
+                let one_in = rng.u32(2..=5);
+                Self::Partition(
+                    (0..setup.agents()).filter(|&a| a == agent || rng.u32(..one_in) == 0).collect(),
+                    lasts,
+                )
+            }
+            6 => Self::Mismatch(rank),
+            7 => Self::Late(rank),
+            _ => Self::Abort(rank),
+        }
+    }
+
+    fn strike(&self, world: &mut World, time: Nanos, team: TeamIndex) {
+        match self {
+            Self::Kill(rank) => world.kill(time, team, *rank),
+            Self::Crash(agent) => world.crash(time, *agent),
+            Self::Stall(agent, lasts) => world.stall(time..time + lasts, *agent),
+            Self::Partition(side, lasts) => world.partition(time..time + lasts, side.iter().copied()),
+            Self::Abort(rank) => drop(world.ask(time, team, *rank, Opcode::Abort, 0)),
+            Self::Mismatch(_) | Self::Late(_) => {}
+        }
+    }
+
+    /// How long its outage lasts, if it is one.
+    fn outage(&self) -> Option<Nanos> {
+        match self {
+            Self::Stall(_, lasts) | Self::Partition(_, lasts) => Some(*lasts),
+            _ => None,
+        }
+    }
+
+    pub fn silences(&self, agent: u32) -> bool {
+        self.outage().is_some() && self.hits(u32::MAX, agent)
+    }
+
+    fn hits(&self, rank: u32, agent: u32) -> bool {
+        match self {
+            Self::Kill(victim) | Self::Late(victim) => *victim == rank,
+            Self::Crash(victim) | Self::Stall(victim, _) => *victim == agent,
+            Self::Partition(side, _) => side.contains(&agent),
+            Self::Mismatch(_) | Self::Abort(_) => false,
+        }
+    }
+
+    fn is_named_by(&self, fault: &Fault) -> bool {
+        let is = |name: &str, agent: &u32| name == format!("agent{agent}");
+        match (self, fault) {
+            (Self::Kill(victim), Fault::RankDied { rank })
+            | (Self::Abort(victim), Fault::Aborted { rank }) => victim == rank,
+            (Self::Crash(victim), Fault::AgentDied { agent, .. })
+            | (Self::Stall(victim, _), Fault::AgentUnreachable { agent, .. }) => is(agent, victim),
+            (Self::Partition(side, _), Fault::AgentUnreachable { agent, .. }) => {
+                side.iter().any(|a| is(agent, a))
+            }
+            (Self::Mismatch(victim), Fault::Mismatch { ranks, .. }) => ranks.contains(victim),
+            (Self::Late(victim), Fault::Timeout { late, .. }) => late.lowest() == [*victim],
+            _ => false,
+        }
+    }
+}
+
+pub struct Schedule {
+    pub setup: Setup,
+    pub seed: u64,
+    pub operations: Vec<Operation>,
+    pub first: Blow,
+    pub second: Option<Blow>,
+}
+
+/// What became of each rank.
+#[derive(Default)]
+struct Fate {
+    /// The time and the result of its barrier.
+    barrier: Option<(Nanos, Result<(), Fault>)>,
+    shrink: Option<RequestId>,
+    /// Its allreduce on the shrunk team.
+    sum: Option<(RequestId, Part)>,
+}
+
+fn moment(rng: &mut Rng) -> Nanos {
+    let bits = rng.u32(0..=23);
+    rng.u64(..1 << bits)
+}
+
+pub fn draw_operation(ranks: u32, rng: &mut Rng) -> Operation {
+    let (collective, algorithm) = rng.choice(each_algorithm(Collective::ALL).collect::<Vec<_>>()).unwrap();
+    let signature = draw_signature(collective, algorithm, ranks, rng);
+    let bytes = [0, 8, 800, 40_000 / u64::from(ranks), 80_000 / u64::from(ranks * ranks)][rng.usize(..5)];
+    operation(signature, ranks, bytes / signature.dtype.bytes() as u64, rng)
+}
+
+pub fn sum(ranks: u32) -> Operation {
+    let signature = Signature { dtype: DataType::I32, ..Signature::new(Collective::Allreduce, 16) };
+    Operation::new(signature, Vec::new(), ranks, 1)
+}
+
+impl Schedule {
+    /// Runs and checks it. Returns the world, and the names of the rare things that happened.
+    pub fn run(&self) -> (World, BTreeSet<&'static str>) {
+        let (setup, rng) = (&self.setup, &mut Rng::with_seed(!self.seed));
+        let mut world = setup.world(self.seed);
+        let mut job = Job::new(&mut world, setup, self.seed);
+        let (team, struck) = (job.team, moment(rng));
+        if let Blow::Late(rank) = self.first {
+            job.clocks[rank as usize] = LONG_AFTER;
+        }
+        self.first.strike(&mut world, struck, team);
+
+        let barrier = Operation::new(Signature::new(Collective::Barrier, 0), Vec::new(), setup.ranks(), 0);
+        let odd = rng.usize(..self.operations.len());
+        let mut posted: Vec<Posted> = Vec::new();
+        for (index, operation) in self.operations.iter().enumerate() {
+            let mut parts = job.parts(operation);
+            if let (Blow::Mismatch(rank), true) = (&self.first, index == odd) {
+                // The reference for a drawn one would take long on a large team.
+                let draw =
+                    || if setup.ranks() > 64 { barrier.clone() } else { draw_operation(setup.ranks(), rng) };
+                let others = std::iter::repeat_with(draw);
+                let other = others.take(99).find(|other| other.signature != operation.signature).unwrap();
+                parts[*rank as usize] = job.parts(&other).swap_remove(*rank as usize);
+            }
+            parts.iter_mut().for_each(|part| part.call.timeout_ms = TIMEOUT_MS);
+            posted.push(job.post_parts(&mut world, parts));
+        }
+        job.clocks.iter_mut().for_each(|clock| *clock = (struck + 1).max(*clock));
+        let mut parts = job.parts(&barrier);
+        parts.iter_mut().for_each(|part| part.call.timeout_ms = TIMEOUT_MS);
+        let barriers = job.post_parts(&mut world, parts).requests;
+
+        let fates = self.live(&mut world, team, &barriers, rng);
+        world.assert_nothing_left();
+        for (index, (posted, operation)) in posted.iter().zip(&self.operations).enumerate() {
+            let (faults, outputs) = (posted.faults(&world), operation.outputs());
+            let is_odd = |rank: usize| index == odd && self.first == Blow::Mismatch(rank as u32);
+            for rank in (0..faults.len()).filter(|&rank| faults[rank].is_none() && !is_odd(rank)) {
+                assert_eq!(posted.compare_rank(&world, rank, &outputs[rank]), Ok(()));
+            }
+        }
+        self.check_culprit(&fates, odd as u64, struck);
+        let seen = self.check_shrink(&world, &fates);
+        (world, seen)
+    }
+
+    /// Plays the ranks until nothing more happens.
+    fn live(&self, world: &mut World, team: TeamIndex, barriers: &[RequestId], rng: &mut Rng) -> Vec<Fate> {
+        let mut fates: Vec<Fate> = barriers.iter().map(|_| Fate::default()).collect();
+        let (mut second, mut sums) = (self.second.as_ref(), BTreeMap::new());
+        while let Some(id) = world.next_ended() {
+            let (request, soon) = (world.request(id), world.now() + moment(rng));
+            let (rank, reply, ended) = (request.rank, request.reply, request.ended.clone().unwrap());
+            let fate = &mut fates[rank as usize];
+            if id == barriers[rank as usize] {
+                let is_hit = self.first.hits(rank, request.agent);
+                if ended.1.is_ok() {
+                    world.close(soon, team, rank);
+                } else {
+                    fate.shrink = Some(world.ask(soon, team, rank, Opcode::Shrink, PATIENCE_MS));
+                    let later = if rng.u8(..8) == 0 { rng.u64(..3 * SILENCE) } else { moment(rng) };
+                    second.take_if(|_| !is_hit).inspect(|blow| blow.strike(world, soon + later, team));
+                }
+                fate.barrier = Some(ended);
+            } else if fate.shrink == Some(id) {
+                world.close(soon, team, rank);
+                if let Some(Reply::Shrunk { team, rank }) = reply {
+                    let sum = sums.entry(team).or_insert_with(|| sum(world.layout(team).ranks()));
+                    let mut part = sum.part(rank, [Access::Mapped; 3], rng);
+                    part.call.timeout_ms = TIMEOUT_MS;
+                    fate.sum = Some((world.post(world.now(), team, rank, part.call.clone()), part));
+                    world.close(soon, team, rank);
+                }
+            }
+        }
+        fates
+    }
+
+    fn is_hit(&self, rank: u32) -> bool {
+        self.blows().any(|blow| blow.hits(rank, self.setup.placement[rank as usize]))
+    }
+
+    fn blows(&self) -> impl Iterator<Item = &Blow> {
+        [&self.first].into_iter().chain(&self.second)
+    }
+
+    fn check_culprit(&self, fates: &[Fate], odd: u64, struck: Nanos) {
+        let outage = self.first.outage();
+        for (rank, fate) in (0..).zip(fates).filter(|(rank, _)| !self.is_hit(*rank)) {
+            let (time, result) = fate.barrier.as_ref().unwrap();
+            let Err(fault) = result else {
+                let is_harmless = outage.is_some_and(|lasts| lasts < SILENCE + SECOND);
+                assert!(is_harmless || self.setup.ranks() == 1, "rank {rank} noticed nothing");
+                continue;
+            };
+            assert!(
+                outage.is_none_or(|lasts| lasts >= SILENCE),
+                "rank {rank} minded a short outage: {fault}"
+            );
+            // An agent that returns just as it is given up may have its own version believed.
+            if outage.is_some_and(|lasts| lasts < SILENCE + SECOND) || self.second.is_some() {
+                continue;
+            }
+            assert!(self.first.is_named_by(fault), "rank {rank} was told: {fault}");
+            let limit = match fault {
+                Fault::AgentUnreachable { .. } => 5 * SECOND,
+                Fault::Timeout { .. } => Nanos::from(TIMEOUT_MS) * 1_000_000 + SECOND,
+                _ => SECOND,
+            };
+            assert!(*time < struck + limit, "rank {rank} was told only at {time}");
+            assert!(!matches!(fault, Fault::Mismatch { operation, .. } if *operation != odd), "{fault}");
+        }
+    }
+
+    fn check_shrink(&self, world: &World, fates: &[Fate]) -> BTreeSet<&'static str> {
+        let agent = |rank: u32| self.setup.placement[rank as usize];
+        let (mut heirs, mut seen, mut sums) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
+        for (rank, fate) in (0..).zip(fates) {
+            let Some((id, part)) = &fate.sum else { continue };
+            let request = world.request(*id);
+            if !self.blows().any(|blow| *blow == Blow::Crash(agent(rank))) {
+                heirs.insert(request.team);
+            }
+            if request.ended.as_ref().unwrap().1.is_ok() {
+                let ranks = world.layout(request.team).ranks();
+                let expected = sums.entry(ranks).or_insert_with(|| sum(ranks).outputs().swap_remove(0));
+                assert_eq!(request.call.memory[part.results[0].clone()], **expected);
+                seen.insert("a shrunk team computed");
+            } else {
+                seen.insert("a shrunk team failed");
+            }
+        }
+        assert!(heirs.len() <= 1, "one team became two");
+
+        let spared: Vec<u32> = (0..self.setup.ranks()).filter(|&rank| !self.is_hit(rank)).collect();
+        let voters = spared.iter().map(|&rank| agent(rank)).collect::<BTreeSet<_>>().len() as u32;
+        let outages: Vec<Nanos> = self.blows().filter_map(Blow::outage).collect();
+        let must_succeed = outages.is_empty()
+            || (outages.iter().all(|&lasts| lasts == LONG_AFTER) && 2 * voters > self.setup.agents());
+        for (position, &rank) in (0..).zip(&spared) {
+            let Some(shrink) = fates[rank as usize].shrink.map(|id| world.request(id)) else { continue };
+            match &shrink.ended.as_ref().unwrap().1 {
+                Err(fault) if must_succeed => panic!("rank {rank} could not shrink: {fault}"),
+                Err(Fault::NoQuorum { .. }) => drop(seen.insert("no quorum")),
+                Err(fault) => assert_eq!(*fault, Fault::Excluded),
+                Ok(()) if must_succeed && self.second.is_none() => {
+                    let sum = world.request(fates[rank as usize].sum.as_ref().unwrap().0);
+                    assert_eq!((sum.rank, world.layout(sum.team).ranks()), (position, spared.len() as u32));
+                    assert_eq!(sum.ended.as_ref().unwrap().1, Ok(()));
+                }
+                Ok(()) => {}
+            }
+        }
+        let results = fates.iter().filter_map(|fate| world.request(fate.shrink?).ended.as_ref());
+        if results.into_iter().any(|(time, result)| *time >= LONG_AFTER && *result == Err(Fault::Excluded)) {
+            seen.insert("a rank returned and was excluded");
+        }
+        seen
+    }
+}

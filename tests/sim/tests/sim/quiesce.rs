@@ -1,0 +1,174 @@
+//! A quiesce drains what all ranks have posted, and nothing moves until all have resumed.
+
+use fastrand::Rng;
+use outboard_engine::Nanos;
+use outboard_proto::{Fault, Misuse, Opcode, QuiesceReport};
+use outboard_sim::{Job, Pace, Part, Reply, RequestId, Setup, Transit, Work, WorkTimes, World, placement};
+
+use crate::faults::{SECOND, draw_operation, draw_setup, sum};
+
+fn report(world: &World, id: RequestId) -> QuiesceReport {
+    match world.request(id).reply {
+        Some(Reply::Quiesced(report)) => report,
+        _ => panic!("a quiesce ended as {:?}", world.request(id).ended),
+    }
+}
+
+/// Ranks have posted different numbers of operations when they quiesce. They post the rest while they are held, stay
+/// so for longer than the timeouts, and resume one by one. It is done twice on one team.
+fn check_drawn_quiesce(seed: u64) {
+    let rng = &mut Rng::with_seed(seed);
+    let setup = draw_setup(rng);
+    let (ranks, mut world) = (setup.ranks(), setup.world(seed));
+    let mut job = Job::new(&mut world, &setup, seed);
+    for before in [0, 3] {
+        let operations = [(); 3].map(|()| draw_operation(ranks, rng));
+        let parts: [Vec<Part>; 3] = operations.each_ref().map(|operation| job.parts(operation));
+        let least = rng.usize(..=3);
+        let counts: Vec<usize> = (0..ranks).map(|_| rng.usize(least..=3)).collect();
+        let post = |world: &mut World, time: Nanos, rank: u32, index: usize| {
+            let mut call = parts[index][rank as usize].call.clone();
+            call.timeout_ms = 5000;
+            (index, world.post(time, job.team, rank, call))
+        };
+        let (mut requests, mut calls) = (Vec::new(), Vec::new());
+        for (rank, &count) in (0..).zip(&counts) {
+            let time = world.now() + rng.u64(..1 << job.pause_bits);
+            requests.extend((0..count).map(|index| post(&mut world, time, rank, index)));
+            calls.push(world.ask(time, job.team, rank, Opcode::Quiesce, 0));
+        }
+
+        let state = |world: &World| -> Vec<_> {
+            let requests = requests.iter().map(|&(_, id)| world.request(id));
+            requests.map(|r| (r.ended.is_some(), r.written_bytes)).collect()
+        };
+        while !calls.contains(&world.next_ended().expect("a quiesce ends")) {}
+        let (first, held) = (state(&world), world.now() + 60 * SECOND);
+        world.run_until(world.now() + SECOND);
+        let drained = *counts.iter().min().unwrap();
+        let completed =
+            requests.iter().zip(&first).filter(|(_, state)| state.0).map(|((index, _), _)| index + 1);
+        let expected = [drained, *counts.iter().max().unwrap(), completed.max().unwrap_or(0)];
+        for report in calls.iter().map(|&id| report(&world, id)) {
+            let counts = [report.drained, report.most_posted, report.most_completed];
+            assert_eq!(counts, expected.map(|count| before + count as u64), "seed {seed}");
+        }
+        assert!(requests.iter().zip(&first).all(|((index, _), state)| state.0 || *index >= drained));
+
+        let (last, mut later) = (rng.u32(..ranks), Vec::new());
+        for (rank, &count) in (0..).zip(&counts) {
+            later.extend((count..3).map(|index| post(&mut world, 0, rank, index)));
+            calls.push(world.ask(if rank == last { held } else { 0 }, job.team, rank, Opcode::Resume, 0));
+        }
+        world.run_until(held - 1);
+        assert_eq!(state(&world), first, "seed {seed}: something moved");
+        assert!(later.iter().all(|&(_, id)| world.request(id).ended.is_none()), "seed {seed}");
+        world.run();
+
+        let outputs = operations.each_ref().map(|operation| operation.outputs());
+        for (index, request) in requests.iter().chain(&later).map(|&(index, id)| (index, world.request(id))) {
+            assert!(matches!(request.ended, Some((_, Ok(())))), "seed {seed}: {:?}", request.ended);
+            let blocks = parts[index][request.rank as usize].results.iter();
+            let output: Vec<u8> =
+                blocks.flat_map(|block| request.call.memory[block.clone()].to_vec()).collect();
+            assert!(output == outputs[index][request.rank as usize], "seed {seed}: a wrong result");
+        }
+    }
+    assert_eq!(job.close(&mut world), None, "seed {seed}");
+    world.assert_nothing_left();
+}
+
+#[test]
+fn a_quiesce_drains_and_holds_at_any_point() {
+    (0..300).for_each(check_drawn_quiesce);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_many_quiesces() {
+    (0..10_000).for_each(check_drawn_quiesce);
+}
+
+/// Only messages take time, so that time counts rounds.
+struct Rounds;
+
+const ROUND: Nanos = 1000;
+
+impl Pace for Rounds {
+    fn work(&mut self, _: u32, _: Nanos, _: Work) -> Option<WorkTimes> {
+        None
+    }
+
+    fn transfer(&mut self, _: u32, _: u32, now: Nanos, _: u64) -> Transit {
+        Transit { reads: now, ends: now, arrives: now + ROUND }
+    }
+
+    fn turn(&mut self, _: u32, now: Nanos) -> Nanos {
+        now
+    }
+}
+
+/// The rounds from the call of the last rank, which is a second late with it and with an allreduce, to the end.
+fn rounds_of_quiesce(placement: Vec<u32>) -> u64 {
+    let setup = Setup::roomy(placement);
+    let mut world = World::new(&setup.agent_setups(1), Rounds);
+    let mut job = Job::new(&mut world, &setup, 1);
+    (job.pause_bits, job.clocks[setup.ranks() as usize - 1]) = (0, SECOND);
+    job.post(&mut world, &sum(setup.ranks()));
+    let call = |(rank, &time)| world.ask(time, job.team, rank, Opcode::Quiesce, 0);
+    let calls: Vec<_> = (0..).zip(&job.clocks).map(call).collect();
+    world.run();
+    for request in calls.iter().map(|&id| world.request(id)) {
+        let (report, took) = (request.reply, request.ended.as_ref().unwrap().0 - request.posted);
+        assert!(
+            matches!(report, Some(Reply::Quiesced(r)) if r.drained == 1 && r.agree_ns + r.drain_ns == took)
+        );
+    }
+    let end = calls.iter().map(|&id| world.request(id).ended.as_ref().unwrap().0).max().unwrap();
+    assert_eq!(job.close(&mut world), None);
+    (end - SECOND) / ROUND
+}
+
+#[test]
+fn a_quiesce_takes_the_late_rank_s_delay_and_log_n_rounds() {
+    for (agents, ranks) in [(8, 64), (64, 64), (60, 2048), (2048, 2048u32)] {
+        let rounds = rounds_of_quiesce(placement::interleaved(agents, ranks));
+        println!("{ranks} ranks on {agents} agents: {rounds} rounds");
+        assert!(rounds <= 3 * u64::from(agents.next_power_of_two().ilog2()) + 4, "{agents} agents: {rounds}");
+    }
+}
+
+/// What the other ranks' calls of quiesce give when rank 6 does something else.
+fn faults_of_quiesce(instead: impl FnOnce(&mut World)) -> Vec<Fault> {
+    let setup = Setup::roomy(placement::blocked(7, 1));
+    let mut world = setup.world(1);
+    let team = world.add_team(setup.spec(1));
+    let calls: Vec<_> = (0..6).map(|rank| world.ask(0, team, rank, Opcode::Quiesce, 9000)).collect();
+    instead(&mut world);
+    world.run();
+    calls.iter().map(|&id| world.request(id).ended.clone().unwrap().1.unwrap_err()).collect()
+}
+
+#[test]
+fn a_quiesce_that_a_rank_does_not_join_names_it() {
+    let late = Fault::QuiesceTimeout { resuming: false, timeout_ms: 9000, late: [6].into_iter().collect() };
+    assert_eq!(faults_of_quiesce(|_| {}), vec![late; 6]);
+    assert_eq!(faults_of_quiesce(|world| world.kill(SECOND, 0, 6)), vec![Fault::RankDied { rank: 6 }; 6]);
+    let left = Fault::RankLeft { rank: 6, operation: 0 };
+    assert_eq!(faults_of_quiesce(|world| _ = world.close(SECOND, 0, 6)), vec![left; 6]);
+    let silent = faults_of_quiesce(|world| world.stall(0..100 * SECOND, 6));
+    assert!(
+        silent.iter().all(|fault| fault.to_string() == "agent agent6, which serves rank 6, is unreachable")
+    );
+}
+
+#[test]
+fn a_resume_out_of_turn_is_refused_and_harms_nothing() {
+    let setup = Setup::roomy(placement::blocked(2, 1));
+    let mut world = setup.world(1);
+    let job = Job::new(&mut world, &setup, 1);
+    let call = world.ask(0, job.team, 1, Opcode::Resume, 0);
+    assert_eq!(job.close(&mut world), None);
+    let refusal = Fault::Misuse { rank: 1, misuse: Misuse::OutOfTurn };
+    assert_eq!(world.request(call).ended.clone().unwrap().1, Err(refusal));
+}
