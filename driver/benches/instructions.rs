@@ -1,6 +1,7 @@
-//! Runs 8 B allreduces on one driver, for callgrind to count the instructions inside `serve`.
+//! Runs 8 B allreduces on drivers that share one thread, for callgrind to count the instructions inside `serve`.
 //!
-//! `instructions on|off RANKS ITERATIONS` turns telemetry on or off. `cargo xtask full telemetry-cost` runs it.
+//! `instructions on|off RANKS AGENTS ITERATIONS` turns telemetry on or off. The checks `telemetry-cost` and
+//! `check-cost` of `cargo xtask full` run it.
 #![allow(unsafe_code)]
 
 use std::error::Error;
@@ -30,33 +31,34 @@ fn serve(driver: &mut Driver) -> bool {
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let [telemetry, ranks, iterations] = args.as_slice() else {
-        return Err("give on|off RANKS ITERATIONS".into());
+    let [telemetry, ranks, agents, iterations] = args.as_slice() else {
+        return Err("give on|off RANKS AGENTS ITERATIONS".into());
     };
-    let (ranks, iterations): (u32, u32) = (ranks.parse()?, iterations.parse()?);
+    let (ranks, agents, iterations): (u32, u32, u32) = (ranks.parse()?, agents.parse()?, iterations.parse()?);
     let mut config = Config::default();
     config.telemetry = telemetry == "on";
-    let mut driver = Driver::new(&config)?;
-    let handle = driver.handle().clone();
+    let mut drivers = (0..agents).map(|_| Driver::new(&config)).collect::<Result<Vec<_>, _>>()?;
+    let vertex = |driver: &Driver| VertexSpec {
+        node: driver.handle().node(),
+        name: Default::default(),
+        address: driver.handle().fabrics()[0].address.to_string(),
+        group: 0,
+    };
     let spec = TeamSpec {
         id: TeamId(1),
         secret: [0; 16],
-        fabric: String::new(),
-        vertices: vec![VertexSpec {
-            node: handle.node(),
-            name: Default::default(),
-            address: String::new(),
-            group: 0,
-        }],
-        placement: vec![0; ranks as usize],
-        chunk_bytes: handle.chunk_bytes(),
+        fabric: config.fabrics[0].name.clone(),
+        vertices: drivers.iter().map(vertex).collect(),
+        placement: (0..ranks).map(|rank| rank % agents).collect(),
+        chunk_bytes: drivers[0].handle().chunk_bytes(),
         tuning: Default::default(),
     };
     let caller = Caller::Local { pid: std::process::id() as i32, uid: rustix::process::geteuid().as_raw() };
     let mut hosts = Vec::new();
     for rank in 0..ranks {
         let (offer, dialing) = link::dial(&LinkConfig::ShmSharedOnly)?;
-        let (token, answer) = handle.attach(PROTOCOL, "shm", &offer, caller, "")?;
+        let driver = &mut drivers[(rank % agents) as usize];
+        let (token, answer) = driver.handle().attach(PROTOCOL, "shm", &offer, caller, "")?;
         driver.run_commands();
         hosts.push((dialing.finish(&answer)?, driver.join(&token, spec.clone(), rank)?));
     }
@@ -71,7 +73,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let sum = (f64::from(generation) * f64::from(ranks)).to_le_bytes();
         for (host, _) in &hosts {
             while !host.is_complete(0, generation) {
-                serve(&mut driver);
+                drivers.iter_mut().for_each(|driver| _ = serve(driver));
             }
             assert_eq!(
                 host.completion(0, generation, &mut [0; INLINE_BYTES]),
@@ -79,6 +81,6 @@ fn main() -> Result<(), Box<dyn Error>> {
             );
         }
     }
-    assert_eq!(driver.engine().records().is_empty(), !config.telemetry);
+    assert_eq!(drivers[0].engine().records().is_empty(), !config.telemetry);
     Ok(())
 }

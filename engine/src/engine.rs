@@ -220,6 +220,7 @@ impl Engine {
         let Some(Ok(team)) = added else {
             return requests.into_iter().flatten().for_each(|r| effects.complete(r, Err(&Fault::Excluded)));
         };
+        self.label(team, self.teams[old.0 as usize].as_ref().expect("it has bequeathed").watch.label.clone());
         effects.shrunk(old, team, layout.clone(), vertex);
         for (&rank, request) in layout.ranks_of(vertex).iter().zip(&requests) {
             let local = self.join(team, rank).expect("the team is new");

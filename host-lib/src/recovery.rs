@@ -42,7 +42,7 @@ impl Team {
         self.shrink_after(self.0.timeout_ms)
     }
 
-    /// Like [`shrink`](Self::shrink), but leaves out the ranks that have not called `patience` after the first.
+    /// Like [`shrink`](Self::shrink), but leaves out the ranks that have not called within `patience`, if no other rank's has ended sooner.
     pub fn shrink_within(&self, patience: Duration) -> Result<Team> {
         self.shrink_after(to_timeout_ms(patience))
     }

@@ -8,6 +8,7 @@ mod deploy;
 #[cfg(feature = "doca")]
 mod doca;
 mod doctor;
+mod failures;
 mod harness;
 mod hostile;
 #[cfg(feature = "verbs")]

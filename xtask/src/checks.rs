@@ -23,6 +23,7 @@ const QUICK: &[Check] = &[
     ("prometheus", crate::monitoring::prometheus),
     ("xtask", || run(cargo("test").args(["--package", "xtask"]))),
     ("deny", deny),
+    ("partitions", crate::failures::partitions),
     ("c-header", crate::c::header_is_current),
     ("c-installed", crate::package::trials::installed),
     ("other-user", other_user),
@@ -33,6 +34,7 @@ const QUICK: &[Check] = &[
 /// What is too slow for that.
 const SLOW: &[Check] = &[
     ("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored", "slow_"]))),
+    ("check-cost", crate::failures::check_cost),
     ("c-valgrind", crate::c::valgrind),
     ("packages", || crate::package::Package::TRIED.run().map(drop)),
     ("from-git", crate::package::trials::from_git),

@@ -5,6 +5,7 @@ mod checks;
 mod cross;
 mod debian;
 mod doca;
+mod failures;
 mod lab;
 mod monitoring;
 mod package;

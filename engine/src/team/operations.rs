@@ -9,6 +9,9 @@ use crate::{Access, Effects, Nanos, Post, schedule};
 /// only a little apart so keep the path that needs no staging.
 const LATE_RANK_GRACE: Nanos = MILLISECOND;
 
+/// Signatures and deadlines are checked, except in the build that measures what that costs.
+const CHECKS: bool = option_env!("OUTBOARD_BUILD_WITHOUT_CHECKS").is_none();
+
 /// A close is a barrier that matches only other closes.
 pub(crate) fn closing_signature() -> Signature {
     Signature { shape: 1, ..Signature::new(Collective::Barrier, 0) }
@@ -86,7 +89,7 @@ impl<E: Effects> Turn<'_, E> {
             }
         }
         let operation = self.team.operation_mut(number);
-        if operation.signature != post.signature {
+        if CHECKS && operation.signature != post.signature {
             let first = (operation.rank, operation.signature);
             return self.fail_on_difference(number, first, (rank, post.signature));
         }
@@ -94,7 +97,7 @@ impl<E: Effects> Turn<'_, E> {
         operation.last_post = (self.now, rank);
         operation.any_memory &= post.buffers.iter().all(|buffer| buffer.access != Access::Device);
         let deadline = self.now + Nanos::from(post.timeout_ms) * MILLISECOND;
-        if post.timeout_ms != 0 && deadline < operation.deadline {
+        if CHECKS && post.timeout_ms != 0 && deadline < operation.deadline {
             (operation.deadline, operation.timeout_ms) = (deadline, post.timeout_ms);
             self.team.wake_at(deadline);
         }
@@ -111,7 +114,7 @@ impl<E: Effects> Turn<'_, E> {
     fn take_up(&mut self, signature: Signature, rank: u32) {
         let team = &mut *self.team;
         let wire = signature.to_wire();
-        team.digest = wire.chain(team.digest);
+        team.digest = if CHECKS { wire.chain(team.digest) } else { 0 };
         team.operations.push_back(Operation {
             signature,
             wire,
@@ -127,14 +130,17 @@ impl<E: Effects> Turn<'_, E> {
             open: 0,
             parked: 0,
         });
-        self.record_signature(wire, rank);
+        if CHECKS {
+            self.record_signature(wire, rank);
+        }
     }
 
     /// Whether the operation that is next to be written may start now.
     #[inline]
     pub(super) fn may_start(&mut self) -> bool {
         let number = self.team.writing;
-        if !self.team.ledger.admits(number) || (number == self.team.known() && !self.take_up_foreseen_bcast())
+        if (CHECKS && !self.team.ledger.admits(number))
+            || (number == self.team.known() && !self.take_up_foreseen_bcast())
         {
             return false;
         }

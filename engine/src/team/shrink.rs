@@ -22,6 +22,9 @@ use crate::{Effects, Nanos};
 /// ranks have no heartbeats, and stand still with their rank.
 const PING_PERIOD: Nanos = 5000 * MILLISECOND;
 
+/// A patience that is shorter by less than this is not passed on.
+const PATIENCE_STEP: Nanos = 100 * MILLISECOND;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Outcome {
     Decided(u64),
@@ -56,6 +59,13 @@ pub(super) struct Shrink {
     bequeathed: bool,
     ping_due: Nanos,
     pinged: Vec<u32>,
+}
+
+impl Shrink {
+    /// Every vertex that this one is waiting for.
+    fn awaited(&self) -> Vec<u32> {
+        [&self.leaders[..], &self.phase.awaited].concat()
+    }
 }
 
 /// A shrunk team that has ranks here.
@@ -106,9 +116,9 @@ impl Team {
         shrink.and_then(|shrink| shrink.accepted.as_ref()).map_or(&[], |(_, proposal)| &proposal.ranks.0)
     }
 
-    /// Whether it may still take slots. One with an heir has left its reserve to it.
+    /// False once it has an heir and holds no slot, so that the heir fits even a full pool.
     pub fn holds_reserve(&self) -> bool {
-        self.shrink.as_ref().is_none_or(|shrink| !shrink.bequeathed)
+        self.slots > 0 || self.shrink.as_ref().is_none_or(|shrink| !shrink.bequeathed)
     }
 
     /// The heir, once, if it is decided and has ranks here.
@@ -156,7 +166,12 @@ impl<E: Effects> Turn<'_, E> {
     fn limit_patience(&mut self, patience_ms: Option<u32>) {
         let ends = patience_ms.map_or(NEVER, |ms| self.now + Nanos::from(ms) * MILLISECOND);
         let shrink = self.team.shrinking();
+        let is_news = ends.saturating_add(PATIENCE_STEP) < shrink.patience_ends;
         shrink.patience_ends = shrink.patience_ends.min(ends);
+        // The ballot may have passed here with more, or with no limit.
+        if is_news && shrink.outcome.is_none() {
+            shrink.awaited().into_iter().for_each(|vertex| self.say(vertex, Vote::Wake { patience_ms }));
+        }
     }
 
     fn patience_ms(&mut self) -> Option<u32> {
@@ -293,7 +308,7 @@ impl<E: Effects> Turn<'_, E> {
         let shrink = self.team.shrinking();
         if self.now >= shrink.patience_ends.max(shrink.ping_due) {
             shrink.ping_due = self.now + PING_PERIOD;
-            let awaited = [&shrink.leaders[..], &shrink.phase.awaited].concat();
+            let awaited = shrink.awaited();
             for vertex in std::mem::replace(&mut shrink.pinged, awaited.clone()) {
                 self.team.contacts.lose(vertex, Loss::Unreachable);
             }
@@ -325,8 +340,8 @@ impl<E: Effects> Turn<'_, E> {
         }
     }
 
-    /// Adds this vertex's vote, once its subtree has answered, its ranks have called and it holds no slot. True if
-    /// the votes are whole.
+    /// Adds this vertex's vote, once its subtree has answered, its ranks have called and it holds no slot; or
+    /// without the last two when the patience has ended. True if the votes are whole.
     fn complete_votes(&mut self) -> bool {
         let team = &mut *self.team;
         let Some(Shrink { callers, patience_ends, accepted, phase, .. }) = team.shrink.as_deref_mut() else {
@@ -334,7 +349,7 @@ impl<E: Effects> Turn<'_, E> {
         };
         let mut ranks = team.members.iter().zip(&*callers);
         let have_called = ranks.all(|(member, (called, _))| *called || member.standing != Standing::Joined);
-        let is_ready = (have_called || self.now >= *patience_ends) && team.working + team.on_wire == 0;
+        let is_ready = (have_called && team.working + team.on_wire == 0) || self.now >= *patience_ends;
         if !phase.is_whole && phase.awaited.is_empty() && is_ready {
             let mut own = Votes { voters: 1, ..Votes::default() };
             if !phase.accepting {

@@ -83,7 +83,7 @@ impl From<Error> for Failure {
                 | Fault::AgentDied { .. }
                 | Fault::AgentUnreachable { .. },
             ) => OUTBOARD_ERROR_PEER_LOST,
-            Error::Fault(Fault::Timeout { .. }) => OUTBOARD_ERROR_TIMEOUT,
+            Error::Fault(Fault::Timeout { .. } | Fault::QuiesceTimeout { .. }) => OUTBOARD_ERROR_TIMEOUT,
             Error::Fault(Fault::Aborted { .. }) => OUTBOARD_ERROR_ABORTED,
             Error::Fault(_) => OUTBOARD_ERROR_TEAM_FAILED,
             _ => OUTBOARD_ERROR_SYSTEM,

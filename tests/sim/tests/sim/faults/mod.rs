@@ -156,6 +156,18 @@ fn a_shrink_takes_a_majority_or_confirmed_deaths() {
 }
 
 #[test]
+fn the_shortest_patience_of_any_rank_holds_for_the_whole_team() {
+    let setup = Setup::roomy(placement::blocked(9, 1));
+    let mut world = setup.world(5);
+    let team = world.add_team(setup.spec(5));
+    let patient = world.ask(0, team, 0, Opcode::Shrink, 0);
+    world.ask(SECOND, team, 8, Opcode::Shrink, 1000);
+    world.run_until(3 * SECOND);
+    let Some(Reply::Shrunk { team: heir, .. }) = world.request(patient).reply else { panic!("no heir") };
+    assert_eq!(world.layout(heir).ranks(), 2);
+}
+
+#[test]
 fn a_team_too_large_for_one_message_shrinks_again_and_again_in_a_full_pool() {
     let mut setup = Setup::tight(placement::blocked(40, 1000));
     setup.limits.teams = 1;

@@ -1,0 +1,168 @@
+//! Rounds of a drawn SIGKILL or SIGSTOP in the middle of collectives, beside a job that must not notice.
+
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use outboard::{Call, Op};
+use rustix::process::Signal;
+
+use super::{checked_sum, wait_until_empty};
+use crate::harness::{Agent, Job, Rank, agents};
+
+const AGENTS: usize = 4;
+const RANKS: usize = 6;
+
+/// Runs allreduces until one fails, says why, shrinks, computes, and says who is left or why it is not.
+pub fn survivor(rank: &Rank) {
+    let (_, team) = rank.join();
+    let limit = Duration::from_millis(rank.setting("LIMIT_MS"));
+    let call = Call::allreduce(Op::Sum);
+    checked_sum(&team, call, 1, 0).unwrap();
+    rank.say("here");
+    let step =
+        |step: u64| checked_sum(&team, call.timeout(limit), [1, 900, 40_000][step as usize % 3], step).err();
+    rank.say((1..).find_map(step).unwrap());
+    match team.shrink_within(limit) {
+        Ok(heir) => {
+            checked_sum(&heir, call, 40_000, 1).unwrap();
+            let former = format!("{:?}", heir.former_ranks().unwrap());
+            heir.close().unwrap();
+            rank.say(former);
+        }
+        Err(error) => rank.say(error),
+    }
+}
+
+/// Runs allreduces until rank 0 is told to stop.
+pub fn bystander(rank: &Rank) {
+    let (_, team) = rank.join();
+    rank.say("here");
+    thread::scope(|scope| {
+        let told = (rank.rank == 0).then(|| scope.spawn(|| rank.hear()));
+        for step in 0.. {
+            let mut stop = [u8::from(told.as_ref().is_some_and(|told| told.is_finished()))];
+            team.bcast(&mut stop, 0).unwrap();
+            checked_sum(&team, Call::allreduce(Op::Sum), 2000, step).unwrap();
+            if stop == [1] {
+                break;
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+    });
+    team.close().unwrap();
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Blow {
+    KillRank,
+    KillAgent,
+    StopRank,
+    StopAgent,
+}
+
+const BLOWS: [Blow; 4] = [Blow::KillRank, Blow::KillAgent, Blow::StopRank, Blow::StopAgent];
+
+/// Agents that serve one round after another. Those that are killed are started again.
+struct Arena {
+    agents: Vec<Agent>,
+    /// Both the agents' `silence`, and the timeout that finds a stopped rank.
+    limit: Duration,
+}
+
+fn list(ranks: impl Iterator<Item = usize>) -> impl fmt::Display {
+    ranks.map(|rank| rank as u32).collect::<outboard::Ranks>()
+}
+
+impl Arena {
+    fn flag(limit: Duration) -> String {
+        format!("silence={}ms", limit.as_millis())
+    }
+
+    fn new(limit: Duration) -> Self {
+        Self { agents: agents(AGENTS, &["--set", &Self::flag(limit)]), limit }
+    }
+
+    /// Returns how long it took until every survivor had its error.
+    fn round(&mut self, blow: Blow, victim: usize, delay: Duration) -> Duration {
+        let agent = victim % AGENTS;
+        let hits_agent = matches!(blow, Blow::KillAgent | Blow::StopAgent);
+        let is_hit = |rank: &usize| if hits_agent { rank % AGENTS == agent } else { *rank == victim };
+        let survivors: Vec<usize> = (0..RANKS).filter(|rank| !is_hit(rank)).collect();
+        let limit_ms = if blow == Blow::StopRank { self.limit.as_millis() } else { 600_000 }.to_string();
+        let shared = if (agent < 2) == hits_agent { 2..4 } else { 0..2 };
+        let other = Job::start(&self.agents[shared], 2, &[], bystander);
+        let job = Job::start(&self.agents, RANKS, &[("LIMIT_MS", &limit_ms)], survivor);
+        other.arrive();
+        job.arrive();
+        thread::sleep(delay);
+
+        let process = if hits_agent { &self.agents[agent] } else { &job.ranks[victim] };
+        let kills = matches!(blow, Blow::KillRank | Blow::KillAgent);
+        process.signal(if kills { Signal::KILL } else { Signal::STOP });
+        let (struck, served) = (Instant::now(), list((0..RANKS).filter(is_hit)));
+        let culprit = match blow {
+            Blow::KillRank => format!("rank {victim} exited or was killed without closing the team"),
+            Blow::KillAgent => format!("agent a{agent}, which serves {served}, has died"),
+            Blow::StopRank => format!("late, but not known to be dead: rank {victim}"),
+            Blow::StopAgent => format!("agent a{agent}, which serves {served}, is unreachable"),
+        };
+        for error in survivors.iter().map(|&rank| job.ranks[rank].hear()) {
+            assert!(error.ends_with(&culprit), "{blow:?} {victim}: {error}");
+        }
+        let took = struck.elapsed();
+        for former in survivors.iter().map(|&rank| job.ranks[rank].hear()) {
+            assert_eq!(former, format!("{survivors:?}"), "{blow:?} {victim}");
+        }
+        if !kills {
+            process.signal(Signal::CONT);
+            for rank in (0..RANKS).filter(is_hit).map(|rank| &job.ranks[rank]) {
+                let (_, refusal) = (rank.hear(), rank.hear());
+                assert!(refusal.contains("without this rank"), "{blow:?} {victim}: {refusal}");
+            }
+        }
+        other.ranks[0].tell("stop");
+        other.finish();
+        drop(job);
+        if blow == Blow::KillAgent {
+            self.agents[agent] = Agent::start(&format!("a{agent}"), &["--set", &Self::flag(self.limit)]);
+        }
+        wait_until_empty(&self.agents);
+        took
+    }
+}
+
+/// Runs `rounds` in each of four arenas at once, and returns the longest time to an error for each of [`BLOWS`].
+fn run_rounds(rounds: usize, limit: Duration) -> [Duration; 4] {
+    let lane = |lane: usize| {
+        let (mut arena, mut longest) = (Arena::new(limit), [Duration::ZERO; 4]);
+        let mut rng = fastrand::Rng::with_seed(lane as u64);
+        for round in 0..rounds {
+            let kind = if round == 0 { lane } else { rng.usize(..4) };
+            let took = arena.round(BLOWS[kind], rng.usize(..RANKS), Duration::from_micros(rng.u64(..20_000)));
+            longest[kind] = longest[kind].max(took);
+        }
+        longest
+    };
+    let lanes = thread::scope(|scope| {
+        [0, 1, 2, 3].map(|index| scope.spawn(move || lane(index))).map(|lane| lane.join().unwrap())
+    });
+    [0, 1, 2, 3].map(|kind| lanes.iter().map(|longest| longest[kind]).max().unwrap())
+}
+
+#[test]
+fn each_kind_of_blow_names_its_culprit_and_leaves_a_team_that_works() {
+    run_rounds(1, Duration::from_secs(3));
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_200_rounds_of_kills_and_stops() {
+    let (second, limit) = (Duration::from_secs(1), Duration::from_secs(2));
+    let longest = run_rounds(50, limit);
+    println!(
+        "the longest times until every survivor knew: {:?}",
+        BLOWS.iter().zip(longest).collect::<Vec<_>>()
+    );
+    let promised = [second, second, limit + second, limit + second];
+    assert!(longest.iter().zip(promised).all(|(took, promised)| *took < promised), "{longest:?}");
+}

@@ -1,0 +1,229 @@
+//! Every request ends, with the right result or with an error that says who and why.
+
+mod chaos;
+mod partition;
+mod quiesce;
+mod shrink;
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use outboard::{Algorithm, Call, Error, Fault, Field, Op, Team};
+use rustix::process::Signal;
+
+use crate::harness::{Agent, Job, MODES, Rank, agents, eventually, run_in_every_mode};
+
+/// Runs an allreduce of `count` elements that depend on `step`, and checks it if it succeeds.
+fn checked_sum(team: &Team, call: Call<'_>, count: usize, step: u64) -> outboard::Result<()> {
+    let (rank, size) = (team.rank() as u64, team.size() as u64);
+    let mut values: Vec<u64> = (0..count as u64).map(|index| (step + index) * (rank + 1)).collect();
+    team.run_in_place(call, &mut values)?;
+    assert!((0..).zip(values).all(|(index, sum)| sum == (step + index) * size * (size + 1) / 2));
+    Ok(())
+}
+
+fn wait_until_empty(agents: &[Agent]) {
+    for agent in agents {
+        eventually("the agents hold nothing", || {
+            let figures = agent.figures();
+            (figures.client_count, figures.team_count, figures.slots_in_use) == (0, 0, 0)
+        });
+    }
+}
+
+#[test]
+fn mismatched_calls_name_the_ranks_and_the_field() {
+    run_in_every_mode(3, 2, |rank| {
+        let (_, world) = rank.join();
+        let sum = Call::allreduce(Op::Sum);
+        for (field, usual, odd) in [
+            (Field::Bytes, sum, sum),
+            (Field::DataType, sum, sum),
+            (Field::Operator, sum, Call::allreduce(Op::Max)),
+            (Field::Root, Call::bcast(0), Call::bcast(1)),
+            (Field::Collective, sum, Call::bcast(1)),
+            (Field::Algorithm, sum.algorithm(Algorithm::Ring), sum.algorithm(Algorithm::Knomial)),
+        ] {
+            let team = world.dup().unwrap();
+            team.barrier().unwrap();
+            // The barrier itself fails on a rank that hears of the mismatch before it has finished.
+            world.barrier().unwrap();
+            let result = match (rank.rank, field) {
+                (1, Field::Bytes) => team.run_in_place(odd, &mut [1i32; 9]),
+                (1, Field::DataType) => team.run_in_place(odd, &mut [1f32; 8]),
+                (1, _) => team.run_in_place(odd, &mut [1i32; 8]),
+                _ => team.run_in_place(usual, &mut [1i32; 8]),
+            };
+            let error = result.and(team.close()).unwrap_err();
+            let Error::Fault(Fault::Mismatch { operation: 1, field: named, ranks, .. }) = error else {
+                panic!("{field:?}: {error}")
+            };
+            assert!(named == field && ranks.contains(&1), "{field:?}: {error}");
+        }
+        world.close().unwrap();
+    });
+}
+
+/// Says why a barrier failed, which the ranks in `ABSENT` enter only when they are told to.
+fn report_on_barrier(rank: &Rank) {
+    let (_, team) = rank.join();
+    team.barrier().unwrap();
+    rank.pause();
+    if rank.rank == rank.setting::<usize>("ABSENT") && rank.hear() == "exit" {
+        std::process::exit(0);
+    }
+    let timeout = Duration::from_millis(rank.setting("TIMEOUT_MS"));
+    let call = Call::new(outboard::Collective::Barrier).timeout(timeout);
+    rank.say(team.run_in_place::<u8>(call, &mut []).unwrap_err());
+}
+
+fn start_reporters(agents: &[Agent], ranks: usize, absent: &str, timeout_ms: &str, mode: &str) -> Job {
+    let variables = [("ABSENT", absent), ("TIMEOUT_MS", timeout_ms), ("OUTBOARD_PROGRESS", mode)];
+    let job = Job::start(agents, ranks, &variables, report_on_barrier);
+    job.arrive();
+    job.proceed();
+    job
+}
+
+#[test]
+fn a_rank_that_exits_is_named_on_both_survivors() {
+    for agent_count in [1, 3] {
+        let agents = agents(agent_count, &[]);
+        let job = start_reporters(&agents, 3, "1", "600000", "offload");
+        job.ranks[1].tell("exit");
+        for survivor in [0, 2] {
+            assert_eq!(job.ranks[survivor].hear(), "rank 1 exited or was killed without closing the team");
+        }
+        job.finish();
+        wait_until_empty(&agents);
+    }
+}
+
+#[test]
+fn a_killed_rank_that_ran_the_driver_is_named() {
+    let agents = agents(3, &[]);
+    for mode in ["host", "thread"] {
+        let job = start_reporters(&agents, 3, "1", "600000", mode);
+        job.ranks[1].signal(Signal::KILL);
+        for error in [0, 2].map(|survivor| job.ranks[survivor].hear()) {
+            assert!(error.ends_with("which serves rank 1, has died"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_never_posts_is_named_as_late_not_dead() {
+    let agents = agents(4, &[]);
+    let jobs = MODES.map(|mode| start_reporters(&agents, 4, "2", "200", mode));
+    let late = "operation 1 timed out after 200 ms; late, but not known to be dead: rank 2";
+    for job in jobs {
+        assert_eq!([0, 1, 3].map(|rank| job.ranks[rank].hear()), [late; 3]);
+        job.ranks[2].tell("go");
+        assert_eq!(job.ranks[2].hear(), late);
+    }
+}
+
+#[test]
+fn a_killed_agent_is_named_on_every_rank() {
+    let agents = agents(3, &[]);
+    let job = start_reporters(&agents, 5, "4", "600000", "offload");
+    agents[1].signal(Signal::KILL);
+    job.ranks[4].tell("go");
+    let (there, here) =
+        ("lost agent a1: it has exited or was killed", "agent a1, which serves ranks 1, 4, has died");
+    assert_eq!(job.hear(), [here, there, here, here, there]);
+}
+
+#[test]
+fn a_stopped_rank_is_never_called_dead() {
+    let agents = agents(2, &["--set", "silence=2s"]);
+    let job = Job::start(&agents, 2, &[], |rank| {
+        let (_, team) = rank.join();
+        team.barrier().unwrap();
+        rank.pause();
+        checked_sum(&team, Call::allreduce(Op::Sum), 100, 1).unwrap();
+        team.close().unwrap();
+    });
+    job.arrive();
+    job.ranks[1].stop();
+    job.proceed();
+    sleep(Duration::from_secs(3));
+    job.ranks[1].signal(Signal::CONT);
+    job.finish();
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_a_silent_agent_is_named_within_five_seconds_by_default() {
+    let agents = agents(3, &[]);
+    let job = start_reporters(&agents, 3, "2", "600000", "offload");
+    agents[2].stop();
+    let stopped = Instant::now();
+    for survivor in [0, 1] {
+        assert_eq!(job.ranks[survivor].hear(), "agent a2, which serves rank 2, is unreachable");
+    }
+    assert!(stopped.elapsed() < Duration::from_secs(5), "{:?}", stopped.elapsed());
+}
+
+#[test]
+fn an_abort_returns_though_the_agent_is_stopped_and_the_buffers_come_back_later() {
+    let agents = agents(2, &["--set", "silence=10min"]);
+    let job = Job::start(&agents, 3, &[], |rank| {
+        let (context, team) = rank.join();
+        let request =
+            (rank.rank != 2).then(|| team.iallreduce(context.buffer::<u8>(1 << 20).unwrap(), Op::Sum));
+        rank.pause();
+        if rank.rank == 0 {
+            team.abort();
+        }
+        let mut failed = request.unwrap().unwrap().wait().unwrap_err();
+        if rank.rank == 0 {
+            assert_eq!(*failed.error(), Fault::Aborted { rank: 0 }.into());
+            failed = failed.into_buffers().err().expect("the agent may still write to them");
+            rank.pause();
+        } else {
+            assert!(matches!(
+                failed.error(),
+                Error::Fault(Fault::Aborted { rank: 0 } | Fault::RankDied { rank: 2 })
+            ));
+        }
+        let mut held = Some(failed);
+        let mut buffer = None;
+        eventually("the buffer is released", || {
+            held = held.take().unwrap().into_buffers().map(|released| buffer = Some(released)).err();
+            held.is_none()
+        });
+        let mut buffer = buffer.unwrap();
+        buffer.fill(7);
+        sleep(Duration::from_millis(100));
+        assert!(buffer.iter().all(|&byte| byte == 7));
+        rank.say("untouched");
+    });
+    job.arrive();
+    agents[0].stop();
+    job.ranks[2].signal(Signal::KILL);
+    job.ranks[..2].iter().for_each(|rank| rank.tell("go"));
+    assert_eq!(job.ranks[0].hear(), "here");
+    agents[0].signal(Signal::CONT);
+    job.ranks[0].tell("go");
+    assert_eq!([0, 1].map(|rank| job.ranks[rank].hear()), ["untouched"; 2]);
+}
+
+#[test]
+fn a_broadcast_passes_through_the_agent_of_a_rank_that_has_not_posted() {
+    let agents = agents(4, &[]);
+    let job = Job::start(&agents, 4, &[], |rank| {
+        let (_, team) = rank.join();
+        let mut values = vec![if rank.rank == 0 { 5u8 } else { 0 }; 500_000];
+        if rank.rank == 1 {
+            rank.hear();
+        }
+        team.run_in_place(Call::bcast(0).algorithm(Algorithm::Ring), &mut values).unwrap();
+        rank.say(values.iter().all(|&value| value == 5));
+        team.close().unwrap();
+    });
+    assert_eq!([0, 2, 3].map(|rank| job.ranks[rank].hear()), ["true"; 3]);
+    job.ranks[1].tell("go");
+    assert_eq!(job.ranks[1].hear(), "true");
+    job.finish();
+}
