@@ -113,7 +113,7 @@ impl Teams {
 
     pub fn add_heir(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
         let Entry { layout: before, fabric, owner, .. } = self.entry(old);
-        let (team, heir, fabric, owner) = (before.spec().id, layout.spec().id, *fabric, *owner);
+        let (team, heir, fabric, owner) = (before.spec().id, layout.spec().id, *fabric, owner.clone());
         tracing::info!(%team, %heir, ranks = layout.ranks(), agents = layout.vertices(), "team shrunk");
         self.insert(new, layout, vertex, fabric, owner);
     }

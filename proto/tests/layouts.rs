@@ -117,6 +117,9 @@ fn faults() {
         (Fault::Aborted { rank: 1 }, "07 01"),
         (Fault::Memory { rank: 1 }, "08 01"),
         (Fault::Protocol { agent }, "09 0161"),
+        (Fault::QuiesceTimeout { resuming: true, timeout_ms: 2, late: Default::default() }, "0a 01 02 00 00"),
+        (Fault::NoQuorum { reached: 1, agents: 2 }, "0b 01 02"),
+        (Fault::Excluded, "0c"),
     ] {
         assert_hex(fault.encode(&mut [0; INLINE_BYTES]), hex);
     }
@@ -146,6 +149,10 @@ fn codes() {
     assert_hex(
         &[Opcode::Collective, Opcode::Inline, Opcode::Close, Opcode::Abort].map(|code| code as u8),
         "01020304",
+    );
+    assert_hex(
+        &[Opcode::Quiesce, Opcode::Resume, Opcode::Shrink, Opcode::Survivors].map(|code| code as u8),
+        "05060708",
     );
     let kinds = [
         Kind::Eager,

@@ -342,7 +342,8 @@ impl Agent<'_> {
                 self.end_with_agent(request)
             }
             (Event::Arrives { from }, _) => {
-                if self.outside.network.deliver(from, self.id).notice.is_none() {
+                let parcel = self.outside.network.deliver(from, self.id);
+                if parcel.notice.is_none() {
                     self.notify(from, Notice::Death);
                 }
             }

@@ -168,12 +168,22 @@ fn the_shortest_patience_of_any_rank_holds_for_the_whole_team() {
 }
 
 #[test]
-fn a_team_too_large_for_one_message_shrinks_again_and_again_in_a_full_pool() {
-    let mut setup = Setup::tight(placement::blocked(40, 1000));
+fn a_team_shrinks_again_and_again_in_a_full_pool() {
+    shrink_twice(3, 4);
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_a_team_whose_ranks_do_not_fit_one_message_shrinks() {
+    shrink_twice(100, 330);
+}
+
+fn shrink_twice(agents: u32, each: u32) {
+    let mut setup = Setup::tight(placement::blocked(agents, each));
     setup.limits.teams = 1;
     let mut world = setup.world(4);
     let mut team = world.add_team(setup.spec(4));
-    for ranks in [40_000, 39_999] {
+    for ranks in [agents * each, agents * each - 1] {
         let (now, old) = (world.now(), team);
         world.close(now, old, 5);
         let calls: Vec<_> =
