@@ -75,8 +75,8 @@ pub struct Header {
     pub kind: u8,
     /// Standing credits that the sender hands over with it.
     pub credits: u8,
-    /// Zero.
-    pub reserved: u16,
+    /// For a fabric that makes a put in several frames; otherwise zero.
+    pub stage: u16,
     /// The length of the payload; for `Grant`, of the data in question.
     pub bytes: u32,
     /// The team's id.

@@ -52,12 +52,12 @@ impl FabricKind {
 }
 
 /// Opens a fabric for `node`, whose chunks are staged in `pool`.
-pub fn open(config: &FabricConfig, node: NodeId, _pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
+pub fn open(config: &FabricConfig, node: NodeId, pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
     let setup = Setup::listen(config, node)?;
     match &config.kind {
-        FabricKind::Tcp => Ok(Box::new(tcp::Tcp::open(setup)?)),
+        FabricKind::Tcp => Ok(Box::new(tcp::Tcp::open(setup, pool.span())?)),
         #[cfg(feature = "verbs")]
-        FabricKind::Verbs(port) => Ok(Box::new(verbs::Verbs::open(port, setup, _pool)?)),
+        FabricKind::Verbs(port) => Ok(Box::new(verbs::Verbs::open(port, setup, pool)?)),
         #[cfg(not(feature = "verbs"))]
         FabricKind::Verbs(_) => Err(crate::verbs::not_built()),
     }
@@ -154,7 +154,7 @@ pub trait Fabric: Send {
     unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span);
 
     /// Ends a ticket now if the fabric can, and says whether it did. If so, its memory is untouched from
-    /// now on and no event will name it; the peer may still send or receive the put, whole and unharmed.
+    /// now on and no event will name it; the peer may still send the put, or have it land unharmed.
     ///
     /// An `expect` on a fabric that writes memory can only be withdrawn when `peer_is_done`: the peer has
     /// said that it will not put. A `put` that is with the adapter ends by its event.

@@ -60,13 +60,16 @@ pub(crate) enum Outcome {
     Failed { node: NodeId, loss: Loss },
 }
 
+/// Makes the accepting hello from a blob.
+type Answer = Box<dyn Fn(&[u8]) -> Hello>;
+
 /// A call, to be answered at once. To refuse it, drop it and [`Setup::cancel`] the node.
 pub(crate) struct Call {
     pub node: NodeId,
     #[allow(dead_code)] // TCP has nothing to exchange.
     pub blob: Vec<u8>,
     stream: TcpStream,
-    answer: Box<dyn Fn(&[u8]) -> Hello>,
+    answer: Answer,
 }
 
 impl Call {

@@ -8,6 +8,8 @@ use std::os::fd::AsRawFd;
 use outboard_proto::{Header, Kind, MESSAGE_BYTES};
 use zerocopy::FromBytes;
 
+use super::loan::{CONFIRMATION, LENT, RECEIPT, WHOLE};
+use super::outgoing::Outgoing;
 use super::tickets::Tickets;
 use crate::Span;
 use crate::fabric::{Event, Inbox, PeerId};
@@ -56,6 +58,7 @@ impl Incoming {
         stream: &TcpStream,
         peer: PeerId,
         tickets: &mut Tickets,
+        replies: &mut Outgoing,
         inbox: &mut Inbox,
     ) -> io::Result<()> {
         let mut total = 0;
@@ -77,7 +80,7 @@ impl Incoming {
                 arrival.advance(read.min(direct.len()));
             }
             self.filled += read.saturating_sub(direct.len());
-            self.decode(peer, tickets, inbox)?;
+            self.decode(peer, tickets, replies, inbox)?;
             total += read;
             if read < direct.len() + ahead || total >= POLL_BYTES {
                 break;
@@ -97,7 +100,17 @@ impl Incoming {
         (known + LOOKAHEAD_BYTES).min(BUFFER_BYTES - self.filled)
     }
 
-    fn decode(&mut self, peer: PeerId, tickets: &mut Tickets, inbox: &mut Inbox) -> io::Result<()> {
+    fn decode(
+        &mut self,
+        peer: PeerId,
+        tickets: &mut Tickets,
+        replies: &mut Outgoing,
+        inbox: &mut Inbox,
+    ) -> io::Result<()> {
+        let land = |tickets: &mut Tickets, inbox: &mut Inbox, header: Header| {
+            tickets.close(header.landing.ticket);
+            inbox.events.push(Event::Landed { peer, header: Header { stage: WHOLE, ..header } });
+        };
         let mut bytes = &self.buffer[..self.filled];
         loop {
             if let Some(arrival) = &mut self.arrival {
@@ -111,16 +124,29 @@ impl Incoming {
                 if arrival.missing > 0 {
                     break;
                 }
-                if arrival.into.is_some() {
-                    tickets.close(arrival.header.landing.ticket);
-                    inbox.events.push(Event::Landed { peer, header: arrival.header });
+                let (header, is_wanted) = (arrival.header, arrival.into.is_some());
+                if header.stage == LENT {
+                    replies.message(&Header { stage: RECEIPT, ..header }, &[]);
+                }
+                match header.stage {
+                    _ if !is_wanted => {}
+                    LENT => *tickets.is_filled(header.landing.ticket) = true,
+                    _ => land(tickets, inbox, header),
                 }
                 self.arrival = None;
             }
             let Ok((header, rest)) = Header::read_from_prefix(bytes) else { break };
             let len = header.payload_bytes();
             if header.kind == Kind::Put as u8 {
-                self.arrival = Some(Arrival { header, missing: len, into: tickets.landing(peer, &header) });
+                let into = tickets.landing(peer, &header);
+                match header.stage {
+                    RECEIPT => replies.take_receipt(),
+                    CONFIRMATION if into.is_some() && *tickets.is_filled(header.landing.ticket) => {
+                        land(tickets, inbox, header)
+                    }
+                    CONFIRMATION => {}
+                    _ => self.arrival = Some(Arrival { header, missing: len, into }),
+                }
                 bytes = rest;
             } else if len > MESSAGE_BYTES {
                 let message = format!("a message of {len} bytes is over the limit of {MESSAGE_BYTES}");

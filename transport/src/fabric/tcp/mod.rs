@@ -1,7 +1,10 @@
 //! The fabric over TCP. Bulk data goes between its span and the kernel with no copy of ours.
 
 mod incoming;
+mod loan;
 mod outgoing;
+#[cfg(test)]
+mod tests;
 mod tickets;
 
 use std::collections::HashMap;
@@ -55,6 +58,7 @@ struct Peer {
 
 pub(super) struct Tcp {
     setup: Setup,
+    pool: Span,
     events: OwnedFd,
     peers: Slab<Peer>,
     numbers: HashMap<NodeId, PeerId>,
@@ -68,11 +72,12 @@ pub(super) struct Tcp {
 }
 
 impl Tcp {
-    pub fn open(setup: Setup) -> io::Result<Self> {
+    pub fn open(setup: Setup, pool: Span) -> io::Result<Self> {
         let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&events, setup.fd(), EventData::new_u64(SETUP), EventFlags::IN)?;
         Ok(Self {
             setup,
+            pool,
             events,
             peers: Slab::new(),
             numbers: HashMap::new(),
@@ -138,13 +143,15 @@ impl Tcp {
     }
 
     fn serve(&mut self, id: PeerId, flags: EventFlags, inbox: &mut Inbox) {
-        let Some(Peer { state: State::Open(connection), node, address, .. }) =
+        let Some(Peer { state: State::Open(connection), node, address, outgoing, .. }) =
             self.peers.get_mut(id.0 as usize)
         else {
             return;
         };
+        let had_nothing_to_send = outgoing.is_empty();
         if flags != EventFlags::OUT
-            && let Err(error) = connection.incoming.read(&connection.stream, id, &mut self.tickets, inbox)
+            && let Err(error) =
+                connection.incoming.read(&connection.stream, id, &mut self.tickets, outgoing, inbox)
         {
             let (node, closed) = (*node, error.kind() == ErrorKind::ConnectionReset);
             if !closed {
@@ -159,6 +166,11 @@ impl Tcp {
             }
         } else if flags.contains(EventFlags::OUT) {
             connection.blocked = false;
+            self.write(id);
+        } else if outgoing.backlog() > MAX_BACKLOG_BYTES {
+            self.disconnect(id);
+        } else if had_nothing_to_send && !outgoing.is_empty() {
+            // Receipts and confirmations, which no event tells the driver of.
             self.write(id);
         }
     }
@@ -258,8 +270,10 @@ impl Fabric for Tcp {
     unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span) {
         assert_eq!(header.payload_bytes(), from.len());
         self.tickets.put(peer, ticket);
+        let is_in_pool = from.start().addr().wrapping_sub(self.pool.start().addr()) < self.pool.len();
+        let start = if from.len() < loan::LEAST_BYTES || is_in_pool { Outgoing::put } else { Outgoing::lend };
         // SAFETY: the caller's promise is the same, and a loss drops the queue.
-        unsafe { self.queue(peer).put(ticket, header, from) };
+        unsafe { start(self.queue(peer), ticket, header, from) };
     }
 
     fn withdraw(&mut self, ticket: u32, _peer_is_done: bool) -> bool {

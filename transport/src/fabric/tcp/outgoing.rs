@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 use outboard_proto::Header;
 use zerocopy::IntoBytes;
 
+use super::loan::{CONFIRMATION, LENT, Pipe};
 use crate::Span;
 
 /// The most pieces in one system call.
@@ -24,7 +25,10 @@ struct Put {
 }
 
 enum Source {
+    /// The ticket ends once this has gone.
     Ticket(u32),
+    /// It ends with the confirmation.
+    Lent(u32),
     /// What was unsent when the ticket was withdrawn.
     Copy(#[allow(dead_code)] Vec<u8>),
 }
@@ -36,11 +40,17 @@ pub(super) struct Outgoing {
     /// How much of `bytes` has gone.
     sent: usize,
     puts: VecDeque<Put>,
+    /// The lent puts that lack a receipt, each with its ticket unless that was withdrawn.
+    loans: VecDeque<(Header, Option<u32>)>,
+    /// Opened for the first loan. Where the system forbids lending, the data is copied.
+    pipe: Option<io::Result<Pipe>>,
 }
 
 impl Outgoing {
     pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty() && self.puts.is_empty()
+        self.bytes.is_empty()
+            && self.puts.is_empty()
+            && !matches!(&self.pipe, Some(Ok(pipe)) if pipe.held_bytes > 0)
     }
 
     /// The bytes of headers and messages that wait.
@@ -60,10 +70,41 @@ impl Outgoing {
         self.puts.push_back(Put { after: self.bytes.len(), unsent: from, source: Source::Ticket(ticket) });
     }
 
+    /// # Safety
+    /// As for [`put`](Self::put).
+    pub unsafe fn lend(&mut self, ticket: u32, header: &Header, from: Span) {
+        self.message(&Header { stage: LENT, ..*header }, &[]);
+        self.puts.push_back(Put { after: self.bytes.len(), unsent: from, source: Source::Lent(ticket) });
+        self.loans.push_back((*header, Some(ticket)));
+        self.pipe.get_or_insert_with(Pipe::open);
+    }
+
+    /// Confirms the oldest loan, if its source is still held. A receipt for data that has yet to leave is a lie.
+    pub fn take_receipt(&mut self) {
+        let Some(&(header, ticket)) = self.loans.front() else { return };
+        if self.puts.iter().any(|put| matches!(put.source, Source::Lent(t) if Some(t) == ticket)) {
+            return;
+        }
+        self.loans.pop_front();
+        if let Some(ticket) = ticket {
+            self.message(&Header { stage: CONFIRMATION, ..header }, &[]);
+            self.puts.push_back(Put {
+                after: self.bytes.len(),
+                unsent: Span::EMPTY,
+                source: Source::Ticket(ticket),
+            });
+        }
+    }
+
     /// Copies what is left of a put, so that the stream stays whole without its source.
     pub fn withdraw(&mut self, ticket: u32) {
-        if let Some(put) =
-            self.puts.iter_mut().find(|put| matches!(put.source, Source::Ticket(t) if t == ticket))
+        for (_, held) in &mut self.loans {
+            held.take_if(|held| *held == ticket);
+        }
+        if let Some(put) = self
+            .puts
+            .iter_mut()
+            .find(|put| matches!(put.source, Source::Ticket(t) | Source::Lent(t) if t == ticket))
         {
             let mut copy = vec![0; put.unsent.len()];
             // SAFETY: the source is readable until this returns, and the copy is as long.
@@ -76,9 +117,30 @@ impl Outgoing {
     /// Sends as much as the kernel takes, and reports each put that has gone. True if that was everything.
     pub fn write(&mut self, stream: &TcpStream, mut on_sent: impl FnMut(u32)) -> io::Result<bool> {
         while !self.is_empty() {
+            if let Some(Ok(pipe)) = &mut self.pipe {
+                if pipe.held_bytes > 0 {
+                    if !pipe.empty_into(stream)? {
+                        return Ok(false);
+                    }
+                    continue;
+                } else if let Some(&Put { after, unsent, source: Source::Lent(_) }) = self.puts.front()
+                    && after == self.sent
+                {
+                    match pipe.fill(unsent) {
+                        Ok(taken) => self.consume(taken, &mut on_sent),
+                        Err(error) => self.pipe = Some(Err(error)),
+                    }
+                    continue;
+                }
+            }
             let mut pieces = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; PIECES];
             let (mut count, mut offered) = (0, 0);
-            for span in self.unsent().filter(|span| !span.is_empty()).take(PIECES) {
+            let mut flags = libc::MSG_NOSIGNAL;
+            for (span, is_lent) in self.unsent().filter(|(span, _)| !span.is_empty()).take(PIECES) {
+                if is_lent && matches!(self.pipe, Some(Ok(_))) {
+                    flags |= libc::MSG_MORE;
+                    break;
+                }
                 pieces[count] = libc::iovec { iov_base: span.start().cast(), iov_len: span.len() };
                 (count, offered) = (count + 1, offered + span.len());
             }
@@ -86,7 +148,7 @@ impl Outgoing {
             let taken = unsafe {
                 let mut message: libc::msghdr = std::mem::zeroed();
                 (message.msg_iov, message.msg_iovlen) = (pieces.as_mut_ptr(), count as _);
-                libc::sendmsg(stream.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+                libc::sendmsg(stream.as_raw_fd(), &message, flags)
             };
             let Some(taken) = super::moved(taken)? else { return Ok(false) };
             self.consume(taken, &mut on_sent);
@@ -97,12 +159,13 @@ impl Outgoing {
         Ok(true)
     }
 
-    fn unsent(&self) -> impl Iterator<Item = Span> {
+    /// Each piece, and whether it is lent.
+    fn unsent(&self) -> impl Iterator<Item = (Span, bool)> {
         let mut at = self.sent;
-        let puts = self.puts.iter().map(|put| (put.after, put.unsent));
-        puts.chain([(self.bytes.len(), Span::EMPTY)]).flat_map(move |(after, data)| {
+        let puts = self.puts.iter().map(|put| (put.after, put.unsent, matches!(put.source, Source::Lent(_))));
+        puts.chain([(self.bytes.len(), Span::EMPTY, false)]).flat_map(move |(after, data, is_lent)| {
             let before = &self.bytes[std::mem::replace(&mut at, after)..after];
-            [Span::new(before.as_ptr().cast_mut(), before.len()), data]
+            [(Span::new(before.as_ptr().cast_mut(), before.len()), false), (data, is_lent)]
         })
     }
 

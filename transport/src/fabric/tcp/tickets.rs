@@ -12,6 +12,8 @@ pub(super) enum Ticket {
         peer: PeerId,
         into: Span,
         generation: u64,
+        /// Whether the data of a lent put is in place.
+        is_filled: bool,
     },
     Put {
         peer: PeerId,
@@ -30,7 +32,8 @@ impl Tickets {
     pub fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing {
         self.generation += 1;
         *entry(&mut self.expects, peer.0) += 1;
-        *entry(&mut self.open, ticket) = Some(Ticket::Expect { peer, into, generation: self.generation });
+        *entry(&mut self.open, ticket) =
+            Some(Ticket::Expect { peer, into, generation: self.generation, is_filled: false });
         Landing { address: self.generation, key: 0, ticket }
     }
 
@@ -44,12 +47,21 @@ impl Tickets {
 
     /// Where a put from `from` goes, if it is exactly what was granted.
     pub fn landing(&self, from: PeerId, header: &Header) -> Option<Span> {
-        let Ticket::Expect { peer, into, generation } = (*self.open.get(header.landing.ticket as usize)?)?
+        let Ticket::Expect { peer, into, generation, .. } =
+            (*self.open.get(header.landing.ticket as usize)?)?
         else {
             return None;
         };
         (peer == from && generation == header.landing.address && into.len() == header.bytes as usize)
             .then_some(into)
+    }
+
+    /// Whether the data for an open expect has arrived, to be read or set.
+    pub fn is_filled(&mut self, ticket: u32) -> &mut bool {
+        match &mut self.open[ticket as usize] {
+            Some(Ticket::Expect { is_filled, .. }) => is_filled,
+            _ => unreachable!("the put has a landing"),
+        }
     }
 
     pub fn close(&mut self, ticket: u32) -> Option<Ticket> {
