@@ -24,8 +24,8 @@ struct options {
     bool time_only;
     bool late;
     bool pin;
-    /* 0: by the time that one takes. */
-    int iterations;
+    /* With 0 iterations, each figure gets about the budget. */
+    int iterations, budget_ms;
     /* Below 0: as long as the collective. */
     int64_t sweeps;
 };

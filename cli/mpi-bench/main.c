@@ -14,7 +14,8 @@
 
 static const char USAGE[] =
     "usage: outboard-mpi-bench [COLLECTIVE,...|all] [--sizes A,B,MIN:MAX] [--call nonblocking|blocking]\n"
-    "         [--buffers malloc|alloc-mem] [--iters N] [--work SWEEPS] [--time-only] [--late] [--pin] [--bypass]";
+    "         [--buffers malloc|alloc-mem] [--iters N | --budget-ms MS] [--work SWEEPS]\n"
+    "         [--time-only] [--late] [--pin] [--bypass]";
 
 static const char *const NAMES[COLLECTIVES] = {
     "barrier", "allreduce", "bcast", "reduce", "allgather", "allgatherv", "reduce-scatter", "reduce-scatterv",
@@ -107,12 +108,12 @@ static struct request parse(int count, char **words) {
     static const struct option FLAGS[] = {
         {"sizes", 1, NULL, 's'}, {"call", 1, NULL, 'c'}, {"buffers", 1, NULL, 'b'},   {"iters", 1, NULL, 'i'},
         {"work", 1, NULL, 'w'},  {"late", 0, NULL, 'l'}, {"time-only", 0, NULL, 't'}, {"pin", 0, NULL, 'p'},
-        {"bypass", 0, NULL, 'y'}, {NULL, 0, NULL, 0},
+        {"bypass", 0, NULL, 'y'}, {"budget-ms", 1, NULL, 'm'}, {NULL, 0, NULL, 0},
     };
     struct request request = {.size_count = 0};
     char sizes[] = "8,1K,64K,1M,4M,16M,64M";
     read_sizes(&request, sizes);
-    options = (struct options){.sweeps = -1};
+    options = (struct options){.sweeps = -1, .budget_ms = 80};
     optind = 0;
     for (int flag; (flag = getopt_long(count, words, "", FLAGS, NULL)) != -1;) {
         switch (flag) {
@@ -120,6 +121,7 @@ static struct request parse(int count, char **words) {
         case 'c': options.blocking = choice("--call", optarg, "nonblocking", "blocking"); break;
         case 'b': options.alloc_mem = choice("--buffers", optarg, "malloc", "alloc-mem"); break;
         case 'i': options.iterations = (int)number("--iters", optarg, 1, 1000000); break;
+        case 'm': options.budget_ms = (int)number("--budget-ms", optarg, 1, 1000000); break;
         case 'w': options.sweeps = number("--work", optarg, 0, INT64_C(1) << 40); break;
         case 'l': options.late = true; break;
         case 't': options.time_only = true; break;

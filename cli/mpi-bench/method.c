@@ -8,7 +8,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#define PHASE_NS 80000000
 #define FEWEST_ITERATIONS 9
 #define MOST_ITERATIONS 400
 #define LEAD_NS 200000
@@ -224,7 +223,7 @@ struct figures method_measure(struct operation *operation) {
     repeat(&run, time_once, true);
     run.iterations = 3;
     repeat(&run, time_once, false);
-    int fitting = (int)(PHASE_NS / ((int64_t)median(&run, 0) + LEAD_NS));
+    int fitting = (int)(options.budget_ms * INT64_C(1000000) / ((int64_t)median(&run, 0) + LEAD_NS));
     fitting = fitting < FEWEST_ITERATIONS ? FEWEST_ITERATIONS : fitting > MOST_ITERATIONS ? MOST_ITERATIONS : fitting;
     run.iterations = options.iterations > 0 ? options.iterations : fitting;
 

@@ -1,14 +1,20 @@
 //! The `outboard` command. Each subcommand has a file; `local` and `measure` are what they share.
 
 mod bench;
+mod compare;
 mod credentials;
 mod doctor;
+mod flags;
+mod lineup;
 mod local;
 mod manual;
 mod measure;
 mod operator;
+mod report;
 mod run;
 mod system;
+mod tune;
+mod words;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -27,6 +33,10 @@ struct Cli {
 enum Command {
     /// Measure and verify a collective.
     Bench(bench::Args),
+    /// Compare host with offloaded progress and with MPI, on each fabric, and write a report.
+    Compare(compare::Args),
+    /// Find the fastest algorithms and chunk sizes, and write a tuning file.
+    Tune(tune::Args),
     /// Start agents on this machine and run a command with them.
     Run(run::Args),
     /// Show what each team of an agent waits in, for whom, and for how long.
@@ -55,6 +65,8 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(args) => bench::main(&args),
+        Command::Compare(args) => compare::main(&args),
+        Command::Tune(args) => tune::main(&args),
         Command::Run(args) => run::main(&args),
         Command::Status(args) => operator::status::main(&args),
         Command::Top(args) => operator::top::main(&args),

@@ -1,20 +1,15 @@
 //! The flags of `outboard bench`, and the cases that they ask for.
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use outboard::Progress;
 use outboard_engine::schedule;
-use outboard_proto::{Algorithm, Collective, DataType, MAX_RADIX, Op, Signature, format_bytes};
+use outboard_proto::{Algorithm, Collective, DataType, MAX_RADIX, Op, Signature};
 
-use crate::local::{MAX_AGENTS, MAX_RANKS};
+use crate::flags::{JobArgs, distinct, expand, names, one_of};
 use crate::measure::{Buffers, Case, Plan, Sizes};
-use crate::run::AgentArgs;
-use crate::system;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,12 +17,8 @@ pub struct Args {
     #[arg(value_name = "COLLECTIVE", default_value = "allreduce", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = names(Collective::ALL, &["all"]))]
     collectives: Vec<Option<Collective>>,
-    /// How many ranks to start [default: 2].
-    #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    pub ranks: Option<u32>,
-    /// How many agents to start [default: 2, or 1 for one rank].
-    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
-    pub agents: Option<u32>,
+    #[command(flatten)]
+    pub job: JobArgs,
     /// The lengths of a rank's longest buffer: A,B,C, or MIN:MAX by doubling.
     #[arg(long, default_value = "8,1K,64K,1M,4M,16M,64M")]
     sizes: Sizes,
@@ -78,44 +69,17 @@ pub struct Args {
     /// Print one JSON object a line instead of the table.
     #[arg(long)]
     pub json: bool,
-    #[command(flatten)]
-    agent: AgentArgs,
-}
-
-/// Parses the name of one of `values`, or one of `others` as `None`.
-fn names<T>(values: &[T], others: &[&str]) -> impl TypedValueParser<Value = Option<T>> + use<T>
-where
-    T: Display + FromStr + Clone + Send + Sync + 'static,
-{
-    let names = values.iter().map(T::to_string).chain(others.iter().map(|&other| other.into()));
-    PossibleValuesParser::new(names.map(|name| &*name.leak())).map(|name| name.parse().ok())
-}
-
-fn one_of<T>(values: &[T]) -> impl TypedValueParser<Value = T> + use<T>
-where
-    T: Display + FromStr + Clone + Send + Sync + 'static,
-{
-    names(values, &[]).try_map(|value| value.ok_or("unknown name"))
-}
-
-fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for value in values {
-        if !kept.contains(&value) {
-            kept.push(value);
-        }
-    }
-    kept
-}
-
-/// `asked`, with `all` in the place of each `None`.
-fn expand<T: Copy + PartialEq>(asked: &[Option<T>], all: &[T]) -> Vec<T> {
-    distinct(asked.iter().flat_map(|one| one.as_ref().map_or(all, std::slice::from_ref)).copied())
 }
 
 impl Args {
     pub fn plan(&self) -> Plan {
-        Plan { iterations: self.iters, sweeps: self.work, time_only: self.time_only, late: self.late }
+        Plan {
+            iterations: self.iters,
+            sweeps: self.work,
+            time_only: self.time_only,
+            late: self.late,
+            ..Plan::default()
+        }
     }
 
     pub fn modes(&self) -> Vec<Progress> {
@@ -124,7 +88,7 @@ impl Args {
 
     /// The flags of the agents that are started.
     pub fn agent_flags(&self) -> Vec<OsString> {
-        self.agent.flags_offering(self.link.as_deref(), self.fabric.as_deref())
+        self.job.agent.flags_offering(self.link.as_deref(), self.fabric.as_deref())
     }
 
     /// Every case for a team of `ranks`, checked.
@@ -178,17 +142,4 @@ impl Args {
         }
         variants
     }
-}
-
-/// Refuses sizes whose buffers, for the `ranks` that are known to be on this machine, cannot fit its memory.
-pub fn check_memory(cases: &[Case], ranks: u32) -> Result<()> {
-    let largest = cases.iter().map(|case| case.signature.bytes).max().unwrap_or(0);
-    let memory = system::memory_bytes();
-    ensure!(
-        largest.saturating_mul(2 * u64::from(ranks)) <= memory,
-        "buffers of {} for the input and output of {ranks} ranks do not fit this machine's {} MiB; use smaller --sizes",
-        format_bytes(largest),
-        memory >> 20,
-    );
-    Ok(())
 }

@@ -4,20 +4,18 @@ mod args;
 mod table;
 
 use std::collections::BTreeMap;
-use std::env;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
 use outboard::{Launch, Progress};
 use outboard_proto::format_bytes;
 
 pub use args::Args;
-use args::check_memory;
 
-use crate::local::Job;
-use crate::measure::{Case, Group, Method, Row};
+use crate::flags::check_memory;
+use crate::measure::{Case, Group, Method, Row, progress_bar};
 
 pub fn main(args: &Args) -> Result<ExitCode> {
     match Launch::detect()? {
@@ -27,27 +25,18 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 fn alone(args: &Args) -> Result<ExitCode> {
-    let ranks = args.ranks.unwrap_or(2);
-    let agents = args.agents.unwrap_or(ranks.min(2));
-    ensure!(agents <= ranks, "{agents} agents would not all have a rank; use -n {agents} or fewer agents");
-    check_memory(&args.cases(ranks)?, ranks)?;
-    let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)).collect();
-    Job { agents, agent_flags: args.agent_flags(), ranks, command }.run()
+    check_memory(&args.cases(args.job.ranks())?, args.job.ranks())?;
+    args.job.start(args.agent_flags())
 }
 
 fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
-    let (launcher, ranks, prints) = (launch.launcher, launch.size as u32, launch.rank == 0);
-    ensure!(args.ranks.is_none_or(|n| n == ranks), "{launcher} has set the ranks to {ranks}; leave out -n");
+    let (ranks, prints) = (args.job.ranks_under(launch)?, launch.rank == 0);
     let cases = args.cases(ranks)?;
     check_memory(&cases, 1)?;
     let groups = join(args)?;
-    let agents = groups[0].team.agents() as u32;
-    ensure!(
-        args.agents.is_none_or(|k| k == agents),
-        "under {launcher}, OUTBOARD_AGENT has set the agents to {agents}; leave out --agents"
-    );
+    args.job.check_agents(launch, groups[0].team.agents())?;
     let mut method = Method::new(&groups[0], args.plan())?;
-    let bar = if prints { progress_bar(cases.len() * groups.len())? } else { ProgressBar::hidden() };
+    let bar = progress_bar(&groups[0], cases.len() * groups.len());
 
     let (mut heading, mut verified) = (String::new(), true);
     for case in &cases {
@@ -105,12 +94,6 @@ fn measure(method: &mut Method, groups: &[Group], case: &Case, bar: &ProgressBar
         bar.inc(1);
     }
     Ok(rows.into_values().collect())
-}
-
-/// It is drawn only on a terminal, and only between cases, so it takes no time from them.
-fn progress_bar(cases: usize) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
-    Ok(ProgressBar::new(cases as u64).with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
 fn json(rows: &[Row]) -> Result<String> {

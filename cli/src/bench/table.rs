@@ -5,6 +5,7 @@ use std::fmt::Write;
 use outboard_proto::format_bytes;
 
 use crate::measure::{Case, Figures, Row};
+use crate::words::{cores, plural};
 
 const CELL: usize = 8;
 
@@ -29,24 +30,12 @@ fn number(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-fn plural(count: u32, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-fn cores(cores: &[usize]) -> String {
-    match cores {
-        [core] => format!("core {core}"),
-        [first, .., last] if last - first + 1 == cores.len() => format!("cores {first}-{last}"),
-        _ => format!("cores {cores:?}"),
-    }
-}
-
 /// What holds for the whole run. `rows` are those of one line.
 pub fn setup(rows: &[Row], one_machine: bool) -> String {
     let mut text = String::new();
     for row in rows {
         let Row { progress, link, fabric, .. } = row;
-        let (ranks, agents) = (plural(row.ranks, "rank"), row.agents);
+        let (ranks, agents) = (plural(row.ranks as usize, "rank"), row.agents as usize);
         let driver = match progress.as_str() {
             "offload" => plural(agents, "agent"),
             "thread" => plural(agents, "progress thread"),

@@ -44,13 +44,8 @@ impl Job {
         let mut announcements = Vec::new();
         let mut pids = Vec::new();
         for index in 0..self.agents {
-            let mut command = Command::new(env::current_exe()?);
-            command.args(["agent", "--ready", "--name", &format!("local-{index}")]);
-            command.args(["--listen", &format!("{name}-{index}"), "--log", &log_filter()]);
-            // A service that runs this command is not stopping when its agents are.
-            command.env_remove("NOTIFY_SOCKET");
-            // In a group of its own, an agent is spared Ctrl-C and outlives the ranks that it serves.
-            command.args(&self.agent_flags).stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+            let mut command = agent_command(&format!("local-{index}"), &format!("{name}-{index}"))?;
+            command.args(&self.agent_flags);
             let (pid, output) =
                 children.start(Role::Agent(index), &mut command).context("cannot start an agent")?;
             announcements.extend(output);
@@ -85,6 +80,17 @@ impl Job {
         }
         children.supervise().map(ExitCode::from)
     }
+}
+
+/// An agent that says `ready` on a pipe.
+pub fn agent_command(name: &str, address: &str) -> std::io::Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["agent", "--ready", "--name", name, "--listen", address, "--log", &log_filter()]);
+    // A service that runs this command is not stopping when its agents are.
+    command.env_remove("NOTIFY_SOCKET");
+    // In a group of its own, an agent is spared Ctrl-C and outlives the ranks that it serves.
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+    Ok(command)
 }
 
 /// The agents share the command's standard error, so they keep to warnings unless asked for more.

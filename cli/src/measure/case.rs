@@ -2,11 +2,13 @@
 
 use clap::ValueEnum;
 use outboard::Call;
-use outboard_proto::{Collective, Signature};
-use serde::Serialize;
+use outboard_proto::{Collective, DataType, Signature};
+use serde::{Deserialize, Serialize};
+
+use crate::flags::distinct;
 
 /// The kind of memory that holds the input and the output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
 pub enum Buffers {
@@ -27,6 +29,19 @@ pub struct Case {
 }
 
 impl Case {
+    /// Sums of f32 with root 0: each collective at each size that is distinct in a team of `ranks`.
+    pub fn sweep(collectives: &[Collective], sizes: &[u64], buffers: Buffers, ranks: u32) -> Vec<Self> {
+        let mut cases = Vec::new();
+        for &collective in collectives {
+            for &bytes in if Self::moves_data(collective) { sizes } else { &[0] } {
+                let signature = Signature { dtype: DataType::F32, ..Signature::new(collective, bytes) };
+                let bytes = Self { signature, buffers }.bytes(ranks);
+                cases.push(Self { signature: Signature { bytes, ..signature }, buffers });
+            }
+        }
+        distinct(cases)
+    }
+
     /// Whether the collective has data at all.
     pub fn moves_data(collective: Collective) -> bool {
         !matches!(collective, Collective::Barrier | Collective::FanIn | Collective::FanOut)

@@ -4,12 +4,13 @@ use std::io;
 
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::Group;
 use crate::{local, system};
 
 /// How the cores of one machine are divided.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Division {
     pub ranks: Vec<usize>,
     pub agents: Vec<usize>,
@@ -27,11 +28,14 @@ impl Division {
         (!agents.is_empty()).then_some(Self { ranks, agents })
     }
 
-    /// Pins this rank's threads, and for rank 0 the agents' too.
-    pub fn pin(&self, rank: u32) -> io::Result<Pinned> {
+    /// Pins this rank's threads and those of an agent that it has started, and for rank 0 the local agents' too.
+    pub fn pin(&self, group: &Group) -> io::Result<Pinned> {
         let mut pinned = Pinned(Vec::new());
         pinned.add(getpid(), &self.ranks)?;
-        if rank == 0 {
+        if let Some(agent) = group.own_agent {
+            pinned.add(agent, &self.agents)?;
+        }
+        if group.rank() == 0 {
             for agent in local::agent_pids() {
                 pinned.add(agent, &self.agents)?;
             }

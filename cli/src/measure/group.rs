@@ -1,12 +1,17 @@
 //! The job's ranks as a team in one progress mode.
 
-use anyhow::Result;
-use outboard::{Context, ContextBuilder, Op, Team, TeamOptions};
+use anyhow::{Result, anyhow};
+use outboard::{Bootstrap, Call, Collective, Context, ContextBuilder, Op, Team, TeamOptions};
+use rustix::process::Pid;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// A team of all ranks, with the context that makes its buffers.
 pub struct Group {
     pub team: Team,
     pub context: Context,
+    /// The agent, if this rank has started it.
+    pub own_agent: Option<Pid>,
 }
 
 /// Gives a team the tuning table and the rack labels of the agents of `model`, so that both run the same schedules.
@@ -22,7 +27,7 @@ impl Group {
     pub fn join(builder: ContextBuilder, like: Option<&Self>) -> Result<Self> {
         let (builder, options) = choosing_like(builder, like);
         let context = builder.build()?;
-        Ok(Self { team: context.team_from_env_with(&options)?, context })
+        Ok(Self { team: context.team_from_env_with(&options)?, context, own_agent: None })
     }
 
     pub fn rank(&self) -> u32 {
@@ -37,5 +42,56 @@ impl Group {
     pub fn max<const N: usize>(&self, mut values: [i64; N]) -> Result<[i64; N]> {
         self.team.allreduce(&mut values, Op::Max)?;
         Ok(values)
+    }
+
+    /// Every rank's value.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, mine: &T) -> Result<Vec<T>> {
+        let mut mine = serde_json::to_vec(mine)?;
+        let [longest] = self.max([mine.len() as i64])?;
+        mine.resize(longest as usize, b' ');
+        let mut all = vec![0; mine.len() * self.team.size()];
+        self.team.run(Call::new(Collective::Allgather), &mine, &mut all)?;
+        Ok(all.chunks(mine.len()).map(serde_json::from_slice).collect::<Result<_, _>>()?)
+    }
+
+    /// Rank 0's bytes.
+    pub fn share(&self, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
+        let [length] = self.max([if self.rank() == 0 { bytes.len() as i64 } else { 0 }])?;
+        bytes.resize(length as usize, 0);
+        self.team.bcast(&mut bytes, 0)?;
+        Ok(bytes)
+    }
+
+    /// Makes a failure of any rank the failure of all, with the lowest such rank's reason.
+    pub fn agree<T>(&self, mine: Result<T>) -> Result<T> {
+        let reasons = self.gather(&mine.as_ref().err().map(|error| format!("{error:#}")))?;
+        match reasons.iter().enumerate().find_map(|(rank, reason)| Some((rank, reason.as_ref()?))) {
+            Some((0, reason)) => Err(anyhow!("{reason}")),
+            Some((rank, reason)) => Err(anyhow!("rank {rank}: {reason}")),
+            None => mine,
+        }
+    }
+
+    /// Forms another team of the same ranks.
+    pub fn form(&self, context: Context, options: &TeamOptions) -> Result<Self> {
+        Ok(Self { team: context.team(&mut &*self, options)?, context, own_agent: None })
+    }
+}
+
+impl Bootstrap for &Group {
+    fn rank(&self) -> usize {
+        self.team.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.team.size()
+    }
+
+    fn allgather(
+        &mut self,
+        mine: &[u8],
+        all: &mut [u8],
+    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        Ok(self.team.run(Call::new(Collective::Allgather), mine, all)?)
     }
 }

@@ -18,8 +18,6 @@ use super::work::{self, ns};
 use super::{Case, Group};
 use crate::system;
 
-/// Each figure gets about this long, within the bounds on iterations.
-const PHASE_NS: i64 = 80_000_000;
 const FEWEST_ITERATIONS: i64 = 9;
 const MOST_ITERATIONS: i64 = 400;
 /// How far ahead the start of an iteration is set: long enough for all ranks to learn it, and short
@@ -27,15 +25,22 @@ const MOST_ITERATIONS: i64 = 400;
 const LEAD_NS: i64 = 200_000;
 
 /// What a job measures, and for how long.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Plan {
-    /// Without it, their number follows from the collective's time.
+    /// Each figure gets about this long, within the bounds on iterations, unless their number is given.
+    pub budget_ms: u32,
     pub iterations: Option<u32>,
     /// The work in a step. Without it, that lasts as long as the first case of its collective and size took.
     pub sweeps: Option<u64>,
     pub time_only: bool,
     /// Whether to measure the step with one rank late too.
     pub late: bool,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        Self { budget_ms: 80, iterations: None, sweeps: None, time_only: false, late: false }
+    }
 }
 
 /// One case's measurements, in nanoseconds, with one entry for each iteration of those that were taken.
@@ -103,7 +108,8 @@ impl Method {
         run.phase(Run::time)?;
         run.iterations = 3;
         let pilot = median(&run.repeat(Run::time)?[0]);
-        let fitting = (PHASE_NS / (pilot as i64 + LEAD_NS)).clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
+        let budget_ns = i64::from(self.plan.budget_ms) * 1_000_000;
+        let fitting = (budget_ns / (pilot as i64 + LEAD_NS)).clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
         run.iterations = self.plan.iterations.unwrap_or(fitting as u32);
 
         let [time] = run.phase(Run::time)?;
@@ -125,7 +131,7 @@ impl Method {
         let as_long = (time_ns * 1e-9 * self.sweeps_per_second as f64) as u64 / sharing as u64;
         let known = self.sweeps.entry((case.signature.collective, case.bytes(group.ranks())));
         let sweeps = self.plan.sweeps.unwrap_or(*known.or_insert(as_long));
-        let pinned = self.cores.as_ref().map(|cores| cores.pin(group.rank())).transpose();
+        let pinned = self.cores.as_ref().map(|cores| cores.pin(group)).transpose();
         let pinned = pinned.context("cannot pin the ranks and the agents to their cores")?;
         let compute = || {
             if sharing > 1 {

@@ -2,6 +2,7 @@
 //!
 //! Every rank of a job makes the same calls in the same order, and gets the same samples.
 
+mod bar;
 mod case;
 mod cores;
 mod group;
@@ -11,8 +12,10 @@ mod row;
 mod sizes;
 mod work;
 
+pub use bar::progress_bar;
 pub use case::{Buffers, Case};
-pub use group::Group;
+pub use cores::Division;
+pub use group::{Group, choosing_like};
 pub use method::{Method, Plan};
 pub use row::{Figures, Row};
 pub use sizes::Sizes;

@@ -1,0 +1,112 @@
+//! What the flags of the commands that measure have in common.
+
+use std::env;
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::process::ExitCode;
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::value_parser;
+use outboard::Launch;
+use outboard_proto::format_bytes;
+
+use crate::local::{Job, MAX_AGENTS, MAX_RANKS};
+use crate::measure::Case;
+use crate::run::AgentArgs;
+use crate::system;
+
+/// The job that a command starts when it has no launcher.
+#[derive(clap::Args)]
+pub struct JobArgs {
+    /// How many ranks to start [default: 2].
+    #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    ranks: Option<u32>,
+    /// How many agents to start [default: 2, or 1 for one rank].
+    #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
+    agents: Option<u32>,
+    #[command(flatten)]
+    pub agent: AgentArgs,
+}
+
+impl JobArgs {
+    pub fn ranks(&self) -> u32 {
+        self.ranks.unwrap_or(2)
+    }
+
+    /// Runs this very command line as each rank of a local job.
+    pub fn start(&self, agent_flags: Vec<OsString>) -> Result<ExitCode> {
+        let ranks = self.ranks();
+        let agents = self.agents.unwrap_or(ranks.min(2));
+        ensure!(
+            agents <= ranks,
+            "{agents} agents would not all have a rank; use -n {agents} or fewer agents"
+        );
+        let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)).collect();
+        Job { agents, agent_flags, ranks, command }.run()
+    }
+
+    /// The number of ranks under a launcher, which the flags must not contradict.
+    pub fn ranks_under(&self, launch: &Launch) -> Result<u32> {
+        let (launcher, ranks) = (launch.launcher, launch.size as u32);
+        ensure!(
+            self.ranks.is_none_or(|n| n == ranks),
+            "{launcher} has set the ranks to {ranks}; leave out -n"
+        );
+        Ok(ranks)
+    }
+
+    pub fn check_agents(&self, launch: &Launch, agents: usize) -> Result<()> {
+        ensure!(
+            self.agents.is_none_or(|k| k as usize == agents),
+            "under {}, OUTBOARD_AGENT has set the agents to {agents}; leave out --agents",
+            launch.launcher
+        );
+        Ok(())
+    }
+}
+
+/// Parses the name of one of `values`, or one of `others` as `None`.
+pub fn names<T>(values: &[T], others: &[&str]) -> impl TypedValueParser<Value = Option<T>> + use<T>
+where
+    T: Display + FromStr + Clone + Send + Sync + 'static,
+{
+    let names = values.iter().map(T::to_string).chain(others.iter().map(|&other| other.into()));
+    PossibleValuesParser::new(names.map(|name| &*name.leak())).map(|name| name.parse().ok())
+}
+
+pub fn one_of<T>(values: &[T]) -> impl TypedValueParser<Value = T> + use<T>
+where
+    T: Display + FromStr + Clone + Send + Sync + 'static,
+{
+    names(values, &[]).try_map(|value| value.ok_or("unknown name"))
+}
+
+pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for value in values {
+        if !kept.contains(&value) {
+            kept.push(value);
+        }
+    }
+    kept
+}
+
+/// `asked`, with `all` in the place of each `None`.
+pub fn expand<T: Copy + PartialEq>(asked: &[Option<T>], all: &[T]) -> Vec<T> {
+    distinct(asked.iter().flat_map(|one| one.as_ref().map_or(all, std::slice::from_ref)).copied())
+}
+
+/// Refuses sizes whose buffers, for the `ranks` that are known to be on this machine, cannot fit its memory.
+pub fn check_memory(cases: &[Case], ranks: u32) -> Result<()> {
+    let largest = cases.iter().map(|case| case.signature.bytes).max().unwrap_or(0);
+    let memory = system::memory_bytes();
+    ensure!(
+        largest.saturating_mul(2 * u64::from(ranks)) <= memory,
+        "buffers of {} for the input and output of {ranks} ranks do not fit this machine's {} MiB; use smaller --sizes",
+        format_bytes(largest),
+        memory >> 20,
+    );
+    Ok(())
+}

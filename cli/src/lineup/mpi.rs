@@ -1,0 +1,236 @@
+//! The site's MPI library as a variant.
+//!
+//! The program in `mpi-bench/` is built with the site's compiler, and one copy runs beside each rank for the whole
+//! job, since a launcher lets a rank start MPI only once. It has the layer preloaded and calls past it for the
+//! baseline. Under `mpirun` or `srun` each rank starts its own copy, which inherits its place in the job.
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use outboard::{Collective, Launch};
+use rustix::net::sockopt::socket_peercred;
+use tempfile::TempDir;
+
+use super::helper::{Helper, POLL, gist};
+use super::socket_name;
+use crate::measure::{Buffers, Case, Figures, Group, Plan};
+use crate::report::{Mode, Variant};
+
+const SOURCES: [(&str, &str); 5] = [
+    ("bench.h", include_str!("../../mpi-bench/bench.h")),
+    ("cores.c", include_str!("../../mpi-bench/cores.c")),
+    ("main.c", include_str!("../../mpi-bench/main.c")),
+    ("method.c", include_str!("../../mpi-bench/method.c")),
+    ("operation.c", include_str!("../../mpi-bench/operation.c")),
+];
+const PROGRAM: &str = "outboard-mpi-bench";
+const LAYER: &str = "liboutboard_mpi.so";
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+const CASE_TIMEOUT: Duration = Duration::from_secs(1800);
+/// Has Open MPI 4 and 5 start ranks as `outboard run` does: for any user, in any number, bound to no core.
+const LIKE_OUTBOARD_RUN: [(&str, &str); 6] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+    ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+    ("PRTE_MCA_hwloc_default_binding_policy", "none"),
+];
+
+#[derive(clap::Args)]
+pub struct MpiArgs {
+    /// The compiler of the MPI library. With no launcher, the mpirun beside it is used too.
+    #[arg(long, env = "MPICC", default_value = "mpicc", value_name = "PROGRAM")]
+    mpicc: PathBuf,
+    /// The MPI layer, built for that library [default: liboutboard_mpi.so beside this program, or in ../lib].
+    #[arg(long, value_name = "FILE")]
+    mpi_layer: Option<PathBuf>,
+}
+
+/// The MPI layer, and the variables that have it offload everything.
+pub struct Layer {
+    file: PathBuf,
+    variables: Vec<OsString>,
+}
+
+impl MpiArgs {
+    pub fn names_a_layer(&self) -> bool {
+        self.mpi_layer.is_some()
+    }
+
+    pub fn layer(&self, variables: &[(&str, &str)]) -> Result<Layer> {
+        let program = env::current_exe()?;
+        let usual = || [LAYER.into(), format!("../lib/{LAYER}")].map(|name| program.with_file_name(name));
+        let file = self.mpi_layer.clone().or_else(|| usual().into_iter().find(|file| file.exists()));
+        let file = file.with_context(|| {
+            format!("there is no {LAYER}; build it for this MPI and name it in --mpi-layer")
+        })?;
+        let file = file.canonicalize().with_context(|| format!("cannot use {}", file.display()))?;
+        let mut preload = OsString::from("LD_PRELOAD=");
+        preload.push(&file);
+        let fixed = [
+            ("OUTBOARD_MPI_MIN_BYTES", "0"),
+            ("OUTBOARD_MPI_REQUIRE", "1"),
+            ("OUTBOARD_PROGRESS", "offload"),
+        ];
+        let variables = fixed.iter().chain(variables).map(|(name, value)| format!("{name}={value}").into());
+        Ok(Layer { file, variables: variables.chain([preload]).collect() })
+    }
+
+    fn build(&self, folder: &Path) -> Result<Vec<u8>> {
+        SOURCES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
+        let mut command = Command::new(&self.mpicc);
+        command.args(["-std=gnu11", "-O2", "-o"]).arg(folder.join(PROGRAM));
+        command.args(SOURCES[1..].iter().map(|(name, _)| folder.join(name)));
+        let mpicc = self.mpicc.display();
+        let output = command
+            .output()
+            .with_context(|| format!("cannot run {mpicc}; load an MPI module or give --mpicc"))?;
+        ensure!(output.status.success(), "{mpicc} cannot build the benchmark: {}", gist(&output.stderr));
+        Ok(fs::read(folder.join(PROGRAM))?)
+    }
+
+    /// `mpirun.mpich` for `mpicc.mpich`, and so on.
+    fn mpirun(&self) -> PathBuf {
+        let suffix = self.mpicc.file_name().and_then(|name| name.to_str()?.strip_prefix("mpicc"));
+        self.mpicc.with_file_name(format!("mpirun{}", suffix.unwrap_or_default()))
+    }
+}
+
+pub struct Mpi {
+    pub library: String,
+    /// Why the layer is not loaded.
+    pub no_layer: Option<String>,
+    stream: BufReader<UnixStream>,
+    /// This rank's copy, or at rank 0 of a local job `mpirun`.
+    helper: Option<Helper>,
+}
+
+impl Mpi {
+    pub fn has(collective: Collective) -> bool {
+        !matches!(collective, Collective::FanIn | Collective::FanOut)
+    }
+
+    pub fn start(args: &MpiArgs, control: &Group, launch: &Launch, layer: Result<Layer>) -> Result<Self> {
+        ensure!(launch.launcher != "torchrun", "torchrun cannot start an MPI job; use mpirun or srun");
+        // It goes once the program is running. Compute nodes may have no compiler, so only rank 0 builds.
+        let folder =
+            control.agree(TempDir::with_prefix("outboard-").context("cannot make a temporary folder"))?;
+        let built =
+            control.agree(if launch.rank == 0 { args.build(folder.path()) } else { Ok(Vec::new()) })?;
+        let program = folder.path().join(PROGRAM);
+        let saved = fs::write(&program, control.share(built)?);
+        let saved = saved.and_then(|()| fs::set_permissions(&program, fs::Permissions::from_mode(0o700)));
+        control.agree(saved.with_context(|| format!("cannot write {}", program.display())))?;
+
+        let mpirun = (launch.launcher == "outboard run").then(|| args.mpirun());
+        let run = |layer| Self::run(control, mpirun.as_deref(), &program, layer);
+        let no_layer = match layer.as_ref().map(|layer| run(Some(layer))) {
+            Ok(Err(error)) if mpirun.is_some() => format!("{error:#}"),
+            Ok(started) => return started,
+            Err(error) => format!("{error:#}"),
+        };
+        Ok(Self { no_layer: Some(no_layer), ..run(None)? })
+    }
+
+    fn run(control: &Group, mpirun: Option<&Path>, program: &Path, layer: Option<&Layer>) -> Result<Self> {
+        let name = socket_name(control)?;
+        let listen = || {
+            let address = SocketAddr::from_abstract_name(format!("{name}-{}", control.rank()))?;
+            let listener = UnixListener::bind_addr(&address)?;
+            listener.set_nonblocking(true)?;
+            Ok(listener)
+        };
+        let listener = control.agree(listen())?;
+        let mut command = Command::new(mpirun.unwrap_or("env".as_ref()));
+        if mpirun.is_some() {
+            command.args(["-np", &control.ranks().to_string(), "env"]).envs(LIKE_OUTBOARD_RUN);
+            command.env_remove("OUTBOARD_RANK").env_remove("OUTBOARD_SIZE").env_remove("OUTBOARD_LOCAL_RANK");
+        }
+        command.args(layer.iter().flat_map(|layer| &layer.variables)).arg(program).args(["--serve", &name]);
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        let starts = mpirun.is_none() || control.rank() == 0;
+        let mut helper = control.agree(starts.then(|| Helper::start(&mut command)).transpose())?;
+
+        let (started, mut found) = (Instant::now(), None);
+        while control.max([found.is_none().into()])? == [1] {
+            thread::sleep(POLL);
+            let mut look = || {
+                match found.is_none().then(|| listener.accept()) {
+                    Some(Ok((stream, _))) => found = Some(greet(stream, control.ranks(), layer)?),
+                    Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
+                    _ => {}
+                }
+                if let Some(helper) = &mut helper
+                    && helper.ends_within(Duration::ZERO)
+                {
+                    bail!("the MPI program did not start: {}", helper.last_words());
+                }
+                ensure!(
+                    started.elapsed() < START_TIMEOUT,
+                    "the MPI program did not start in {START_TIMEOUT:?}"
+                );
+                Ok(())
+            };
+            control.agree(look())?;
+        }
+        let mpi = found.expect("every rank has been called");
+        let no_layer = control.gather(&mpi.no_layer)?.into_iter().flatten().next();
+        Ok(Self { helper, no_layer, ..mpi })
+    }
+
+    pub fn measure(&mut self, variant: &Variant, case: &Case, plan: &Plan) -> Result<Figures> {
+        let (collective, bytes) = (case.signature.collective, case.signature.bytes);
+        let mut words = vec![format!("{collective} --sizes {bytes} --budget-ms {}", plan.budget_ms)];
+        words.extend(plan.iterations.map(|iterations| format!("--iters {iterations}")));
+        words.extend(plan.sweeps.map(|sweeps| format!("--work {sweeps}")));
+        let flags = [
+            ("--time-only", plan.time_only),
+            ("--late", plan.late),
+            ("--pin", variant.pinned),
+            ("--bypass", variant.progress != Mode::MpiLayer),
+            ("--call blocking", variant.progress == Mode::MpiBlocking),
+            ("--buffers alloc-mem", case.buffers == Buffers::Library),
+        ];
+        words.extend(flags.into_iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| flag.into()));
+        let mut line = String::new();
+        let asked = writeln!(self.stream.get_mut(), "{}", words.join(" "));
+        if !matches!(asked.and_then(|()| self.stream.read_line(&mut line)), Ok(1..)) {
+            let words = self.helper.as_mut().map_or("see rank 0".into(), Helper::last_words);
+            bail!("the MPI program stopped answering: {words}");
+        }
+        Ok(serde_json::from_str(&line)?)
+    }
+
+    /// Lets it reach `MPI_Finalize`, without which a launcher would call the job failed.
+    pub fn finish(self) {
+        drop(self.stream);
+        self.helper.map(|mut helper| helper.ends_within(START_TIMEOUT));
+    }
+}
+
+fn greet(stream: UnixStream, ranks: u32, layer: Option<&Layer>) -> Result<Mpi> {
+    let peer = socket_peercred(&stream)?;
+    ensure!(peer.uid == rustix::process::geteuid(), "another user's process answered for the MPI program");
+    stream.set_read_timeout(Some(CASE_TIMEOUT))?;
+    let (mut stream, mut line) = (BufReader::new(stream), String::new());
+    stream.read_line(&mut line)?;
+    let (size, library) = line.trim().split_once(' ').context("the MPI program ended at once")?;
+    ensure!(
+        size == ranks.to_string(),
+        "{library} sees {size} of the {ranks} ranks; use its own launcher, or srun with --mpi=pmix or --mpi=pmi2"
+    );
+    // The loader only warns of a library that it cannot preload.
+    let maps = fs::read_to_string(format!("/proc/{}/maps", peer.pid.as_raw_pid()))?;
+    let unloaded = layer.map(|layer| layer.file.to_string_lossy()).filter(|file| !maps.contains(&**file));
+    let no_layer = unloaded.map(|file| format!("{file} cannot be preloaded"));
+    Ok(Mpi { library: library.replace(" Version:", ""), no_layer, stream, helper: None })
+}

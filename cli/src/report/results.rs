@@ -1,0 +1,165 @@
+//! The contents of `results.json`. Users keep these files, so a field is only ever added, and with a default.
+
+use clap::ValueEnum;
+use outboard_proto::Collective;
+use serde::{Deserialize, Serialize};
+
+use crate::measure::{Buffers, Division, Figures};
+
+/// One use of `outboard compare`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    /// What the user, or else the launcher, called it. It may be empty.
+    pub label: String,
+    /// In RFC 3339, UTC.
+    pub started: String,
+    pub release: String,
+    pub debug_build: bool,
+    pub command: Vec<String>,
+    pub launcher: String,
+    pub ranks: u32,
+    pub hosts: Vec<Host>,
+    /// What was emulated, if anything.
+    pub emulated: Option<String>,
+    pub buffers: Buffers,
+    pub step_cores: Option<Division>,
+    pub variants: Vec<Variant>,
+    /// False until the last repeat has ended.
+    pub complete: bool,
+    pub measurements: Vec<Measurement>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    pub name: String,
+    pub cpu: String,
+    pub cores: usize,
+    pub kernel: String,
+    pub ports: Vec<Port>,
+}
+
+/// An active RDMA port.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub link_layer: String,
+    pub rate: String,
+    /// Whether a kernel driver stands in for an adapter.
+    pub software: bool,
+}
+
+/// Who runs the collective.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ValueEnum, strum::Display,
+)]
+#[strum(serialize_all = "kebab-case")]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// A rank, inside its calls.
+    Host,
+    /// A thread in a rank.
+    Thread,
+    /// The agent.
+    Offload,
+    /// The site's MPI library, by non-blocking calls.
+    Mpi,
+    /// The same, by blocking calls.
+    MpiBlocking,
+    /// The agent, by non-blocking MPI calls through the MPI layer.
+    MpiLayer,
+}
+
+impl Mode {
+    pub fn is_mpi(self) -> bool {
+        matches!(self, Self::Mpi | Self::MpiBlocking | Self::MpiLayer)
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Host => "host progress",
+            Self::Thread => "progress thread",
+            Self::Offload => "offload",
+            Self::Mpi => "MPI",
+            Self::MpiBlocking => "MPI, blocking",
+            Self::MpiLayer => "MPI with offload",
+        }
+    }
+}
+
+/// A progress mode on a fabric.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variant {
+    pub progress: Mode,
+    /// None for an MPI library, which chooses its own transport.
+    pub fabric: Option<String>,
+    pub link: Option<String>,
+    /// The agents, or the ranks that stand in for them.
+    pub agents: Option<u32>,
+    /// Whether some agent is a process on a host, which is no DPU.
+    pub agent_on_host: bool,
+    /// The MPI library.
+    pub library: Option<String>,
+    /// The tuning file in force, unless that is the built-in table.
+    pub tuning: Option<String>,
+    /// Whether ranks were kept to `Run::step_cores` in the step.
+    pub pinned: bool,
+    /// Why `outboard compare` started the agents itself.
+    pub note: Option<String>,
+    /// Why it could not run, or could not go on.
+    pub missing: Option<String>,
+}
+
+impl Variant {
+    pub fn new(progress: Mode, fabric: Option<&str>) -> Self {
+        Self {
+            progress,
+            fabric: fabric.map(Into::into),
+            link: None,
+            agents: None,
+            agent_on_host: false,
+            library: None,
+            tuning: None,
+            pinned: false,
+            note: None,
+            missing: None,
+        }
+    }
+
+    /// As the flags name it.
+    pub fn name(&self) -> String {
+        let fabric = self.fabric.as_ref().map(|fabric| format!(" on {fabric}"));
+        format!("{}{}", self.progress, fabric.unwrap_or_default())
+    }
+}
+
+/// One repeat of one variant at one size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measurement {
+    /// An index into `Run::variants`.
+    pub variant: usize,
+    pub collective: Collective,
+    pub bytes: u64,
+    pub repeat: u32,
+    pub algorithm: Option<String>,
+    #[serde(flatten)]
+    pub figures: Figures,
+}
+
+impl Run {
+    /// Its label, or else when it started.
+    pub fn title(&self) -> String {
+        if self.label.is_empty() { self.when() } else { self.label.clone() }
+    }
+
+    pub fn when(&self) -> String {
+        self.started.replacen('T', " ", 1).replacen('Z', " UTC", 1)
+    }
+
+    pub fn repeats(&self) -> u32 {
+        self.measurements.iter().map(|measurement| measurement.repeat.saturating_add(1)).max().unwrap_or(0)
+    }
+
+    pub fn wrong(&self) -> impl Iterator<Item = &Measurement> {
+        self.measurements.iter().filter(|measurement| !measurement.figures.verified)
+    }
+}

@@ -1,0 +1,181 @@
+//! The part of the page that says what was measured, and what a reader must not take it for.
+
+use maud::{Markup, html};
+use outboard_proto::format_bytes;
+
+use super::series::run_name;
+use super::{Host, Mode, Run, Variant};
+use crate::flags::distinct;
+use crate::words::{cores, plural};
+
+/// Something that qualifies every figure of a run.
+#[derive(PartialEq)]
+pub struct Notice {
+    pub label: &'static str,
+    pub text: String,
+    pub is_grave: bool,
+}
+
+fn list(names: impl Iterator<Item = String>) -> Option<String> {
+    Some(distinct(names).join(", ")).filter(|list| !list.is_empty())
+}
+
+pub fn notices(runs: &[Run]) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    for (index, run) in runs.iter().enumerate() {
+        let whose = if runs.len() > 1 { format!("{}: ", run_name(runs, index)) } else { String::new() };
+        let mut add = |label, is_grave, text: Option<String>| {
+            notices.extend(text.map(|text| Notice { label, text: format!("{whose}{text}"), is_grave }));
+        };
+        let wrong = run.wrong().map(|one| {
+            format!(
+                "{} of {} by {}",
+                one.collective,
+                format_bytes(one.bytes),
+                run.variants[one.variant].name()
+            )
+        });
+        add(
+            "Wrong results",
+            true,
+            list(wrong).map(|cases| format!("These are left out of the figures: {cases}.")),
+        );
+        let emulated = |what| format!("{what}. The figures show that it works, and say nothing of hardware.");
+        add("Emulated", true, run.emulated.as_ref().map(emulated));
+        add(
+            "Debug build",
+            true,
+            run.debug_build.then(|| "Its times mean little. Build with --release.".into()),
+        );
+        let taken = plural(run.measurements.len(), "measurement");
+        add(
+            "Unfinished",
+            false,
+            (!run.complete).then(|| format!("The run had taken {taken} when this was saved.")),
+        );
+        let on_host = run.variants.iter().filter(|variant| variant.agent_on_host);
+        let no_dpu =
+            |fabrics| format!("On {fabrics} the agents ran on host cores, which a DPU would have left free.");
+        add("No DPU", false, list(on_host.filter_map(|variant| variant.fabric.clone())).map(no_dpu));
+        let has_mpi = run.measurements.iter().any(|one| run.variants[one.variant].progress == Mode::Mpi);
+        let has_wire = run.variants.iter().any(|variant| variant.agents > Some(1));
+        let shared = "MPI is free to use shared memory, while outboard sends every byte through its fabric.";
+        add("One machine", false, (has_mpi && has_wire && run.hosts.len() == 1).then(|| shared.into()));
+        let missing = run.variants.iter().filter(|variant| variant.missing.is_some()).map(Variant::name);
+        add(
+            "Missing",
+            false,
+            list(missing).map(|names| format!("Could not run: {names}. The set-up says why.")),
+        );
+    }
+    notices
+}
+
+/// The scale of a run, in a line.
+pub fn outline(run: &Run) -> String {
+    let hosts = match &run.hosts[..] {
+        [only] => format!("one machine with {}", plural(only.cores, "core")),
+        hosts => plural(hosts.len(), "host"),
+    };
+    let fabrics = list(run.variants.iter().filter_map(|variant| variant.fabric.clone()));
+    let (ranks, repeats) = (plural(run.ranks as usize, "rank"), plural(run.repeats() as usize, "repeat"));
+    let parts = [Some(format!("{ranks} on {hosts}")), fabrics, Some(repeats), Some(run.when())];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+}
+
+fn hardware(host: &Host) -> String {
+    let ports = host.ports.iter().map(|port| {
+        format!(
+            "; {} ({}, {})",
+            port.name,
+            port.link_layer,
+            if port.software { "in software" } else { &port.rate }
+        )
+    });
+    format!(
+        "{}, {}, Linux {}{}",
+        host.cpu,
+        plural(host.cores, "core"),
+        host.kernel,
+        ports.collect::<String>()
+    )
+}
+
+fn driver(variant: &Variant) -> String {
+    let count = |noun| plural(variant.agents.unwrap_or(0) as usize, noun);
+    let (link, library) =
+        (variant.link.as_deref().unwrap_or_default(), variant.library.as_deref().unwrap_or_default());
+    let agents = match variant.agent_on_host {
+        true => format!("{} on host cores", count("agent")),
+        false => format!("{} across the {link} link", count("agent")),
+    };
+    match variant.progress {
+        Mode::Host => format!("{}, inside wait", count("rank")),
+        Mode::Thread => count("progress thread"),
+        Mode::Offload => agents,
+        Mode::MpiLayer => format!("{agents}, under {library}"),
+        Mode::Mpi | Mode::MpiBlocking => library.into(),
+    }
+}
+
+fn step(run: &Run) -> String {
+    let Some(division) = &run.step_cores else {
+        return "Ranks and agents stayed where they were started.".into();
+    };
+    let mut text =
+        format!("Ranks were pinned to {} and agents to {}.", cores(&division.ranks), cores(&division.agents));
+    if run.variants.iter().any(|variant| variant.missing.is_none() && !variant.pinned) {
+        text += " MPI's ranks, which spin and so cannot share a core, had all the cores for the same work.";
+    }
+    text
+}
+
+pub fn section(runs: &[Run], index: usize) -> Markup {
+    let run = &runs[index];
+    let tunings = distinct(
+        run.variants.iter().filter_map(|variant| Some((variant.fabric.as_ref()?, variant.tuning.as_ref()?))),
+    );
+    html! {
+        article.card.setup {
+            @if runs.len() > 1 { h3 { (run_name(runs, index)) } }
+            dl {
+                dt { "Job" }
+                dd { (plural(run.ranks as usize, "rank")) " under " (run.launcher) ", started " (run.when()) }
+                dt { "Hosts" }
+                dd {
+                    @for kind in distinct(run.hosts.iter().map(hardware)) {
+                        @let names = run.hosts.iter().filter(|host| hardware(host) == kind).map(|host| host.name.clone());
+                        div { b { (list(names).unwrap_or_default()) } ": " (kind) }
+                    }
+                }
+                dt { "Data" }
+                dd { "f32, summed where it is reduced, out of place, in " (run.buffers) " buffers" }
+                dt { "Step" }
+                dd { (step(run)) }
+                dt { "Tuning" }
+                dd {
+                    @if tunings.is_empty() { "The built-in table" }
+                    @for (fabric, text) in tunings { details { summary { "A file, on " (fabric) } pre { (text) } } }
+                }
+                dt { "Command" }
+                dd { code { (run.command.join(" ")) } " (release " (run.release) ")" }
+            }
+            table.variants {
+                thead { tr { th { "Variant" } th { "Fabric" } th { "Run by" } } }
+                tbody {
+                    @for variant in &run.variants {
+                        tr {
+                            th scope="row" { (variant.progress.describe()) }
+                            td { (variant.fabric.as_deref().unwrap_or("its own choice")) }
+                            td {
+                                @if let Some(reason) = &variant.missing { span.missing { "Missing" } " " (reason) }
+                                @else { (driver(variant)) }
+                                @if let Some(note) = &variant.note { div.faint { "Started for this run: " (note) } }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! `results.csv`: a line for each measurement.
+
+use outboard_proto::Collective;
+use serde::Serialize;
+
+use super::{Mode, Run};
+
+#[derive(Serialize)]
+struct Keys {
+    run: String,
+    started: String,
+    first_host: String,
+    hosts: usize,
+    emulated: bool,
+    ranks: u32,
+    agents: Option<u32>,
+    agent_on_host: bool,
+    progress: Mode,
+    fabric: Option<String>,
+    link: Option<String>,
+    library: Option<String>,
+    collective: Collective,
+    bytes: u64,
+    algorithm: Option<String>,
+    repeat: u32,
+}
+
+/// Keeps a spreadsheet from taking text for a formula.
+fn text(text: &str) -> String {
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']);
+    format!("{}{text}", if is_formula { "'" } else { "" })
+}
+
+pub fn csv(runs: &[Run]) -> anyhow::Result<Vec<u8>> {
+    let mut sheet = csv::Writer::from_writer(Vec::new());
+    for run in runs {
+        for measurement in &run.measurements {
+            let variant = &run.variants[measurement.variant];
+            let keys = Keys {
+                run: text(&run.label),
+                started: text(&run.started),
+                first_host: text(run.hosts.first().map_or("", |host| &host.name)),
+                hosts: run.hosts.len(),
+                emulated: run.emulated.is_some(),
+                ranks: run.ranks,
+                agents: variant.agents,
+                agent_on_host: variant.agent_on_host,
+                progress: variant.progress,
+                fabric: variant.fabric.as_deref().map(text),
+                link: variant.link.as_deref().map(text),
+                library: variant.library.as_deref().map(text),
+                collective: measurement.collective,
+                bytes: measurement.bytes,
+                algorithm: measurement.algorithm.as_deref().map(text),
+                repeat: measurement.repeat,
+            };
+            sheet.serialize((keys, &measurement.figures))?;
+        }
+    }
+    Ok(sheet.into_inner()?)
+}

@@ -1,0 +1,176 @@
+//! Which variants are set against which, and the outcome in words.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use outboard_proto::{Collective, format_bytes};
+
+use super::series::{self, HOST_CPU, LATE_STEP, LATENCY, Metric, STEP, TAIL};
+use super::{Mode, Outcome, Run, Series, setup};
+
+/// Steps of different runs hold different work, so only these can be compared between settings.
+const BETWEEN_SETTINGS: &[&Metric] = &[&LATENCY, &TAIL];
+const WITHIN_A_SETTING: &[&Metric] = &[&STEP, &LATE_STEP, &LATENCY, &HOST_CPU];
+
+/// How the subject did at one size.
+#[derive(Clone, Copy)]
+pub struct Cell {
+    pub outcome: Outcome,
+    /// The rival's figure over the subject's.
+    pub gain: f64,
+}
+
+/// One variant against another, for one collective.
+pub struct Verdict {
+    pub collective: Collective,
+    /// Who is set against whom, and where.
+    pub title: String,
+    subject: String,
+    /// The first figure decides.
+    pub figures: Vec<(&'static Metric, BTreeMap<u64, Cell>)>,
+}
+
+/// The subject against whichever of `rivals` is best at each size.
+fn cells(subject: &Series, rivals: &[&Series], metric: &Metric) -> BTreeMap<u64, Cell> {
+    let cell = |(bytes, own): (u64, series::Spread)| {
+        let rivals = rivals.iter().filter_map(|rival| rival.at(bytes, metric));
+        let best = rivals.min_by(|a, b| a.median.total_cmp(&b.median))?;
+        Some((bytes, Cell { outcome: own.against(&best), gain: own.gain_over(&best) }))
+    };
+    subject.points(metric).into_iter().filter_map(cell).collect()
+}
+
+pub fn verdicts(runs: &[Run]) -> Vec<Verdict> {
+    let mut verdicts = Vec::new();
+    for collective in series::collectives(runs) {
+        let all = Series::all(runs, collective);
+        let of = |mode: Mode| all.iter().filter(move |series| series.variant.progress == mode);
+        let mut add =
+            |title: String, name: &str, subject, rivals: &[&Series], metrics: &[&'static Metric]| {
+                let mut figures: Vec<_> =
+                    metrics.iter().map(|&metric| (metric, cells(subject, rivals, metric))).collect();
+                figures.retain(|(_, cells)| !cells.is_empty());
+                if !figures.is_empty() {
+                    verdicts.push(Verdict { collective, title, subject: name.into(), figures });
+                }
+            };
+
+        for offload in of(Mode::Offload) {
+            let beside = |mode| of(mode).find(|series| series.setting() == offload.setting());
+            if let Some(rival) = beside(Mode::Host).or_else(|| beside(Mode::Thread)) {
+                let title = format!(
+                    "offload against {}, on {}",
+                    rival.variant.progress.describe(),
+                    offload.place(runs)
+                );
+                add(title, "Offload", offload, &[rival], WITHIN_A_SETTING);
+            }
+        }
+        for run_index in 0..runs.len() {
+            let here = |mode| of(mode).find(|series| series.run_index == run_index);
+            let rivals: Vec<_> = [Mode::Mpi, Mode::MpiBlocking].into_iter().filter_map(here).collect();
+            if let Some((subject, rival)) = here(Mode::MpiLayer).or(here(Mode::Offload)).zip(rivals.first()) {
+                let library = rival.variant.library.as_deref().unwrap_or("MPI");
+                let (mode, place) = (subject.variant.progress.describe(), subject.place(runs));
+                add(
+                    format!("{mode} on {place} against {library}"),
+                    "Offload",
+                    subject,
+                    &rivals,
+                    WITHIN_A_SETTING,
+                );
+            }
+        }
+        if let Some(mode) =
+            [Mode::Offload, Mode::Host, Mode::Thread].into_iter().find(|&mode| of(mode).count() > 1)
+        {
+            for (index, subject) in of(mode).enumerate() {
+                if let Some(first) = of(mode).take(index).find(|first| first.run.ranks == subject.run.ranks) {
+                    let place = subject.place(runs);
+                    let title = format!("{place} against {}, with {}", first.place(runs), mode.describe());
+                    add(title, &place, subject, &[first], BETWEEN_SETTINGS);
+                }
+            }
+        }
+    }
+    verdicts
+}
+
+/// A ratio of at least 1, as exactly as it deserves.
+pub fn times(ratio: f64) -> String {
+    let decimals = usize::from(ratio < 9.95) + usize::from(ratio < 1.095);
+    format!("{ratio:.decimals$}")
+}
+
+impl Verdict {
+    /// The sizes with an outcome, and the range of their ratios, in words.
+    fn wherever(&self, outcome: Outcome) -> Option<(String, String)> {
+        let cells: Vec<(u64, Cell)> = self.figures[0].1.iter().map(|(&bytes, &cell)| (bytes, cell)).collect();
+        let (smallest, largest) = (cells[0].0, cells[cells.len() - 1].0);
+        let stretches =
+            cells.chunk_by(|a, b| a.1.outcome == b.1.outcome).filter(|same| same[0].1.outcome == outcome);
+        let places: Vec<String> = stretches
+            .map(|same| match (same[0].0, same[same.len() - 1].0) {
+                (from, to) if from == to => format!("at {}", format_bytes(from)),
+                (from, to) if (from, to) == (smallest, largest) => "at every size".into(),
+                (from, to) if to == largest => format!("from {}", format_bytes(from)),
+                (from, to) if from == smallest => format!("up to {}", format_bytes(to)),
+                (from, to) => format!("from {} to {}", format_bytes(from), format_bytes(to)),
+            })
+            .collect();
+        let ratios = cells.iter().filter(|(_, cell)| cell.outcome == outcome);
+        let ratios = series::Spread::of(ratios.map(|(_, cell)| cell.gain.max(1.0 / cell.gain)).collect())?;
+        let (least, most) = (times(ratios.least), times(ratios.most));
+        Some((places.join(" and "), if least == most { least } else { format!("{least} to {most}") }))
+    }
+
+    /// The first says whether, and from what size, the subject wins.
+    pub fn sentences(&self) -> (String, Vec<String>) {
+        let (subject, (deciding, cells)) = (&self.subject, &self.figures[0]);
+        let what = if deciding.name == STEP.name { "a step" } else { "the collective" };
+        if cells.values().all(|cell| cell.outcome == Outcome::Unknown) {
+            let remedy =
+                format!("It takes {} repeats to tell a difference from noise.", series::FEWEST_REPEATS);
+            return ("There are too few repeats for a verdict.".into(), vec![remedy]);
+        }
+        let headline = match self.wherever(Outcome::Win) {
+            Some((sizes, ratio)) => format!("{subject} wins {sizes}: {what} is {ratio} times as fast."),
+            None => format!("{subject} wins at no size that was measured."),
+        };
+        let loss = |(sizes, ratio)| format!("It loses {sizes}, where {what} takes {ratio} times as long.");
+        let mut rest: Vec<String> = self.wherever(Outcome::Loss).map(loss).into_iter().collect();
+        rest.extend(
+            self.wherever(Outcome::Noise)
+                .map(|(sizes, _)| format!("The difference is within noise {sizes}.")),
+        );
+        rest.extend(
+            self.wherever(Outcome::Unknown).map(|(sizes, _)| format!("There are too few repeats {sizes}.")),
+        );
+        let host_cpu = self.figures.iter().find(|(metric, _)| metric.name == HOST_CPU.name);
+        if let Some((&bytes, cell)) = host_cpu.and_then(|(_, cells)| cells.last_key_value())
+            && cell.outcome == Outcome::Win
+        {
+            rest.push(format!(
+                "At {} it takes {} times less host CPU.",
+                format_bytes(bytes),
+                times(cell.gain)
+            ));
+        }
+        (headline, rest)
+    }
+}
+
+/// The verdicts and what qualifies them, for a terminal.
+pub fn summary(runs: &[Run]) -> String {
+    let mut text = String::new();
+    for verdict in verdicts(runs) {
+        let (headline, rest) = verdict.sentences();
+        let _ = writeln!(text, "{}: {}\n  {headline}", verdict.collective, verdict.title);
+        rest.iter().for_each(|sentence| text += &format!("  {sentence}\n"));
+    }
+    for notice in setup::notices(runs) {
+        let _ = writeln!(text, "{}. {}", notice.label, notice.text);
+    }
+    // Names come from users and from saved files, and a terminal would obey these.
+    text.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
+}

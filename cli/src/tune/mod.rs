@@ -1,0 +1,176 @@
+//! `outboard tune`: finds the fastest way to run each case on the job's agents, and writes a tuning file.
+
+mod rules;
+mod search;
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
+use outboard::Launch;
+use outboard_proto::{Collective, Tuning, format_bytes};
+
+use self::search::{Finding, Search};
+use crate::flags::{JobArgs, check_memory, expand, names};
+use crate::lineup::{Fabric, Lineup, MpiArgs, Request};
+use crate::measure::{Buffers, Case, Plan, Sizes, progress_bar};
+use crate::report::{Mode, Spread};
+
+const BUDGET_MS: u32 = 15;
+/// With as many repeats, two equal candidates seem to differ less than once in a hundred times.
+const REPEATS: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to tune: one, a comma-separated list, or all.
+    #[arg(value_name = "COLLECTIVE", value_delimiter = ',', ignore_case = true)]
+    #[arg(default_value = "barrier,allreduce,bcast,reduce,allgather,reduce-scatter,alltoall")]
+    #[arg(value_parser = names(Collective::ALL, &["all"]))]
+    collectives: Vec<Option<Collective>>,
+    /// The tuning file. One that is there already is kept, as FILE.old.
+    #[arg(long, value_name = "FILE", default_value = "tuning.toml")]
+    out: PathBuf,
+    /// The lengths of a rank's longest buffer: A,B,C, or MIN:MAX by doubling.
+    #[arg(long, default_value = "8,1K,16K,128K,1M,8M")]
+    sizes: Sizes,
+    /// The fabric, as for compare [default: the agents' choice].
+    #[arg(long, value_name = "NAME[=KIND]")]
+    fabric: Option<Fabric>,
+    /// The host link: shm, rdma or doca [default: the agent's choice].
+    #[arg(long)]
+    link: Option<String>,
+    /// Iterations for each figure [default: 9 to 400, by the time that one takes].
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    iters: Option<u32>,
+    #[command(flatten)]
+    mpi: MpiArgs,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+impl Args {
+    fn cases(&self, collectives: &[Collective], buffers: Buffers, ranks: u32) -> Vec<Case> {
+        let mut sizes = self.sizes.0.clone();
+        sizes.sort_unstable();
+        Case::sweep(collectives, &sizes, buffers, ranks)
+    }
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let launch = Launch::detect()?;
+    let ranks = launch.as_ref().map_or(Ok(args.job.ranks()), |launch| args.job.ranks_under(launch))?;
+    let cases = args.cases(&expand(&args.collectives, Collective::ALL), Buffers::Library, ranks);
+    check_memory(&cases, if launch.is_some() { 1 } else { ranks })?;
+    match launch {
+        Some(launch) => as_rank(args, &launch, &cases).with_context(|| format!("rank {}", launch.rank)),
+        None => args.job.start(args.job.agent.flags()),
+    }
+}
+
+fn as_rank(args: &Args, launch: &Launch, cases: &[Case]) -> Result<ExitCode> {
+    let mut modes = vec![Mode::Host, Mode::Offload];
+    // Every rank has to ask for the same, so the default places are not searched.
+    modes.extend([Mode::Mpi, Mode::MpiLayer].into_iter().filter(|_| args.mpi.names_a_layer()));
+    let plan = Plan { budget_ms: BUDGET_MS, iterations: args.iters, ..Plan::default() };
+    let (fabrics, link) = (args.fabric.iter().cloned().collect(), args.link.as_deref());
+    let request = Request { modes, fabrics, link, agent_flags: args.job.agent.flags(), mpi: &args.mpi, plan };
+    let mut lineup = Lineup::new(launch, &request)?;
+    let first = |mode| lineup.variants.iter().position(|variant| variant.progress == mode);
+    let offload = first(Mode::Offload).expect("it was asked for");
+    let pair = first(Mode::MpiLayer).zip(first(Mode::Mpi)).or(first(Mode::Host).map(|host| (offload, host)));
+    let pair = <[usize; 2]>::from(pair.expect("they were asked for"));
+    let prepare = || {
+        args.job.check_agents(launch, lineup.control.team.agents())?;
+        for variant in [offload, pair[0], pair[1]].map(|index| &lineup.variants[index]) {
+            if let Some(reason) = &variant.missing {
+                bail!("{} cannot run: {reason}", variant.name());
+            }
+        }
+        if launch.rank == 0 { check_place(&args.out) } else { Ok(()) }
+    };
+    if let Err(error) = lineup.control.agree(prepare()) {
+        return lineup.give_up(error);
+    }
+
+    let ranks = lineup.control.ranks();
+    let steps = args.cases(&[Collective::Allreduce], Buffers::Plain, ranks);
+    let bar = progress_bar(&lineup.control, cases.len() + steps.len());
+    let say =
+        |text: String| drop((launch.rank == 0).then(|| bar.suspend(|| writeln!(io::stdout(), "{text}"))));
+    let mut search = Search::new(&lineup, offload, plan)?;
+    let mut findings: Vec<Finding> = Vec::new();
+    for case in cases {
+        let name = format!("{} of {}", case.signature.collective, format_bytes(case.signature.bytes));
+        bar.set_message(name.clone());
+        let finding = search.best(case).context(name.clone())?;
+        say(format!("{name:>28}: {finding}"));
+        findings.push(finding);
+        bar.inc(1);
+    }
+    let agents = search.close()?;
+
+    bar.set_message("the size from which offload pays");
+    let mut outcomes = Vec::new();
+    for case in &steps {
+        let [offloaded, plain] = step_times(&mut lineup, pair, case)?;
+        outcomes.push((case.signature.bytes, offloaded.against(&plain)));
+        bar.inc(1);
+    }
+    let tuning = Tuning {
+        rules: rules::rules(&findings, agents),
+        offload_from_bytes: Some(rules::threshold(&outcomes)),
+    };
+    let [subject, rival] = pair.map(|index| lineup.variants[index].name());
+    let header = format!(
+        "# Written by outboard tune at {}, for {ranks} ranks on {agents} agents{}.\n\
+         # offload_from is where an allreduce step by {subject:?} starts to beat one by {rival:?}.\n",
+        humantime::format_rfc3339_seconds(SystemTime::now()),
+        if lineup.variants[offload].agent_on_host { " that ran on host cores" } else { "" },
+    );
+    lineup.close()?;
+    if launch.rank == 0 {
+        save(&args.out, &(header + &outboard_driver::tuning::format(&tuning)))?;
+        let from = tuning.offload_from_bytes.filter(|&bytes| bytes != u64::MAX).map(format_bytes);
+        say(format!(
+            "Offload pays {}.",
+            from.map_or("at none of these sizes".into(), |size| format!("from {size}"))
+        ));
+        say(format!(
+            "{} has {}. Name it in `tuning` in each agent's config.",
+            args.out.display(),
+            crate::words::plural(tuning.rules.len(), "rule")
+        ));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn step_times(lineup: &mut Lineup, pair: [usize; 2], case: &Case) -> Result<[Spread; 2]> {
+    let mut times = [Vec::new(), Vec::new()];
+    // The rival goes first, and so sets the work.
+    for side in [1, 0].repeat(REPEATS) {
+        let Some((figures, _)) = lineup.measure(pair[side], case) else {
+            bail!("{}", lineup.variants[pair[side]].missing.as_deref().unwrap_or_default());
+        };
+        ensure!(figures.verified, "{} gave a wrong result", lineup.variants[pair[side]].name());
+        times[side].extend(figures.step_us);
+    }
+    Ok(times.map(|times| Spread::of(times).expect("steps were measured")))
+}
+
+/// Finds out now, and not after the measuring, that the file cannot be written.
+fn check_place(file: &Path) -> Result<()> {
+    ensure!(!file.is_dir(), "{} is a folder; give --out the name of a file", file.display());
+    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    tempfile::tempfile_in(folder).map(drop).with_context(|| format!("cannot write {}", file.display()))
+}
+
+fn save(file: &Path, text: &str) -> Result<()> {
+    if file.is_file() {
+        fs::copy(file, file.with_added_extension("old")).context("cannot keep the old tuning file")?;
+    }
+    fs::write(file, text).with_context(|| format!("cannot write {}", file.display()))
+}
