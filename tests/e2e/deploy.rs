@@ -25,6 +25,7 @@ fn printed(command: &mut Command) -> String {
 fn the_config_is_valid_as_shipped_and_with_every_setting_switched_on() {
     let folder = TempDir::new().unwrap();
     printed(Command::new(OUTBOARD).arg("credentials").arg(folder.path().join("keys")));
+    fs::write(folder.path().join("keys/tuning.toml"), "version = 1").unwrap();
     let shipped = include_str!("../../deploy/agent.toml");
     let switch_on =
         |line: &'static str| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line);

@@ -4,6 +4,7 @@
 mod c;
 mod cli;
 mod collectives;
+mod compare;
 mod deploy;
 #[cfg(feature = "doca")]
 mod doca;
