@@ -24,6 +24,7 @@ const QUICK: &[Check] = &[
     ("xtask", || run(cargo("test").args(["--package", "xtask"]))),
     ("deny", deny),
     ("partitions", crate::failures::partitions),
+    ("report", crate::report::in_a_browser),
     ("c-header", crate::c::header_is_current),
     ("c-installed", crate::package::trials::installed),
     ("other-user", other_user),

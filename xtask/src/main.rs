@@ -10,6 +10,7 @@ mod lab;
 mod monitoring;
 mod package;
 mod peers;
+mod report;
 mod tools;
 
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ enum Task {
     Lab(lab::Lab),
     Package(package::Package),
     Peers(peers::Peers),
+    /// Measure this machine, and make the README's picture of the report again.
+    Picture,
 }
 
 fn main() -> ExitCode {
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Task::Lab(task) => task.run(),
         Task::Package(task) => task.run(),
         Task::Peers(task) => task.run(),
+        Task::Picture => report::picture(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

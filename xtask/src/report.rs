@@ -20,11 +20,18 @@ pub fn picture() -> Result<ExitCode> {
     let (out, profile) = (target_dir().join("report"), TempDir::new()?);
     let mut build = cargo("build");
     run(build.args(["--release", "--package", "outboard-cli", "--package", "outboard-mpi"]))?;
-    run(Command::new(target_dir().join("release/outboard")).args(["compare", "allreduce", "--out"]).arg(&out))?;
+    run(Command::new(target_dir().join("release/outboard"))
+        .args(["compare", "allreduce", "--out"])
+        .arg(&out))?;
 
     let mut chromium = Command::new("chromium");
     chromium.args(["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]);
-    chromium.args(["--disable-component-update", "--disable-sync", "--hide-scrollbars", "--window-size=1240,1330"]);
+    chromium.args([
+        "--disable-component-update",
+        "--disable-sync",
+        "--hide-scrollbars",
+        "--window-size=1240,1330",
+    ]);
     chromium.args((read(Command::new("id").arg("-u"))?.trim() == "0").then_some("--no-sandbox"));
     chromium.arg(format!("--user-data-dir={}", profile.path().display()));
     chromium.arg(format!("--screenshot={}", workspace().join("docs/report.png").display()));

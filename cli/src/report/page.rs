@@ -55,7 +55,7 @@ pub fn html(runs: &[Run]) -> String {
                             p.card { "There is no verdict, since offload was not measured beside another variant." }
                         } @else {
                             p.key {
-                                span.win { "2.0×" } " twice as good " span.loss { "÷2.0" } " twice as bad "
+                                span.win { "2.0×" } " twice as good " span.loss { "0.50×" } " half as good "
                                 span.noise { "≈" } " within noise"
                             }
                         }
@@ -75,7 +75,11 @@ pub fn html(runs: &[Run]) -> String {
 
 fn cell(cell: Option<&Cell>) -> Markup {
     let Some(&Cell { outcome, gain }) = cell else { return html! { td { "–" } } };
-    let ratio = if gain >= 1.0 { format!("{}×", times(gain)) } else { format!("÷{}", times(1.0 / gain)) };
+    let ratio = if gain >= 1.0 {
+        format!("{}×", times(gain))
+    } else {
+        format!("{gain:.*}×", if gain < 0.01 { 3 } else { 2 })
+    };
     html! {
         @match outcome {
             Outcome::Win => td.win { (ratio) },

@@ -35,7 +35,9 @@ const fn time(name: &'static str, meaning: &'static str, read: fn(&Figures) -> O
 pub const LATENCY: Metric =
     time("Latency", "Post, then wait at once: the median. Lower is better.", |f| Some(f.time_us));
 pub const TAIL: Metric =
-    time("Tail latency", "The same: the 99th percentile. Lower is better.", |f| Some(f.time_p99_us));
+    time("Tail latency", "Post, then wait at once: the 99th percentile. Lower is better.", |f| {
+        Some(f.time_p99_us)
+    });
 pub const HOST_CPU: Metric =
     time("Host CPU", "What one overlapped collective takes from a rank. Lower is better.", |f| f.host_cpu_us);
 pub const STEP: Metric =

@@ -88,7 +88,7 @@ pub fn verdicts(runs: &[Run]) -> Vec<Verdict> {
                 if let Some(first) = of(mode).take(index).find(|first| first.run.ranks == subject.run.ranks) {
                     let place = subject.place(runs);
                     let title = format!("{place} against {}, with {}", first.place(runs), mode.describe());
-                    add(title, &place, subject, &[first], BETWEEN_SETTINGS);
+                    add(title, &format!("Fabric {place}"), subject, &[first], BETWEEN_SETTINGS);
                 }
             }
         }
