@@ -173,7 +173,7 @@ fn plot(
     for (pen, points) in lines {
         let mut band = along(points, |spread| spread.least);
         band.extend(along(points, |spread| spread.most).into_iter().rev());
-        chart.draw_series([Polygon::new(band, pen.style().color.mix(0.12))])?;
+        chart.draw_series([Polygon::new(band, pen.style().color.mix(0.09))])?;
     }
     for (pen, points) in lines {
         let medians = along(points, |spread| spread.median);

@@ -42,11 +42,10 @@ pub const HOST_CPU: Metric =
     time("Host CPU", "What one overlapped collective takes from a rank. Lower is better.", |f| f.host_cpu_us);
 pub const STEP: Metric =
     time("Step time", "Post, do a fixed amount of work, wait. Lower is better.", |f| f.step_us);
-pub const LATE_STEP: Metric = time(
-    "Step, one rank late",
-    "What the others take while one rank is a step's work behind. Lower is better.",
-    |f| f.late_step_us,
-);
+pub const LATE_STEP: Metric =
+    time("Late step", "The others' step, while one rank is late by its work. Lower is better.", |f| {
+        f.late_step_us
+    });
 pub const BANDWIDTH: Metric = Metric {
     name: "Bus bandwidth",
     meaning: "Bytes over latency, scaled to what each rank sends. Higher is better.",

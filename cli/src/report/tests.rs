@@ -75,7 +75,10 @@ fn fabrics_of_different_runs_are_set_against_each_other() {
     (roce.label, ib.label) = ("last week".into(), "today".into());
     ib.variants.iter_mut().for_each(|variant| variant.fabric = Some("ib".into()));
     let text = summary(&[roce.clone(), ib.clone()]);
-    assert!(text.contains("ib (today) wins at every size: the collective is 4.0 times as fast."), "{text}");
+    assert!(
+        text.contains("Fabric ib (today) wins at every size: the collective is 4.0 times as fast."),
+        "{text}"
+    );
     assert!(!summary(&[roce, Run { ranks: 4, ..ib }]).contains("against roce"));
 }
 

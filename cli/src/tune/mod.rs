@@ -120,10 +120,8 @@ fn as_rank(args: &Args, launch: &Launch, cases: &[Case]) -> Result<ExitCode> {
         outcomes.push((case.signature.bytes, offloaded.against(&plain)));
         bar.inc(1);
     }
-    let tuning = Tuning {
-        rules: rules::rules(&findings, agents),
-        offload_from_bytes: Some(rules::threshold(&outcomes)),
-    };
+    let tuning =
+        Tuning { rules: rules::rules(&findings, agents), offload_from_bytes: rules::threshold(&outcomes) };
     let [subject, rival] = pair.map(|index| lineup.variants[index].name());
     let header = format!(
         "# Written by outboard tune at {}, for {ranks} ranks on {agents} agents{}.\n\
@@ -134,11 +132,15 @@ fn as_rank(args: &Args, launch: &Launch, cases: &[Case]) -> Result<ExitCode> {
     lineup.close()?;
     if launch.rank == 0 {
         save(&args.out, &(header + &outboard_driver::tuning::format(&tuning)))?;
-        let from = tuning.offload_from_bytes.filter(|&bytes| bytes != u64::MAX).map(format_bytes);
-        say(format!(
-            "Offload pays {}.",
-            from.map_or("at none of these sizes".into(), |size| format!("from {size}"))
-        ));
+        say(match tuning.offload_from_bytes {
+            Some(u64::MAX) => {
+                "Offload loses at the largest size, so the MPI layer is told never to offload.".into()
+            }
+            Some(bytes) => {
+                format!("Offload pays from {}, so the MPI layer starts there.", format_bytes(bytes))
+            }
+            None => "Offload has no clear gain, so the MPI layer keeps its own threshold.".into(),
+        });
         say(format!(
             "{} has {}. Name it in `tuning` in each agent's config.",
             args.out.display(),

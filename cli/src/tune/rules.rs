@@ -42,14 +42,14 @@ pub fn rules(findings: &[Finding], agents: u32) -> Vec<Rule> {
     rules
 }
 
-/// The smallest size at which offload wins and above which it never loses, or `u64::MAX`.
-pub fn threshold(outcomes: &[(u64, Outcome)]) -> u64 {
+/// The smallest size at which offload wins and above which it never loses. It is `u64::MAX` if offload loses at the
+/// largest, and `None` if the rest is noise.
+pub fn threshold(outcomes: &[(u64, Outcome)]) -> Option<u64> {
+    if let Some((_, Outcome::Loss)) = outcomes.last() {
+        return Some(u64::MAX);
+    }
     let unbeaten = outcomes.iter().rev().take_while(|(_, outcome)| *outcome != Outcome::Loss);
-    unbeaten
-        .filter(|(_, outcome)| *outcome == Outcome::Win)
-        .map(|&(bytes, _)| bytes)
-        .min()
-        .unwrap_or(u64::MAX)
+    unbeaten.filter(|(_, outcome)| *outcome == Outcome::Win).map(|&(bytes, _)| bytes).min()
 }
 
 #[cfg(test)]
@@ -102,7 +102,7 @@ mod tests {
     fn the_threshold_is_the_first_win_after_the_last_loss() {
         use Outcome::*;
         let from = |outcomes: &[Outcome]| threshold(&(1..).zip(outcomes.iter().copied()).collect::<Vec<_>>());
-        assert_eq!(from(&[Win, Loss, Noise, Win, Noise]), 4);
-        assert_eq!([from(&[Win, Loss]), from(&[Noise, Noise])], [u64::MAX; 2]);
+        assert_eq!(from(&[Win, Loss, Noise, Win, Noise]), Some(4));
+        assert_eq!([from(&[Win, Loss]), from(&[Noise, Noise])], [Some(u64::MAX), None]);
     }
 }

@@ -54,7 +54,7 @@ fn the_page_is_whole_on_a_desk_and_on_a_phone() {
         "Host CPU",
         "Step time",
         "Step time over its work",
-        "Step, one rank late",
+        "Late step",
         "Tail latency",
     ];
     // Each run sets offload against the host and against MPI, and one run is set against the other.

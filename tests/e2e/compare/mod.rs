@@ -233,10 +233,10 @@ fn tune_writes_a_file_that_agents_read() {
     let desk = Desk::new();
     fs::write(desk.0.path().join("tuning.toml"), "edited by hand").unwrap();
     let text = finish(&mut desk.outboard("tune allgather --sizes 8,64K --iters 1"), 0);
-    assert!(text.contains("allgather of 64 KiB: ") && text.contains("Offload pays"), "{text}");
+    assert!(text.contains("allgather of 64 KiB: ") && text.contains("so the MPI layer"), "{text}");
     assert_eq!(desk.read("tuning.toml.old"), "edited by hand");
     let tuning = outboard_driver::tuning::parse(&desk.read("tuning.toml")).unwrap();
-    assert!(tuning.offload_from_bytes.is_some());
+    assert_eq!(tuning.offload_from_bytes.is_none(), text.contains("no clear gain"));
     assert_eq!(tuning.rules.is_empty(), !text.contains("times as fast"), "{text}");
     finish(
         &mut desk
