@@ -71,9 +71,15 @@ fn as_rank(args: &Args, launch: &Launch, baseline: Result<Option<Vec<Run>>>) -> 
         Err(error) => return lineup.give_up(error),
     };
     let run = describe(args, launch, &lineup)?;
-    let mut sweep =
-        Sweep { bar: progress_bar(&lineup.control, 0), lineup: &mut lineup, run, folder, told: Vec::new() };
-    sweep.all(args, &cases, started)?;
+    let [fewest_repeats, most_repeats] = args.repeats.map_or(USUAL_REPEATS, |repeats| [repeats; 2]);
+    let mut sweep = Sweep {
+        bar: progress_bar(&lineup.control, cases.len() * most_repeats as usize),
+        lineup: &mut lineup,
+        run,
+        folder,
+        told: Vec::new(),
+    };
+    sweep.all([fewest_repeats, most_repeats], &cases, started)?;
 
     let Sweep { run, folder, bar, .. } = sweep;
     drop(bar);
@@ -118,10 +124,8 @@ struct Sweep<'a> {
 
 impl Sweep<'_> {
     /// Each repeat covers every case, so a run that is cut short has something at every size.
-    fn all(&mut self, args: &Args, cases: &[Case], started: Instant) -> Result<()> {
+    fn all(&mut self, [fewest, most]: [u32; 2], cases: &[Case], started: Instant) -> Result<()> {
         self.save()?;
-        let [fewest, most] = args.repeats.map_or(USUAL_REPEATS, |repeats| [repeats; 2]);
-        self.bar.set_length(u64::from(most) * cases.len() as u64);
         for repeat in 0..most {
             let left = USUAL_TIME.saturating_sub(started.elapsed());
             if repeat >= fewest
