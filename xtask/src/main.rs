@@ -2,6 +2,7 @@
 
 mod c;
 mod checks;
+mod compare;
 mod cross;
 mod debian;
 mod doca;
@@ -10,7 +11,6 @@ mod lab;
 mod monitoring;
 mod package;
 mod peers;
-mod report;
 mod tools;
 
 use std::process::ExitCode;
@@ -48,7 +48,7 @@ fn main() -> ExitCode {
         Task::Lab(task) => task.run(),
         Task::Package(task) => task.run(),
         Task::Peers(task) => task.run(),
-        Task::Picture => report::picture(),
+        Task::Picture => compare::picture(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

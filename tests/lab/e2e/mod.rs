@@ -5,6 +5,7 @@ mod arm;
 mod bench;
 #[path = "../cable.rs"]
 mod cable;
+mod compare;
 mod faults;
 mod limits;
 mod network;

@@ -1,4 +1,4 @@
-//! The report of `outboard compare`: its test in a browser, and its picture.
+//! The tests of `outboard compare` that need a browser or MPI, and the picture of its report.
 
 use std::process::{Command, ExitCode};
 
@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use crate::tools::{cargo, read, require, run, target_dir, workspace};
 
+const BOTH: [&str; 4] = ["--package", "outboard-cli", "--package", "outboard-mpi"];
 const CHROMIUM: [(&str, &str); 1] = [("chromium", "chromium")];
 
 pub fn in_a_browser() -> Result<()> {
@@ -14,12 +15,25 @@ pub fn in_a_browser() -> Result<()> {
     run(cargo("test").args(["--test", "e2e", "--", "--ignored", "compare::browser"]))
 }
 
+/// With each of Debian's libraries, and the layer built for it.
+pub fn with_mpi() -> Result<()> {
+    for (suffix, packages) in [("openmpi", "libopenmpi-dev openmpi-bin"), ("mpich", "libmpich-dev mpich")] {
+        let [mpicc, mpirun] = ["mpicc", "mpirun"].map(|name| format!("{name}.{suffix}"));
+        require(&[(&mpicc, packages), (&mpirun, packages)])?;
+        run(cargo("build").args(BOTH).env("MPICC", &mpicc))?;
+        let mut test = cargo("test");
+        test.envs([("MPICC", mpicc), ("MPIRUN", mpirun)])
+            .env("MPI_LAYER", target_dir().join("debug/liboutboard_mpi.so"));
+        run(test.args(["--test", "e2e", "--", "--ignored", "--test-threads=1", "compare::mpi"]))?;
+    }
+    Ok(())
+}
+
 /// Measures allreduce on this machine, and saves the top of the page as `docs/report.png`.
 pub fn picture() -> Result<ExitCode> {
     require(&CHROMIUM)?;
     let (out, profile) = (target_dir().join("report"), TempDir::new()?);
-    let mut build = cargo("build");
-    run(build.args(["--release", "--package", "outboard-cli", "--package", "outboard-mpi"]))?;
+    run(cargo("build").arg("--release").args(BOTH))?;
     run(Command::new(target_dir().join("release/outboard"))
         .args(["compare", "allreduce", "--out"])
         .arg(&out))?;
