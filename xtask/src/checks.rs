@@ -31,6 +31,7 @@ const QUICK: &[Check] = &[
     ("other-user", other_user),
     ("aarch64", || Toolchain::find(false)?.test(false)),
     ("lab", || Suite::default().run()),
+    ("neon", crate::neon::check),
 ];
 
 /// What is too slow for that.

@@ -9,6 +9,7 @@ mod doca;
 mod failures;
 mod lab;
 mod monitoring;
+mod neon;
 mod package;
 mod peers;
 mod tools;

@@ -29,7 +29,7 @@ enum Part {
     Headline,
     /// The other collectives.
     Others,
-    /// Overlap, and growth with size and ranks.
+    /// Overlap, the kinds of memory, and growth with size and ranks.
     Scaling,
 }
 
@@ -79,7 +79,7 @@ impl Plan<'_> {
         let programs = self.programs;
         self.add(LIMIT, "", programs.limits());
         self.contest("shm", "allreduce,bcast --sizes 8,1M,16M --time-only", &Peer::ALL);
-        self.contest("tcp", "allreduce,bcast --sizes 1M,16M --time-only", &Peer::ALL);
+        self.contest("tcp", "allreduce,bcast --sizes 8,1M,16M --time-only", &Peer::ALL);
         self.contest("step", &format!("allreduce --sizes 16M --work {work_sweeps}"), &Peer::ALL);
         self.add(OURS, "latency", programs.latency());
         let malloc = "allreduce --sizes 16M --time-only --call nonblocking --buffers malloc";
@@ -101,6 +101,10 @@ impl Plan<'_> {
             "sizes",
             self.programs.bench("--agents 1 --sizes 16M,64M,256M,1G --time-only --iters 5"),
         );
+        let memory = "--agents 1 --sizes 16M --buffers";
+        self.add(OURS, "memory", self.programs.bench(&format!("{memory} library,registered,plain")));
+        let confined = format!("{memory} plain --agent-set cross_process_copy=false");
+        self.add(OURS, "copied", self.programs.bench(&confined));
         for ranks in [2, 4, 8, 16, 32] {
             self.add(
                 OURS,

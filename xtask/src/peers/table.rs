@@ -153,6 +153,8 @@ pub fn print(rows: &[Value]) {
         "bytes",
         &["time_us", "overlap_pct", "host_cpu_us", "step_us"],
     );
+    rows.series("Kinds of memory, at 16 MiB on one agent:", "memory", "buffers", &["time_us", "host_cpu_us"]);
+    rows.series("The same without cross-process copy:", "copied", "buffers", &["time_us", "host_cpu_us"]);
     rows.series("Growth with size, on one agent:", "sizes", "bytes", &["time_us", "busbw_gb_per_s"]);
     rows.series("Growth with ranks, at 16 MiB on one agent:", "ranks", "ranks", &["time_us"]);
 }
