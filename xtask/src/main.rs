@@ -11,6 +11,7 @@ mod lab;
 mod monitoring;
 mod neon;
 mod package;
+mod mpi;
 mod peers;
 mod tools;
 
@@ -33,6 +34,7 @@ enum Task {
     Doca(doca::Doca),
     Lab(lab::Lab),
     Package(package::Package),
+    Mpi(mpi::Task),
     Peers(peers::Peers),
     /// Measure this machine, and make the README's picture of the report again.
     Picture,
@@ -48,6 +50,7 @@ fn main() -> ExitCode {
         Task::Doca(task) => task.run(),
         Task::Lab(task) => task.run(),
         Task::Package(task) => task.run(),
+        Task::Mpi(task) => task.run(),
         Task::Peers(task) => task.run(),
         Task::Picture => compare::picture(),
     };

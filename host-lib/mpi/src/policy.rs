@@ -36,6 +36,7 @@ impl Policy {
     pub fn admit(&self, collective: Collective, bytes: Option<u64>, blocks: bool) -> Result<(), Reason> {
         let pays = match bytes {
             Some(bytes) if bytes < self.min_bytes => return Err(Reason::Small),
+            None if self.min_bytes == u64::MAX => return Err(Reason::Small),
             _ if !blocks => true,
             Some(bytes) => {
                 self.is_explicit || (bytes >= BLOCKING_MIN_BYTES && FASTER_BLOCKING.contains(&collective))

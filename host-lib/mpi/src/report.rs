@@ -44,6 +44,7 @@ impl Report {
         for (reason, count) in Reason::VARIANTS.iter().zip(passed).filter(|(_, count)| *count != 0) {
             let why = match reason {
                 Reason::NoAgent => "a rank has no agent",
+                Reason::Small if min_bytes == u64::MAX => "the tuning file says that offloading never pays",
                 Reason::Small => {
                     &format!("smaller than {} (OUTBOARD_MPI_MIN_BYTES)", format_bytes(min_bytes))
                 }

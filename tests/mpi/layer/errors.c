@@ -1,0 +1,116 @@
+/* Errors reach the handler of the communicator, and nobody hangs. */
+#include "test.h"
+
+#include <signal.h>
+
+static MPI_Comm watched;
+static int handled;
+static char message[MPI_MAX_ERROR_STRING];
+
+static void handler(MPI_Comm *comm, int *code, ...) {
+    int length;
+    CHECK(*comm == watched);
+    MPI_Error_string(*code, message, &length);
+    snprintf(context, sizeof context, "The error was: %.150s", message);
+    handled++;
+}
+
+/* MPI_COMM_WORLD keeps its fatal handler. */
+static void watch_new_comm(void) {
+    MPI_Errhandler errors;
+    MPI_Comm_dup(MPI_COMM_WORLD, &watched);
+    MPI_Comm_create_errhandler(handler, &errors);
+    MPI_Comm_set_errhandler(watched, errors);
+    MPI_Errhandler_free(&errors);
+    handled = 0;
+}
+
+static int class_of(int code) {
+    int class;
+    MPI_Error_class(code, &class);
+    return class;
+}
+
+void test_mismatch(void) {
+    for (int way = 0; way < 6; way++) {
+        int values[9] = {0}, count = rank == 1 ? 9 : 8, found = 0, indices[2], code;
+        MPI_Request requests[2];
+        MPI_Status statuses[2];
+        watch_new_comm();
+        if (way == 0) code = OFFLOADED(MPI_Allreduce(MPI_IN_PLACE, values, count, MPI_INT, MPI_SUM, watched));
+        else code = OFFLOADED(MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_INT, MPI_SUM, watched, requests + 1));
+        requests[0] = MPI_REQUEST_NULL;
+        if (way == 1) code = MPI_Wait(requests + 1, MPI_STATUS_IGNORE);
+        if (way == 2) code = MPI_Waitany(2, requests, indices, MPI_STATUS_IGNORE);
+        while (way == 3 && !found) code = MPI_Test(requests + 1, &found, MPI_STATUS_IGNORE), usleep(100);
+        if (way == 4) {
+            MPI_Isend(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, watched, requests);
+            statuses[0].MPI_ERROR = -1;
+            CHECK(MPI_Waitall(2, requests, statuses) == MPI_ERR_IN_STATUS && statuses[0].MPI_ERROR == MPI_SUCCESS);
+            code = statuses[1].MPI_ERROR;
+        }
+        if (way == 5) {
+            CHECK(MPI_Waitsome(2, requests, &found, indices, statuses) == MPI_ERR_IN_STATUS && indices[0] == 1);
+            code = statuses[0].MPI_ERROR;
+        }
+        CHECK(handled == 1 && class_of(code) == MPI_ERR_OTHER && strstr(message, "36 bytes"));
+        CHECK(way == 0 || requests[1] == MPI_REQUEST_NULL);
+
+        /* That communicator stays failed, and no other is harmed. */
+        CHECK(OFFLOADED(MPI_Barrier(watched)) != MPI_SUCCESS && handled == 2);
+        MPI_Comm_free(&watched);
+        OFFLOADED(MPI_Barrier(MPI_COMM_WORLD));
+    }
+}
+
+/* What MPI refuses, it still refuses in its own words. */
+void test_invalid(void) {
+    int value = 0;
+    double real = 0;
+    MPI_Request request;
+    watch_new_comm();
+    CHECK(class_of(PASSED(MPI_Bcast(&value, -1, MPI_INT, 0, watched))) == MPI_ERR_COUNT);
+    CHECK(class_of(PASSED(MPI_Bcast(&value, 1, MPI_INT, size, watched))) == MPI_ERR_ROOT);
+    CHECK(class_of(PASSED(MPI_Ibcast(&value, 1, MPI_DATATYPE_NULL, 0, watched, &request))) == MPI_ERR_TYPE);
+    CHECK(class_of(PASSED(MPI_Allreduce(MPI_IN_PLACE, &real, 1, MPI_DOUBLE, MPI_BXOR, watched))) == MPI_ERR_OP);
+    CHECK(class_of(PASSED(MPI_Allreduce(&value, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, watched))) == MPI_ERR_BUFFER);
+    CHECK(handled == 5);
+
+    INIT(Barrier)(watched, MPI_INFO_NULL, &request);
+    OFFLOADED(MPI_Start(&request));
+    CHECK(OFFLOADED(MPI_Start(&request)) == MPI_ERR_REQUEST && MPI_Request_free(&request) == MPI_ERR_REQUEST);
+    CHECK(!MPI_Wait(&request, MPI_STATUS_IGNORE) && !MPI_Request_free(&request) && handled == 7);
+    MPI_Comm_free(&watched);
+}
+
+void test_fatal(void) {
+    int values[9] = {0};
+    MPI_Allreduce(MPI_IN_PLACE, values, 8 + rank % 2, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+}
+
+/* With OUTBOARD_TIMEOUT set, rank 1 never comes. */
+void test_timeout(void) {
+    watch_new_comm();
+    if (rank != 1) CHECK(OFFLOADED(MPI_Barrier(watched)) != MPI_SUCCESS && handled == 1 && strstr(message, "rank 1"));
+    native_barrier();
+}
+
+/* Rank 0 kills its agent, which `outboard run` started for this job. */
+void test_lost_agent(void) {
+    int sum = rank;
+    MPI_Request request = MPI_REQUEST_NULL;
+    watch_new_comm();
+    int code = rank == 0 ? 0 : MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, watched, &request);
+    native_barrier();
+    if (rank == 0) {
+        const char *agents = getenv("OUTBOARD_AGENT_PIDS");
+        CHECK(agents && atoi(agents) > 1 && !kill(atoi(agents), SIGKILL));
+        code = OFFLOADED(MPI_Barrier(watched));
+    }
+    CHECK((code || MPI_Wait(&request, MPI_STATUS_IGNORE)) && handled == 1 && strstr(message, "agent"));
+
+    /* New communicators can have no team, and work through MPI. */
+    watch_new_comm();
+    sum = rank;
+    CHECK(!PASSED(MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, watched)) && sum == sum_from(0, watched));
+}

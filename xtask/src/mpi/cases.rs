@@ -1,0 +1,148 @@
+//! Runs the cases of `tests/mpi/layer`, each in the setting that it needs.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use super::job::{Job, Outcome};
+use super::library::{Library, Mpi, sources};
+use super::programs::Program;
+
+type Case = fn(&Mpi) -> Result<()>;
+
+pub const QUICK: &[(&str, Case)] = &[
+    ("collectives", |mpi| quiet(offloading_all(mpi, "collectives")?)),
+    ("types", |mpi| quiet(offloading_all(mpi, "reductions datatypes memory")?.ranks(4))),
+    ("requests", |mpi| quiet(offloading_all(mpi, "completion progress persistent many invalid")?)),
+    ("communicators", |mpi| quiet(offloading_all(mpi, "constructors")?)),
+    ("reuse", |mpi| quiet(offloading_all(mpi, "reuse")?.agents(Some(FEW_TEAMS)))),
+    ("crowd", |mpi| {
+        passes(offloading_all(mpi, "crowd")?.agents(Some(FEW_TEAMS)))?.says("quota of 12 teams").map(drop)
+    }),
+    ("threads", |mpi| quiet(offloading_all(mpi, "threads")?.ranks(2))),
+    ("sleep", |mpi| quiet(job(mpi, "sleep")?.ranks(4))),
+    ("defaults", |mpi| quiet(job(mpi, "defaults")?)),
+    ("threshold", |mpi| quiet(job(mpi, "threshold")?.at_rank_one("export OUTBOARD_MPI_MIN_BYTES=' 1k'"))),
+    ("tuning", tuning),
+    ("fallback", fallback),
+    ("mismatch", |mpi| passes(offloading_all(mpi, "mismatch")?).map(drop)),
+    ("fatal", |mpi| offloading_all(mpi, "fatal")?.run()?.failure()?.says("36 bytes").map(drop)),
+    ("timeout", |mpi| {
+        passes(offloading_all(mpi, "timeout")?.ranks(2).set("OUTBOARD_TIMEOUT=200ms")).map(drop)
+    }),
+    ("lost-agent", lost_agent),
+    ("no-agent", no_agent),
+    ("require", require),
+    ("bad-setting", bad_setting),
+    ("linked", linked),
+];
+
+const FEW_TEAMS: &str = "--agents 2 --agent-set quota.teams=12";
+const LOSE_AGENT: &str = "export OUTBOARD_AGENT=$PWD/no-agent";
+
+fn command(program: impl Into<OsString>, cases: &str) -> impl Iterator<Item = OsString> {
+    [program.into()].into_iter().chain(cases.split(' ').map(Into::into))
+}
+
+fn bare<'a>(mpi: &'a Mpi, cases: &str) -> Result<Job<'a>> {
+    Ok(Job::new(mpi, command(mpi.compile_c("layer", &sources().join("layer"), &[])?, cases)))
+}
+
+fn job<'a>(mpi: &'a Mpi, cases: &str) -> Result<Job<'a>> {
+    Ok(bare(mpi, cases)?.preload(mpi).with_report())
+}
+
+fn offloading_all<'a>(mpi: &'a Mpi, cases: &str) -> Result<Job<'a>> {
+    Ok(job(mpi, cases)?.set("OUTBOARD_MPI_MIN_BYTES=0"))
+}
+
+/// Requires that the report has the line which the program expects.
+fn reported(outcome: Outcome) -> Result<Outcome> {
+    let expected = outcome.output.lines().find(|line| line.starts_with("outboard: offloaded"));
+    outcome.require(expected.is_some(), "the program to finish")?.says_once(expected.unwrap_or_default())?;
+    Ok(outcome)
+}
+
+fn passes(job: Job<'_>) -> Result<Outcome> {
+    let outcome = job.run()?;
+    outcome.success()?;
+    reported(outcome)
+}
+
+/// It passes, and neither the layer nor an agent nor MPI has anything to say beyond the report.
+fn quiet(job: Job<'_>) -> Result<()> {
+    let outcome = passes(job)?;
+    let is_report = |line: &str| line.starts_with("outboard: offloaded") || line.contains(" passed to MPI: ");
+    outcome.require(outcome.errors.lines().all(is_report), "nothing but the report").map(drop)
+}
+
+pub fn huge(mpi: &Mpi) -> Result<()> {
+    quiet(offloading_all(mpi, "huge")?.ranks(2).agents(Some("--agents 1")))
+}
+
+fn tuning(mpi: &Mpi) -> Result<()> {
+    let file = mpi.folder.join("tuning.toml");
+    std::fs::write(&file, "version = 1\noffload_from = \"never\"\n")?;
+    let outcome = job(mpi, "plain")?.agents(Some(&format!("--agent-set tuning={}", file.display()))).run()?;
+    reported(outcome)?.success()?.says("tuning file").map(drop)
+}
+
+fn fallback(mpi: &Mpi) -> Result<()> {
+    let outcome = passes(offloading_all(mpi, "fallback")?)?;
+    [
+        "user-defined operator",
+        "no such reduction for the datatype",
+        "communicator of one rank",
+        "inter-communicator",
+    ]
+    .iter()
+    .try_for_each(|reason| outcome.says_once(&format!("1 passed to MPI: {reason}")).map(drop))
+}
+
+/// `outboard run` may count the agent's death as a failure, so only the ranks' own verdict is looked at.
+fn lost_agent(mpi: &Mpi) -> Result<()> {
+    let outcome = reported(offloading_all(mpi, "lost_agent")?.run()?)?;
+    outcome.require(!outcome.errors.contains("is false"), "every rank to pass").map(drop)
+}
+
+fn no_agent(mpi: &Mpi) -> Result<()> {
+    passes(job(mpi, "plain")?.agents(None))?
+        .says_once("warning")?
+        .says("plain MPI, because rank 0 has no agent")?;
+    passes(job(mpi, "plain")?.at_rank_one(LOSE_AGENT))?
+        .says_once("warning")?
+        .says("rank 1 has no agent")
+        .map(drop)
+}
+
+fn require(mpi: &Mpi) -> Result<()> {
+    let outcome = job(mpi, "plain")?.set("OUTBOARD_MPI_REQUIRE=1").at_rank_one(LOSE_AGENT).run()?;
+    outcome.failure()?.says_once("OUTBOARD_MPI_REQUIRE is set, and rank 1 has no agent")?;
+    outcome.require(!outcome.output.contains("offloaded"), "the program not to run")?;
+    // With agents, and without the report, the layer is silent.
+    let outcome = bare(mpi, "defaults")?.preload(mpi).set("OUTBOARD_MPI_REQUIRE=1").run()?;
+    outcome.success()?.require(outcome.errors.is_empty(), "silence").map(drop)
+}
+
+fn bad_setting(mpi: &Mpi) -> Result<()> {
+    let outcome = job(mpi, "plain")?.set("OUTBOARD_MPI_MIN_BYTES=lots").run()?;
+    outcome.failure()?.says_once("OUTBOARD_MPI_MIN_BYTES is \"lots\"; write a size").map(drop)
+}
+
+fn linked(mpi: &Mpi) -> Result<()> {
+    let folder = mpi.folder.display();
+    let flags = [&format!("-L{folder}"), &format!("-Wl,-rpath,{folder}"), "-loutboard_mpi"];
+    let program = mpi.compile_c("linked", &sources().join("layer"), &flags)?;
+    quiet(Job::new(mpi, command(program, "defaults")).with_report())
+}
+
+/// A program of `mpi` under the layer of `other`.
+pub fn wrong_layer(mpi: &Mpi, other: &Mpi) -> Result<()> {
+    let complaint = format!("was built for {}", if other.is_open_mpi() { "Open MPI" } else { "MPICH" });
+    bare(mpi, "plain")?.preload(other).run()?.failure()?.says(&complaint)?;
+    if mpi.library == Library::Openmpi4 {
+        // Python loads its MPI long after the layer has loaded its own.
+        Program::Mpi4py.job(mpi, false)?.preload(other).run()?.failure()?.says(&complaint)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! Runs an MPI job on this machine, as a user would.
+
+use std::ffi::OsString;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::library::Mpi;
+
+/// A hung job is ended after this many seconds.
+const LIMIT: &str = "300";
+
+/// Keeps every library to shared memory and loopback, and lets it have more ranks than cores.
+const SETTINGS: [(&str, &str); 11] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_pml", "ob1"),
+    ("OMPI_MCA_btl", "self,vader"),
+    ("OMPI_MCA_osc", "^ucx"),
+    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+    ("PRTE_MCA_prte_if_include", "lo"),
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    ("UCX_TLS", "sm,self"),
+    ("OMP_NUM_THREADS", "1"),
+    ("OPENBLAS_NUM_THREADS", "1"),
+];
+
+pub struct Job<'a> {
+    mpi: &'a Mpi,
+    ranks: u32,
+    /// The flags of `outboard run`, or `None` for no agents.
+    agents: Option<String>,
+    /// Before the launcher.
+    wrapper: &'a [&'a str],
+    launcher_flags: &'a [&'a str],
+    /// As `NAME=VALUE`, for every rank.
+    variables: Vec<OsString>,
+    /// Run by the shell of rank 1 alone.
+    at_rank_one: Option<&'a str>,
+    command: Vec<OsString>,
+}
+
+pub struct Outcome {
+    pub succeeded: bool,
+    pub output: String,
+    pub errors: String,
+    pub time: Duration,
+}
+
+impl<'a> Job<'a> {
+    /// Three ranks and two agents, without the layer.
+    pub fn new(mpi: &'a Mpi, command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self {
+            mpi,
+            ranks: 3,
+            agents: Some("--agents 2".into()),
+            wrapper: &[],
+            launcher_flags: if mpi.is_open_mpi() { &["--bind-to", "none"] } else { &[] },
+            variables: Vec::new(),
+            at_rank_one: None,
+            command: command.into_iter().map(Into::into).collect(),
+        }
+    }
+
+    pub fn ranks(self, ranks: u32) -> Self {
+        Self { ranks, ..self }
+    }
+
+    pub fn agents(self, flags: Option<&str>) -> Self {
+        Self { agents: flags.map(Into::into), ..self }
+    }
+
+    pub fn inside(self, wrapper: &'a [&'a str]) -> Self {
+        Self { wrapper, ..self }
+    }
+
+    pub fn core_for_each_rank(self) -> Self {
+        let flags: &[&str] = match self.mpi.is_open_mpi() {
+            true => &["--bind-to", "hwthread", "--use-hwthread-cpus", "--mca", "mpi_yield_when_idle", "0"],
+            false => &["-bind-to", "hwthread"],
+        };
+        Self { launcher_flags: flags, ..self }
+    }
+
+    pub fn set(mut self, variable: impl Into<OsString>) -> Self {
+        self.variables.push(variable.into());
+        self
+    }
+
+    pub fn at_rank_one(self, shell: &'a str) -> Self {
+        Self { at_rank_one: Some(shell), ..self }
+    }
+
+    /// Preloads the layer that was built for `mpi`.
+    pub fn preload(self, mpi: &Mpi) -> Self {
+        self.set(format!("LD_PRELOAD={}", mpi.layer().display()))
+    }
+
+    pub fn with_report(self) -> Self {
+        self.set("OUTBOARD_MPI_REPORT=1")
+    }
+
+    pub fn run(self) -> Result<Outcome> {
+        let folder = tempfile::tempdir()?;
+        let mut command = Command::new("timeout");
+        command
+            .args(["--kill-after", "10", LIMIT])
+            .current_dir(folder.path())
+            .stdin(Stdio::null())
+            .envs(SETTINGS);
+        for (name, _) in
+            std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("OUTBOARD_"))
+        {
+            command.env_remove(name);
+        }
+        match &self.agents {
+            Some(flags) => command.arg(&self.mpi.outboard).arg("run").args(flags.split(' ')).arg("--"),
+            None => command.env("OUTBOARD_AGENT", folder.path().join("no-agent")),
+        };
+        command.args(self.wrapper).arg(self.mpi.command("mpiexec")).args(self.launcher_flags);
+        command.args(if self.mpi.is_open_mpi() { &["--oversubscribe"][..] } else { &["-iface", "lo"] });
+        command.args(["-n", &self.ranks.to_string()]);
+        if let Some(shell) = self.at_rank_one {
+            let script =
+                format!(r#"if [ "$OMPI_COMM_WORLD_RANK$PMI_RANK" = 1 ]; then {shell}; fi; exec "$@""#);
+            command.args(["sh", "-c", &script, "sh"]);
+        }
+        let started = Instant::now();
+        let ended = command.arg("env").args(&self.variables).args(&self.command).output();
+        let (ended, time) = (ended.context("cannot start the job")?, started.elapsed());
+        let [output, errors] =
+            [ended.stdout, ended.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        ensure!(time.as_secs() < LIMIT.parse()?, "the job hung:\n{output}{errors}");
+        Ok(Outcome { succeeded: ended.status.success(), output, errors, time })
+    }
+}
+
+impl Outcome {
+    /// Fails with all that the job printed, unless `holds`.
+    pub fn require(&self, holds: bool, what: &str) -> Result<&Self> {
+        ensure!(holds, "expected {what}; the job printed:\n{}{}", self.output, self.errors);
+        Ok(self)
+    }
+
+    pub fn success(&self) -> Result<&Self> {
+        self.require(self.succeeded, "success")
+    }
+
+    pub fn failure(&self) -> Result<&Self> {
+        self.require(!self.succeeded, "failure")
+    }
+
+    /// Requires that standard error has `text` exactly once.
+    pub fn says_once(&self, text: &str) -> Result<&Self> {
+        self.require(self.errors.matches(text).count() == 1, &format!("{text:?} once"))
+    }
+
+    pub fn says(&self, text: &str) -> Result<&Self> {
+        self.require(self.errors.contains(text), &format!("{text:?}"))
+    }
+
+    /// The report's calls offloaded, and calls in all.
+    pub fn offloaded(&self) -> Result<(u64, u64)> {
+        let counts = self.errors.lines().find_map(|line| {
+            let (some, all) = line
+                .strip_prefix("outboard: offloaded ")?
+                .strip_suffix(" collective calls")?
+                .split_once(" of ")?;
+            Some((some.parse().ok()?, all.parse().ok()?))
+        });
+        self.require(counts.is_some(), "a report").map(|_| counts.unwrap_or_default())
+    }
+}

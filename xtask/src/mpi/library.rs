@@ -1,0 +1,123 @@
+//! An MPI library, with the layer and the test programs built for it.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::tools::{cargo, conda, require, run, target_dir, workspace};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Library {
+    /// Debian's.
+    Openmpi4,
+    /// Debian's.
+    Mpich4,
+    /// conda-forge's.
+    Openmpi5,
+    /// conda-forge's.
+    Mpich5,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Profile {
+    Debug,
+    Release,
+}
+
+pub struct Mpi {
+    pub library: Library,
+    /// Where its commands are, and what their names end with.
+    commands: (PathBuf, &'static str),
+    /// What is built for it goes here.
+    pub folder: PathBuf,
+    pub outboard: PathBuf,
+}
+
+/// conda-forge's wrappers would look for compilers of its own.
+const SYSTEM_COMPILERS: [(&str, &str); 4] =
+    [("OMPI_CC", "cc"), ("MPICH_CC", "cc"), ("OMPI_FC", "gfortran"), ("MPICH_FC", "gfortran")];
+
+pub fn sources() -> PathBuf {
+    workspace().join("tests/mpi")
+}
+
+impl Mpi {
+    pub fn build(library: Library, profile: Profile) -> Result<Self> {
+        let debian = |suffix, packages: [&str; 2]| {
+            let needs = [
+                (format!("mpiexec{suffix}"), packages[0]),
+                (format!("/usr/share/doc/{}", packages[1]), packages[1]),
+            ];
+            require(&needs.each_ref().map(|(name, package)| (name.as_str(), *package)))
+                .map(|()| ("/usr/bin".into(), suffix))
+        };
+        let commands = match library {
+            Library::Openmpi4 => debian(".openmpi", ["openmpi-bin", "libopenmpi-dev"])?,
+            Library::Mpich4 => debian(".mpich", ["mpich", "libmpich-dev"])?,
+            Library::Openmpi5 => (conda("openmpi", &["openmpi=5", "ucc"])?.join("bin"), ""),
+            Library::Mpich5 => (conda("mpich", &["mpich=5"])?.join("bin"), ""),
+        };
+        let built = target_dir().join(if profile == Profile::Release { "release" } else { "debug" });
+        let mut mpi = Self { library, commands, folder: built.join("mpi"), outboard: built.join("outboard") };
+        mpi.folder.push(mpi.name());
+        fs::create_dir_all(&mpi.folder)?;
+
+        let mut build = cargo("build");
+        build.args(["--quiet", "--package", "outboard-cli", "--package", "outboard-mpi"]);
+        run(build
+            .args((profile == Profile::Release).then_some("--release"))
+            .env("MPICC", mpi.command("mpicc")))?;
+        fs::copy(built.join("liboutboard_mpi.so"), mpi.layer())?;
+        // The next run must not take this library's programs for up to date.
+        for entry in fs::read_dir(&mpi.folder)?.flatten().filter(|entry| entry.path() != mpi.layer()) {
+            fs::remove_file(entry.path())?;
+        }
+        Ok(mpi)
+    }
+
+    pub fn name(&self) -> String {
+        self.library.to_possible_value().expect("none is hidden").get_name().into()
+    }
+
+    pub fn is_open_mpi(&self) -> bool {
+        matches!(self.library, Library::Openmpi4 | Library::Openmpi5)
+    }
+
+    pub fn command(&self, name: &str) -> PathBuf {
+        self.commands.0.join(format!("{name}{}", self.commands.1))
+    }
+
+    pub fn layer(&self) -> PathBuf {
+        self.folder.join("liboutboard_mpi.so")
+    }
+
+    /// Compiles a program, the first time that it is asked for.
+    pub fn compile(&self, compiler: &str, name: &str, words: &[impl AsRef<OsStr>]) -> Result<PathBuf> {
+        let program = self.folder.join(name);
+        if !program.exists() {
+            let mut command = Command::new(self.command(compiler));
+            run(command
+                .envs(SYSTEM_COMPILERS)
+                .current_dir(&self.folder)
+                .arg("-o")
+                .arg(&program)
+                .args(words))?;
+        }
+        Ok(program)
+    }
+
+    /// Compiles one C file, or those of a folder.
+    pub fn compile_c(&self, name: &str, source: &Path, flags: &[&str]) -> Result<PathBuf> {
+        let mut words: Vec<PathBuf> = match fs::read_dir(source) {
+            Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
+            Err(_) => vec![source.into()],
+        };
+        words.retain(|file| file.extension() == Some("c".as_ref()));
+        words.extend(["-Wall", "-Wextra", "-Werror", "-pthread"].iter().chain(flags).map(PathBuf::from));
+        self.compile("mpicc", name, &words)
+    }
+}

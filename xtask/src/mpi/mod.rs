@@ -1,0 +1,96 @@
+//! `cargo xtask mpi`: the MPI layer under real MPI libraries and programs.
+
+mod bench;
+mod cases;
+mod job;
+mod library;
+mod programs;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use self::library::{Library, Mpi, Profile};
+use self::programs::Program;
+
+/// Test the MPI layer, or measure what it costs.
+#[derive(clap::Args)]
+pub struct Task {
+    /// The libraries to use.
+    #[arg(long, value_delimiter = ',', default_value = "openmpi4,mpich4")]
+    with: Vec<Library>,
+    /// Also run the slow tests and programs.
+    #[arg(long)]
+    slow: bool,
+    /// Measure instead, with a release build and the first library.
+    #[arg(long)]
+    bench: bool,
+    /// How often the measurement runs each program, with the layer and without.
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Only the tests or programs whose names contain this.
+    #[arg(default_value = "")]
+    filter: String,
+}
+
+impl Task {
+    pub fn run(&self) -> Result<ExitCode> {
+        if self.bench {
+            bench::run(&Mpi::build(self.with[0], Profile::Release)?, self.rounds, &self.filter)?;
+        } else {
+            test(&self.with, |name, is_slow| (self.slow || !is_slow) && name.contains(&self.filter))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Debian's two libraries, and mpi4py.
+pub fn quick() -> Result<()> {
+    test(&[Library::Openmpi4, Library::Mpich4], |_, is_slow| !is_slow)
+}
+
+/// PETSc, HDF5, LAMMPS, and sizes past 4 GiB.
+pub fn slow() -> Result<()> {
+    test(&[Library::Openmpi4, Library::Mpich4], |_, is_slow| is_slow)
+}
+
+/// conda-forge's two libraries.
+pub fn newest() -> Result<()> {
+    test(&[Library::Openmpi5, Library::Mpich5], |_, is_slow| !is_slow)
+}
+
+/// Runs every wanted test, also after one has failed.
+fn test(libraries: &[Library], is_wanted: impl Fn(&str, bool) -> bool) -> Result<()> {
+    let all: Vec<Mpi> =
+        libraries.iter().map(|&library| Mpi::build(library, Profile::Debug)).collect::<Result<_>>()?;
+    let (mut ran, mut failed) = (0, Vec::new());
+    let mut attempt = |mpi: &Mpi, name: &str, is_slow: bool, test: &dyn Fn() -> Result<()>| {
+        if is_wanted(name, is_slow) {
+            let (started, outcome) = (Instant::now(), test());
+            let title = format!("{} {name}", mpi.name());
+            let word = if outcome.is_ok() { "passed" } else { "FAILED" };
+            eprintln!("{word} {:>5.1} s  {title}", started.elapsed().as_secs_f64());
+            ran += 1;
+            if let Err(error) = outcome {
+                eprintln!("{error:#}");
+                failed.push(title);
+            }
+        }
+    };
+    for mpi in &all {
+        for (name, case) in cases::QUICK {
+            attempt(mpi, name, false, &|| case(mpi));
+        }
+        attempt(mpi, "huge", true, &|| cases::huge(mpi));
+        for other in all.iter().filter(|other| other.is_open_mpi() != mpi.is_open_mpi()) {
+            attempt(mpi, &format!("wrong-layer-{}", other.name()), false, &|| cases::wrong_layer(mpi, other));
+        }
+        for program in Program::all_for(mpi) {
+            attempt(mpi, program.name(), program.is_slow(), &|| program.compare(mpi));
+        }
+    }
+    ensure!(ran > 0, "no test has such a name; the slow ones need --slow");
+    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Programs that know nothing of the layer, and must give the same answers under it.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use super::job::{Job, Outcome};
+use super::library::{Library, Mpi, sources};
+use crate::tools::require;
+
+/// The relative difference allowed in a result. The order of a sum differs from MPI's.
+const TOLERANCE: f64 = 1e-9;
+const PYTHON: &str = "/usr/bin/python3";
+const PETSC: &str = "/usr/lib/petsc";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Program {
+    /// With `mpif.h` (77), `mpi` (90) or `mpi_f08` (2008).
+    Fortran(u32),
+    Mpi4py,
+    Petsc,
+    Hdf5,
+    Lammps,
+}
+
+impl Program {
+    /// Debian's programs are linked to its Open MPI.
+    pub fn all_for(mpi: &Mpi) -> Vec<Self> {
+        let mut all = vec![Self::Fortran(77), Self::Fortran(90), Self::Fortran(2008)];
+        if mpi.library == Library::Openmpi4 {
+            all.extend([Self::Mpi4py, Self::Petsc, Self::Hdf5, Self::Lammps]);
+        }
+        all
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fortran(77) => "fortran-mpif.h",
+            Self::Fortran(90) => "fortran-mpi",
+            Self::Fortran(_) => "fortran-mpi_f08",
+            Self::Mpi4py => "mpi4py",
+            Self::Petsc => "petsc",
+            Self::Hdf5 => "hdf5",
+            Self::Lammps => "lammps",
+        }
+    }
+
+    pub fn is_slow(self) -> bool {
+        matches!(self, Self::Petsc | Self::Hdf5 | Self::Lammps)
+    }
+
+    /// A short run, or one that is long enough to time.
+    pub fn job(self, mpi: &Mpi, is_long: bool) -> Result<Job<'_>> {
+        let source = |name: &str| OsString::from(sources().join("programs").join(name));
+        let amount = |short: &str, long: &str| OsString::from(if is_long { long } else { short });
+        let python = |package: &str, script: &str, amount: OsString| {
+            let needs = ["python3-mpi4py", "python3-numpy", package]
+                .map(|name| (format!("/usr/share/doc/{name}"), name));
+            require(&needs.each_ref().map(|(path, name)| (path.as_str(), *name)))?;
+            anyhow::Ok(Job::new(mpi, [PYTHON.into(), source(script), amount]))
+        };
+        Ok(match self {
+            Self::Fortran(binding) => {
+                require(&[("gfortran", "gfortran")])?;
+                let mut words =
+                    vec![source("power.F90"), "-O2".into(), format!("-DBINDING={binding}").into()];
+                words.extend((mpi.library == Library::Openmpi4).then(|| "-DOPEN_MPI_4".into()));
+                // Without interfaces, the compiler takes buffers of different types for a mistake.
+                words.extend(
+                    if binding == 2008 { ["-Wall", "-Werror"] } else { ["-fallow-argument-mismatch", "-w"] }
+                        .map(Into::into),
+                );
+                Job::new(mpi, [mpi.compile("mpifort", self.name(), &words)?.into(), amount("6", "600")])
+            }
+            Self::Mpi4py => python("python3-numpy", "arrays.py", amount("3", "200"))?,
+            Self::Petsc => python("python3-petsc4py-real", "pipecg.py", amount("24", "300"))?
+                .set(format!("PYTHONPATH={PETSC}/lib/python3/dist-packages")),
+            Self::Hdf5 => python("python3-h5py-mpi", "hdf5.py", amount("2", "20"))?,
+            Self::Lammps => {
+                require(&[("lmp", "lammps")])?;
+                let flags = ["lmp", "-log", "none", "-nocite", "-var", "steps"].map(Into::into);
+                Job::new(
+                    mpi,
+                    flags.into_iter().chain([amount("30", "500"), "-in".into(), source("melt.lammps")]),
+                )
+            }
+        })
+    }
+
+    /// Runs it on plain MPI, with the default settings, and with all offloaded that can be.
+    pub fn compare(self, mpi: &Mpi) -> Result<()> {
+        let job = || anyhow::Ok(self.job(mpi, false)?.ranks(4));
+        let plain = job()?.run()?;
+        let by_default = job()?.preload(mpi).with_report().run()?;
+        same_results(&plain, &by_default)?;
+        let has_large_calls = !self.is_slow();
+        by_default
+            .require(by_default.offloaded()?.0 > 0 || !has_large_calls, "the large calls to be offloaded")?;
+
+        let all = job()?.preload(mpi).with_report().set("OUTBOARD_MPI_MIN_BYTES=0").run()?;
+        same_results(&plain, &all)?;
+        let (offloaded, calls) = all.offloaded()?;
+        eprintln!(
+            "{}: offloaded {offloaded} of {calls}, and by default {}",
+            self.name(),
+            by_default.offloaded()?.0
+        );
+        let is_enough = if has_large_calls { offloaded == calls } else { offloaded * 2 > calls };
+        all.require(offloaded > 0 && is_enough, "more calls to be offloaded").map(drop)
+    }
+}
+
+/// Compares the lines that start with `result`.
+pub fn same_results(plain: &Outcome, layered: &Outcome) -> Result<()> {
+    fn words(outcome: &Outcome) -> Result<Vec<&str>> {
+        let lines = outcome.success()?.output.lines().filter(|line| line.starts_with("result "));
+        let words: Vec<&str> = lines.flat_map(str::split_whitespace).collect();
+        outcome.require(!words.is_empty(), "results").map(|_| words)
+    }
+    let agree = |(a, b): (&&str, &&str)| match (a.parse::<f64>(), b.parse::<f64>()) {
+        (Ok(a), Ok(b)) => (a - b).abs() <= TOLERANCE * a.abs(),
+        _ => a == b,
+    };
+    let (expected, got) = (words(plain)?, words(layered)?);
+    let is_same = expected.len() == got.len() && expected.iter().zip(&got).all(agree);
+    layered.require(is_same, &format!("plain MPI's {}", expected.join(" "))).map(drop)
+}
