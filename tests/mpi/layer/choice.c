@@ -43,7 +43,8 @@ void test_threshold(void) {
         MPI_Gather(own, bytes, MPI_CHAR, all, bytes, MPI_CHAR, 1, WORLD);
         MPI_Scatter(all, bytes, MPI_CHAR, own, bytes, MPI_CHAR, 0, WORLD);
     }
-    passed += 2, offloaded += 2;
+    passed += 2;
+    offloaded += 2;
 }
 
 static void keep_left(void *left, void *right, int *count, MPI_Datatype *type) {

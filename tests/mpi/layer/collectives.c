@@ -110,7 +110,8 @@ static void compare(const struct call *c, int large) {
         fill(send, bytes, form == PERSISTENT ? 3 : 1), fill(receive, bytes, 2);
         request = MPI_REQUEST_NULL;
         CHECK((large ? issue_large : issue)(c, form, send, receive, &request) == MPI_SUCCESS);
-        for (int round = 0; round < (form == PERSISTENT ? 2 : 1); round++, offloaded++) {
+        for (int round = 0; round < (form == PERSISTENT ? 2 : 1); round++) {
+            offloaded++;
             if (form == PERSISTENT) fill(send, bytes, 1), fill(receive, bytes, 2), MPI_Start(&request);
             CHECK(MPI_Wait(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS);
             CHECK(!memcmp(receive, expected, defined_bytes(c, bytes)) && !memcmp(send, input, bytes));

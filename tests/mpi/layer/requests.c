@@ -130,7 +130,9 @@ void test_persistent(void) {
     MPI_Comm_free(&comm);
     MPI_Request both[2] = {r[0], r[1]};
     r[0] = both[rank % 2], r[1] = both[1 - rank % 2];
-    for (int round = 0; round < 5; round++, offloaded += 2, passed++) {
+    for (int round = 0; round < 5; round++) {
+        offloaded += 2;
+        passed++;
         first = rank + round, second = rank + 1000, own = rank, got = -1;
         MPI_Startall(5, r);
         MPI_Waitall(5, r, statuses);

@@ -4,6 +4,7 @@
 
 #include "../native.h"
 
+#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 #include <unistd.h>
@@ -13,8 +14,8 @@
 #define MOST_RANKS 8
 
 /* Each collective call says which way it must go. */
-#define OFFLOADED(call) (offloaded++, (call))
-#define PASSED(call) (passed++, (call))
+#define OFFLOADED(call) (atomic_fetch_add(&offloaded, 1), (call))
+#define PASSED(call) (atomic_fetch_add(&passed, 1), (call))
 
 extern _Atomic long offloaded, passed;
 extern int rank, size;

@@ -1,17 +1,17 @@
 //! Programs that know nothing of the layer, and must give the same answers under it.
 
 use std::ffi::OsString;
+use std::process::Command;
 
 use anyhow::Result;
 
 use super::job::{Job, Outcome};
 use super::library::{Library, Mpi, sources};
-use crate::tools::require;
+use crate::tools::{read, require};
 
 /// The relative difference allowed in a result. The order of a sum differs from MPI's.
 const TOLERANCE: f64 = 1e-9;
 const PYTHON: &str = "/usr/bin/python3";
-const PETSC: &str = "/usr/lib/petsc";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Program {
@@ -74,7 +74,7 @@ impl Program {
             }
             Self::Mpi4py => python("python3-numpy", "arrays.py", amount("3", "200"))?,
             Self::Petsc => python("python3-petsc4py-real", "pipecg.py", amount("24", "300"))?
-                .set(format!("PYTHONPATH={PETSC}/lib/python3/dist-packages")),
+                .set(format!("PYTHONPATH={}/lib/python3/dist-packages", petsc()?.trim())),
             Self::Hdf5 => python("python3-h5py-mpi", "hdf5.py", amount("2", "20"))?,
             Self::Lammps => {
                 require(&[("lmp", "lammps")])?;
@@ -108,6 +108,11 @@ impl Program {
         let is_enough = if has_large_calls { offloaded == calls } else { offloaded * 2 > calls };
         all.require(offloaded > 0 && is_enough, "more calls to be offloaded").map(drop)
     }
+}
+
+/// Debian keeps each release of PETSc in a folder of its own, which Python does not search.
+fn petsc() -> Result<String> {
+    read(Command::new("sh").args(["-c", "ls -d /usr/lib/petscdir/petsc*/*-real | tail -n 1"]))
 }
 
 /// Compares the lines that start with `result`.
