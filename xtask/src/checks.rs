@@ -32,6 +32,8 @@ const QUICK: &[Check] = &[
     ("aarch64", || Toolchain::find(false)?.test(false)),
     ("lab", || Suite::default().run()),
     ("neon", crate::neon::check),
+    ("mpi", crate::mpi::quick),
+    ("mpi-python", crate::mpi::lint),
 ];
 
 /// What is too slow for that.
@@ -39,6 +41,8 @@ const SLOW: &[Check] = &[
     ("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored", "slow_"]))),
     ("check-cost", crate::failures::check_cost),
     ("c-valgrind", crate::c::valgrind),
+    ("mpi-programs", crate::mpi::slow),
+    ("mpi-newest", crate::mpi::newest),
     ("packages", || crate::package::Package::TRIED.run().map(drop)),
     ("from-git", crate::package::trials::from_git),
     ("telemetry-cost", crate::monitoring::cost),

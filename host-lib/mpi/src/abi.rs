@@ -98,6 +98,7 @@ unsafe extern "C" {
     pub safe fn PMPI_Abort(comm: Comm, status: c_int) -> c_int;
     pub safe fn PMPI_Finalize() -> c_int;
     safe fn PMPI_Error_class(code: c_int, class: &mut c_int) -> c_int;
+    pub safe fn PMPI_Add_error_class(class: &mut c_int) -> c_int;
     pub safe fn PMPI_Add_error_code(class: c_int, code: &mut c_int) -> c_int;
     pub fn PMPI_Add_error_string(code: c_int, text: *const c_char) -> c_int;
     pub fn PMPI_Info_get_valuelen(info: Info, key: *const c_char, len: &mut c_int, has: &mut c_int) -> c_int;

@@ -11,6 +11,10 @@ use crate::abi::{Comm, Datatype, MPI, SUCCESS, outboard_mpi_copy};
 use crate::arguments::{Block, Operand};
 use crate::datatype::Retained;
 
+/// Blocks that fill less than one part in this many of the memory that they span are packed. A link may have to
+/// register or copy the whole span, and a wide gap may not even be mapped.
+const SPARSEST: usize = 8;
+
 pub struct Area {
     pub start: *mut u8,
     pub bytes: usize,
@@ -44,11 +48,11 @@ impl Area {
         Self::direct(operand, dtype).map_or_else(|| Self::packed(operand, dtype), Ok)
     }
 
-    /// The caller's memory from its lowest block to its highest, if all are dense.
+    /// The caller's memory from its lowest block to its highest, if all are dense and they lie close.
     #[inline]
     fn direct(operand: &Operand, dtype: DataType) -> Option<Self> {
         let mut area = Self::EMPTY;
-        let (mut end, mut dense) = (0, MPI.byte);
+        let (mut end, mut filled, mut dense) = (0, 0usize, MPI.byte);
         for block in operand.blocks() {
             if block.datatype != dense && block.count != 0 {
                 dense = Some(block.datatype).filter(|datatype: &Datatype| datatype.is_dense())?;
@@ -59,6 +63,7 @@ impl Area {
                     area.start = block.start;
                 }
                 end = end.max(block.start.addr().checked_add(bytes)?);
+                filled = filled.saturating_add(bytes);
             }
             if operand.is_uneven() {
                 area.counts.push(bytes / dtype.bytes());
@@ -66,6 +71,9 @@ impl Area {
             }
         }
         area.bytes = end - area.start.addr();
+        if area.bytes / SPARSEST > filled {
+            return None;
+        }
         for (offset, &count) in area.offsets.iter_mut().zip(&area.counts) {
             *offset = if count == 0 { 0 } else { (*offset - area.start.addr()) / dtype.bytes() };
         }

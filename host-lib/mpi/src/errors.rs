@@ -3,8 +3,12 @@
 
 use std::ffi::{CString, c_int};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use crate::abi::{Comm, MPI, PMPI_Add_error_code, PMPI_Add_error_string, PMPI_Comm_call_errhandler, SUCCESS};
+use crate::abi::{
+    Comm, MPI, PMPI_Add_error_class, PMPI_Add_error_code, PMPI_Add_error_string, PMPI_Comm_call_errhandler,
+    SUCCESS,
+};
 use crate::{lock, say};
 
 /// Open MPI's limit, which is the lower.
@@ -12,7 +16,8 @@ const MESSAGE_BYTES: usize = 255;
 /// MPI never forgets a code, and MPICH has room for only so many. Later messages get `MPI_ERR_OTHER`.
 const MOST_CODES: usize = 256;
 
-/// A code of class `MPI_ERR_OTHER`. A message is also printed the first time, since a fatal handler may not.
+/// A code in a class of the layer's own, since MPICH loses the string of one in a predefined class.
+/// A message is also printed the first time, since a fatal handler may not.
 #[cold]
 pub fn code_for(message: &str) -> c_int {
     static CODES: Mutex<Vec<(String, c_int)>> = Mutex::new(Vec::new());
@@ -23,8 +28,13 @@ pub fn code_for(message: &str) -> c_int {
     let has_room = codes.len() < MOST_CODES;
     drop(codes);
     say(format!("rank {} of MPI_COMM_WORLD: {message}", MPI.world.rank()));
-    let mut code = 0;
-    if !has_room || PMPI_Add_error_code(MPI.err_other, &mut code) != SUCCESS {
+    static CLASS: AtomicI32 = AtomicI32::new(0);
+    let (mut class, mut code) = (CLASS.load(Relaxed), 0);
+    if class == 0 && PMPI_Add_error_class(&mut class) == SUCCESS {
+        // Two threads may make one each, which does no harm.
+        CLASS.store(class, Relaxed);
+    }
+    if !has_room || class == 0 || PMPI_Add_error_code(class, &mut code) != SUCCESS {
         return MPI.err_other;
     }
     let text = format!("outboard: {message}");

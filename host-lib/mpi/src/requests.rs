@@ -155,17 +155,14 @@ impl Requests {
         }
     }
 
-    /// Gives the handles back to MPI. A request that the program never completed is leaked, since the agent may
-    /// still be using its copies.
+    /// Gives the unused handles back to MPI; the others are the program's to free. A request that it never completed
+    /// keeps its operation, since the agent may still be using the copies.
     pub fn close(&self) {
         let table = std::mem::take(&mut *lock(&self.table));
-        for slot in table.slots.into_values() {
-            let operation = lock(&slot.operation).take();
-            if slot.is_active.load(Relaxed) {
-                std::mem::forget(operation);
-            }
-            slot.handle.free();
+        for slot in table.slots.values().filter(|slot| !slot.is_active.load(Relaxed)) {
+            *lock(&slot.operation) = None;
         }
+        table.unused.iter().for_each(|slot| slot.handle.free());
     }
 }
 

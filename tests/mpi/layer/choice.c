@@ -121,3 +121,27 @@ void test_plain(void) {
     PASSED(sum(1 << 20, 0)), PASSED(sum(1 << 20, 1)), PASSED(MPI_Barrier(comm));
     MPI_Free_mem(memory), MPI_Comm_free(&comm);
 }
+
+/* MPI's own file layer may make its collective calls through the layer, also from inside MPI's progress engine. */
+void test_files(void) {
+    enum { COUNT = 5000 };
+    static int written[COUNT], got[COUNT];
+    int total = rank;
+    MPI_File file;
+    MPI_Datatype every_nth;
+    MPI_Request requests[2];
+    for (int i = 0; i < COUNT; i++) written[i] = i * size + rank;
+    MPI_Type_create_resized(MPI_INT, 0, size * (MPI_Aint)sizeof(int), &every_nth), MPI_Type_commit(&every_nth);
+    CHECK(!MPI_File_open(WORLD, "numbers", MPI_MODE_CREATE | MPI_MODE_RDWR, MPI_INFO_NULL, &file));
+    MPI_File_set_view(file, rank * (MPI_Offset)sizeof(int), MPI_INT, every_nth, "native", MPI_INFO_NULL);
+    CHECK(!MPI_File_iwrite_all(file, written, COUNT, MPI_INT, requests));
+    /* The others reach the sum only once the write is complete, for which they need rank 0. */
+    if (rank) MPI_Wait(requests, MPI_STATUS_IGNORE);
+    MPI_Iallreduce(MPI_IN_PLACE, &total, 1, MPI_INT, MPI_SUM, WORLD, requests + 1);
+    CHECK(!MPI_Waitall(2, requests, (MPI_Status[2]){{0}}) && total == sum_from(0, WORLD));
+    MPI_File_sync(file), MPI_Barrier(WORLD), MPI_File_sync(file);
+    MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "native", MPI_INFO_NULL);
+    CHECK(!MPI_File_read_at_all(file, rank * COUNT, got, COUNT, MPI_INT, MPI_STATUS_IGNORE));
+    for (int i = 0; i < COUNT; i++) CHECK(got[i] == rank * COUNT + i);
+    MPI_File_close(&file), MPI_Type_free(&every_nth);
+}

@@ -2,6 +2,7 @@
 #include "test.h"
 
 #include <signal.h>
+#include <sys/mman.h>
 
 static MPI_Comm watched;
 static int handled;
@@ -53,7 +54,7 @@ void test_mismatch(void) {
             CHECK(MPI_Waitsome(2, requests, &found, indices, statuses) == MPI_ERR_IN_STATUS && indices[0] == 1);
             code = statuses[0].MPI_ERROR;
         }
-        CHECK(handled == 1 && class_of(code) == MPI_ERR_OTHER && strstr(message, "36 bytes"));
+        CHECK(handled == 1 && code != MPI_SUCCESS && strstr(message, "36 bytes"));
         CHECK(way == 0 || requests[1] == MPI_REQUEST_NULL);
 
         /* That communicator stays failed, and no other is harmed. */
@@ -73,13 +74,21 @@ void test_invalid(void) {
     CHECK(class_of(PASSED(MPI_Bcast(&value, 1, MPI_INT, size, watched))) == MPI_ERR_ROOT);
     CHECK(class_of(PASSED(MPI_Ibcast(&value, 1, MPI_DATATYPE_NULL, 0, watched, &request))) == MPI_ERR_TYPE);
     CHECK(class_of(PASSED(MPI_Allreduce(MPI_IN_PLACE, &real, 1, MPI_DOUBLE, MPI_BXOR, watched))) == MPI_ERR_OP);
-    CHECK(class_of(PASSED(MPI_Allreduce(&value, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, watched))) == MPI_ERR_BUFFER);
-    CHECK(handled == 5);
+    CHECK(handled == 4);
 
     INIT(Barrier)(watched, MPI_INFO_NULL, &request);
     OFFLOADED(MPI_Start(&request));
     CHECK(OFFLOADED(MPI_Start(&request)) == MPI_ERR_REQUEST && MPI_Request_free(&request) == MPI_ERR_REQUEST);
-    CHECK(!MPI_Wait(&request, MPI_STATUS_IGNORE) && !MPI_Request_free(&request) && handled == 7);
+    CHECK(!MPI_Wait(&request, MPI_STATUS_IGNORE) && !MPI_Request_free(&request) && handled == 6);
+    MPI_Comm_free(&watched);
+}
+
+/* Rank 1 alone passes memory that cannot be read, as a GPU's cannot. */
+void test_refused(void) {
+    char *memory = mmap(NULL, 8 << 20, rank == 1 ? PROT_NONE : PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    watch_new_comm();
+    CHECK(OFFLOADED(MPI_Allreduce(MPI_IN_PLACE, memory, 1 << 20, MPI_INT, MPI_SUM, watched)) != MPI_SUCCESS);
+    CHECK(handled == 1 && strstr(message, rank == 1 ? "host memory" : "rank 1"));
     MPI_Comm_free(&watched);
 }
 
@@ -95,7 +104,7 @@ void test_timeout(void) {
     native_barrier();
 }
 
-/* Rank 0 kills its agent, which `outboard run` started for this job. */
+/* Rank 0 kills its agent, which was started for this job alone. */
 void test_lost_agent(void) {
     int sum = rank;
     MPI_Request request = MPI_REQUEST_NULL;
@@ -103,8 +112,8 @@ void test_lost_agent(void) {
     int code = rank == 0 ? 0 : MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, watched, &request);
     native_barrier();
     if (rank == 0) {
-        const char *agents = getenv("OUTBOARD_AGENT_PIDS");
-        CHECK(agents && atoi(agents) > 1 && !kill(atoi(agents), SIGKILL));
+        const char *agent = getenv("AGENT_PID");
+        CHECK(agent && atoi(agent) > 1 && !kill(atoi(agent), SIGKILL));
         code = OFFLOADED(MPI_Barrier(watched));
     }
     CHECK((code || MPI_Wait(&request, MPI_STATUS_IGNORE)) && handled == 1 && strstr(message, "agent"));

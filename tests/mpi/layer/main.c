@@ -35,7 +35,8 @@ static const struct {
     CASE(collectives), CASE(reductions), CASE(datatypes), CASE(huge),         CASE(completion), CASE(progress),
     CASE(persistent),  CASE(many),       CASE(sleep),     CASE(constructors), CASE(reuse),      CASE(crowd),
     CASE(threads),     CASE(defaults),   CASE(threshold), CASE(fallback),     CASE(memory),     CASE(plain),
-    CASE(mismatch),    CASE(invalid),    CASE(fatal),     CASE(timeout),      CASE(lost_agent),
+    CASE(mismatch),    CASE(invalid),    CASE(fatal),     CASE(timeout),      CASE(lost_agent),  CASE(refused),
+    CASE(files),
 };
 
 int main(int count, char **words) {

@@ -95,6 +95,13 @@ void test_datatypes(void) {
     OFFLOADED(MPI_Bcast(rank ? got : constant, BLOCK, MPI_CHAR, 0, world));
     CHECK(rank == 0 || !memcmp(got, constant, BLOCK));
 
+    /* Blocks with memory between them that cannot be read. */
+    int *sparse = mmap(NULL, 3 * BLOCK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(!mprotect((char *)sparse + BLOCK, BLOCK, PROT_NONE));
+    for (int i = 0; i < size; i++) offsets[i] = i % 2 * BLOCK / 2 + i, sparse[offsets[i]] = rank * 10 + i;
+    OFFLOADED(MPI_Alltoallv(MPI_IN_PLACE, ones, offsets, MPI_INT, sparse, ones, offsets, MPI_INT, world));
+    for (int i = 0; i < size; i++) CHECK(sparse[offsets[i]] == i * 10 + rank);
+
     OFFLOADED(MPI_Bcast(NULL, 0, MPI_INT, 0, world));
     OFFLOADED(MPI_Exscan(&rank, rank ? &near : NULL, 1, MPI_INT, MPI_SUM, world));
     CHECK(rank == 0 || near == rank * (rank - 1) / 2);

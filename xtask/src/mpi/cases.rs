@@ -1,8 +1,10 @@
 //! Runs the cases of `tests/mpi/layer`, each in the setting that it needs.
 
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::job::{Job, Outcome};
 use super::library::{Library, Mpi, sources};
@@ -24,11 +26,13 @@ pub const QUICK: &[(&str, Case)] = &[
     ("defaults", |mpi| quiet(job(mpi, "defaults")?)),
     ("threshold", |mpi| quiet(job(mpi, "threshold")?.at_rank_one("export OUTBOARD_MPI_MIN_BYTES=' 1k'"))),
     ("tuning", tuning),
+    ("files", |mpi| offloading_all(mpi, "files")?.run()?.success().map(drop)),
     ("fallback", fallback),
-    ("mismatch", |mpi| passes(offloading_all(mpi, "mismatch")?).map(drop)),
+    ("mismatch", |mpi| passes(offloading_all(mpi, "mismatch refused")?).map(drop)),
     ("fatal", |mpi| offloading_all(mpi, "fatal")?.run()?.failure()?.says("36 bytes").map(drop)),
     ("timeout", |mpi| {
-        passes(offloading_all(mpi, "timeout")?.ranks(2).set("OUTBOARD_TIMEOUT=200ms")).map(drop)
+        passes(offloading_all(mpi, "timeout")?.agents(Some("--agents 1")).set("OUTBOARD_TIMEOUT=200ms"))
+            .map(drop)
     }),
     ("lost-agent", lost_agent),
     ("no-agent", no_agent),
@@ -99,10 +103,18 @@ fn fallback(mpi: &Mpi) -> Result<()> {
     .try_for_each(|reason| outcome.says_once(&format!("1 passed to MPI: {reason}")).map(drop))
 }
 
-/// `outboard run` may count the agent's death as a failure, so only the ranks' own verdict is looked at.
+/// `outboard run` would end the job with its agent, so this one is started here.
 fn lost_agent(mpi: &Mpi) -> Result<()> {
-    let outcome = reported(offloading_all(mpi, "lost_agent")?.run()?)?;
-    outcome.require(!outcome.errors.contains("is false"), "every rank to pass").map(drop)
+    let job = offloading_all(mpi, "lost_agent")?.agents(None);
+    let address = format!("@outboard-mpi-test-{}", std::process::id());
+    let mut agent = Command::new(&mpi.outboard);
+    agent.args(["agent", "--ready", "--log", "error", "--listen", &address]);
+    let mut agent = agent.stdout(Stdio::piped()).spawn()?;
+    let ready = BufReader::new(agent.stdout.take().context("it has a pipe")?).read_line(&mut String::new());
+    let outcome =
+        passes(job.set(format!("OUTBOARD_AGENT={address}")).set(format!("AGENT_PID={}", agent.id())));
+    agent.kill().and_then(|()| agent.wait()).and(ready)?;
+    outcome.map(drop)
 }
 
 fn no_agent(mpi: &Mpi) -> Result<()> {
@@ -131,9 +143,9 @@ fn bad_setting(mpi: &Mpi) -> Result<()> {
 
 fn linked(mpi: &Mpi) -> Result<()> {
     let folder = mpi.folder.display();
-    let flags = [&format!("-L{folder}"), &format!("-Wl,-rpath,{folder}"), "-loutboard_mpi"];
+    let flags = [&format!("-L{folder}"), "-loutboard_mpi"];
     let program = mpi.compile_c("linked", &sources().join("layer"), &flags)?;
-    quiet(Job::new(mpi, command(program, "defaults")).with_report())
+    quiet(Job::new(mpi, command(program, "defaults")).set(format!("LD_LIBRARY_PATH={folder}")).with_report())
 }
 
 /// A program of `mpi` under the layer of `other`.

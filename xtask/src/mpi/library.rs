@@ -72,7 +72,7 @@ impl Mpi {
             .args((profile == Profile::Release).then_some("--release"))
             .env("MPICC", mpi.command("mpicc")))?;
         fs::copy(built.join("liboutboard_mpi.so"), mpi.layer())?;
-        // The next run must not take this library's programs for up to date.
+        // An earlier run's programs may be out of date.
         for entry in fs::read_dir(&mpi.folder)?.flatten().filter(|entry| entry.path() != mpi.layer()) {
             fs::remove_file(entry.path())?;
         }

@@ -6,13 +6,14 @@ mod job;
 mod library;
 mod programs;
 
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
 use self::library::{Library, Mpi, Profile};
 use self::programs::Program;
+use crate::tools::{conda, run};
 
 /// Test the MPI layer, or measure what it costs.
 #[derive(clap::Args)]
@@ -58,6 +59,20 @@ pub fn slow() -> Result<()> {
 /// conda-forge's two libraries.
 pub fn newest() -> Result<()> {
     test(&[Library::Openmpi5, Library::Mpich5], |_, is_slow| !is_slow)
+}
+
+/// Lints the Python programs.
+pub fn lint() -> Result<()> {
+    let tools = conda("python-lint", &["ruff", "mypy"])?.join("bin");
+    let checks = [
+        ("ruff", "check --no-cache"),
+        ("ruff", "format --no-cache --check"),
+        ("mypy", "--strict --ignore-missing-imports --cache-dir /dev/null"),
+    ];
+    let check = |(tool, words): (&str, &str)| {
+        run(Command::new(tools.join(tool)).args(words.split(' ')).arg(library::sources()))
+    };
+    checks.into_iter().try_for_each(check)
 }
 
 /// Runs every wanted test, also after one has failed.

@@ -122,8 +122,29 @@ impl Batch {
         self.conclude(code, self.count, &failures)
     }
 
+    /// Asks after the first of MPI's own requests that is unfinished. MPICH's file requests move only then.
+    fn nudge(&self) {
+        let ask = native!("MPI_Request_get_status", Request, &mut c_int, usize);
+        for index in 0..self.count {
+            let mut is_complete = 0;
+            // SAFETY: the array has `count` entries, and the call changes none of them.
+            unsafe { ask(*self.requests.add(index), &mut is_complete, MPI.no_status) };
+            if is_complete == 0 {
+                return;
+            }
+        }
+    }
+
     fn wait_all(&self, native: impl FnOnce() -> c_int) -> c_int {
-        self.ours().for_each(|(_, slot)| _ = slot.wait(self.layer));
+        let mut pace = Pace::new(self.layer);
+        for (_, slot) in self.ours() {
+            while slot.poll(self.layer).is_none() {
+                if let Some(time) = pace.turn() {
+                    self.nudge();
+                    slot.nap(time);
+                }
+            }
+        }
         self.report_all(native())
     }
 
@@ -131,6 +152,7 @@ impl Batch {
     /// `flag` must be the one that `native` writes.
     unsafe fn test_all(&self, flag: *mut c_int, native: impl FnOnce() -> c_int) -> c_int {
         if self.ours().any(|(_, slot)| slot.poll(self.layer).is_none()) {
+            self.nudge();
             self.layer.drive();
             // SAFETY: the caller's promise.
             unsafe { *flag = 0 };
@@ -138,7 +160,7 @@ impl Batch {
         }
         let code = native();
         // SAFETY: the caller's promise, and MPI has written it.
-        if Self::was_accepted(code) && unsafe { *flag } != 0 { self.report_all(code) } else { code }
+        if code != SUCCESS || unsafe { *flag } != 0 { self.report_all(code) } else { code }
     }
 
     /// Looks for one finished request. `native` is a test for any of MPI's, and returns its code, index and flag.
