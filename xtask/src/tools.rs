@@ -55,6 +55,14 @@ pub fn path_with_sbin() -> String {
     format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
 }
 
+/// A command in a network namespace of its own, so that nothing leaves loopback.
+pub fn on_loopback(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--net", "--map-root-user", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]);
+    command.arg(program).env("PATH", path_with_sbin());
+    command
+}
+
 /// Fails with the command that installs whatever is missing. Each need is a program or an absolute path,
 /// and the Debian package that has it.
 pub fn require(needs: &[(&str, &str)]) -> Result<()> {

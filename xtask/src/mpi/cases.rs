@@ -106,7 +106,8 @@ fn fallback(mpi: &Mpi) -> Result<()> {
 /// `outboard run` would end the job with its agent, so this one is started here.
 fn lost_agent(mpi: &Mpi) -> Result<()> {
     let job = offloading_all(mpi, "lost_agent")?.agents(None);
-    let address = format!("@outboard-mpi-test-{}", std::process::id());
+    let folder = tempfile::tempdir()?;
+    let address = folder.path().join("agent").display().to_string();
     let mut agent = Command::new(&mpi.outboard);
     agent.args(["agent", "--ready", "--log", "error", "--listen", &address]);
     let mut agent = agent.stdout(Stdio::piped()).spawn()?;

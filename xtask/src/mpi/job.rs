@@ -1,25 +1,24 @@
 //! Runs an MPI job on this machine, as a user would.
 
 use std::ffi::OsString;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
 use super::library::Mpi;
+use crate::tools::on_loopback;
 
 /// A hung job is ended after this many seconds.
 const LIMIT: &str = "300";
 
-/// Keeps every library to shared memory and loopback, and lets it have more ranks than cores.
-const SETTINGS: [(&str, &str); 11] = [
+/// Keeps every library to shared memory, and lets it have more ranks than cores.
+const SETTINGS: [(&str, &str); 9] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_pml", "ob1"),
     ("OMPI_MCA_btl", "self,vader"),
     ("OMPI_MCA_osc", "^ucx"),
-    ("OMPI_MCA_oob_tcp_if_include", "lo"),
-    ("PRTE_MCA_prte_if_include", "lo"),
     ("OMPI_MCA_mpi_yield_when_idle", "1"),
     ("UCX_TLS", "sm,self"),
     ("OMP_NUM_THREADS", "1"),
@@ -103,7 +102,7 @@ impl<'a> Job<'a> {
 
     pub fn run(self) -> Result<Outcome> {
         let folder = tempfile::tempdir()?;
-        let mut command = Command::new("timeout");
+        let mut command = on_loopback("timeout");
         command
             .args(["--kill-after", "10", LIMIT])
             .current_dir(folder.path())

@@ -47,6 +47,7 @@ pub fn sources() -> PathBuf {
 
 impl Mpi {
     pub fn build(library: Library, profile: Profile) -> Result<Self> {
+        require(&[("unshare", "util-linux"), ("ip", "iproute2")])?;
         let debian = |suffix, packages: [&str; 2]| {
             let needs = [
                 (format!("mpiexec{suffix}"), packages[0]),
@@ -100,6 +101,10 @@ impl Mpi {
         let program = self.folder.join(name);
         if !program.exists() {
             let mut command = Command::new(self.command(compiler));
+            if self.library == Library::Mpich5 {
+                // Its wrappers do not record where the library is.
+                command.arg(format!("-Wl,-rpath,{}/../lib", self.commands.0.display()));
+            }
             run(command
                 .envs(SYSTEM_COMPILERS)
                 .current_dir(&self.folder)

@@ -78,9 +78,8 @@ impl Programs {
 
     /// A command in a network namespace of its own, so that nothing leaves loopback.
     fn command(program: &Path, words: &str) -> Command {
-        let mut command = Command::new("unshare");
-        command.args(["--net", "--map-root-user", "sh", "-c", r#"ip link set lo up && exec "$@""#, "sh"]);
-        command.arg(program).args(words.split_whitespace()).env("PATH", crate::tools::path_with_sbin());
+        let mut command = crate::tools::on_loopback(program);
+        command.args(words.split_whitespace());
         command
     }
 
