@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 static MPI_Comm watched;
-static int handled;
+static int handled, class;
 static char message[MPI_MAX_ERROR_STRING];
 
 static void handler(MPI_Comm *comm, int *code, ...) {
@@ -13,6 +13,7 @@ static void handler(MPI_Comm *comm, int *code, ...) {
     CHECK(*comm == watched);
     MPI_Error_string(*code, message, &length);
     snprintf(context, sizeof context, "The error was: %.150s", message);
+    MPI_Error_class(*code, &class);
     handled++;
 }
 
@@ -24,12 +25,6 @@ static void watch_new_comm(void) {
     MPI_Comm_set_errhandler(watched, errors);
     MPI_Errhandler_free(&errors);
     handled = 0;
-}
-
-static int class_of(int code) {
-    int class;
-    MPI_Error_class(code, &class);
-    return class;
 }
 
 void test_mismatch(void) {
@@ -70,10 +65,10 @@ void test_invalid(void) {
     double real = 0;
     MPI_Request request;
     watch_new_comm();
-    CHECK(class_of(PASSED(MPI_Bcast(&value, -1, MPI_INT, 0, watched))) == MPI_ERR_COUNT);
-    CHECK(class_of(PASSED(MPI_Bcast(&value, 1, MPI_INT, size, watched))) == MPI_ERR_ROOT);
-    CHECK(class_of(PASSED(MPI_Ibcast(&value, 1, MPI_DATATYPE_NULL, 0, watched, &request))) == MPI_ERR_TYPE);
-    CHECK(class_of(PASSED(MPI_Allreduce(MPI_IN_PLACE, &real, 1, MPI_DOUBLE, MPI_BXOR, watched))) == MPI_ERR_OP);
+    PASSED(MPI_Bcast(&value, -1, MPI_INT, 0, watched)), CHECK(class == MPI_ERR_COUNT);
+    PASSED(MPI_Bcast(&value, 1, MPI_INT, size, watched)), CHECK(class == MPI_ERR_ROOT);
+    PASSED(MPI_Ibcast(&value, 1, MPI_DATATYPE_NULL, 0, watched, &request)), CHECK(class == MPI_ERR_TYPE);
+    PASSED(MPI_Allreduce(MPI_IN_PLACE, &real, 1, MPI_DOUBLE, MPI_BXOR, watched)), CHECK(class == MPI_ERR_OP);
     CHECK(handled == 4);
 
     INIT(Barrier)(watched, MPI_INFO_NULL, &request);

@@ -101,16 +101,16 @@ impl Mpi {
         let program = self.folder.join(name);
         if !program.exists() {
             let mut command = Command::new(self.command(compiler));
+            command.envs(SYSTEM_COMPILERS);
             if self.library == Library::Mpich5 {
                 // Its wrappers do not record where the library is.
                 command.arg(format!("-Wl,-rpath,{}/../lib", self.commands.0.display()));
+                if compiler == "mpifort" {
+                    // Debian's compiler is too old to read its modules.
+                    command.env("MPICH_FC", conda("gfortran", &["gfortran"])?.join("bin/gfortran"));
+                }
             }
-            run(command
-                .envs(SYSTEM_COMPILERS)
-                .current_dir(&self.folder)
-                .arg("-o")
-                .arg(&program)
-                .args(words))?;
+            run(command.current_dir(&self.folder).arg("-o").arg(&program).args(words))?;
         }
         Ok(program)
     }
