@@ -9,9 +9,9 @@ mod doca;
 mod failures;
 mod lab;
 mod monitoring;
+mod mpi;
 mod neon;
 mod package;
-mod mpi;
 mod peers;
 mod tools;
 

@@ -122,7 +122,7 @@ impl Batch {
         self.conclude(code, self.count, &failures)
     }
 
-    /// Asks after the first of MPI's own requests that is unfinished. MPICH's file requests move only then.
+    /// Asks after the first of MPI's own requests that is unfinished. MPICH 5's file requests move only then.
     fn nudge(&self) {
         let ask = native!("MPI_Request_get_status", Request, &mut c_int, usize);
         for index in 0..self.count {
@@ -135,17 +135,23 @@ impl Batch {
         }
     }
 
-    fn wait_all(&self, native: impl FnOnce() -> c_int) -> c_int {
-        let mut pace = Pace::new(self.layer);
+    /// `test` is a test for all of MPI's requests, and `wait` a wait for them.
+    fn wait_all(&self, test: impl Fn(&mut c_int) -> c_int, wait: impl FnOnce() -> c_int) -> c_int {
+        let (mut pace, mut theirs) = (Pace::new(self.layer), None);
         for (_, slot) in self.ours() {
             while slot.poll(self.layer).is_none() {
-                if let Some(time) = pace.turn() {
-                    self.nudge();
-                    slot.nap(time);
+                theirs = theirs.or_else(|| {
+                    let mut flag = 0;
+                    Some(test(&mut flag)).filter(|&code| code != SUCCESS || flag != 0)
+                });
+                match pace.turn() {
+                    Some(time) if theirs.is_some() => slot.nap(time),
+                    Some(_) => std::thread::yield_now(),
+                    None => {}
                 }
             }
         }
-        self.report_all(native())
+        self.report_all(theirs.unwrap_or_else(wait))
     }
 
     /// # Safety
@@ -287,7 +293,10 @@ interpose!("MPI_Request_get_status", (request: Request, flag: Int, status: Statu
 });
 
 interpose!("MPI_Waitall", (count: c_int, requests: Requests, statuses: Statuses), |native| {
-    Batch::new(count, requests, statuses, &[]).map_or_else(native, |batch| batch.wait_all(native))
+    Batch::new(count, requests, statuses, &[]).map_or_else(native, |batch| {
+        let test = native!("MPI_Testall", c_int, Requests, Int, Statuses);
+        batch.wait_all(|flag| test(count, requests, flag, statuses), native)
+    })
 });
 interpose!("MPI_Testall", (count: c_int, requests: Requests, flag: Int, statuses: Statuses), |native| {
     Batch::new(count, requests, statuses, &[flag]).map_or_else(native, |batch| batch.test_all(flag, native))
