@@ -61,8 +61,8 @@ impl Batch {
     /// The layer's active requests, with their indices.
     #[inline]
     fn ours(&self) -> impl Iterator<Item = (usize, &'static Slot)> {
-        // SAFETY: the array has `count` entries.
         (0..self.count).filter_map(|index| {
+            // SAFETY: the array has `count` entries.
             Some((index, self.layer.requests.active(unsafe { *self.requests.add(index) })?))
         })
     }
