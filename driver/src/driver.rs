@@ -286,9 +286,10 @@ impl Driver {
 
     /// Sleeps until there may be work, for at most `timeout`. Call it only after a turn that found none.
     pub fn sleep(&mut self, timeout: Duration) {
+        self.engine.note_failures();
+        self.log_notices();
         self.handle.0.alarm.set_sleeping(true);
         let idle = self.commands.is_empty()
-            && !self.engine.has_notices()
             && !self.io.workers.has_results()
             && self.io.clients.iter_mut().all(|(_, client)| client.arm())
             && self.io.wire.arm();

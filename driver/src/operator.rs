@@ -52,18 +52,18 @@ impl Driver {
             let (Notice::Failed(view) | Notice::Ended(view)) = &notice;
             let (job, team, report) = (view.label.job.as_str(), view.layout.spec().id, &view.report);
             let rank: Vec<u32> = report.ranks.iter().map(|rank| rank.rank).collect();
-            match (&notice, &report.fault, &report.pending) {
-                (Notice::Failed(_), Some(error), Some(pending)) => {
-                    let (fault, collective): (&str, _) = (error.into(), operation_name(&pending.signature));
-                    let operation = pending.number;
-                    tracing::warn!(job, %team, ?rank, operation, collective, fault, %error, "team failed");
-                }
+            let (Notice::Failed(_), Some(cause)) = (&notice, &report.fault) else {
+                tracing::info!(job, %team, ?rank, operations = report.completed, "team ended");
+                continue;
+            };
+            // As a string it is quoted, and it may hold names that a client chose.
+            let (fault, error): (&str, _) = (cause.into(), cause.to_string());
+            if let Some(pending) = &report.pending {
+                let (operation, collective) = (pending.number, operation_name(&pending.signature));
+                tracing::warn!(job, %team, ?rank, operation, collective, fault, error, "team failed");
+            } else {
                 // Nobody was waiting, as when a program exits without closing its team.
-                (Notice::Failed(_), Some(error), None) => {
-                    let fault: &str = error.into();
-                    tracing::info!(job, %team, ?rank, fault, %error, "team failed");
-                }
-                _ => tracing::info!(job, %team, ?rank, operations = report.completed, "team ended"),
+                tracing::info!(job, %team, ?rank, fault, error, "team failed");
             }
         }
     }

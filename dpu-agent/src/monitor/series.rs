@@ -15,6 +15,8 @@ use super::ports::PortCounter;
 const BOUNDS: RangeInclusive<usize> = 10..=36;
 /// Of the ranks that have been late, this many have a series: those that have been so for longest.
 const LATE_RANKS: usize = 64;
+/// Every rank is late now and then, and short jobs would leave a trail of series.
+const LEAST_LATE_NS: u64 = 100_000_000;
 
 type Labels<'a> = &'a [(&'static str, &'a str)];
 
@@ -144,7 +146,7 @@ impl Snapshot {
             counter("outboard_peer_wait_seconds_total", &[("peer", peer)], help).increment(*time);
         }
         let ranks = self.teams.iter().flat_map(|team| team.report.ranks.iter().map(move |rank| (team, rank)));
-        let mut late: Vec<_> = ranks.filter(|(_, rank)| rank.late > 0).collect();
+        let mut late: Vec<_> = ranks.filter(|(_, rank)| rank.late >= LEAST_LATE_NS).collect();
         late.sort_by_key(|(_, rank)| Reverse(rank.late));
         for (team, rank) in late.into_iter().take(LATE_RANKS) {
             let (id, number) = (team.layout.spec().id.to_string(), rank.rank.to_string());

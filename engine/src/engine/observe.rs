@@ -47,6 +47,12 @@ impl Engine {
         }
     }
 
+    /// Makes a notice of each failure that no tick has seen yet. For a caller that is about to sleep.
+    pub fn note_failures(&mut self) {
+        let Some(recorder) = self.recorder.as_deref_mut() else { return };
+        self.teams.iter_mut().flatten().for_each(|team| team.note_failure(&self.graph, recorder, self.now));
+    }
+
     /// The time that was last set.
     pub fn now(&self) -> crate::Nanos {
         self.now
