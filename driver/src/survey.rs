@@ -33,9 +33,10 @@ impl Driver {
     pub fn send_survey(&mut self, team: TeamId, here: u32, survey: u64, messages: Vec<(u32, Message)>) {
         let Some(key) = self.io.teams.key_of(team.0) else { return };
         for (vertex, message) in messages {
-            let route = self.io.teams.route(Peer { team: key, vertex }, &mut self.io.wire);
             let payload = message.encode();
-            self.io.wire.fabric(route).send(route.peer, &header(team.0, here, survey, &payload), &payload);
+            self.io.teams.visit(Peer { team: key, vertex }, &mut self.io.wire, |route, wire| {
+                wire.fabric(route).send(route.peer, &header(team.0, here, survey, &payload), &payload);
+            });
         }
     }
 
@@ -43,7 +44,14 @@ impl Driver {
     pub(crate) fn receive_survey(&mut self, route: Route, received: &Header, payload: &[u8]) {
         let (io, survey) = (&mut self.io, received.tag);
         let Some(message) = Message::decode(payload) else { return };
-        let Some(team) = io.teams.authenticate(received.team, received.from, route, &mut io.wire) else {
+        let known = io.teams.key_of(received.team).and_then(|team| Some((team, self.engine.position(team)?)));
+        let authentic = known.filter(|&(team, (here, vertices))| {
+            let (vertex, is_this_route) = (received.from, |other: Route, _: &mut _| other == route);
+            vertex < vertices
+                && vertex != here
+                && io.teams.visit(Peer { team, vertex }, &mut io.wire, is_this_route)
+        });
+        let Some((team, (here, vertices))) = authentic else {
             if let Some((here, refusal)) = message.refusal() {
                 let payload = refusal.encode();
                 io.wire.fabric(route).send(
@@ -54,7 +62,6 @@ impl Driver {
             }
             return;
         };
-        let Some((here, vertices)) = self.engine.position(team) else { return };
         let reaction = message.react(here, vertices, || self.engine.report(team));
         self.send_survey(TeamId(received.team), here, survey, reaction.send);
         let listener = self.operator.listeners.iter_mut().find(|(number, _)| *number == survey);

@@ -95,6 +95,17 @@ impl Teams {
         })
     }
 
+    /// Lends `act` the route to another vertex. The team does not come to depend on it, as it does through
+    /// [`route`](Self::route), and so does not fail if it is lost.
+    pub fn visit<T>(&mut self, peer: Peer, wire: &mut Wire, act: impl FnOnce(Route, &mut Wire) -> T) -> T {
+        let entry = self.entry(peer.team);
+        if let Some(route) = entry.routes[peer.vertex as usize] {
+            return act(route, wire);
+        }
+        let vertex = &entry.layout.spec().vertices[peer.vertex as usize];
+        wire.visit(entry.fabric, vertex.node, vertex.address.parse().expect("checked on joining"), act)
+    }
+
     /// The team with this id, if `route` really leads to its vertex `from`.
     #[inline]
     pub fn authenticate(&mut self, id: u64, from: u32, route: Route, wire: &mut Wire) -> Option<TeamKey> {

@@ -102,8 +102,26 @@ impl Wire {
     }
 
     pub fn remove_user(&mut self, route: Route, team: TeamKey) {
+        self.connection(route).users.retain(|user| user.team != team);
+        self.forget_if_unused(route);
+    }
+
+    /// The route to a node, for as long as `act` runs.
+    pub fn visit<T>(
+        &mut self,
+        fabric: usize,
+        node: NodeId,
+        address: SocketAddr,
+        act: impl FnOnce(Route, &mut Self) -> T,
+    ) -> T {
+        let route = Route { fabric, peer: self.ports[fabric].fabric.peer(node, address) };
+        let result = act(route, self);
+        self.forget_if_unused(route);
+        result
+    }
+
+    fn forget_if_unused(&mut self, route: Route) {
         let connection = self.connection(route);
-        connection.users.retain(|user| user.team != team);
         if connection.users.is_empty() {
             *connection = Connection::default();
             self.fabric(route).forget(route.peer);

@@ -181,7 +181,7 @@ fn team(old: Option<&TeamStatus>, team: &TeamStatus) -> Vec<String> {
         _ if silent > 0 => count(silent, "silent agent"),
         (_, Some(wait)) => text::operation(&wait.collective, wait.bytes),
         _ if speed.is_some_and(|speed| speed > 0.0) => "between operations".into(),
-        _ => "idle".into(),
+        _ => team.state.clone(),
     };
     vec![
         id(team),

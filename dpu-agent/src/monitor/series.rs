@@ -134,7 +134,7 @@ impl Snapshot {
     }
 
     fn waits(&self) {
-        let open = self.teams.iter().filter(|team| team.report.fault.is_none());
+        let open = self.teams.iter().filter(|team| team.report.fault.is_none() && !team.report.is_held);
         let oldest = open.filter_map(|team| Some(team.report.pending.as_ref()?.age)).max().unwrap_or(0);
         gauge("outboard_oldest_operation_seconds", &[], "The age of the oldest open operation.")
             .set(seconds(oldest));

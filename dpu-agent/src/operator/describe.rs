@@ -89,11 +89,13 @@ pub fn team(view: &TeamView, findings: &[Finding<'_>], clock: Clock) -> TeamStat
     });
     let reports: Vec<&Report> = reports.collect();
     let fault = view.report.fault.as_ref().or(reports.iter().find_map(|report| report.fault.as_ref()));
-    let waiting = wait(layout, &reports);
+    let is_held = fault.is_none() && reports.iter().all(|report| report.is_held);
+    let waiting = wait(layout, &reports).filter(|_| !is_held);
     let state = match (fault, view.ended, &waiting) {
         (Some(_), ..) => "failed",
         (_, Some(_), _) => "closed",
         (_, _, Some(_)) => "active",
+        _ if is_held => "quiesced",
         _ => "idle",
     };
     TeamStatus {

@@ -69,6 +69,8 @@ pub struct Report {
     pub pending: Option<Pending>,
     /// Why the team has failed.
     pub fault: Option<Fault>,
+    /// Whether a quiesce holds it.
+    pub is_held: bool,
     /// Its local ranks.
     pub ranks: Vec<RankReport>,
 }

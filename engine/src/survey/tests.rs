@@ -35,6 +35,7 @@ fn report(layout: &Layout, vertex: u32) -> Report {
         completed: u64::MAX,
         pending: Some(Pending { number: u64::MAX, signature, age: u64::MAX, peers }),
         fault: Some(Fault::AgentDied { agent, ranks: (0..99).map(|rank| u32::MAX - rank).collect() }),
+        is_held: true,
         ranks: layout.ranks_of(vertex).iter().map(rank).collect(),
     }
 }

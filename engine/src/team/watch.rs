@@ -63,7 +63,7 @@ impl Team {
     pub fn charge_late_ranks(&mut self, time: Nanos, totals: &mut Totals) {
         let known = self.oldest + self.operations.len() as u64 + u64::from(self.ledger.foreseen().is_some());
         for (member, late) in self.members.iter().zip(&mut self.watch.late) {
-            if member.posted() < known {
+            if member.posted() < known && !self.held {
                 *late += time;
                 totals.late += time;
             }
@@ -72,7 +72,7 @@ impl Team {
 
     /// Whether it can be waiting for a peer.
     pub fn is_exchanging(&self) -> bool {
-        self.fault.is_none() && self.active > 0 && self.layout.vertices() > 1
+        self.fault.is_none() && !self.held && self.active > 0 && self.layout.vertices() > 1
     }
 
     /// Charges `time` to a peer, unless it has been charged at `now` already.
@@ -127,6 +127,7 @@ impl Team {
             completed: self.oldest,
             pending: self.watch.at_failure.clone().unwrap_or_else(|| self.pending(graph, now)),
             fault: self.fault.clone(),
+            is_held: self.held,
             ranks: ranks.collect(),
         }
     }

@@ -226,6 +226,33 @@ fn asking_does_not_disturb_teams_that_form_and_close() {
 }
 
 #[test]
+fn a_shrunk_team_keeps_its_job_and_a_quiesced_one_waits_for_nobody() {
+    let agents = agents(2, &[]);
+    let job = Job::start(&agents, 3, &[("OUTBOARD_JOB", NAME)], |rank| {
+        let (context, old) = rank.join();
+        rank.pause();
+        old.barrier().unwrap_err();
+        let team = old.shrink().unwrap();
+        drop(old);
+        let _ahead =
+            (team.rank() == 0).then(|| team.iallreduce(context.buffer::<i32>(1).unwrap(), Op::Sum).unwrap());
+        team.quiesce().unwrap();
+        rank.pause();
+    });
+    job.arrive();
+    job.ranks[2].signal(Signal::KILL);
+    job.ranks[..2].iter().for_each(|rank| rank.tell("go"));
+    job.ranks[..2].iter().for_each(|rank| assert_eq!(rank.hear(), "here"));
+    eventually("only the heir is left", || agents.iter().all(|agent| agent.figures().team_count == 1));
+    let late = agents[1].figures().late_ns;
+    let team = status(&agents[1], &["--wait", "30s"])["teams"][0].take();
+    let facts = json!([team["job"], team["rank_count"], team["state"], team["waiting"]]);
+    assert_eq!(facts, json!([NAME, 2, "quiesced", null]));
+    std::thread::sleep(std::time::Duration::from_millis(10));
+    assert_eq!(agents[1].figures().late_ns, late);
+}
+
+#[test]
 fn a_missing_agent_is_named_and_the_others_still_answer() {
     let (agents, missing) = (agents(1, &[]), unique_address());
     let folder = tempfile::tempdir().unwrap();
