@@ -6,6 +6,7 @@ mod bench;
 #[path = "../cable.rs"]
 mod cable;
 mod compare;
+mod doctor;
 mod faults;
 mod limits;
 mod network;
