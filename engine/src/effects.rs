@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outboard_kernels::Reduction;
-use outboard_proto::{Fault, Header, Landing, QuiesceReport, Signature};
+use outboard_proto::{Fault, Header, Landing, QuiesceReport, Signature, TeamId, TeamSpec};
 
 use crate::Layout;
 
@@ -175,6 +175,11 @@ pub trait Effects {
 
     /// Ends a quiesce or a shrink that has succeeded.
     fn answer(&mut self, request: u32, answer: Answer);
+
+    /// Indexes the shrunk team with this id. Whoever runs many engines in one process can give all the same.
+    fn layout(&mut self, _id: TeamId, describe: impl FnOnce() -> TeamSpec) -> Arc<Layout> {
+        Arc::new(Layout::new(describe()))
+    }
 
     /// Says that the engine has added the shrunk team of `old`, on the same fabric.
     fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32);

@@ -5,7 +5,7 @@ mod observe;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use outboard_proto::{Fault, Header};
+use outboard_proto::{Fault, Header, TeamId};
 use thiserror::Error;
 
 use crate::control::{Farewell, Farewells};
@@ -121,7 +121,7 @@ impl Engine {
             turn.record_end();
             let (id, heir) = (turn.team.layout.spec().id.0, turn.team.bequeath());
             turn.leave().into_iter().for_each(|farewell| self.farewells.remember(id, farewell));
-            heir.into_iter().for_each(|heir| self.farewells.remember(heir.spec.id.0, Farewell::default()));
+            heir.into_iter().for_each(|heir| self.farewells.remember(heir.proposal.id, Farewell::default()));
             self.teams[key.0 as usize] = None;
             return self.queue.retain(|queued| *queued != key);
         }
@@ -212,15 +212,19 @@ impl Engine {
     /// Adds the heir of `old`, if that is due, and hands it to the ranks.
     #[cold]
     fn add_heir(&mut self, old: TeamKey, effects: &mut impl Effects) {
-        let Some(heir) = self.teams[old.0 as usize].as_mut().and_then(|team| team.bequeath()) else { return };
-        let Heir { spec, vertex, fabric_takes_any_memory, requests } = heir;
-        let (id, layout) = (spec.id, Arc::new(Layout::new(spec)));
+        let Some(before) = self.teams[old.0 as usize].as_deref_mut() else { return };
+        let Some(Heir { proposal, fabric_takes_any_memory, requests }) = before.bequeath() else { return };
+        let (id, spec, label) = (TeamId(proposal.id), before.layout.spec(), before.watch.label.clone());
+        let layout = effects.layout(id, || spec.shrunk(id, |rank| proposal.ranks.contains(rank)));
+        let node = spec.vertices[before.vertex as usize].node;
+        let vertex = layout.spec().vertices.iter().position(|vertex| vertex.node == node);
+        let vertex = vertex.expect("the heir has a rank here") as u32;
         let is_taken = self.teams.iter().flatten().any(|team| team.layout.spec().id == id);
         let added = (!is_taken).then(|| self.add_team(layout.clone(), vertex, fabric_takes_any_memory));
         let Some(Ok(team)) = added else {
             return requests.into_iter().flatten().for_each(|r| effects.complete(r, Err(&Fault::Excluded)));
         };
-        self.label(team, self.teams[old.0 as usize].as_ref().expect("it has bequeathed").watch.label.clone());
+        self.label(team, label);
         effects.shrunk(old, team, layout.clone(), vertex);
         for (&rank, request) in layout.ranks_of(vertex).iter().zip(&requests) {
             let local = self.join(team, rank).expect("the team is new");

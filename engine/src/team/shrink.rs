@@ -12,7 +12,7 @@
 
 use std::iter::successors;
 
-use outboard_proto::{Fault, Misuse, TeamId, TeamSpec};
+use outboard_proto::{Fault, Misuse};
 
 use super::{MILLISECOND, NEVER, Standing, Team, Turn};
 use crate::control::{self, Ballot, Loss, Message, Proposal, RankSet, Vote, Votes};
@@ -70,8 +70,7 @@ impl Shrink {
 
 /// A shrunk team that has ranks here.
 pub(crate) struct Heir {
-    pub spec: TeamSpec,
-    pub vertex: u32,
+    pub proposal: Proposal,
     pub fabric_takes_any_memory: bool,
     /// The request of each of its local ranks, or `None` for one that has died since it called.
     pub requests: Vec<Option<u32>>,
@@ -124,15 +123,14 @@ impl Team {
     /// The heir, once, if it is decided and has ranks here.
     pub fn bequeath(&mut self) -> Option<Heir> {
         self.heir_id().filter(|&id| self.expects_heir(id))?;
-        let (shrink, spec) = (self.shrink.as_mut()?, self.layout.spec());
-        let (_, Proposal { id, ranks }) = shrink.accepted.as_ref()?;
-        let stayers = self.members.iter().zip(&mut shrink.callers).filter(|(m, _)| ranks.contains(m.rank));
+        let shrink = self.shrink.as_mut()?;
+        let (_, proposal) = shrink.accepted.as_ref()?;
+        let callers = self.members.iter().zip(&mut shrink.callers);
+        let stayers = callers.filter(|(member, _)| proposal.ranks.contains(member.rank));
         let requests: Vec<_> = stayers.map(|(_, (_, request))| request.take()).collect();
-        let heir = spec.shrunk(TeamId(*id), |rank| ranks.contains(rank));
-        let vertex = heir.vertices.iter().position(|v| v.node == spec.vertices[self.vertex as usize].node)?;
-        shrink.bequeathed = true;
+        shrink.bequeathed = !requests.is_empty();
         let fabric_takes_any_memory = self.fabric_takes_any_memory;
-        Some(Heir { spec: heir, vertex: vertex as u32, fabric_takes_any_memory, requests })
+        shrink.bequeathed.then(|| Heir { proposal: proposal.clone(), fabric_takes_any_memory, requests })
     }
 
     /// The vertices that may start a ballot for this one, best first. Its ancestors in a binomial tree come

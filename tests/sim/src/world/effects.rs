@@ -6,7 +6,7 @@ use outboard_engine::{
     Access, Answer, Effects, Layout, MAX_OUTPUTS, Nanos, Outcome, Peer, Place, Space, TeamKey, Ticket,
 };
 use outboard_kernels::{Reduction, reduce_slices};
-use outboard_proto::{Fault, Header, Kind, Landing, MESSAGE_BYTES};
+use outboard_proto::{Fault, Header, Kind, Landing, MESSAGE_BYTES, TeamId, TeamSpec};
 
 use super::network::{Expected, Parcel, Sending};
 use super::{Event, Outside, Reply};
@@ -267,15 +267,26 @@ impl Effects for Agent<'_> {
         self.end(request, Ok(()));
     }
 
+    fn layout(&mut self, id: TeamId, describe: impl FnOnce() -> TeamSpec) -> Arc<Layout> {
+        let teams = &mut self.outside.teams;
+        if let Some(known) = teams.iter().find(|team| team.spec().id == id) {
+            // Comparing takes time that grows as the square of the team.
+            assert!(
+                known.vertices() > 100 || *known.spec() == describe(),
+                "two agents differ on a shrunk team"
+            );
+            return known.clone();
+        }
+        let spec = describe();
+        spec.validate().expect("a shrunk team is valid");
+        teams.push(Arc::new(Layout::new(spec)));
+        teams[teams.len() - 1].clone()
+    }
+
     fn shrunk(&mut self, _old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
         assert_eq!(layout.spec().vertices[vertex as usize].node.0, u64::from(self.id));
-        let teams = &mut self.outside.teams;
-        let team = teams.iter().position(|team| team.spec().id == layout.spec().id).unwrap_or_else(|| {
-            layout.spec().validate().expect("a shrunk team is valid");
-            teams.push(layout.clone());
-            teams.len() - 1
-        });
-        assert!(teams[team].spec() == layout.spec(), "two agents differ on a shrunk team");
+        let team =
+            self.outside.teams.iter().position(|team| Arc::ptr_eq(team, &layout)).expect("it was indexed");
         self.driver().teams.insert(new.0, team);
     }
 

@@ -18,11 +18,15 @@ pub fn draw_setup(rng: &mut Rng) -> Setup {
     [Setup::tight, Setup::roomy][rng.usize(..2)](placement::shuffled(agents, more, rng))
 }
 
-/// `SIM_SEED=N` replays one schedule in place of all.
+/// `SIM_SEED=N` replays one schedule in place of `seeds`, and `SIM_SEED=A..B` runs others.
 fn run_schedules(seeds: Range<u64>) {
-    let replay = std::env::var("SIM_SEED").ok().map(|seed| seed.parse().expect("SIM_SEED is a number"));
+    let number = |text: &str| text.trim().parse::<u64>().expect("SIM_SEED is N or A..B");
+    let replay = std::env::var("SIM_SEED").ok().map(|text| match text.split_once("..") {
+        Some((start, end)) => number(start)..number(end),
+        None => number(&text)..number(&text) + 1,
+    });
     let (mut seen, mut failed) = (BTreeSet::new(), Vec::new());
-    for seed in replay.map_or(seeds, |seed: u64| seed..seed + 1) {
+    for seed in replay.clone().unwrap_or(seeds) {
         let rng = &mut Rng::with_seed(seed);
         let setup = draw_setup(rng);
         let operations = (0..rng.u8(1..=3)).map(|_| draw_operation(setup.ranks(), rng)).collect();
@@ -76,6 +80,7 @@ fn run_at_scale(placement: Vec<u32>, most_peers: usize) {
             .traffic()
             .filter(|(from, ..)| !cut_off.contains(from))
             .for_each(|(a, ..)| peers[a as usize] += 1);
+        println!("{:?}: at most {:?} peers", schedule.first, peers.iter().max());
         assert!(
             peers.iter().all(|&count| count <= most_peers),
             "{:?}: {:?}",
