@@ -179,7 +179,8 @@ fn an_abort_returns_though_the_agent_is_stopped_and_the_buffers_come_back_later(
         let mut failed = request.unwrap().unwrap().wait().unwrap_err();
         if rank.rank == 0 {
             assert_eq!(*failed.error(), Fault::Aborted { rank: 0 }.into());
-            failed = failed.into_buffers().err().expect("the agent may still write to them");
+            let Err(held) = failed.into_buffers() else { panic!("the agent may still write to them") };
+            failed = held;
             rank.pause();
         } else {
             assert!(matches!(
