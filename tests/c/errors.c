@@ -108,7 +108,7 @@ void timeout(void) {
     outboard_team *slow;
     OK(outboard_team_dup(team, &slow));
     if (rank == 0) {
-        FAILS(run(slow, OUTBOARD_CALL(.collective = OUTBOARD_BARRIER, .timeout_ms = 50)), OUTBOARD_ERROR_TIMEOUT, "50 ms");
+        FAILS(run(slow, OUTBOARD_CALL(.collective = OUTBOARD_BARRIER, .timeout_ms = 50)), OUTBOARD_ERROR_TIMEOUT, "timed out");
     }
     OK(outboard_barrier(team));
     OK(outboard_team_free(slow));

@@ -74,7 +74,8 @@ static const struct {
     void (*body)(void);
 } tests[] = {
     TEST(version),   TEST(collectives), TEST(persistent), TEST(teams),   TEST(threads),      TEST(forked),
-    TEST(arguments), TEST(gpu_memory),  TEST(mismatch),   TEST(timeout), TEST(held_buffers),
+    TEST(arguments), TEST(gpu_memory),  TEST(mismatch),   TEST(timeout), TEST(held_buffers), TEST(shrink),
+    TEST(quiesce),
 };
 
 int main(int argc, char **argv) {

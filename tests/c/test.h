@@ -32,3 +32,4 @@ void free_failed(outboard_request *request);
 
 void collectives(void), persistent(void), teams(void), threads(void), forked(void);
 void arguments(void), gpu_memory(void), mismatch(void), timeout(void), held_buffers(void);
+void shrink(void), quiesce(void);

@@ -79,4 +79,6 @@ tests! {
     a_mismatch_has_its_code: "mismatch", 2, OFFLOAD;
     a_timeout_has_its_code: "timeout", 2, OFFLOAD;
     buffers_are_held_after_an_abort_until_the_agent_answers: "held_buffers", 1, OFFLOAD;
+    the_survivors_shrink_a_team: "shrink", 3, OFFLOAD;
+    quiesce_holds_what_not_all_have_posted: "quiesce", 2, OFFLOAD;
 }

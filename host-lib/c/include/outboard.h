@@ -88,6 +88,23 @@ typedef struct outboard_team_params {
     uint64_t timeout_ms;
 } outboard_team_params;
 
+// Where a team stands after outboard_team_quiesce. Operations are counted from the team's first, and the counts are
+// the same on every rank.
+typedef struct outboard_quiesced {
+    // The caller sets it to sizeof(outboard_quiesced), and zeroes the rest.
+    size_t size;
+    // How many operations every rank had posted. They are complete on all ranks.
+    uint64_t drained;
+    // The most that any rank has posted. Those past `drained` are held, and their outputs are unspecified.
+    uint64_t most_posted;
+    // One more than the last operation that is complete on any rank.
+    uint64_t most_completed;
+    // From this rank's call until all ranks had called.
+    uint64_t agree_ns;
+    // From then until nothing moved anywhere.
+    uint64_t drain_ns;
+} outboard_quiesced;
+
 // What a team does together: OUTBOARD_BARRIER to OUTBOARD_EXSCAN.
 typedef int32_t outboard_collective;
 
@@ -192,8 +209,11 @@ typedef struct outboard_call {
 // The team has failed for another reason.
 #define OUTBOARD_ERROR_TEAM_FAILED 15
 
-// A fault in the library itself. Please report it with the message.
-#define OUTBOARD_ERROR_INTERNAL 16
+// A shrink has left this rank out, or may have: it was late, or cannot reach a majority of the agents.
+#define OUTBOARD_ERROR_EXCLUDED 16
+
+// A fault in the library itself. Do not use the call's handles again, and please report the message.
+#define OUTBOARD_ERROR_INTERNAL 17
 
 // Nobody leaves before everybody has entered.
 #define OUTBOARD_BARRIER 1
@@ -464,6 +484,25 @@ outboard_status outboard_team_close(struct outboard_team *team);
 
 // Frees a team without waiting for the other ranks, or does nothing with NULL. It closes with its last request.
 outboard_status outboard_team_free(struct outboard_team *team);
+
+// Forms a team of the ranks that survive this one, in their old order. Every survivor calls it, and all get the same
+// team. It aborts this team if that has not failed; free it as usual. Ranks that have not called patience_ms after
+// the first are left out; 0 means the team's timeout.
+outboard_status outboard_team_shrink(const struct outboard_team *team,
+                                     uint64_t patience_ms,
+                                     struct outboard_team **survivors);
+
+// For a team that outboard_team_shrink made: the number that `rank` had in the team before. Otherwise -1.
+int outboard_team_former_rank(const struct outboard_team *team, int rank);
+
+// Finishes the operations that every rank has posted, and holds the rest. From its return until every rank has called
+// outboard_team_resume, nothing touches this team's buffers, so a checkpoint is safe. Every rank calls it. report may
+// be NULL.
+outboard_status outboard_team_quiesce(const struct outboard_team *team,
+                                      struct outboard_quiesced *report);
+
+// Waits until every rank has called it, and lets the held operations go on.
+outboard_status outboard_team_resume(const struct outboard_team *team);
 
 // Posts any collective. Leave its input unchanged and its output untouched until the request has finished, or after
 // an error until outboard_request_is_released says so.

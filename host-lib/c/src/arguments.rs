@@ -66,6 +66,19 @@ pub(crate) unsafe fn params<T: Params>(from: *const T) -> Result<T> {
     Ok(unsafe { copy.assume_init() })
 }
 
+/// Fills as much of a program's struct as both it and this library know.
+///
+/// # Safety
+/// `size` is 0, or `to` has that many writable bytes.
+pub(crate) unsafe fn write_params<T: Params>(from: &T, to: *mut T, size: usize) {
+    if size != 0 {
+        // SAFETY: the caller's promise, and `from` is no shorter than what is copied.
+        unsafe {
+            ptr::copy_nonoverlapping(ptr::from_ref(from).cast::<u8>(), to.cast(), size.min(size_of::<T>()))
+        };
+    }
+}
+
 /// An optional string. An empty one counts as not given.
 ///
 /// # Safety

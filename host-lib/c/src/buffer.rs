@@ -44,6 +44,7 @@ pub unsafe extern "C" fn outboard_buffer_register(
 ) -> outboard_status {
     guard(|| {
         let (out, owner) = (cleared(buffer, "buffer")?, given(context, "context")?);
+        owner.check()?;
         check_range(address, bytes, "address")?;
         // SAFETY: the caller keeps the memory valid, and this crate never uses a buffer as a slice.
         let buffer = unsafe { owner.context.register_raw(address.cast(), bytes) }?;

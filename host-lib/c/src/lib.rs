@@ -17,6 +17,8 @@ mod buffer;
 
 mod team;
 
+mod recovery;
+
 mod call;
 
 mod request;

@@ -41,8 +41,10 @@ pub const OUTBOARD_ERROR_TIMEOUT: outboard_status = 13;
 pub const OUTBOARD_ERROR_ABORTED: outboard_status = 14;
 /// The team has failed for another reason.
 pub const OUTBOARD_ERROR_TEAM_FAILED: outboard_status = 15;
-/// A fault in the library itself. Please report it with the message.
-pub const OUTBOARD_ERROR_INTERNAL: outboard_status = 16;
+/// A shrink has left this rank out, or may have: it was late, or cannot reach a majority of the agents.
+pub const OUTBOARD_ERROR_EXCLUDED: outboard_status = 16;
+/// A fault in the library itself. Do not use the call's handles again, and please report the message.
+pub const OUTBOARD_ERROR_INTERNAL: outboard_status = 17;
 
 pub(crate) struct Failure {
     status: outboard_status,
@@ -85,6 +87,7 @@ impl From<Error> for Failure {
             ) => OUTBOARD_ERROR_PEER_LOST,
             Error::Fault(Fault::Timeout { .. } | Fault::QuiesceTimeout { .. }) => OUTBOARD_ERROR_TIMEOUT,
             Error::Fault(Fault::Aborted { .. }) => OUTBOARD_ERROR_ABORTED,
+            Error::Fault(Fault::NoQuorum { .. } | Fault::Excluded) => OUTBOARD_ERROR_EXCLUDED,
             Error::Fault(_) => OUTBOARD_ERROR_TEAM_FAILED,
             _ => OUTBOARD_ERROR_SYSTEM,
         };
@@ -141,7 +144,7 @@ pub extern "C" fn outboard_status_name(status: outboard_status) -> *const c_char
         OUTBOARD_ERROR_BUSY OUTBOARD_ERROR_FORKED OUTBOARD_ERROR_SYSTEM OUTBOARD_ERROR_NO_AGENT
         OUTBOARD_ERROR_REFUSED OUTBOARD_ERROR_AGENT_LOST OUTBOARD_ERROR_FORMATION OUTBOARD_ERROR_MISMATCH
         OUTBOARD_ERROR_PEER_LOST OUTBOARD_ERROR_TIMEOUT OUTBOARD_ERROR_ABORTED OUTBOARD_ERROR_TEAM_FAILED
-        OUTBOARD_ERROR_INTERNAL
+        OUTBOARD_ERROR_EXCLUDED OUTBOARD_ERROR_INTERNAL
     };
     name.as_ptr().cast()
 }

@@ -88,7 +88,7 @@ impl outboard_team {
         team.owner.check().map(|()| team)
     }
 
-    fn handle(team: Team, owner: &outboard_context) -> *mut Self {
+    pub(crate) fn handle(team: Team, owner: &outboard_context) -> *mut Self {
         Box::into_raw(Box::new(Self { team, owner: owner.clone() }))
     }
 }
