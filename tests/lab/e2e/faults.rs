@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 
 use super::{agents, checks_sizes, reduces_until_it_fails};
-use crate::harness::{Job, eventually};
+use crate::harness::{Agent, Job};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -17,12 +17,7 @@ fn a_killed_rank_and_a_killed_agent_are_named() {
         assert!(error.contains("rank 2 exited or was killed"), "{error}");
     }
     drop(job);
-    eventually("the agents hold nothing", || {
-        agents
-            .iter()
-            .map(|agent| agent.figures())
-            .all(|now| now.client_count + now.team_count + now.slots_in_use == 0)
-    });
+    agents.iter().for_each(Agent::empties);
 
     let job = Job::start(&agents, 2, &[], reduces_until_it_fails);
     job.arrive();

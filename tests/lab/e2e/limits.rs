@@ -7,7 +7,7 @@ use outboard::Context;
 
 use super::cable::sh;
 use super::{agent_with, checks_sizes};
-use crate::harness::{Job, OUTBOARD, eventually, unique_address};
+use crate::harness::{Job, OUTBOARD, unique_address};
 
 /// Whether an agent that `launcher` starts ends well when told to, and what it has printed.
 fn briefly(launcher: &str) -> (bool, String) {
@@ -56,6 +56,6 @@ fn a_device_with_few_queue_pairs_refuses_clearly_and_serves_on() {
     let error = job.hear().remove(0);
     assert!(error.contains("no more than the 3 queue pairs") && error.contains("raise the limit"), "{error}");
     job.finish();
-    eventually("the clients are gone", || agents[0].figures().client_count == 0);
+    agents[0].empties();
     Job::start(&agents, 2, &[("SIZES", "20K")], checks_sizes).finish();
 }

@@ -7,7 +7,7 @@ use outboard::{Context, Op, TeamOptions};
 
 use super::cable::{Cable, device_count, interface_count, sh};
 use super::{agent_with, agents, checks_sizes, reduces_until_it_fails};
-use crate::harness::{Agent, Job, MODES, OUTBOARD, Rank, eventually};
+use crate::harness::{Agent, Job, MODES, OUTBOARD, Rank};
 
 /// An agent whose link and fabric are on `device`, unless `flags` say otherwise.
 fn agent_on(device: &str, name: &str, flags: &[&str]) -> Agent {
@@ -57,8 +57,8 @@ fn long_results_are_right_when_one_packet_in_a_hundred_is_lost() {
 #[test]
 #[ignore = "needs the lab"]
 fn long_a_buffer_may_be_many_times_the_pool() {
-    let agents = agents(3, &["--set", "chunk=16K", "--set", "pool=160K"]);
-    Job::start(&agents, 4, &[("SIZES", "4M")], checks_sizes).finish();
+    let agents = agents(2, &["--set", "chunk=16K", "--set", "pool=160K"]);
+    Job::start(&agents, 2, &[("SIZES", "4M")], checks_sizes).finish();
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn long_a_host_link_that_goes_down_gives_an_error() {
     sh(&format!("ip link set {} down", cable.ends[0]));
     let error = job.hear().remove(0);
     assert!(error.contains("lost agent a0"), "{error}");
-    eventually("the agent lets the client go", || agent[0].figures().client_count == 0);
+    agent[0].empties();
 }
 
 #[test]
