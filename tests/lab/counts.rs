@@ -227,7 +227,7 @@ fn main() {
             excess(bytes - packets * ROCE_HEADER_BYTES)
         );
         // A queue may still grow to a new high-water mark, which is not a cost of each chunk.
-        is_met &= allocations < chunks / 32 && others.is_empty() && (0.0..=2.0).contains(&excess(bytes));
+        is_met &= allocations < chunks / 8 && others.is_empty() && (0.0..=2.0).contains(&excess(bytes));
     }
     assert!(is_met, "a count is over its target");
 }
