@@ -111,7 +111,8 @@ impl Batch {
         code == SUCCESS || crate::abi::error_class(code) == MPI.err_in_status
     }
 
-    /// Reports all of the layer's requests, which have finished, after MPI has reported its own with `code`.
+    /// Waits for all of the layer's requests, after MPI has reported its own with `code`. MPI's go first, since only
+    /// they need this rank's help.
     fn report_all(&self, code: c_int) -> c_int {
         let mut failures = Vec::new();
         for (index, slot) in self.ours().filter(|_| Self::was_accepted(code)) {
@@ -133,25 +134,6 @@ impl Batch {
                 return;
             }
         }
-    }
-
-    /// `test` is a test for all of MPI's requests, and `wait` a wait for them.
-    fn wait_all(&self, test: impl Fn(&mut c_int) -> c_int, wait: impl FnOnce() -> c_int) -> c_int {
-        let (mut pace, mut theirs) = (Pace::new(self.layer), None);
-        for (_, slot) in self.ours() {
-            while slot.poll(self.layer).is_none() {
-                theirs = theirs.or_else(|| {
-                    let mut flag = 0;
-                    Some(test(&mut flag)).filter(|&code| code != SUCCESS || flag != 0)
-                });
-                match pace.turn() {
-                    Some(time) if theirs.is_some() => slot.nap(time),
-                    Some(_) => std::thread::yield_now(),
-                    None => {}
-                }
-            }
-        }
-        self.report_all(theirs.unwrap_or_else(wait))
     }
 
     /// # Safety
@@ -293,10 +275,7 @@ interpose!("MPI_Request_get_status", (request: Request, flag: Int, status: Statu
 });
 
 interpose!("MPI_Waitall", (count: c_int, requests: Requests, statuses: Statuses), |native| {
-    Batch::new(count, requests, statuses, &[]).map_or_else(native, |batch| {
-        let test = native!("MPI_Testall", c_int, Requests, Int, Statuses);
-        batch.wait_all(|flag| test(count, requests, flag, statuses), native)
-    })
+    Batch::new(count, requests, statuses, &[]).map_or_else(native, |batch| batch.report_all(native()))
 });
 interpose!("MPI_Testall", (count: c_int, requests: Requests, flag: Int, statuses: Statuses), |native| {
     Batch::new(count, requests, statuses, &[flag]).map_or_else(native, |batch| batch.test_all(flag, native))
