@@ -16,9 +16,9 @@ const SDK_HEADERS: &str = "/opt/mellanox/doca/include";
 const OVER_THE_LINK: &[&str] =
     &["collectives::", "hostile::memory", "offload::", "quotas::", "requests::", "teams::"];
 
-/// Those that also run with the stand-in's other extremes: wide limits, and no notification of anything.
-const AGAIN: &[&str] =
-    &["collectives::two_agents", "offload::one_mebibyte", "offload::idle", "requests::hundreds"];
+/// Those that also run with the stand-in's other extremes: wide limits, and no notification of anything. An idle
+/// agent then has to poll, and costs more than the idle test allows.
+const AGAIN: &[&str] = &["collectives::two_agents", "offload::one_mebibyte", "requests::hundreds"];
 const OTHER_EXTREMES: &str =
     "message_bytes=4080,queue=8192,sends=1024,dma_tasks=1024,dma_bytes=2097152,notify=0,quiet=1";
 
