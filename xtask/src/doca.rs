@@ -13,8 +13,17 @@ use crate::tools::{BINDGEN_NEEDS, cargo, require, run, target_dir, workspace};
 const SDK_HEADERS: &str = "/opt/mellanox/doca/include";
 
 /// The end-to-end tests that run over the link, by the start of their names.
-const OVER_THE_LINK: &[&str] =
-    &["collectives::", "hostile::memory", "offload::", "quotas::", "requests::", "teams::"];
+const OVER_THE_LINK: &[&str] = &[
+    "collectives::",
+    "failures::a_rank_that_exits",
+    "failures::quiesce",
+    "failures::shrink",
+    "hostile::memory",
+    "offload::",
+    "quotas::",
+    "requests::",
+    "teams::",
+];
 
 /// Those that also run with the stand-in's other extremes: wide limits, and no notification of anything. An idle
 /// agent then has to poll, and costs more than the idle test allows.
