@@ -2,6 +2,8 @@
 # Takes the last commit of a checkout by its URL, as a user of cargo would. It writes to the current folder.
 set -eu
 url=file://$1
+# The flags of the checkout, so that a shared target folder already has the dependencies.
+export RUSTFLAGS=-Cforce-frame-pointers=yes
 
 cargo install --quiet --locked --debug --git "$url" --root programs outboard-cli outboard-agent
 export PATH="$PWD/programs/bin:$PATH"
