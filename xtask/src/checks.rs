@@ -27,7 +27,6 @@ const QUICK: &[Check] = &[
     ("report", crate::compare::in_a_browser),
     ("compare-mpi", crate::compare::with_mpi),
     ("c-header", crate::c::header_is_current),
-    ("c-installed", crate::package::trials::installed),
     ("other-user", other_user),
     ("aarch64", || Toolchain::find(false)?.test(false)),
     ("lab", || Suite::default().run()),
@@ -40,6 +39,7 @@ const QUICK: &[Check] = &[
 const SLOW: &[Check] = &[
     ("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored", "slow_"]))),
     ("check-cost", crate::failures::check_cost),
+    ("c-installed", crate::package::trials::installed),
     ("c-valgrind", crate::c::valgrind),
     ("mpi-programs", crate::mpi::slow),
     ("mpi-newest", crate::mpi::newest),

@@ -122,12 +122,12 @@ impl Toolchain {
     /// The simulator's take minutes, so unless `all` is set only those of arithmetic run.
     pub fn test(&self, all: bool) -> Result<()> {
         require(&[("qemu-aarch64-static", "qemu-user-static")])?;
-        let test = |packages: &[&str], filter: Option<&str>| {
-            let packages = packages.iter().flat_map(|package| ["--package", package]);
-            run(self.cargo("test").args(packages).arg("--tests").args(filter))
+        let test = |targets: &[&str]| {
+            let packages = ["outboard-kernels", "outboard-engine", "outboard-sim"];
+            run(self.cargo("test").args(packages.iter().flat_map(|name| ["--package", name])).args(targets))
         };
-        test(&["outboard-kernels", "outboard-engine"], None)?;
-        test(&["outboard-sim"], (!all).then_some("arithmetic::"))
+        test(&["--lib", "--test", "main"])?;
+        test(if all { &["--test", "sim"] } else { &["--test", "sim", "arithmetic::"] })
     }
 }
 

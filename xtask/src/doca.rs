@@ -8,6 +8,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
+use crate::cross::FEATURES;
 use crate::tools::{BINDGEN_NEEDS, cargo, require, run, target_dir, workspace};
 
 const SDK_HEADERS: &str = "/opt/mellanox/doca/include";
@@ -68,11 +69,12 @@ fn stand_in() -> Result<PathBuf> {
 
 /// Runs the end-to-end tests on the stand-in.
 pub fn check() -> Result<()> {
-    require(&BINDGEN_NEEDS)?;
+    // With every feature, so that the lab uses the same build.
+    require(&[("/usr/include/infiniband/verbs.h", "libibverbs-dev"), BINDGEN_NEEDS[0]])?;
     let folder = stand_in()?;
     let tests = |filters: &[&str]| {
         let mut test = cargo("test");
-        test.args(["--features", "outboard-cli/doca", "--test", "e2e", "--"]).args(filters);
+        test.args(["--features", FEATURES, "--test", "e2e", "--"]).args(filters);
         test.env("LD_LIBRARY_PATH", &folder);
         test
     };

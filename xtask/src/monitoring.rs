@@ -18,7 +18,7 @@ pub fn prometheus() -> Result<()> {
 /// The command that builds what [`instructions`] runs.
 pub fn build_counted() -> Command {
     let mut build = cargo("build");
-    build.args(["--release", "--package", "outboard-driver", "--example", "instructions"]);
+    build.args(["--release", "--example", "instructions"]);
     build
 }
 

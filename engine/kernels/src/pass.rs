@@ -230,34 +230,16 @@ unsafe fn one_by_one<O: Operator>(job: &Job, lanes: usize) {
 /// must have `V`.
 #[inline(always)]
 pub(crate) unsafe fn blocks<O: Operator, V: Vector>(job: &Job, lanes: usize) {
-    // SAFETY: the contract is the same.
-    unsafe {
-        if job.streams {
-            each_block::<O, V, true>(job, lanes);
-            isa::end_stream();
-        } else {
-            each_block::<O, V, false>(job, lanes);
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn each_block<O: Operator, V: Vector, const STREAMS: bool>(job: &Job, lanes: usize) {
-    #[inline(always)]
-    unsafe fn put<V: Vector, const STREAMS: bool>(to: *mut V, value: V) {
-        // SAFETY: the caller names a place in an output, which is aligned if the job streams.
-        unsafe { if STREAMS { value.stream(to) } else { to.write_unaligned(value) } }
-    }
     let job = *job;
     let divisor = job.finish.map(O::divisor);
     let mut lane = 0;
     while lane < lanes {
         // SAFETY: the block lies in the job's memory.
         unsafe {
-            let mut block = load_block::<O, V, STREAMS>(&job, 0, lane);
+            let mut block = load_block::<O, V>(&job, 0, lane);
             let mut index = 1;
             while index < job.inputs.len() {
-                block = O::combine_block(block, load_block::<O, V, STREAMS>(&job, index, lane));
+                block = O::combine_block(block, load_block::<O, V>(&job, index, lane));
                 index += 1;
             }
             if let Some(divisor) = &divisor {
@@ -268,22 +250,31 @@ unsafe fn each_block<O: Operator, V: Vector, const STREAMS: bool>(job: &Job, lan
             }
             block = O::canonical_block(block);
             match O::HALF {
-                Some(half) if !job.wide_output => {
-                    store(&job, lane * 2, block.narrow(half), put::<V, STREAMS>)
-                }
-                _ => store(&job, lane * size_of::<O::Lane>(), block.0, put::<V, STREAMS>),
+                Some(half) if !job.wide_output => store_block(&job, lane * 2, block.narrow(half)),
+                _ => store_block(&job, lane * size_of::<O::Lane>(), block.0),
             }
         }
         lane += size_of::<Block<V>>() / size_of::<O::Lane>();
     }
+    if job.streams {
+        isa::end_stream();
+    }
 }
 
 #[inline(always)]
-unsafe fn load_block<O: Operator, V: Vector, const STREAMS: bool>(
-    job: &Job,
-    index: usize,
-    lane: usize,
-) -> Block<V> {
+unsafe fn store_block<V: Vector, const N: usize>(job: &Job, offset: usize, values: [V; N]) {
+    // SAFETY: the caller names a place in every output, and those are aligned if the job streams.
+    unsafe {
+        if job.streams {
+            store(job, offset, values, V::stream);
+        } else {
+            store(job, offset, values, ptr::write_unaligned);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usize) -> Block<V> {
     // SAFETY: the caller names an input, and a block that lies in it.
     unsafe {
         let input = *job.inputs.get_unchecked(index);
@@ -300,7 +291,7 @@ unsafe fn load_block<O: Operator, V: Vector, const STREAMS: bool>(
             _ => {
                 let at = input.cast::<O::Lane>().add(lane).cast::<V>();
                 let mut line = 0;
-                while STREAMS && line < size_of::<Block<V>>() {
+                while job.streams && line < size_of::<Block<V>>() {
                     isa::prefetch(at.cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
                     line += LINE_BYTES;
                 }

@@ -8,13 +8,12 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::guest::{Guest, Plan, Wire};
-use crate::cross::Toolchain;
+use crate::cross::{FEATURES, Toolchain};
 use crate::debian::Arch;
 use crate::tools::{self, cargo, read, require, target_dir};
 
-/// The test programs that need an RDMA device, by package.
-const TESTS: [(&str, &str); 3] =
-    [("outboard-transport", "verbs"), ("outboard-cli", "e2e"), ("outboard-driver", "counts")];
+/// The test programs that need an RDMA device.
+const TESTS: [&str; 3] = ["verbs", "e2e", "counts"];
 
 /// An emulated machine is slow to pin memory, has no core to spare for polling, and can stall for seconds.
 const SETTINGS: &str = "export LAB=1 OUTBOARD_LINK=rdma OUTBOARD_FABRIC=verbs OUTBOARD_POOL=4M OUTBOARD_SPIN=0us \
@@ -118,8 +117,8 @@ impl Suite {
     /// Builds the test programs, and returns their paths.
     fn build(&self) -> Result<Vec<String>> {
         let mut build = cargo("test");
-        build.args(["--no-run", "--features", "verbs", "--message-format", "json-render-diagnostics"]);
-        build.args(TESTS.iter().flat_map(|(package, test)| ["--package", package, "--test", test]));
+        build.args(["--no-run", "--features", FEATURES, "--message-format", "json-render-diagnostics"]);
+        build.args(TESTS.iter().flat_map(|test| ["--test", test]));
         let messages = read(&mut build)?;
         let messages = messages.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
         let program = |test: &str| {
@@ -128,6 +127,6 @@ impl Suite {
             let path = messages.iter().find(is_it).and_then(|message| message["executable"].as_str());
             path.map(Into::into).context("cargo built no test program")
         };
-        TESTS.iter().map(|(_, test)| program(test)).collect()
+        TESTS.into_iter().map(program).collect()
     }
 }

@@ -70,7 +70,7 @@ impl Programs {
         let open_mpi = Mpi::build("openmpi", &["openmpi=5", "ucc"])?;
         let mut layer = cargo("build");
         run(layer
-            .args(["--release", "--package", "outboard-mpi"])
+            .args(["--release", "--package", "outboard-cli", "--package", "outboard-mpi"])
             .env("MPICC", open_mpi.compiler())
             .envs(SYSTEM_COMPILER))?;
         Ok(Self { open_mpi, mpich: Mpi::build("mpich", &["mpich=5"])?, built })

@@ -23,9 +23,9 @@ pub(crate) trait Vector: Lane {
     ///
     /// `to` must be writable and aligned, and [`super::end_stream`] must follow.
     #[inline(always)]
-    unsafe fn stream(self, to: *mut Self) {
+    unsafe fn stream(to: *mut Self, value: Self) {
         // SAFETY: the caller's promise.
-        unsafe { to.write(self) }
+        unsafe { to.write(value) }
     }
 
     /// The same value, which the optimiser must take as one register and cannot see through. Otherwise

@@ -87,9 +87,9 @@ unsafe impl Lane for __m256 {}
 
 impl Vector for __m256 {
     #[inline(always)]
-    unsafe fn stream(self, to: *mut Self) {
+    unsafe fn stream(to: *mut Self, value: Self) {
         // SAFETY: the contract is the same, and a register exists, so the processor has its instructions.
-        unsafe { _mm256_stream_ps(to.cast(), self) }
+        unsafe { _mm256_stream_ps(to.cast(), value) }
     }
 
     #[inline(always)]
@@ -177,9 +177,9 @@ unsafe impl Lane for __m512 {}
 
 impl Vector for __m512 {
     #[inline(always)]
-    unsafe fn stream(self, to: *mut Self) {
+    unsafe fn stream(to: *mut Self, value: Self) {
         // SAFETY: the contract is the same, and a register exists, so the processor has its instructions.
-        unsafe { _mm512_stream_ps(to.cast(), self) }
+        unsafe { _mm512_stream_ps(to.cast(), value) }
     }
 
     #[inline(always)]

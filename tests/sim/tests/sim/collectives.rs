@@ -94,7 +94,7 @@ sweeps! {
 
 #[test]
 #[ignore = "slow: run by cargo xtask full"]
-fn every_collective_in_many_worlds() {
+fn slow_every_collective_in_many_worlds() {
     sweep(Collective::ALL, 1..=33, SMALL_CHUNK, 16);
     sweep(Collective::ALL, 1..=12, Setup::SLOT_BYTES, 16);
 }
