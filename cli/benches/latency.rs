@@ -39,8 +39,10 @@ impl Bootstrap for Meeting<'_> {
     }
 }
 
-/// A rank's team, input and output.
-fn join(mut meeting: Meeting<'_>) -> Result<(Team, (Buffer<f32>, Buffer<f32>))> {
+/// An input and an output.
+type Buffers = (Buffer<f32>, Buffer<f32>);
+
+fn join(mut meeting: Meeting<'_>) -> Result<(Team, Buffers)> {
     let context = Context::new()?;
     let team = context.team(&mut meeting, &TeamOptions::default())?;
     Ok((team, (context.buffer(2)?, context.buffer(2)?)))

@@ -6,7 +6,7 @@ use crate::compare::{Desk, finish, tally};
 
 #[test]
 #[ignore = "needs the lab"]
-fn one_run_sets_tcp_against_verbs_and_says_that_it_is_emulated() {
+fn long_one_run_sets_tcp_against_verbs_and_says_that_it_is_emulated() {
     let (desk, before) = (Desk::new(), device_count("rxe0", "rcvd_pkts"));
     let words = "compare allreduce --out r --fabric tcp,verbs,infiniband --progress host,offload --sizes 32K --iters 1 --repeats 1";
     let text =
