@@ -20,6 +20,8 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 pub const FABRIC_KEY_LABEL: &str = "OUTBOARD FABRIC KEY";
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Stands in for the PEM parsers' own errors, which quote the file, keys included.
+const BAD_PEM: &str = "it is not well-formed PEM (were its line breaks changed?)";
 
 /// What the holder of a certificate may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -84,12 +86,12 @@ impl Credentials {
 
     fn parse(text: &[u8]) -> Result<Self, Box<dyn std::error::Error>> {
         let mut certificates = CertificateDer::pem_slice_iter(text);
-        let own = certificates.next().ok_or("there is no certificate")??;
+        let own = certificates.next().ok_or("there is no certificate")?.map_err(|_| BAD_PEM)?;
         let role = Role::of(&own).ok_or("the first certificate names no role")?;
         let key = PrivateKeyDer::from_pem_slice(text).map_err(|_| "there is no private key")?;
         let mut authorities = RootCertStore::empty();
         for authority in certificates {
-            authorities.add(authority?)?;
+            authorities.add(authority.map_err(|_| BAD_PEM)?)?;
         }
         #[allow(deprecated)] // For lacking post-quantum key exchange. It builds with a C compiler alone.
         let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
@@ -105,7 +107,8 @@ impl Credentials {
             .with_root_certificates(authorities)
             .with_client_auth_cert(vec![own], key)?;
         (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
-        let fabric_key = pem::parse_many(text)?.into_iter().find(|block| block.tag() == FABRIC_KEY_LABEL);
+        let blocks = pem::parse_many(text).map_err(|_| BAD_PEM)?;
+        let fabric_key = blocks.into_iter().find(|block| block.tag() == FABRIC_KEY_LABEL);
         let (connector, acceptor) = (Arc::new(client).into(), Arc::new(server).into());
         Ok(Self { role, connector, acceptor, fabric_key: fabric_key.map(pem::Pem::into_contents) })
     }
@@ -142,5 +145,18 @@ impl Credentials {
             stream,
             role.ok_or(io::Error::new(ErrorKind::PermissionDenied, "its certificate names no role"))?,
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{BAD_PEM, Credentials};
+
+    #[test]
+    fn a_file_without_its_line_breaks_is_not_quoted() {
+        let text = "-----BEGIN CERTIFICATE----- AAAA -----END CERTIFICATE----- \
+                    -----BEGIN PRIVATE KEY----- c2VjcmV0 -----END PRIVATE KEY-----\n";
+        let message = Credentials::parse(text.as_bytes()).err().map(|error| error.to_string());
+        assert_eq!(message.as_deref(), Some(BAD_PEM));
     }
 }
