@@ -41,6 +41,8 @@ struct Plain {
     exposures: Vec<Exposure>,
     /// Stand-ins for the input, the output and the table.
     scratch: [Option<Region>; 3],
+    /// The parts of the input that the call reads, if that is not all of it. What lies between may be unreadable.
+    input_blocks: Option<Vec<Extent>>,
     /// The parts of the output that the call writes, if that is not all of it.
     blocks: Option<Vec<Extent>>,
 }
@@ -156,6 +158,11 @@ impl Staged {
             // SAFETY: the scratch is at least that long, and no request names it yet.
             unsafe { ptr::copy_nonoverlapping(table.as_bytes().as_ptr(), into, size_of_val(table)) };
             named[2] = name;
+            self.plain().input_blocks = match collective {
+                Collective::Scatterv => Some(table.to_vec()),
+                Collective::Alltoallv => Some(table[..table.len() / 2].to_vec()),
+                _ => None,
+            };
             self.plain().blocks = match collective {
                 Collective::Allgatherv | Collective::Gatherv => Some(table.to_vec()),
                 Collective::Alltoallv => Some(table[table.len() / 2..].to_vec()),
@@ -188,8 +195,17 @@ impl Staged {
             return Descriptor::new(Head { opcode: Opcode::Inline as u8, ..head }, input);
         };
         if let Some(stand_in) = self.stand_in(0) {
-            // SAFETY: as above; the scratch is at least as long, and its last request has been released.
-            unsafe { ptr::copy_nonoverlapping(self.input.start(), stand_in, self.input.len()) };
+            let all = [Extent { offset: 0, bytes: self.input.len() as u64 }];
+            let blocks =
+                self.held.plain.as_ref().and_then(|plain| plain.input_blocks.as_deref()).unwrap_or(&all);
+            for block in blocks.iter().filter(|block| block.bytes != 0) {
+                let (offset, bytes) = (block.offset as usize, block.bytes as usize);
+                // SAFETY: as above, and blocks were checked against the input's length. The scratch is at least as
+                // long, and its last request has been released.
+                unsafe {
+                    ptr::copy_nonoverlapping(self.input.start().add(offset), stand_in.add(offset), bytes)
+                };
+            }
         }
         Descriptor::new(Head { opcode: Opcode::Collective as u8, ..head }, named.as_bytes())
     }

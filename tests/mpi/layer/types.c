@@ -102,6 +102,18 @@ void test_datatypes(void) {
     OFFLOADED(MPI_Alltoallv(MPI_IN_PLACE, ones, offsets, MPI_INT, sparse, ones, offsets, MPI_INT, world));
     for (int i = 0; i < size; i++) CHECK(sparse[offsets[i]] == i * 10 + rank);
 
+    /* The same, with blocks too long to be packed. */
+    int lengths[MOST_RANKS];
+    char *guarded = mmap(NULL, 2 * MOST_RANKS * BLOCK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (int i = 0; i < size; i++) {
+        lengths[i] = BLOCK, offsets[i] = 2 * i * BLOCK;
+        CHECK(!mprotect(guarded + offsets[i], BLOCK, PROT_READ | PROT_WRITE));
+        memset(guarded + offsets[i], rank * 10 + i, BLOCK);
+    }
+    OFFLOADED(MPI_Alltoallv(MPI_IN_PLACE, lengths, offsets, MPI_CHAR, guarded, lengths, offsets, MPI_CHAR, world));
+    for (int i = 0; i < size; i++)
+        CHECK(guarded[offsets[i]] == i * 10 + rank && guarded[offsets[i] + BLOCK - 1] == i * 10 + rank);
+
     OFFLOADED(MPI_Bcast(NULL, 0, MPI_INT, 0, world));
     OFFLOADED(MPI_Exscan(&rank, rank ? &near : NULL, 1, MPI_INT, MPI_SUM, world));
     CHECK(rank == 0 || near == rank * (rank - 1) / 2);
