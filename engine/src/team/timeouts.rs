@@ -16,6 +16,8 @@ pub(super) struct Census {
     overdue: Overdue,
     timeout_ms: u32,
     since: Nanos,
+    /// Whether a deadline here started it.
+    is_own: bool,
     /// The neighbours that have not said that they take part.
     mute: Vec<u32>,
     late: Tally<Ranks>,
@@ -69,7 +71,14 @@ impl<E: Effects> Turn<'_, E> {
             let mut late = Tally::new(team.neighbours());
             late.own = Some((0..team.members.len()).filter(is_late).map(|l| team.members[l].rank).collect());
             let mute = team.neighbours().collect();
-            team.census = Some(Box::new(Census { overdue, timeout_ms, since: self.now, mute, late }));
+            team.census = Some(Box::new(Census {
+                overdue,
+                timeout_ms,
+                since: self.now,
+                is_own: from.is_none(),
+                mute,
+                late,
+            }));
             for vertex in team.neighbours() {
                 self.tell(vertex, &Message::Overdue(overdue, timeout_ms));
             }
@@ -98,7 +107,10 @@ impl<E: Effects> Turn<'_, E> {
         if self.now >= since + REPORT_PATIENCE {
             self.team.neighbours().for_each(|vertex| census.late.hear(vertex, Ranks::default()));
         }
-        if let Some(late) = census.late.total() {
+        // A vertex that finds nobody late may have been the late one, and the others' verdict is then on its way.
+        let is_final =
+            |late: &Ranks| late.count() > 0 || census.is_own || self.now >= since + REPORT_PATIENCE;
+        if let Some(late) = census.late.total().filter(is_final) {
             return self.fail(match overdue {
                 Overdue::Operation(operation) => Fault::Timeout { operation, timeout_ms, late },
                 Overdue::Pause(call) => Fault::QuiesceTimeout { resuming: call % 2 == 1, timeout_ms, late },

@@ -74,7 +74,8 @@ fn report_on_barrier(rank: &Rank) {
     }
     let timeout = Duration::from_millis(rank.setting("TIMEOUT_MS"));
     let call = Call::new(outboard::Collective::Barrier).timeout(timeout);
-    rank.say(team.run_in_place::<u8>(call, &mut []).unwrap_err());
+    // A late rank that runs its own driver may finish its part before it reads of the fault.
+    rank.say(team.run_in_place::<u8>(call, &mut []).and_then(|()| team.barrier()).unwrap_err());
 }
 
 fn start_reporters(agents: &[Agent], ranks: usize, absent: &str, timeout_ms: &str, mode: &str) -> Job {
