@@ -5,9 +5,8 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use tempfile::TempDir;
 
-use crate::tools::{cargo, read, require, run, target_dir, workspace};
+use crate::tools::{build_with_layer, cargo, read, require, run, target_dir, workspace};
 
-const BOTH: [&str; 4] = ["--package", "outboard-cli", "--package", "outboard-mpi"];
 const CHROMIUM: [(&str, &str); 1] = [("chromium", "chromium")];
 
 pub fn in_a_browser() -> Result<()> {
@@ -20,7 +19,7 @@ pub fn with_mpi() -> Result<()> {
     for (suffix, packages) in [("openmpi", "libopenmpi-dev openmpi-bin"), ("mpich", "libmpich-dev mpich")] {
         let [mpicc, mpirun] = ["mpicc", "mpirun"].map(|name| format!("{name}.{suffix}"));
         require(&[(&mpicc, packages), (&mpirun, packages)])?;
-        run(cargo("build").args(BOTH).env("MPICC", &mpicc))?;
+        run(build_with_layer().env("MPICC", &mpicc))?;
         let mut test = cargo("test");
         test.envs([("MPICC", mpicc), ("MPIRUN", mpirun)])
             .env("MPI_LAYER", target_dir().join("debug/liboutboard_mpi.so"));
@@ -33,7 +32,7 @@ pub fn with_mpi() -> Result<()> {
 pub fn picture() -> Result<ExitCode> {
     require(&CHROMIUM)?;
     let (out, profile) = (target_dir().join("report"), TempDir::new()?);
-    run(cargo("build").arg("--release").args(BOTH))?;
+    run(build_with_layer().arg("--release"))?;
     run(Command::new(target_dir().join("release/outboard"))
         .args(["compare", "allreduce", "--out"])
         .arg(&out))?;

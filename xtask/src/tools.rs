@@ -24,7 +24,24 @@ pub fn cargo(subcommand: &str) -> Command {
     cargo_at(env::var_os("CARGO").unwrap_or("cargo".into()).as_ref(), subcommand)
 }
 
-/// The same, with the cargo of another toolchain.
+/// Builds the programs, the examples and the MPI layer. This selection gives the dependencies the features that they
+/// have in `cargo test`, so nothing is compiled twice.
+pub fn build_with_layer() -> Command {
+    let mut build = cargo("build");
+    build.args([
+        "--workspace",
+        "--exclude",
+        "doca-sys",
+        "--exclude",
+        "xtask",
+        "--lib",
+        "--bins",
+        "--examples",
+    ]);
+    build
+}
+
+/// A cargo command with the cargo of another toolchain.
 pub fn cargo_at(program: &Path, subcommand: &str) -> Command {
     let mut command = Command::new(program);
     // `ibverbs-sys` spends over a minute compiling a copy of rdma-core with cmake, and then uses the

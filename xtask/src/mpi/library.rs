@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::tools::{cargo, conda, require, run, target_dir, workspace};
+use crate::tools::{build_with_layer, conda, require, run, target_dir, workspace};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Library {
@@ -67,9 +67,7 @@ impl Mpi {
         mpi.folder.push(mpi.name());
         fs::create_dir_all(&mpi.folder)?;
 
-        let mut build = cargo("build");
-        build.args(["--quiet", "--package", "outboard-cli", "--package", "outboard-mpi"]);
-        run(build
+        run(build_with_layer()
             .args((profile == Profile::Release).then_some("--release"))
             .env("MPICC", mpi.command("mpicc")))?;
         fs::copy(built.join("liboutboard_mpi.so"), mpi.layer())?;

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::tools::{cargo, conda, run, target_dir, workspace};
+use crate::tools::{build_with_layer, conda, run, target_dir, workspace};
 
 /// Another library, as its users would run it.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,13 +66,8 @@ pub struct Programs {
 impl Programs {
     pub fn build() -> Result<Self> {
         let built = target_dir().join("release");
-        run(cargo("build").args(["--release", "--bins", "--examples"]))?;
         let open_mpi = Mpi::build("openmpi", &["openmpi=5", "ucc"])?;
-        let mut layer = cargo("build");
-        run(layer
-            .args(["--release", "--package", "outboard-cli", "--package", "outboard-mpi"])
-            .env("MPICC", open_mpi.compiler())
-            .envs(SYSTEM_COMPILER))?;
+        run(build_with_layer().arg("--release").env("MPICC", open_mpi.compiler()).envs(SYSTEM_COMPILER))?;
         Ok(Self { open_mpi, mpich: Mpi::build("mpich", &["mpich=5"])?, built })
     }
 
