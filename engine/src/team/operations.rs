@@ -8,6 +8,8 @@ use crate::{Access, Effects, Nanos, Post, schedule};
 /// How long a broadcast waits for its local ranks before it passes through without them. Ranks that are
 /// only a little apart so keep the path that needs no staging.
 const LATE_RANK_GRACE: Nanos = MILLISECOND;
+/// The most broadcasts that pass a late rank. The pool stops others much sooner, but empty ones take no slot.
+const MAX_PASSED: u64 = 1024;
 
 /// Signatures and deadlines are checked, except in the build that measures what that costs.
 const CHECKS: bool = option_env!("OUTBOARD_BUILD_WITHOUT_CHECKS").is_none();
@@ -149,6 +151,9 @@ impl<E: Effects> Turn<'_, E> {
         if missing == 0 {
             // When a close has finished anywhere, everything before it has finished everywhere.
             return number == team.oldest || signature != closing_signature();
+        }
+        if number - team.oldest >= MAX_PASSED {
+            return false;
         }
         let root_is_late =
             |team: &Team| team.members.iter().any(|m| m.rank == signature.root && m.posted() <= number);

@@ -89,6 +89,23 @@ fn a_broadcast_too_long_to_hold_for_a_late_rank_still_ends() {
 }
 
 #[test]
+fn only_so_many_empty_broadcasts_pass_a_late_rank() {
+    // The root shares its agent with the late rank.
+    let setup = Setup::roomy(vec![0, 0, 1]);
+    let mut world = setup.world(1);
+    let mut job = Job::new(&mut world, &setup, 1);
+    job.pause_bits = 0;
+    job.clocks[1] = LATE;
+    let empty = operation(signature(Bcast, Algorithm::Ring, 0), 3, 0, &mut Rng::with_seed(1));
+    let at_root: Vec<_> = (0..1100).map(|_| job.post(&mut world, &empty).requests[0]).collect();
+    world.run_until(LATE - 1);
+    let passed = at_root.iter().filter(|&&id| world.request(id).ended.is_some()).count();
+    assert!((1..=1024).contains(&passed), "{passed} have passed");
+    assert_eq!(job.close(&mut world), None);
+    world.assert_nothing_left();
+}
+
+#[test]
 fn a_close_waits_for_every_rank() {
     for (agents, late) in (1..=9).flat_map(|agents| (0..agents).map(move |late| (agents, late))) {
         let setup = Setup::roomy(placement::blocked(agents, 1));
