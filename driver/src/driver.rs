@@ -289,7 +289,9 @@ impl Driver {
         self.engine.note_failures();
         self.log_notices();
         self.handle.0.alarm.set_sleeping(true);
-        let idle = self.commands.is_empty()
+        // In the `host` mode another thread may have had a turn since the caller's, and left work.
+        let idle = !self.engine.has_work()
+            && self.commands.is_empty()
             && !self.io.workers.has_results()
             && self.io.clients.iter_mut().all(|(_, client)| client.arm())
             && self.io.wire.arm();

@@ -297,6 +297,12 @@ impl Engine {
         !self.queue.is_empty() || self.now >= self.deadline
     }
 
+    /// Whether a team is waiting for its turn in [`advance`](Self::advance).
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
     /// When [`advance`](Self::advance) is next due without an event. It may be early.
     #[inline]
     pub fn deadline(&self) -> Option<Nanos> {
