@@ -36,6 +36,7 @@ impl Mpi {
         let (prefix, bench) =
             (conda(name, packages)?, target_dir().join(format!("release/mpi-bench-{name}")));
         let files = fs::read_dir(workspace().join("cli/mpi-bench"))?.flatten().map(|entry| entry.path());
+        fs::create_dir_all(target_dir().join("release"))?;
         let mpi = Self { prefix, bench };
         let mut compile = Command::new(mpi.compiler());
         compile.envs(SYSTEM_COMPILER).args(["-O2", "-o"]).arg(&mpi.bench);
