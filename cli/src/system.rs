@@ -44,3 +44,10 @@ pub fn memory_bytes() -> u64 {
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
     (pages as u64).saturating_mul(rustix::param::page_size() as u64)
 }
+
+/// Takes the C library's place for the report's dashed lines. Its `hypotf` needs glibc 2.35, which EL9 lacks.
+// SAFETY: it has that function's signature and meaning, and no square of an `f32` overflows an `f64`.
+#[unsafe(no_mangle)]
+extern "C" fn hypotf(x: f32, y: f32) -> f32 {
+    (f64::from(x).powi(2) + f64::from(y).powi(2)).sqrt() as f32
+}
