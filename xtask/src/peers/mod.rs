@@ -37,7 +37,7 @@ enum Part {
 #[derive(clap::Args)]
 pub struct Peers {
     /// How often every contender runs.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only these parts.
     #[arg(long, value_enum, value_delimiter = ',', default_value = "headline,others,scaling")]

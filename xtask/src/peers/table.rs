@@ -37,6 +37,13 @@ impl fmt::Display for Figure {
 #[derive(Clone, Copy)]
 struct Point<'a>(&'a str, u64);
 
+#[derive(Clone, Copy)]
+enum Target {
+    /// As fast as the fastest peer.
+    Times(f64),
+    Microseconds(f64),
+}
+
 struct Rows<'a>(&'a [Value]);
 
 impl Rows<'_> {
@@ -68,8 +75,8 @@ impl Rows<'_> {
         self.by(setting, "who", field, |row| row["collective"] == collective && row["bytes"] == bytes)
     }
 
-    /// One line of the contest, if it was measured. `target` is how many times as fast outboard is meant to be.
-    fn contest(&self, case: &str, [theirs, ours]: [&str; 2], point: Point<'_>, field: &str, target: f64) {
+    /// One line of the contest, if it was measured.
+    fn contest(&self, case: &str, [theirs, ours]: [&str; 2], point: Point<'_>, field: &str, target: Target) {
         let (theirs, ours) = (self.contenders(theirs, point, field), self.contenders(ours, point, field));
         let peers =
             theirs.iter().filter(|(who, _)| ![OURS, OURS_WITH_WORKERS, LIMIT].contains(&who.as_str()));
@@ -81,14 +88,18 @@ impl Rows<'_> {
         let helped = ours.get(OURS_WITH_WORKERS);
         let ratio = |figure: &Figure| fastest.median / figure.median;
         let cell = |figure: &Figure| format!("{figure}, {:.2}×", ratio(figure));
+        let (longest, target) = match target {
+            Target::Times(times) => (fastest.median / times, format!("{times}×")),
+            Target::Microseconds(time) => (time, format!("{time} µs")),
+        };
         let verdict = match () {
-            () if ratio(alone) >= target => "met",
-            () if helped.is_some_and(|helped| ratio(helped) >= target) => "met with workers",
+            () if alone.median <= longest => "met",
+            () if helped.is_some_and(|helped| helped.median <= longest) => "met with workers",
             () => "**missed**",
         };
         let (helped, limit) = (helped.map(cell).unwrap_or_default(), ours.get(LIMIT).map(Figure::to_string));
         let (alone, limit) = (cell(alone), limit.unwrap_or_default());
-        println!("| {case} | {fastest} | {peer} | {alone} | {helped} | {limit} | {target}×: {verdict} |");
+        println!("| {case} | {fastest} | {peer} | {alone} | {helped} | {limit} | {target}: {verdict} |");
     }
 
     fn contests(&self) {
@@ -103,7 +114,7 @@ impl Rows<'_> {
                 [if setting == "tcp" { "tcp" } else { "shm" }, setting],
                 point,
                 "time_us",
-                target,
+                Target::Times(target),
             );
         };
         let [small, large] = [MIB, 16 * MIB].map(|bytes| Point("allreduce", bytes));
@@ -115,15 +126,20 @@ impl Rows<'_> {
         time("Two agents, TCP", "tcp", small, 1.0);
         time("Two agents, TCP", "tcp", large, 2.0);
         time("Two agents, TCP", "tcp", Point("bcast", 16 * MIB), 1.3);
-        self.contest("Step, allreduce 16 MiB", ["step"; 2], large, "step_us", 1.0);
-        self.contest("Host CPU, allreduce 16 MiB", ["step"; 2], large, "host_cpu_us", 200.0);
-        // 1.5 µs where the fastest peer takes 0.8.
-        self.contest("Allreduce 8 B", ["shm", "latency"], Point("allreduce", 8), "time_us", 0.53);
+        self.contest("Step, allreduce 16 MiB", ["step"; 2], large, "step_us", Target::Times(1.0));
+        self.contest("Host CPU, allreduce 16 MiB", ["step"; 2], large, "host_cpu_us", Target::Times(200.0));
+        self.contest(
+            "Allreduce 8 B",
+            ["shm", "latency"],
+            Point("allreduce", 8),
+            "time_us",
+            Target::Microseconds(1.5),
+        );
         for (collectives, blocks) in [(OF_VECTORS, 1), (OF_BLOCKS, 2)] {
             for (collective, each) in collectives.split(',').flat_map(|name| [(name, 1), (name, 16)]) {
                 let (case, point) =
                     (format!("{collective} {each} MiB"), Point(collective, each * blocks * MIB));
-                self.contest(&case, ["shm"; 2], point, "time_us", 1.0);
+                self.contest(&case, ["shm"; 2], point, "time_us", Target::Times(1.0));
             }
         }
     }
