@@ -28,14 +28,12 @@ pub fn with_mpi() -> Result<()> {
     Ok(())
 }
 
-/// Measures allreduce on this machine, and saves the top of the page as `docs/report.png`.
+/// Measures this machine, and saves the top of the page as `docs/report.png`.
 pub fn picture() -> Result<ExitCode> {
     require(&CHROMIUM)?;
     let (out, profile) = (target_dir().join("report"), TempDir::new()?);
     run(build_with_layer().arg("--release"))?;
-    run(Command::new(target_dir().join("release/outboard"))
-        .args(["compare", "allreduce", "--out"])
-        .arg(&out))?;
+    run(Command::new(target_dir().join("release/outboard")).args(["compare", "--out"]).arg(&out))?;
 
     let mut chromium = Command::new("chromium");
     chromium.args(["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]);
