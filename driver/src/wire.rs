@@ -123,7 +123,10 @@ impl Wire {
     fn forget_if_unused(&mut self, route: Route) {
         let connection = self.connection(route);
         if connection.users.is_empty() {
-            *connection = Connection::default();
+            // The peer may have cut a connection that has long been silent, and the next team would fail on it.
+            if std::mem::take(connection).silent_beats > SILENT_BEATS / 2 {
+                self.fabric(route).disconnect(route.peer);
+            }
             self.fabric(route).forget(route.peer);
         }
     }
