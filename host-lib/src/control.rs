@@ -55,13 +55,14 @@ impl Control {
                 .block_on(async { tokio::time::timeout(CALL_TIMEOUT, all).await });
             timed.map_err(|_| self.absent(format!("it did not answer in {CALL_TIMEOUT:?}")))?
         };
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().name("ob-control".into()).spawn_scoped(scope, run);
-            thread
-                .map_err(Error::system("call the agent"))?
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        // `thread::scope` would leave an allocation in a C program's main thread, which valgrind calls a leak.
+        // SAFETY: the thread is joined at once, so what it borrows outlives it.
+        #[allow(unsafe_code)]
+        let thread = unsafe { std::thread::Builder::new().name("ob-control".into()).spawn_unchecked(run) };
+        thread
+            .map_err(Error::system("call the agent"))?
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
     /// Becomes the agent's client. Returns what the agent is, the name of the link, and the session.
