@@ -5,8 +5,10 @@ use std::ffi::OsStr;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use outboard::{Call, Op};
+
 use super::chaos::{bystander, survivor};
-use super::wait_until_empty;
+use super::{checked_sum, wait_until_empty};
 use crate::harness::{Agent, Job, OUTBOARD, Process, Rank};
 
 /// A network namespace, which ends with the process that holds it.
@@ -106,9 +108,21 @@ fn check_partition(size: usize, island: &[usize]) {
     cluster.connect(island, "main");
     // The hosts may remember for a while that they could not find each other.
     cluster.hosts.iter().for_each(|host| host.ip("neighbour flush all"));
-    let again = cluster.start("again", &all, bystander);
-    again.ranks[0].tell("stop");
-    again.finish();
+    // A team may still meet a connection from before, and fail with an error. That clears it for the next.
+    let computes = |attempt| {
+        let job = cluster.start(&format!("again{attempt}"), &all, sum_once);
+        job.hear().iter().all(|outcome| outcome == "done")
+    };
+    assert!((0..10).any(computes));
+}
+
+fn sum_once(rank: &Rank) {
+    let (_, team) = rank.join();
+    rank.say("here");
+    match checked_sum(&team, Call::allreduce(Op::Sum), 2000, 1).and_then(|()| team.close()) {
+        Ok(()) => rank.say("done"),
+        Err(error) => rank.say(error),
+    }
 }
 
 #[test]
