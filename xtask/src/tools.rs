@@ -47,6 +47,11 @@ pub fn cargo_at(program: &Path, subcommand: &str) -> Command {
     // `ibverbs-sys` spends over a minute compiling a copy of rdma-core with cmake, and then uses the
     // system's headers and library instead. Nothing else in the workspace runs cmake.
     command.current_dir(workspace()).arg(subcommand).env("CMAKE", "true");
+    // What cargo tells this program of itself would make `ring`, and all above it, build again.
+    let is_own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_own)) {
+        command.env_remove(name);
+    }
     command
 }
 
