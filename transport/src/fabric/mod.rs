@@ -1,6 +1,7 @@
 //! Fabrics: how agents reach each other.
 #![allow(unsafe_code)] // Declares the two unsafe methods of `Fabric`.
 
+mod roster;
 mod setup;
 mod tcp;
 #[cfg(feature = "verbs")]
@@ -137,6 +138,9 @@ pub trait Fabric: Send {
     /// Says that no team has `peer` any more. A live connection stays for the next team, and the number is
     /// released once there is none.
     fn forget(&mut self, peer: PeerId);
+
+    /// Whether there is a connection with `peer`, or one is being made, or its loss is yet to be reported.
+    fn has_connection(&self, peer: PeerId) -> bool;
 
     /// Queues a message. `payload` is `header.payload_bytes()` long, at most `MESSAGE_BYTES`, and is copied.
     fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]);

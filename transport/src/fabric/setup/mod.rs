@@ -53,7 +53,7 @@ pub(crate) enum Outcome {
     Connected {
         node: NodeId,
         stream: TcpStream,
-        #[allow(dead_code)] // TCP has nothing to exchange.
+        #[cfg_attr(not(feature = "verbs"), expect(dead_code))] // TCP has nothing to exchange.
         blob: Vec<u8>,
     },
     /// A dial failed, or a [`Setup::probe`] has its verdict.
@@ -66,7 +66,7 @@ type Answer = Box<dyn Fn(&[u8]) -> Hello>;
 /// A call, to be answered at once. To refuse it, drop it and [`Setup::cancel`] the node.
 pub(crate) struct Call {
     pub node: NodeId,
-    #[allow(dead_code)] // TCP has nothing to exchange.
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))] // TCP has nothing to exchange.
     pub blob: Vec<u8>,
     stream: TcpStream,
     answer: Answer,

@@ -7,7 +7,6 @@ mod outgoing;
 mod tests;
 mod tickets;
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -16,11 +15,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use outboard_proto::{Header, Landing, NodeId};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use slab::Slab;
 
 use self::incoming::Incoming;
 use self::outgoing::Outgoing;
 use self::tickets::{Ticket, Tickets};
+use super::roster::{Identity, Roster};
 use super::setup::{Outcome, Setup};
 use super::{Event, Fabric, Inbox, Loss, PeerId};
 use crate::Span;
@@ -30,7 +29,9 @@ const SETUP: u64 = u64::MAX;
 /// Credits keep a peer's queue far below this, unless it asks for replies and never reads them.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
+#[derive(Default)]
 enum State {
+    #[default]
     Idle,
     Dialling,
     Open(Connection),
@@ -46,12 +47,8 @@ struct Connection {
     watching_for_room: bool,
 }
 
+#[derive(Default)]
 struct Peer {
-    node: NodeId,
-    /// Unknown for a node that called before any team here had it.
-    address: Option<SocketAddr>,
-    /// Whether the driver holds the number.
-    wanted: bool,
     state: State,
     outgoing: Outgoing,
 }
@@ -60,15 +57,13 @@ pub(super) struct Tcp {
     setup: Setup,
     pool: Span,
     events: OwnedFd,
-    peers: Slab<Peer>,
-    numbers: HashMap<NodeId, PeerId>,
+    peers: Roster<Peer>,
     tickets: Tickets,
     /// Peers whose queues have stopped being empty since the last flush.
     unflushed: Vec<PeerId>,
-    /// For the next poll: puts that have gone, peers that were cut, and numbers that may be free.
+    /// For the next poll: puts that have gone, and peers that were cut.
     sent: Vec<u32>,
     cut: Vec<PeerId>,
-    unused: Vec<PeerId>,
 }
 
 impl Tcp {
@@ -79,49 +74,38 @@ impl Tcp {
             setup,
             pool,
             events,
-            peers: Slab::new(),
-            numbers: HashMap::new(),
+            peers: Roster::new(),
             tickets: Tickets::default(),
             unflushed: Vec::new(),
             sent: Vec::new(),
             cut: Vec::new(),
-            unused: Vec::new(),
-        })
-    }
-
-    fn number(&mut self, node: NodeId) -> PeerId {
-        *self.numbers.entry(node).or_insert_with(|| {
-            let peer = Peer {
-                node,
-                address: None,
-                wanted: false,
-                state: State::Idle,
-                outgoing: Outgoing::default(),
-            };
-            PeerId(self.peers.insert(peer) as u32)
         })
     }
 
     /// The queue for `id`, with a connection on its way if there is none.
     #[inline]
     fn queue(&mut self, id: PeerId) -> &mut Outgoing {
-        let peer = &mut self.peers[id.0 as usize];
-        match (&peer.state, peer.address) {
-            (State::Idle, Some(address)) => {
-                peer.state = State::Dialling;
-                self.setup.dial(peer.node, address, &[]);
-            }
-            (State::Idle, None) => self.disconnect(id),
+        let peer = &mut self.peers[id];
+        match peer.state {
+            State::Idle => self.dial(id),
             _ if peer.outgoing.backlog() > MAX_BACKLOG_BYTES => self.disconnect(id),
             _ if peer.outgoing.is_empty() => self.unflushed.push(id),
             _ => {}
         }
-        &mut self.peers[id.0 as usize].outgoing
+        &mut self.peers[id].outgoing
+    }
+
+    #[cold]
+    fn dial(&mut self, id: PeerId) {
+        let Identity { node, address: Some(address), .. } = self.peers.identity(id) else {
+            return self.disconnect(id);
+        };
+        self.peers[id].state = State::Dialling;
+        self.setup.dial(node, address, &[]);
     }
 
     fn write(&mut self, id: PeerId) {
-        let Some(Peer { state: State::Open(connection), outgoing, .. }) = self.peers.get_mut(id.0 as usize)
-        else {
+        let Some(Peer { state: State::Open(connection), outgoing }) = self.peers.get_mut(id) else {
             return;
         };
         if connection.blocked {
@@ -143,9 +127,7 @@ impl Tcp {
     }
 
     fn serve(&mut self, id: PeerId, flags: EventFlags, inbox: &mut Inbox) {
-        let Some(Peer { state: State::Open(connection), node, address, outgoing, .. }) =
-            self.peers.get_mut(id.0 as usize)
-        else {
+        let Some(Peer { state: State::Open(connection), outgoing }) = self.peers.get_mut(id) else {
             return;
         };
         let had_nothing_to_send = outgoing.is_empty();
@@ -153,7 +135,8 @@ impl Tcp {
             && let Err(error) =
                 connection.incoming.read(&connection.stream, id, &mut self.tickets, outgoing, inbox)
         {
-            let (node, closed) = (*node, error.kind() == ErrorKind::ConnectionReset);
+            let Identity { node, address, .. } = self.peers.identity(id);
+            let closed = error.kind() == ErrorKind::ConnectionReset;
             if !closed {
                 tracing::warn!(?address, %error, "a fabric connection has failed");
             }
@@ -179,7 +162,7 @@ impl Tcp {
     fn serve_setup(&mut self, inbox: &mut Inbox) {
         while let Some(outcome) = self.setup.next() {
             match outcome {
-                Outcome::Failed { node, loss } => self.lose(self.numbers[&node], loss, inbox),
+                Outcome::Failed { node, loss } => self.lose(self.peers.dialled(node), loss, inbox),
                 Outcome::Connected { node, stream, .. } => self.adopt(node, stream, inbox),
                 Outcome::Called(call) => self.adopt(call.node, call.answer(&[]), inbox),
             }
@@ -187,8 +170,8 @@ impl Tcp {
     }
 
     fn adopt(&mut self, node: NodeId, stream: TcpStream, inbox: &mut Inbox) {
-        let id = self.number(node);
-        if matches!(self.peers[id.0 as usize].state, State::Open(_) | State::Ending) {
+        let id = self.peers.number(node, Peer::default);
+        if matches!(self.peers[id].state, State::Open(_) | State::Ending) {
             self.lose(id, Loss::Unreachable, inbox);
         }
         if epoll::add(&self.events, &stream, EventData::new_u64(id.0.into()), EventFlags::IN).is_err() {
@@ -196,14 +179,12 @@ impl Tcp {
         }
         let connection =
             Connection { stream, incoming: Incoming::new(), blocked: false, watching_for_room: false };
-        self.peers[id.0 as usize].state = State::Open(connection);
+        self.peers[id].state = State::Open(connection);
         self.write(id);
     }
 
     fn hang_up(&mut self, id: PeerId) {
-        if let State::Open(connection) =
-            std::mem::replace(&mut self.peers[id.0 as usize].state, State::Ending)
-        {
+        if let State::Open(connection) = std::mem::replace(&mut self.peers[id].state, State::Ending) {
             // Closing would do neither while a forked child holds the socket.
             let _ = epoll::delete(&self.events, &connection.stream);
             let _ = connection.stream.shutdown(Shutdown::Both);
@@ -212,7 +193,7 @@ impl Tcp {
 
     fn close(&mut self, id: PeerId) {
         self.hang_up(id);
-        self.setup.cancel(self.peers[id.0 as usize].node);
+        self.setup.cancel(self.peers.identity(id).node);
     }
 
     #[cold]
@@ -220,10 +201,9 @@ impl Tcp {
         self.hang_up(id);
         self.report_sent(inbox);
         self.tickets.close_all(id);
-        let peer = &mut self.peers[id.0 as usize];
-        (peer.state, peer.outgoing) = (State::Idle, Outgoing::default());
+        self.peers[id] = Peer::default();
         self.cut.retain(|&cut| cut != id);
-        self.unused.push(id);
+        self.peers.lost(id);
         inbox.events.push(Event::Lost { peer: id, loss });
     }
 
@@ -247,15 +227,15 @@ impl Fabric for Tcp {
     }
 
     fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        let id = self.number(Setup::name(node, address));
-        let peer = &mut self.peers[id.0 as usize];
-        (peer.address, peer.wanted) = (Some(address), true);
-        id
+        self.peers.want(node, address, Peer::default)
     }
 
     fn forget(&mut self, peer: PeerId) {
-        self.peers[peer.0 as usize].wanted = false;
-        self.unused.push(peer);
+        self.peers.forget(peer);
+    }
+
+    fn has_connection(&self, peer: PeerId) -> bool {
+        !matches!(self.peers[peer].state, State::Idle)
     }
 
     fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]) {
@@ -279,12 +259,11 @@ impl Fabric for Tcp {
     fn withdraw(&mut self, ticket: u32, _peer_is_done: bool) -> bool {
         match self.tickets.close(ticket) {
             Some(Ticket::Put { peer }) => {
-                self.peers[peer.0 as usize].outgoing.withdraw(ticket);
+                self.peers[peer].outgoing.withdraw(ticket);
                 self.sent.retain(|&sent| sent != ticket);
             }
             Some(Ticket::Expect { peer, .. }) => {
-                if let Some(Peer { state: State::Open(connection), .. }) = self.peers.get_mut(peer.0 as usize)
-                {
+                if let Some(Peer { state: State::Open(connection), .. }) = self.peers.get_mut(peer) {
                     connection.incoming.withdraw(ticket);
                 }
             }
@@ -301,12 +280,7 @@ impl Fabric for Tcp {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) {
-        // A number outlives the poll that reports its loss, since the driver may answer earlier events.
-        while let Some(id) = self.unused.pop() {
-            if let Some(Peer { wanted: false, state: State::Idle, .. }) = self.peers.get(id.0 as usize) {
-                self.numbers.remove(&self.peers.remove(id.0 as usize).node);
-            }
-        }
+        self.peers.release(|peer| matches!(peer.state, State::Idle));
         while let Some(id) = self.cut.pop() {
             self.lose(id, Loss::Unreachable, inbox);
         }

@@ -8,7 +8,6 @@ mod connection;
 mod peers;
 mod ring;
 
-use std::collections::HashMap;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::BorrowedFd;
@@ -16,9 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_proto::{Header, Landing, NodeId};
-use slab::Slab;
 
 use self::connection::{Connection, Outbox, SHAPE};
+use super::roster::Roster;
 use super::setup::Setup;
 use super::{Event, Fabric, Inbox, PeerId};
 use crate::verbs::RdmaConfig;
@@ -44,16 +43,19 @@ enum State {
 }
 
 struct Peer {
-    node: NodeId,
-    /// Unknown for a node that called before any team here had it.
-    address: Option<SocketAddr>,
-    /// Whether the driver holds the number.
-    wanted: bool,
     /// Names the present or the next connection in grants.
     epoch: u32,
     state: State,
     outbox: Outbox,
     is_unflushed: bool,
+}
+
+impl Peer {
+    /// With no connection, and the epoch that follows `epochs`.
+    fn idle(epochs: &mut u32) -> Self {
+        *epochs = epochs.wrapping_add(1);
+        Self { epoch: *epochs, state: State::Idle, outbox: Outbox::default(), is_unflushed: false }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,8 +66,7 @@ enum Ticket {
 
 pub(super) struct Verbs {
     /// Dropped first, so that the queue pairs are gone before the set-up's listener is.
-    peers: Slab<Peer>,
-    numbers: HashMap<NodeId, PeerId>,
+    peers: Roster<Peer>,
     tickets: Vec<Option<Ticket>>,
     domain: Arc<Domain>,
     pool: Arc<Buffer>,
@@ -77,9 +78,8 @@ pub(super) struct Verbs {
     /// What the adapter has completed, until a poll handles it.
     finished: Vec<Finished>,
     unflushed: Vec<PeerId>,
-    /// For the next poll: peers that were cut, and numbers that may be free.
+    /// For the next poll: peers that were cut.
     cut: Vec<PeerId>,
-    unused: Vec<PeerId>,
 }
 
 impl Verbs {
@@ -90,8 +90,7 @@ impl Verbs {
         let watch = Watch::new(completions.clone(), PROBE_EVERY)?;
         watch.include(setup.fd(), SETUP)?;
         Ok(Self {
-            peers: Slab::new(),
-            numbers: HashMap::new(),
+            peers: Roster::new(),
             tickets: Vec::new(),
             domain,
             pool,
@@ -103,7 +102,6 @@ impl Verbs {
             finished: Vec::with_capacity(SHAPE.completions() as usize),
             unflushed: Vec::new(),
             cut: Vec::new(),
-            unused: Vec::new(),
         })
     }
 
@@ -117,7 +115,7 @@ impl Verbs {
 
     #[inline]
     fn flush_later(&mut self, id: PeerId) {
-        if !std::mem::replace(&mut self.peers[id.0 as usize].is_unflushed, true) {
+        if !std::mem::replace(&mut self.peers[id].is_unflushed, true) {
             self.unflushed.push(id);
         }
     }
@@ -125,13 +123,13 @@ impl Verbs {
     /// The queue for `id`, with a connection on its way if there is none.
     #[inline]
     fn outbox(&mut self, id: PeerId) -> &mut Outbox {
-        let peer = &self.peers[id.0 as usize];
+        let peer = &self.peers[id];
         match peer.state {
             State::Idle => self.dial(id),
             _ if peer.outbox.len() > MAX_BACKLOG => self.fail(id, &io::Error::other("it reads nothing")),
             _ => self.flush_later(id),
         }
-        &mut self.peers[id.0 as usize].outbox
+        &mut self.peers[id].outbox
     }
 
     /// Takes one batch from the adapter, and says whether there may be more.
@@ -148,9 +146,7 @@ impl Verbs {
         for index in 0..self.finished.len() {
             let Finished { tag, queue_pair, outcome } = self.finished[index];
             let id = PeerId(tag);
-            let Some(Peer { state: State::Open(connection, _), epoch, .. }) =
-                self.peers.get_mut(tag as usize)
-            else {
+            let Some(Peer { state: State::Open(connection, _), epoch, .. }) = self.peers.get_mut(id) else {
                 continue;
             };
             if connection.sender.pair.endpoint.queue_pair != queue_pair {
@@ -183,7 +179,7 @@ impl Verbs {
 
     /// Handles everything that has arrived, so that a peer's last words come before its loss.
     fn drain(&mut self, inbox: &mut Inbox) {
-        let most = self.peers.len() * SHAPE.completions() as usize;
+        let most = self.peers.iter().len() * SHAPE.completions() as usize;
         while self.collect() && self.finished.len() <= most {}
         self.handle_finished(inbox);
     }
@@ -210,13 +206,14 @@ impl Verbs {
 
     /// Has a completion come for every connection that is in use, or has sent something unconfirmed.
     fn probe(&mut self) {
-        for index in 0..self.peers.capacity() {
-            if let Some(Peer { state: State::Open(connection, _), wanted, .. }) = self.peers.get_mut(index)
+        for id in self.peers_where(|peer| matches!(peer.state, State::Open(..))) {
+            let wanted = self.peers.identity(id).wanted;
+            if let State::Open(connection, _) = &mut self.peers[id].state
                 && connection.may_send()
-                && (*wanted || !connection.sender.is_idle())
+                && (wanted || !connection.sender.is_idle())
                 && let Err(error) = connection.sender.probe()
             {
-                self.fail(PeerId(index as u32), &error);
+                self.fail(id, &error);
             }
         }
     }
@@ -233,15 +230,15 @@ impl Fabric for Verbs {
     }
 
     fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        let id = self.number(Setup::name(node, address));
-        let peer = &mut self.peers[id.0 as usize];
-        (peer.address, peer.wanted) = (Some(address), true);
-        id
+        self.peers.want(node, address, || Peer::idle(&mut self.epochs))
     }
 
     fn forget(&mut self, peer: PeerId) {
-        self.peers[peer.0 as usize].wanted = false;
-        self.unused.push(peer);
+        self.peers.forget(peer);
+    }
+
+    fn has_connection(&self, peer: PeerId) -> bool {
+        !matches!(self.peers[peer].state, State::Idle)
     }
 
     fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]) {
@@ -250,7 +247,7 @@ impl Fabric for Verbs {
 
     unsafe fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing {
         self.open_ticket(ticket, Ticket::Expect { peer, bytes: into.len() });
-        Landing { address: into.start() as u64, key: self.peers[peer.0 as usize].epoch, ticket }
+        Landing { address: into.start() as u64, key: self.peers[peer].epoch, ticket }
     }
 
     unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span) {
@@ -263,10 +260,10 @@ impl Fabric for Verbs {
     fn withdraw(&mut self, ticket: u32, peer_is_done: bool) -> bool {
         let Some(open) = self.tickets.get_mut(ticket as usize) else { return true };
         let is_over = match *open {
-            Some(Ticket::Put { peer }) => self.peers[peer.0 as usize].outbox.withdraw(ticket),
+            Some(Ticket::Put { peer }) => self.peers[peer].outbox.withdraw(ticket),
             Some(Ticket::Expect { peer, .. }) if peer_is_done => {
                 // A grant that waits for a fresh connection would let the peer write a slot that is free by then.
-                self.peers[peer.0 as usize].outbox.withdraw_grant(ticket);
+                self.peers[peer].outbox.withdraw_grant(ticket);
                 true
             }
             Some(Ticket::Expect { .. }) => false,
@@ -280,7 +277,7 @@ impl Fabric for Verbs {
 
     fn flush(&mut self) {
         while let Some(id) = self.unflushed.pop() {
-            let Some(peer) = self.peers.get_mut(id.0 as usize) else { continue };
+            let Some(peer) = self.peers.get_mut(id) else { continue };
             peer.is_unflushed = false;
             if let State::Open(connection, _) = &mut peer.state
                 && let Err(error) = connection.flush(&mut peer.outbox)
@@ -291,7 +288,7 @@ impl Fabric for Verbs {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) {
-        self.release_numbers();
+        self.peers.release(|peer| matches!(peer.state, State::Idle));
         self.collect();
         self.handle_finished(inbox);
         if std::mem::take(&mut self.is_watch_due) {

@@ -4,14 +4,14 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsFd;
 use std::{io, mem};
 
-use outboard_proto::NodeId;
 use tracing::{error, warn};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::connection::{Connection, Greeting, Outbox, SHAPE};
+use super::connection::{Connection, Greeting, SHAPE};
 use super::{Peer, State, Ticket, Verbs};
+use crate::fabric::roster::Identity;
 use crate::fabric::setup::{BLOB_BYTES, Call, Outcome};
-use crate::fabric::{Event, Inbox, Loss, PeerId};
+use crate::fabric::{Event, Fabric, Inbox, Loss, PeerId};
 
 /// The first byte of a set-up blob says whether a greeting follows, or the reason why there is none.
 const GREETING: u8 = 1;
@@ -39,25 +39,6 @@ fn has_hung_up(stream: &TcpStream) -> bool {
 }
 
 impl Verbs {
-    pub(super) fn number(&mut self, node: NodeId) -> PeerId {
-        *self.numbers.entry(node).or_insert_with(|| {
-            self.epochs = self.epochs.wrapping_add(1);
-            let (epoch, state, outbox) = (self.epochs, State::Idle, Outbox::default());
-            let peer = Peer { node, address: None, wanted: false, epoch, state, outbox, is_unflushed: false };
-            PeerId(self.peers.insert(peer) as u32)
-        })
-    }
-
-    /// A number outlives the poll that reports its loss, since the driver may answer earlier events.
-    #[inline]
-    pub(super) fn release_numbers(&mut self) {
-        while let Some(id) = self.unused.pop() {
-            if let Some(Peer { wanted: false, state: State::Idle, .. }) = self.peers.get(id.0 as usize) {
-                self.numbers.remove(&self.peers.remove(id.0 as usize).node);
-            }
-        }
-    }
-
     /// This end's half of a connection. If the device has no room, those kept for a next team make way.
     fn half(&mut self, id: PeerId, peer: Option<&Greeting>) -> io::Result<Connection> {
         let make = |fabric: &Self| {
@@ -70,31 +51,30 @@ impl Verbs {
         };
         make(self).or_else(|_| {
             for spare in self.peers_where(|peer| {
-                let is_quiet =
-                    matches!(&peer.state, State::Open(connection, _) if connection.sender.is_idle());
-                is_quiet && !peer.wanted && peer.address.is_some() && peer.outbox.is_empty()
+                peer.outbox.is_empty()
+                    && matches!(&peer.state, State::Open(connection, _) if connection.sender.is_idle())
             }) {
-                self.close(spare);
-                self.cut.push(spare);
+                if let Identity { wanted: false, address: Some(_), .. } = self.peers.identity(spare) {
+                    self.disconnect(spare);
+                }
             }
             make(self)
         })
     }
 
-    fn peers_where(&self, holds: impl Fn(&Peer) -> bool) -> Vec<PeerId> {
-        self.peers.iter().filter(|(_, peer)| holds(peer)).map(|(index, _)| PeerId(index as u32)).collect()
+    pub(super) fn peers_where(&self, holds: impl Fn(&Peer) -> bool) -> Vec<PeerId> {
+        self.peers.iter().filter(|(_, peer)| holds(peer)).map(|(id, _)| id).collect()
     }
 
     #[cold]
     pub(super) fn dial(&mut self, id: PeerId) {
-        let Peer { node, address: Some(address), epoch, .. } = self.peers[id.0 as usize] else {
-            self.close(id);
-            return self.cut.push(id);
+        let Identity { node, address: Some(address), .. } = self.peers.identity(id) else {
+            return self.disconnect(id);
         };
         match self.half(id, None) {
             Ok(connection) => {
-                self.setup.dial(node, address, &encode(&connection.greeting(epoch)));
-                self.peers[id.0 as usize].state = State::Dialling(connection);
+                self.setup.dial(node, address, &encode(&connection.greeting(self.peers[id].epoch)));
+                self.peers[id].state = State::Dialling(connection);
             }
             Err(error) => self.fail(id, &error),
         }
@@ -104,23 +84,23 @@ impl Verbs {
         while let Some(outcome) = self.setup.next() {
             let (id, opened) = match outcome {
                 Outcome::Failed { node, loss } => {
-                    self.lose(self.numbers[&node], loss, inbox);
+                    self.lose(self.peers.dialled(node), loss, inbox);
                     continue;
                 }
                 Outcome::Connected { node, stream, blob } => {
-                    let id = self.numbers[&node];
+                    let id = self.peers.dialled(node);
                     let State::Dialling(mut connection) = self.take_state(id) else { continue };
                     let joined = decode(&blob).and_then(|peer| connection.connect(&peer, true));
                     (id, joined.map(|()| (connection, stream)))
                 }
                 Outcome::Called(call) => {
-                    let id = self.number(call.node);
+                    let id = self.peers.number(call.node, || Peer::idle(&mut self.epochs));
                     (id, self.answer(id, call, inbox))
                 }
             };
             let watched = opened.and_then(|(connection, stream)| {
                 self.watch.include(stream.as_fd(), id.0)?;
-                self.peers[id.0 as usize].state = State::Open(connection, stream);
+                self.peers[id].state = State::Open(connection, stream);
                 Ok(())
             });
             match watched {
@@ -132,7 +112,7 @@ impl Verbs {
 
     /// The call replaces this end's own, whose queue pair never learnt of a peer and has sent nothing.
     fn answer(&mut self, id: PeerId, call: Call, inbox: &mut Inbox) -> io::Result<(Connection, TcpStream)> {
-        if matches!(self.peers[id.0 as usize].state, State::Open(..) | State::Ending) {
+        if matches!(self.peers[id].state, State::Open(..) | State::Ending) {
             self.lose(id, Loss::Unreachable, inbox);
         }
         drop(self.take_state(id));
@@ -142,7 +122,7 @@ impl Verbs {
         });
         match joined {
             Ok(connection) => {
-                let greeting = connection.greeting(self.peers[id.0 as usize].epoch);
+                let greeting = connection.greeting(self.peers[id].epoch);
                 Ok((connection, call.answer(&encode(&greeting))))
             }
             Err(error) => {
@@ -154,7 +134,7 @@ impl Verbs {
     }
 
     fn take_state(&mut self, id: PeerId) -> State {
-        mem::replace(&mut self.peers[id.0 as usize].state, State::Ending)
+        mem::replace(&mut self.peers[id].state, State::Ending)
     }
 
     /// Destroys the queue pair, after which nothing touches the memory of its tickets.
@@ -169,16 +149,16 @@ impl Verbs {
 
     pub(super) fn close(&mut self, id: PeerId) {
         self.hang_up(id);
-        self.setup.cancel(self.peers[id.0 as usize].node);
+        self.setup.cancel(self.peers.identity(id).node);
     }
 
     /// Ends the connection if the peer has, and says whether that is so.
     pub(super) fn hear_hang_up(&mut self, id: PeerId) -> bool {
-        let Some(peer) = self.peers.get(id.0 as usize) else { return false };
+        let Some(peer) = self.peers.get_mut(id) else { return false };
         if !matches!(&peer.state, State::Open(_, stream) if has_hung_up(stream)) {
             return false;
         }
-        let (node, address) = (peer.node, peer.address);
+        let Identity { node, address, .. } = self.peers.identity(id);
         self.close(id);
         match address {
             // A live peer hangs up too, when it has given up on this node.
@@ -191,10 +171,9 @@ impl Verbs {
     #[cold]
     pub(super) fn fail(&mut self, id: PeerId, error: &io::Error) {
         if !self.hear_hang_up(id) {
-            let peer = self.peers[id.0 as usize].address.map(tracing::field::display);
+            let peer = self.peers.identity(id).address.map(tracing::field::display);
             warn!(peer, %error, "no RDMA connection with a peer");
-            self.close(id);
-            self.cut.push(id);
+            self.disconnect(id);
         }
     }
 
@@ -202,8 +181,7 @@ impl Verbs {
     pub(super) fn fail_all(&mut self, error: &io::Error) {
         for id in self.peers_where(|peer| matches!(peer.state, State::Dialling(_) | State::Open(..))) {
             error!(%error, "the verbs fabric has failed");
-            self.close(id);
-            self.cut.push(id);
+            self.disconnect(id);
         }
     }
 
@@ -220,11 +198,9 @@ impl Verbs {
         for ticket in &mut self.tickets {
             ticket.take_if(|(Ticket::Expect { peer, .. } | Ticket::Put { peer })| *peer == id);
         }
-        self.epochs = self.epochs.wrapping_add(1);
-        let peer = &mut self.peers[id.0 as usize];
-        (peer.state, peer.outbox, peer.epoch) = (State::Idle, Outbox::default(), self.epochs);
+        self.peers[id] = Peer::idle(&mut self.epochs);
         self.cut.retain(|&cut| cut != id);
-        self.unused.push(id);
+        self.peers.lost(id);
         inbox.events.push(Event::Lost { peer: id, loss });
     }
 }
