@@ -29,6 +29,35 @@ impl<'a> Table<'a> {
     }
 }
 
+/// The host's view of a table that a device fills.
+#[cfg(any(feature = "verbs", feature = "doca"))]
+pub(crate) struct DeviceTable<'a>(pub &'a Mapping);
+
+#[cfg(any(feature = "verbs", feature = "doca"))]
+impl DeviceTable<'_> {
+    /// As [`Table::is_complete`].
+    #[inline]
+    pub fn is_complete(&self, slot: u16, generation: u32) -> bool {
+        let complete = Table::at_start_of(self.0).is_complete(slot, generation);
+        if complete {
+            crate::memory::after_device_wrote();
+        }
+        complete
+    }
+
+    /// As [`Table::read`].
+    #[inline]
+    pub fn read<'b>(
+        &self,
+        slot: u16,
+        generation: u32,
+        body: &'b mut [u8; INLINE_BYTES],
+    ) -> Option<(Status, &'b [u8])> {
+        self.is_complete(slot, generation).then_some(())?;
+        Table::at_start_of(self.0).read(slot, generation, body)
+    }
+}
+
 impl<W: Word> Table<'_, W> {
     /// Publishes a completion.
     #[inline]

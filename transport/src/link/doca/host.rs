@@ -15,10 +15,10 @@ use super::DocaConfig;
 use super::mailbox::{self, Answer, Listing, MAX_REGIONS, Message, Offer, WORD_BYTES, word, words};
 use super::naps::Naps;
 use super::raw::{Channel, Device, Event, Map, Side};
-use crate::link::table::Table;
+use crate::link::table::DeviceTable;
 use crate::link::word::store_bytes;
 use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
-use crate::memory::{after_device_wrote, device_fence};
+use crate::memory::device_fence;
 use crate::{Mapping, Span};
 
 /// How long the device may keep all of the send tasks.
@@ -209,11 +209,7 @@ impl HostEnd for Host {
 
     #[inline]
     fn is_complete(&self, slot: u16, generation: u32) -> bool {
-        let complete = Table::at_start_of(&self.mailbox).is_complete(slot, generation);
-        if complete {
-            after_device_wrote();
-        }
-        complete
+        DeviceTable(&self.mailbox).is_complete(slot, generation)
     }
 
     fn completion<'a>(
@@ -222,8 +218,7 @@ impl HostEnd for Host {
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
     ) -> Option<(Status, &'a [u8])> {
-        self.is_complete(slot, generation).then_some(())?;
-        Table::at_start_of(&self.mailbox).read(slot, generation, body)
+        DeviceTable(&self.mailbox).read(slot, generation, body)
     }
 
     /// DMA raises no event on the host.

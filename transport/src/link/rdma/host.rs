@@ -10,12 +10,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::IntoBytes;
 
 use super::{GOODBYE_BYTES, Offer, TIMEOUT_MS, decode};
-use crate::link::table::{TABLE_BYTES, Table};
+use crate::link::table::{DeviceTable, TABLE_BYTES};
 use crate::link::word::ENTRY_BYTES;
 use crate::link::{Dialing, Exposure, HostEnd, LinkError, Region};
 use crate::verbs::RdmaConfig;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Operation};
-use crate::verbs::raw::{QueuePair, Registration, Shape, after_device_wrote};
+use crate::verbs::raw::{QueuePair, Registration, Shape};
 use crate::verbs::sender::{SIGNAL_EVERY, Sender};
 use crate::{Mapping, Span};
 
@@ -172,11 +172,7 @@ impl HostEnd for Host {
 
     #[inline]
     fn is_complete(&self, slot: u16, generation: u32) -> bool {
-        let complete = Table::at_start_of(&self.table.mapping).is_complete(slot, generation);
-        if complete {
-            after_device_wrote();
-        }
-        complete
+        DeviceTable(&self.table.mapping).is_complete(slot, generation)
     }
 
     fn completion<'a>(
@@ -185,8 +181,7 @@ impl HostEnd for Host {
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
     ) -> Option<(Status, &'a [u8])> {
-        self.is_complete(slot, generation).then_some(())?;
-        Table::at_start_of(&self.table.mapping).read(slot, generation, body)
+        DeviceTable(&self.table.mapping).read(slot, generation, body)
     }
 
     fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {

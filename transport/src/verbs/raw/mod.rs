@@ -15,8 +15,6 @@ pub(crate) use device::{Adapter, ports};
 pub(crate) use memory::{Access, Buffer, Domain, Local, Registration, Remote};
 pub(crate) use queue_pair::{CHAIN, Operation, QueuePair, Request, Shape};
 
-pub(crate) use crate::memory::after_device_wrote;
-
 /// The outcome of a call that returns 0 or an error number. Some providers return -1 and set `errno`.
 fn status(code: libc::c_int) -> io::Result<()> {
     match code {
