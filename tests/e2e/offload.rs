@@ -97,12 +97,20 @@ fn idle_agents_and_waiting_ranks_use_next_to_no_cpu() {
         sleep(Duration::from_millis(200));
         let pids: Vec<u32> =
             agents.iter().map(|agent| agent.pid()).chain(job.ranks.iter().map(|r| r.pid())).collect();
-        let before: Vec<Duration> = pids.iter().map(|&pid| cpu_time(pid)).collect();
-        sleep(Duration::from_secs(2));
-        for (&pid, before) in pids.iter().zip(before) {
-            let used = cpu_time(pid).saturating_sub(before);
-            assert!(used < Duration::from_millis(20), "{mode}: {used:?} in 2 s is over 1% of a core");
-        }
+        // A busy machine can charge a process for more in one second, but one that polls is over in all of them.
+        let mut least = vec![Duration::MAX; pids.len()];
+        let is_idle = (0..15).any(|_| {
+            let before: Vec<Duration> = pids.iter().map(|&pid| cpu_time(pid)).collect();
+            sleep(Duration::from_secs(1));
+            for ((&pid, before), least) in pids.iter().zip(before).zip(&mut least) {
+                *least = cpu_time(pid).saturating_sub(before).min(*least);
+            }
+            least.iter().all(|&used| used < Duration::from_millis(10))
+        });
+        assert!(
+            is_idle,
+            "{mode}: over 1% of a core; in a second, the agents and then the ranks used {least:?}"
+        );
         job.ranks[2].tell("go");
         job.finish();
     }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 const SHORTEST: Duration = Duration::from_micros(20);
-const LONGEST: Duration = Duration::from_millis(10);
+const LONGEST: Duration = Duration::from_millis(50);
 
 /// A nap is an eighth of the time since anything happened, so it delays little and an idle process costs little.
 #[derive(Default)]
