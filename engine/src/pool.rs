@@ -10,7 +10,8 @@ use crate::Place;
 /// The slots that each team reserves. Every schedule finishes with this many.
 pub const RESERVED_SLOTS: u32 = 8;
 
-/// Staggers the slots, so that their first bytes do not all compete for one set of the cache.
+/// Staggers the slots, so that their first bytes do not all compete for one set of the cache. The first is off a
+/// page's start too: `malloc` puts a large block 16 bytes past one, and AMD's cores copy between the two at half speed.
 const STAGGER_BYTES: u64 = 320;
 
 /// The sizes of an engine.
@@ -63,7 +64,7 @@ impl Limits {
     }
 
     fn slot_offset(&self, slot: u32) -> u64 {
-        u64::from(slot) * (u64::from(self.slot_bytes) + STAGGER_BYTES)
+        STAGGER_BYTES + u64::from(slot) * (u64::from(self.slot_bytes) + STAGGER_BYTES)
     }
 
     fn cell_offset(&self, cell: u32) -> u64 {
