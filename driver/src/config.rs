@@ -13,15 +13,24 @@ use thiserror::Error;
 use crate::Quota;
 
 const MAX_CHUNK_BYTES: u64 = 16 << 20;
+/// The default pool and chunk where a device moves the data. It locks the pool, and a card's cache is small.
+pub const DEVICE_POOL_BYTES: u64 = 256 << 20;
+/// See [`DEVICE_POOL_BYTES`].
+pub const DEVICE_CHUNK_BYTES: u64 = 128 << 10;
+/// The same where the kernel moves it. Only the pages in use cost memory, and each chunk costs system calls.
+const KERNEL_POOL_BYTES: u64 = 1 << 30;
+const KERNEL_CHUNK_BYTES: u64 = 512 << 10;
+/// A smaller pool gets a smaller chunk by default, so that it has this many and holds about fifty teams.
+const FEWEST_CHUNKS: u64 = 512;
 
 /// A driver's settings.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// The memory through which chunks flow. It bounds the number of teams.
-    pub pool_bytes: u64,
-    /// The largest chunk.
-    pub chunk_bytes: u64,
+    /// The memory through which chunks flow. It bounds the number of teams. `None` suits the links and fabrics.
+    pub pool_bytes: Option<u64>,
+    /// The largest chunk. `None` suits those and the pool.
+    pub chunk_bytes: Option<u64>,
     /// The fabrics, the preferred one first.
     pub fabrics: Vec<FabricConfig>,
     /// The host links, the preferred one first.
@@ -46,8 +55,8 @@ impl Default for Config {
         let memory = MemoryQuota { bytes: 1 << 40, regions: 4096 };
         let listen = (Ipv4Addr::LOCALHOST, 0).into();
         Self {
-            pool_bytes: 256 << 20,
-            chunk_bytes: 128 << 10,
+            pool_bytes: None,
+            chunk_bytes: None,
             fabrics: vec![FabricConfig { name: "tcp".into(), listen, kind: FabricKind::Tcp, key: None }],
             links: vec![LinkConfig::Shm],
             workers: 0,
@@ -88,11 +97,20 @@ pub enum SetupError {
 impl Config {
     /// Checks all that can be checked without opening anything, and divides the pool.
     pub fn limits(&self) -> Result<Limits, SetupError> {
-        let chunk = self.chunk_bytes;
+        let by_kernel = self.fabrics.iter().all(|fabric| matches!(fabric.kind, FabricKind::Tcp))
+            && self.links.iter().all(|link| matches!(link, LinkConfig::Shm | LinkConfig::ShmSharedOnly));
+        let (pool, largest) = match by_kernel {
+            true => (KERNEL_POOL_BYTES, KERNEL_CHUNK_BYTES),
+            false => (DEVICE_POOL_BYTES, DEVICE_CHUNK_BYTES),
+        };
+        let pool = self.pool_bytes.unwrap_or(pool);
+        let chunk = self
+            .chunk_bytes
+            .unwrap_or(1 << (pool / FEWEST_CHUNKS).clamp(DEVICE_CHUNK_BYTES, largest).ilog2());
         if !(1..=MAX_CHUNK_BYTES).contains(&chunk) || !chunk.is_multiple_of(MESSAGE_BYTES as u64) {
             return Err(SetupError::Chunk(chunk));
         }
-        let too_small = SetupError::Pool { has: self.pool_bytes, needs: chunk * u64::from(RESERVED_SLOTS) };
-        Limits::within(self.pool_bytes, chunk as u32).ok_or(too_small)
+        let too_small = SetupError::Pool { has: pool, needs: chunk * u64::from(RESERVED_SLOTS) };
+        Limits::within(pool, chunk as u32).ok_or(too_small)
     }
 }

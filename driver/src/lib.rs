@@ -20,7 +20,7 @@ mod wire;
 mod workers;
 
 pub use clients::Token;
-pub use config::{Config, SetupError};
+pub use config::{Config, DEVICE_CHUNK_BYTES, DEVICE_POOL_BYTES, SetupError};
 pub use driver::Driver;
 pub use handle::{AttachError, FabricOffer, Handle};
 pub use quota::Quota;

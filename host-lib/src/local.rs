@@ -5,7 +5,7 @@ use std::sync::{Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use outboard_driver::{Config, Driver, Handle, Spin};
+use outboard_driver::{Config, DEVICE_CHUNK_BYTES, DEVICE_POOL_BYTES, Driver, Handle, Spin};
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::verbs::LinkLayer;
 
@@ -55,11 +55,16 @@ impl LocalDriver {
         let mut config = Config::default();
         config.silence = None;
         config.fabrics.clear();
+        // Fabrics are opened as teams name them, so any pool may come to be locked.
+        config.pool_bytes = Some(DEVICE_POOL_BYTES);
+        if settings.fabric.as_ref().is_some_and(|name| name != FabricKind::Tcp.name()) {
+            config.chunk_bytes = Some(DEVICE_CHUNK_BYTES);
+        }
         if let Some(value) = text("OUTBOARD_POOL") {
             let wrong =
                 |remedy: String| Error::Setting { name: "OUTBOARD_POOL", value: value.clone(), remedy };
             config.pool_bytes =
-                outboard_proto::parse_bytes(&value).map_err(|error| wrong(error.to_string()))?;
+                Some(outboard_proto::parse_bytes(&value).map_err(|error| wrong(error.to_string()))?);
             config.limits().map_err(|error| wrong(error.to_string()))?;
         }
         let driver = Driver::new(&config).map_err(Error::system("run collectives in this rank"))?;

@@ -103,7 +103,7 @@ pub struct Rig {
 impl Rig {
     pub fn new() -> Self {
         let mut config = Config::default();
-        (config.pool_bytes, config.chunk_bytes, config.silence) = (1 << 20, 8 << 10, None);
+        (config.pool_bytes, config.chunk_bytes, config.silence) = (Some(1 << 20), Some(8 << 10), None);
         // A made-up address must never reach this process's own memory.
         config.links = vec![LinkConfig::ShmSharedOnly];
         let drivers = [0; DRIVERS].map(|_| Driver::new(&config).unwrap());

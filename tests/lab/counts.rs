@@ -91,7 +91,7 @@ fn nodes(cable: &Cable) -> [Node; 2] {
     let link = LinkConfig::Rdma(port("rxe0"));
     let drivers = cable.ends.each_ref().map(|end| {
         let mut config = Config::default();
-        (config.pool_bytes, config.links, config.silence) = (16 << 20, vec![link.clone()], None);
+        (config.pool_bytes, config.links, config.silence) = (Some(16 << 20), vec![link.clone()], None);
         (config.fabrics[0].name, config.fabrics[0].kind) = ("verbs".into(), FabricKind::Verbs(port(end)));
         Driver::new(&config).unwrap()
     });

@@ -19,7 +19,7 @@ use outboard_transport::verbs::RdmaConfig;
 use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
 
-use self::values::{AnyCase, duration, size, socket, some_socket};
+use self::values::{AnyCase, duration, size, socket, some_size, some_socket};
 use crate::logs;
 
 /// The version of the file's format.
@@ -55,10 +55,10 @@ pub struct Config {
     fabric: Vec<Fabric>,
     workers: usize,
     cores: Vec<usize>,
-    #[serde(deserialize_with = "size")]
-    pool: u64,
-    #[serde(deserialize_with = "size")]
-    chunk: u64,
+    #[serde(deserialize_with = "some_size")]
+    pool: Option<u64>,
+    #[serde(deserialize_with = "some_size")]
+    chunk: Option<u64>,
     #[serde(deserialize_with = "duration")]
     spin: Duration,
     #[serde(deserialize_with = "duration")]

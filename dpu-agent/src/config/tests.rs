@@ -13,7 +13,7 @@ fn a_file_as_people_save_it_equals_a_clean_one() {
     let clean = "chunk = 65536\nspin = \"50us\"\nlinks = [\"shm\"]\n[[fabric]]\nkind = \"tcp\"\n";
     let saved = "\u{feff}\r\nchunk = \"64k\"\r\n\r\nspin = ' 50 us'\r\nlinks = [\"SHM\"]\r\n[[fabric]]\r\nkind = \"Tcp\"";
     assert_eq!(parse(saved, &[]).unwrap(), parse(clean, &[]).unwrap());
-    assert_eq!(parse("chunk = \"64 KiB\"", &[]).unwrap().chunk, 65536);
+    assert_eq!(parse("chunk = \"64 KiB\"", &[]).unwrap().chunk, Some(65536));
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn a_mistake_is_reported_with_its_line() {
 fn flags_override_the_file() {
     let flags = ["--name", "b", "--set", "quota.teams=3", "--set", "pool=64M", "--fabric", "Six=tcp@[::1]:9"];
     let config = parse("name = \"a\"\nworkers = 2\n[quota]\nregions = 7\n", &flags).unwrap();
-    assert_eq!((config.name.as_str(), config.workers, config.pool), ("b", 2, 64 << 20));
+    assert_eq!((config.name.as_str(), config.workers, config.pool), ("b", 2, Some(64 << 20)));
     assert_eq!((config.quota.teams, config.quota.regions), (3, 7));
     let fabric = &config.driver().fabrics[0];
     assert_eq!((fabric.name.as_str(), fabric.listen.to_string().as_str()), ("six", "[::1]:9"));
@@ -79,4 +79,19 @@ fn the_link_and_each_verbs_fabric_have_a_port_of_their_own() {
 fn an_endless_file_is_refused() {
     let error = Config::load(Some("/dev/zero".as_ref()), &[]).unwrap_err();
     assert!(format!("{error:#}").contains("over 1 MiB"), "{error:#}");
+}
+
+#[test]
+fn the_pool_and_the_chunk_suit_what_moves_the_data() {
+    for (text, chunk_kib, pool_mib) in [
+        ("", 512, 1024),
+        ("pool = \"200M\"", 256, 200),
+        ("pool = \"8M\"", 128, 8),
+        ("links = [\"shm\", \"doca\"]", 128, 256),
+        ("pool = \"2G\"\n[[fabric]]\nkind = \"verbs\"", 128, 2048),
+    ] {
+        let limits = parse(text, &[]).unwrap().driver().limits().unwrap();
+        assert_eq!(limits.slot_bytes >> 10, chunk_kib, "{text}");
+        assert!((limits.pool_bytes() >> 20).abs_diff(pool_mib) <= 1 + pool_mib / 64, "{text}: {limits:?}");
+    }
 }

@@ -19,6 +19,11 @@ pub fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     outboard_proto::parse_bytes(&text(from)?).map_err(Error::custom)
 }
 
+/// The same, for a key that may be left out.
+pub fn some_size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    size(from).map(Some)
+}
+
 /// `"50us"` or `"4s"`.
 pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     let text = text(from)?;
