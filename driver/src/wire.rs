@@ -214,6 +214,7 @@ impl Driver {
             for event in &inbox.events {
                 found |= self.handle_event(fabric, event, &inbox.bytes);
             }
+            found |= std::mem::take(&mut inbox.has_progress);
             inbox.events.clear();
             inbox.bytes.clear();
         }

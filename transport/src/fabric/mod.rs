@@ -119,6 +119,8 @@ pub struct Inbox {
     pub events: Vec<Event>,
     /// The payloads of the messages.
     pub bytes: Vec<u8>,
+    /// Whether part of a put has arrived, which is no event yet.
+    pub has_progress: bool,
 }
 
 /// Reliable, ordered connections to other nodes: one for each, opened on first use and always drained.

@@ -40,6 +40,10 @@ impl Handshake {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
+        // BBR paces each burst by timers, and now and then all but stops to probe. Every kernel has Reno.
+        if sockopt::tcp_congestion(&stream).is_ok_and(|name| name.starts_with("bbr")) {
+            let _ = sockopt::set_tcp_congestion(&stream, "reno");
+        }
         sockopt::set_socket_keepalive(&stream, true)?;
         sockopt::set_tcp_keepidle(&stream, KEEPALIVE_IDLE)?;
         sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_INTERVAL)?;

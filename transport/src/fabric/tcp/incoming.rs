@@ -78,6 +78,7 @@ impl Incoming {
             };
             if let Some(arrival) = &mut self.arrival {
                 arrival.advance(read.min(direct.len()));
+                inbox.has_progress = true;
             }
             self.filled += read.saturating_sub(direct.len());
             self.decode(peer, tickets, replies, inbox)?;

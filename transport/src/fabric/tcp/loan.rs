@@ -19,6 +19,8 @@ use crate::Span;
 
 /// A shorter put is copied sooner than the receipt comes.
 pub(super) const LEAST_BYTES: usize = 64 << 10;
+/// No loan begins while this much lacks a receipt. Grants and receipts queue behind it, and what they wait for goes cold.
+pub(super) const WINDOW_BYTES: usize = 1536 << 10;
 const PIPE_BYTES: usize = 512 << 10;
 
 /// The values of `Header::stage` in a put: a whole put, or the three frames of a lent one.

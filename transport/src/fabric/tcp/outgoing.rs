@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use outboard_proto::Header;
 use zerocopy::IntoBytes;
 
-use super::loan::{CONFIRMATION, LENT, Pipe};
+use super::loan::{CONFIRMATION, LENT, Pipe, WINDOW_BYTES};
 use crate::Span;
 
 /// The most pieces in one system call.
@@ -42,6 +42,8 @@ pub(super) struct Outgoing {
     puts: VecDeque<Put>,
     /// The lent puts that lack a receipt, each with its ticket unless that was withdrawn.
     loans: VecDeque<(Header, Option<u32>)>,
+    /// Loans that have not begun, since the others fill the window.
+    later: VecDeque<(u32, Header, Span)>,
     /// Opened for the first loan. Where the system forbids lending, the data is copied.
     pipe: Option<io::Result<Pipe>>,
 }
@@ -73,10 +75,21 @@ impl Outgoing {
     /// # Safety
     /// As for [`put`](Self::put).
     pub unsafe fn lend(&mut self, ticket: u32, header: &Header, from: Span) {
-        self.message(&Header { stage: LENT, ..*header }, &[]);
-        self.puts.push_back(Put { after: self.bytes.len(), unsent: from, source: Source::Lent(ticket) });
-        self.loans.push_back((*header, Some(ticket)));
         self.pipe.get_or_insert_with(Pipe::open);
+        self.later.push_back((ticket, *header, from));
+        self.begin_loans();
+    }
+
+    fn begin_loans(&mut self) {
+        let mut lent_bytes: usize = self.loans.iter().map(|(header, _)| header.payload_bytes()).sum();
+        while lent_bytes < WINDOW_BYTES
+            && let Some((ticket, header, unsent)) = self.later.pop_front()
+        {
+            self.message(&Header { stage: LENT, ..header }, &[]);
+            self.puts.push_back(Put { after: self.bytes.len(), unsent, source: Source::Lent(ticket) });
+            self.loans.push_back((header, Some(ticket)));
+            lent_bytes += unsent.len();
+        }
     }
 
     /// Confirms the oldest loan, if its source is still held. A receipt for data that has yet to leave is a lie.
@@ -94,10 +107,12 @@ impl Outgoing {
                 source: Source::Ticket(ticket),
             });
         }
+        self.begin_loans();
     }
 
     /// Copies what is left of a put, so that the stream stays whole without its source.
     pub fn withdraw(&mut self, ticket: u32) {
+        self.later.retain(|&(held, ..)| held != ticket);
         for (_, held) in &mut self.loans {
             held.take_if(|held| *held == ticket);
         }
