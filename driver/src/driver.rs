@@ -29,7 +29,9 @@ use crate::{Config, Handle, Quota, SetupError, Stats};
 
 /// How often a driver that is awake looks at what only the kernel can tell it: deaths, new connections, and data
 /// for teams that have nothing open here.
-const KERNEL_PERIOD: Nanos = 100_000;
+const KERNEL_PERIOD: Nanos = 500_000;
+/// How often it looks for commands, which takes no system call.
+const COMMAND_PERIOD: Nanos = 50_000;
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 /// What a file that the driver sleeps on belongs to.
@@ -91,6 +93,7 @@ pub struct Driver {
 
     started: Instant,
     kernel_due: Nanos,
+    commands_due: Nanos,
     beat_period: Nanos,
     beat_due: Nanos,
 
@@ -169,6 +172,7 @@ impl Driver {
             stopping: false,
             started: Instant::now(),
             kernel_due: 0,
+            commands_due: 0,
             beat_period,
             beat_due: beat_period,
             listed: Vec::new(),
@@ -239,7 +243,7 @@ impl Driver {
             if self.engine.has_notices() {
                 self.log_notices();
             }
-            busy |= self.run_commands();
+            self.commands_due = now;
             if now >= self.beat_due {
                 self.beat_due = now.saturating_add(self.beat_period);
                 self.io.wire.beat();
@@ -247,7 +251,11 @@ impl Driver {
         } else if self.io.requests_on_fabric > 0 {
             busy |= self.poll_fabrics();
         }
-        self.advance() | busy
+        if now >= self.commands_due {
+            self.commands_due = now + COMMAND_PERIOD;
+            busy |= self.run_commands();
+        }
+        self.advance() | busy || self.io.workers.help()
     }
 
     #[inline]

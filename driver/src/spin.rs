@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use rustix::thread::CpuSet;
 
 /// Polls that only pause. An answer from another core comes within these.
-const TIGHT_POLLS: u32 = 48;
+const TIGHT_POLLS: u32 = 64;
+/// A yield that takes longer has let another thread run. Then pausing only keeps that one waiting.
+const SHARED_YIELD: Duration = Duration::from_micros(3);
 
 /// Paces a polling loop: first tightly, then yielding the core to whoever shares it, and then no more.
 #[derive(Debug)]
@@ -13,13 +15,14 @@ pub struct Spin {
     patience: Duration,
     polls: u32,
     since: Option<Instant>,
+    shares_core: bool,
 }
 
 impl Spin {
     /// A pace that gives up after `patience` without work.
     #[inline]
     pub fn new(patience: Duration) -> Self {
-        Self { patience, polls: 0, since: None }
+        Self { patience, polls: 0, since: None, shares_core: false }
     }
 
     /// Says that there was work.
@@ -31,14 +34,16 @@ impl Spin {
     /// Waits a moment after a poll that found nothing. False once it is time to sleep instead.
     #[inline]
     pub fn again(&mut self) -> bool {
-        if self.polls < TIGHT_POLLS && !self.patience.is_zero() {
+        if self.polls < TIGHT_POLLS && !self.shares_core && !self.patience.is_zero() {
             self.polls += 1;
             std::hint::spin_loop();
             return true;
         }
-        let patient = self.since.get_or_insert_with(Instant::now).elapsed() < self.patience;
+        let now = Instant::now();
+        let patient = now - *self.since.get_or_insert(now) < self.patience;
         if patient {
             std::thread::yield_now();
+            self.shares_core = now.elapsed() > SHARED_YIELD;
         }
         patient
     }

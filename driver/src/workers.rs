@@ -21,6 +21,7 @@ const DEPTH: usize = 3;
 
 pub(crate) struct Workers {
     jobs: Option<Sender<(Ticket, Job)>>,
+    queue: Receiver<(Ticket, Job)>,
     results: Arc<ArrayQueue<(Ticket, Outcome)>>,
     /// Jobs whose results have not been taken, and the most that there may be.
     open: usize,
@@ -33,7 +34,8 @@ impl Workers {
         let room = config.workers * DEPTH;
         let (jobs, queue) = crossbeam_channel::bounded(room);
         let results = Arc::new(ArrayQueue::new(room.max(1)));
-        let mut workers = Self { jobs: Some(jobs), results, open: 0, room, threads: Vec::new() };
+        let mut workers =
+            Self { jobs: Some(jobs), queue: queue.clone(), results, open: 0, room, threads: Vec::new() };
         for index in 0..config.workers {
             let (queue, results, alarm) = (queue.clone(), workers.results.clone(), alarm.clone());
             let (core, spin) = (config.cores.get(index + 1).copied(), config.spin);
@@ -61,6 +63,14 @@ impl Workers {
             }
             _ => job.run(),
         }
+    }
+
+    /// Runs a job that no worker has taken yet, if there is one.
+    #[inline]
+    pub fn help(&mut self) -> bool {
+        let Some(Ok((ticket, job))) = (self.open > 0).then(|| self.queue.try_recv()) else { return false };
+        self.results.push((ticket, job.run())).expect("there is room for every open job");
+        true
     }
 
     #[inline]
