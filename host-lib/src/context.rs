@@ -184,13 +184,15 @@ impl ContextState {
     }
 
     /// Waits until `done`, which looks at completions of `session`, or for about `timeout`. It may return early.
+    ///
+    /// It polls first if the request is young, since waking is then a good part of its time.
     #[inline]
-    pub fn wait(&self, session: &Session, done: &dyn Fn() -> bool, timeout: Duration, spin_first: bool) {
+    pub fn wait(&self, session: &Session, done: &dyn Fn() -> bool, timeout: Duration, age: Duration) {
         if let Some(local) = self.driven() {
             let is_own = matches!(&self.mode, Mode::InRank { sessions, .. } if lock(sessions).iter().any(|(id, s)| (*id, s.id) == (self.id, session.id)));
-            return local.drive(session, is_own, done, timeout, spin_first);
+            return local.drive(session, is_own, done, timeout, age < CHECK_PERIOD);
         }
-        let mut spin = Spin::new(if spin_first { self.settings.spin.min(timeout) } else { Duration::ZERO });
+        let mut spin = Spin::new(self.settings.spin.saturating_sub(age).min(timeout));
         while !done() {
             if !spin.again() {
                 return session.link.sleep(done, timeout);
@@ -208,7 +210,7 @@ impl Drop for ContextState {
         for session in self.sessions().iter().filter(|_| !std::thread::panicking()) {
             let mut checked = Instant::now();
             while let Some(ticket) = session.awaited_orphan() {
-                self.wait(session, &|| session.is_complete(ticket), CHECK_PERIOD, true);
+                self.wait(session, &|| session.is_complete(ticket), CHECK_PERIOD, Duration::ZERO);
                 if checked.elapsed() >= CHECK_PERIOD
                     && session.link.check().inspect(|()| checked = Instant::now()).is_err()
                 {

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::context::ContextState;
 use crate::operation::CHECK_PERIOD;
@@ -71,7 +71,7 @@ fn wake_tasks(context: &ContextState, session: &Session) {
         let is_complete = |(ticket, _): &(Ticket, Waker)| session.is_complete(*ticket);
         let any =
             || lock(&context.wakers).get(&session.id).is_some_and(|tasks| tasks.values().any(is_complete));
-        context.wait(session, &any, CHECK_PERIOD, false);
+        context.wait(session, &any, CHECK_PERIOD, Duration::MAX);
         // A request checks on its agent when it is polled, so now and then all are woken.
         let all = checked.elapsed() >= CHECK_PERIOD;
         if all {

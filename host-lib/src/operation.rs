@@ -29,7 +29,9 @@ pub(crate) struct Operation {
     ticket: Option<Ticket>,
     /// `None` while it runs. An error can come before the ticket ends.
     result: Option<Result<()>>,
-    /// When it was first found running, and when the agent was last checked on. Posting reads no clock.
+    /// When it was posted, unless it is inline. Such a post is too short to read a clock in.
+    posted: Option<Instant>,
+    /// When it was first found running, and when the agent was last checked on.
     watch: Option<(Instant, Instant)>,
     /// What owns its memory, once its request is dropped.
     pub owned: Option<Box<dyn Any + Send + Sync>>,
@@ -70,6 +72,7 @@ impl Operation {
             staged,
             ticket: None,
             result: Some(Ok(())),
+            posted: None,
             watch: None,
             owned: None,
         })
@@ -109,6 +112,7 @@ impl Operation {
     fn post(&mut self, mut descriptor: Descriptor) -> Result<()> {
         self.ticket = Some(self.team.session.post(&mut descriptor, &self.team.closed)?);
         (self.result, self.watch) = (None, None);
+        self.posted = (descriptor.head.opcode == Opcode::Collective as u8).then(Instant::now);
         Ok(())
     }
 
@@ -200,8 +204,9 @@ impl Operation {
             {
                 let session = &self.team.session;
                 if !session.is_complete(ticket) {
-                    let first = started.is_none();
-                    let left = timeout.saturating_sub(started.get_or_insert_with(Instant::now).elapsed());
+                    let now = Instant::now();
+                    let started = *started.get_or_insert(now);
+                    let left = timeout.saturating_sub(now - started);
                     if left.is_zero() {
                         return self.test();
                     }
@@ -209,7 +214,7 @@ impl Operation {
                         session,
                         &|| session.is_complete(ticket),
                         left.min(CHECK_PERIOD),
-                        first,
+                        now - self.posted.unwrap_or(started),
                     );
                 }
             }

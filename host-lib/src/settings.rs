@@ -124,7 +124,7 @@ impl ContextBuilder {
         Self { group: Some(group.into()), ..self }
     }
 
-    /// `OUTBOARD_SPIN`: how long a wait polls before it sleeps.
+    /// `OUTBOARD_SPIN`: for how long after its post a request is polled for, before a wait sleeps.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin: Some(spin), ..self }
     }
@@ -152,7 +152,7 @@ impl ContextBuilder {
                 .listen
                 .or(variable("OUTBOARD_LISTEN", "give an IP address of this machine")?)
                 .unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(Duration::from_micros(100)),
+            spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(Duration::from_micros(300)),
             timeout: duration("OUTBOARD_TIMEOUT")?.unwrap_or(Duration::from_secs(600)),
         })
     }
