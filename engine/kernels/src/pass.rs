@@ -1,8 +1,8 @@
 //! The loops over memory.
 //!
 //! Each loads a lane or a block from every input before it stores to any output, which is what lets an
-//! output be an input. The numbers of inputs and outputs are not compiled in: that would multiply the
-//! code for branches that are always predicted.
+//! output be an input. The numbers of inputs and outputs are compiled in only for the commonest operators
+//! and numbers, since each pair multiplies the code.
 
 use std::mem::{MaybeUninit, transmute_copy};
 use std::ptr;
@@ -19,7 +19,7 @@ const FEW_LANES: usize = 8;
 const DIRECT_OUTPUTS: usize = 4;
 /// The results that are kept in the first-level cache while they are copied to many outputs.
 const STAGE_BYTES: usize = 8192;
-/// How far ahead a streaming loop asks for its inputs. The processor's own prefetching stops at each page's end.
+/// How far ahead a loop asks for its inputs. The processor's own prefetching stops at each page's end.
 const PREFETCH_BYTES: usize = 1024;
 const LINE_BYTES: usize = 64;
 
@@ -230,7 +230,22 @@ unsafe fn one_by_one<O: Operator>(job: &Job, lanes: usize) {
 /// must have `V`.
 #[inline(always)]
 pub(crate) unsafe fn blocks<O: Operator, V: Vector>(job: &Job, lanes: usize) {
-    let job = *job;
+    // SAFETY: each job is the caller's.
+    unsafe {
+        match (job.inputs, job.outputs) {
+            (&[a, b], &[c]) if O::IS_COMMON => {
+                any_blocks::<O, V>(Job { inputs: &[a, b], outputs: &[c], ..*job }, lanes)
+            }
+            (&[a, b], &[c, d]) if O::IS_COMMON => {
+                any_blocks::<O, V>(Job { inputs: &[a, b], outputs: &[c, d], ..*job }, lanes)
+            }
+            _ => any_blocks::<O, V>(*job, lanes),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn any_blocks<O: Operator, V: Vector>(job: Job, lanes: usize) {
     let divisor = job.finish.map(O::divisor);
     let mut lane = 0;
     while lane < lanes {
@@ -281,6 +296,7 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
         match O::HALF {
             Some(half) if !job.is_wide(index) => {
                 let (at, step) = (input.add(lane * 2), size_of::<V>() / 2);
+                prefetch(at, size_of::<Block<V>>() / 2);
                 Block([
                     V::load_half(half, at),
                     V::load_half(half, at.add(step)),
@@ -290,11 +306,7 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
             }
             _ => {
                 let at = input.cast::<O::Lane>().add(lane).cast::<V>();
-                let mut line = 0;
-                while job.streams && line < size_of::<Block<V>>() {
-                    isa::prefetch(at.cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
-                    line += LINE_BYTES;
-                }
+                prefetch(at.cast(), size_of::<Block<V>>());
                 Block([
                     at.read_unaligned(),
                     at.add(1).read_unaligned(),
@@ -303,6 +315,16 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
                 ])
             }
         }
+    }
+}
+
+/// Asks for as many `bytes` as are being read `at`, further on.
+#[inline(always)]
+fn prefetch(at: *const u8, bytes: usize) {
+    let mut line = 0;
+    while line < bytes {
+        isa::prefetch(at.wrapping_add(PREFETCH_BYTES + line));
+        line += LINE_BYTES;
     }
 }
 

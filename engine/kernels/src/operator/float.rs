@@ -40,14 +40,14 @@ macro_rules! operator {
                 if V::any_nan(a.0, size_of::<$lane>()) { a.map(Self::canonical) } else { a }
             }
 
-            $(#[inline(always)] $more)*
+            $($more)*
         }
     };
 }
 
 macro_rules! real {
     ($type:ty, $lane:ty, $half:expr, $nan:expr) => {
-        operator!(FloatSum<$type>, $lane, $half, $nan, |a, b| a + b);
+        operator!(FloatSum<$type>, $lane, $half, $nan, |a, b| a + b, const IS_COMMON: bool = true;);
         operator!(FloatProd<$type>, $lane, $half, $nan, |a, b| a * b);
         operator!(
             FloatMin<$type>,
@@ -55,6 +55,7 @@ macro_rules! real {
             $half,
             $nan,
             |a, b| if b.is_nan() || !a.is_nan() && b.total_cmp(&a).is_lt() { b } else { a },
+            #[inline(always)]
             fn combine_block<V: Vector>(a: Block<V>, b: Block<V>) -> Block<V> {
                 a.extreme::<false>(b, size_of::<$lane>())
             }
@@ -65,6 +66,7 @@ macro_rules! real {
             $half,
             $nan,
             |a, b| if b.is_nan() || !a.is_nan() && b.total_cmp(&a).is_gt() { b } else { a },
+            #[inline(always)]
             fn combine_block<V: Vector>(a: Block<V>, b: Block<V>) -> Block<V> {
                 a.extreme::<true>(b, size_of::<$lane>())
             }
@@ -75,6 +77,7 @@ macro_rules! real {
             $half,
             $nan,
             |a, b| a + b,
+            #[inline(always)]
             fn finish(a: $lane, n: &Divisor) -> $lane {
                 a / n.value as $lane
             }

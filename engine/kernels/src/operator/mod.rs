@@ -40,6 +40,8 @@ pub(crate) trait Operator {
     type Lane: Lane;
     /// The format of raw elements, if it is not `Lane`, which is then `f32`.
     const HALF: Option<Half> = None;
+    /// Whether it gets loops of its own for two inputs.
+    const IS_COMMON: bool = false;
 
     /// Folds `b` into `a`.
     fn combine(a: Self::Lane, b: Self::Lane) -> Self::Lane;
