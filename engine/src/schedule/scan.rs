@@ -117,6 +117,12 @@ impl<'a> Scan<'a> {
         for local in locals {
             let rank = shape.ranks()[local as usize];
             let finish = results_are_partials.then_some(rank + 1);
+            // Nobody's result has the last rank's input.
+            if !inclusive && rank + 1 == shape.layout.ranks() && !round.is_in_place(local) {
+                let result = finished(round, prefix?, is_result, rank);
+                round.store(result, local, span.offset);
+                return None;
+            }
             let next = if let Some(prefix) = prefix {
                 let input = round.fetch(local, Side::Input, span.offset, span.bytes);
                 round.reduce(&[prefix, input], finish)
