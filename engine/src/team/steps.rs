@@ -100,13 +100,37 @@ impl Team {
             }
             _ => {}
         }
+        self.stored_at(graph, id).map(|(place, _)| place).or_else(|| self.reduced_at(graph, id))
+    }
+
+    /// The first mapped place that all of the value of `id` is stored to, and the store.
+    #[inline]
+    fn stored_at(&self, graph: &Graph, id: NodeId) -> Option<(Place, NodeId)> {
         let mut consumers = graph.consumers(id);
         while let Some((consumer, _)) = consumers.next(graph) {
             if let Some(place) = self.mapped_target(graph, id, consumer) {
-                return Some(place);
+                return Some((place, consumer));
             }
         }
         None
+    }
+
+    /// Where the result goes, if `id` receives only the last input of a reduction that may overwrite it. The result's
+    /// lines are then in the cache already.
+    #[inline]
+    fn reduced_at(&self, graph: &Graph, id: NodeId) -> Option<Place> {
+        let node = &graph[id];
+        if !matches!(node.step, Step::Recv { .. }) || node.refs != 1 {
+            return None;
+        }
+        let (consumer, index) = graph.consumers(id).next(graph)?;
+        let reduce = &graph[consumer];
+        let overwrites = matches!(reduce.step, Step::Reduce { .. })
+            && index + 1 == reduce.inputs.len()
+            && [reduce.inputs[index].bytes, reduce.bytes] == [node.bytes; 2];
+        let (place, store) = overwrites.then(|| self.stored_at(graph, consumer))??;
+        let Step::Store { local, .. } = graph[store].step else { return None };
+        (!self.members[local as usize].part(node.operation)?.in_place).then_some(place)
     }
 }
 
