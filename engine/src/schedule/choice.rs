@@ -83,11 +83,11 @@ fn built_in_algorithm(signature: &Signature, layout: &Layout) -> Algorithm {
         Barrier if flat => RecursiveDoubling,
         Barrier => Knomial,
 
-        Allreduce if vertices == 2 && bytes <= 64 * KIB => RecursiveDoubling,
+        Allreduce if vertices == 2 && bytes <= 512 * KIB => RecursiveDoubling,
         Allreduce if bytes <= 8 * KIB && flat => RecursiveDoubling,
         Allreduce if bytes <= 8 * KIB => Knomial,
         Allreduce if vertices == 2 || bytes >= 64 * KIB * vertices => Ring,
-        Allreduce if flat && vertices.is_power_of_two() => ScatterGather,
+        Allreduce if flat && (vertices.is_power_of_two() || bytes <= 16 * KIB * vertices) => ScatterGather,
         Allreduce => DoubleTree,
 
         Bcast | Reduce if bytes <= 16 * KIB => Knomial,
@@ -123,5 +123,8 @@ fn built_in_chunk_bytes(signature: &Signature, layout: &Layout, algorithm: Algor
         (Allreduce | Bcast | Reduce | Scan | Exscan, _) => 8 * u64::from(vertices.ilog2()),
         _ => return u64::MAX,
     };
-    (signature.bytes / chunks).next_power_of_two().max(MIN_PIPELINE_BYTES)
+    // Few vertices make a short pipeline, which gains less than the chunks cost.
+    let least =
+        MIN_PIPELINE_BYTES.max(2 * u64::from(layout.spec().chunk_bytes) / vertices.next_power_of_two());
+    (signature.bytes / chunks).next_power_of_two().max(least)
 }

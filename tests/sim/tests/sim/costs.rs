@@ -52,7 +52,7 @@ fn a_small_allreduce_on_one_agent_is_one_kernel_call() {
 fn two_agents_send_each_byte_once_each_way_and_copy_none() {
     for (dtype, each) in [(DataType::F32, 1), (DataType::F32, 3), (DataType::Bf16, 1)] {
         let signature = Signature { dtype, ..Signature::new(Allreduce, 0) };
-        let (world, operation) = run(&mapped(placement::blocked(2, each)), signature, 1 << 17);
+        let (world, operation) = run(&mapped(placement::blocked(2, each)), signature, 1 << 19);
         let bytes = operation.signature.bytes;
         assert_eq!(world.traffic().collect::<Vec<_>>(), [(0, 1, bytes), (1, 0, bytes)]);
         // Only the half that arrives finished is copied, and only to the other ranks.
