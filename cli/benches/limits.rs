@@ -1,4 +1,5 @@
 //! What this machine can do with no protocol at all, for two ranks: one line of JSON for each limit.
+#![allow(unsafe_code)]
 
 use std::hint::black_box;
 use std::io::{self, ErrorKind, Read, Write};
@@ -36,6 +37,43 @@ fn one_core(bytes: usize) {
         black_box((&mut c, &mut d));
     });
     measure("shm", "bcast", bytes, 1, || black_box(&mut c).copy_from_slice(&a));
+}
+
+/// Moves a piece between `here` and `there` as if `there` were in another process.
+fn copy_across(here: &mut [f32], there: &mut [f32], fetches: bool) {
+    let [here, there] = [here, there]
+        .map(|piece| libc::iovec { iov_base: piece.as_mut_ptr().cast(), iov_len: size_of_val(piece) });
+    let call = if fetches { libc::process_vm_readv } else { libc::process_vm_writev };
+    // SAFETY: both pieces are borrowed, and equally long.
+    let moved = unsafe { call(libc::getpid(), &here, 1, &there, 1, 0) };
+    assert_eq!(moved, here.iov_len as isize, "a process may copy its own memory");
+}
+
+/// An allreduce of `malloc` memory by cross-process copies, with half of the vector on each of two cores.
+fn across_processes(bytes: usize) {
+    const PIECE: usize = PIECE_BYTES / 4;
+    let mut halves = [(); 2].map(|()| {
+        let vectors = [1f32, 2.0, 3.0, 4.0].map(|value| vec![value; bytes / 8]);
+        (vectors, vec![0f32; 3 * PIECE])
+    });
+    let reduce = |([a, b, c, d], stage): &mut ([Vec<f32>; 4], Vec<f32>)| {
+        // A few lines into the block, as the pool's slots are.
+        let (sum, other) = stage[76..][..2 * PIECE].split_at_mut(PIECE);
+        for at in (0..a.len()).step_by(PIECE) {
+            copy_across(sum, &mut a[at..][..PIECE], true);
+            copy_across(other, &mut b[at..][..PIECE], true);
+            sum.iter_mut().zip(&*other).for_each(|(sum, other)| *sum += other);
+            copy_across(sum, &mut c[at..][..PIECE], false);
+            copy_across(sum, &mut d[at..][..PIECE], false);
+        }
+    };
+    measure("malloc", "allreduce", bytes, 1, || {
+        let [first, second] = &mut halves;
+        thread::scope(|scope| {
+            scope.spawn(|| reduce(first));
+            reduce(second);
+        });
+    });
 }
 
 /// Writes all of `output` and reads all of `input`, at once and without sleeping.
@@ -106,5 +144,6 @@ fn round_trip() {
 fn main() -> io::Result<()> {
     round_trip();
     SIZES.into_iter().for_each(one_core);
+    across_processes(SIZES[1]);
     SIZES.into_iter().try_for_each(over_tcp)
 }
