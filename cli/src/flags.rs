@@ -44,7 +44,7 @@ impl JobArgs {
             "{agents} agents would not all have a rank; use -n {agents} or fewer agents"
         );
         let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)).collect();
-        Job { agents, agent_flags, ranks, command }.run()
+        Job { agents, agent_flags, pins_agents: self.agent.agent_config.is_none(), ranks, command }.run()
     }
 
     /// The number of ranks under a launcher, which the flags must not contradict.

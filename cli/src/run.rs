@@ -66,5 +66,5 @@ pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     let variables = [("OUTBOARD_LINK", link), ("OUTBOARD_FABRIC", fabric)];
     let variables: Vec<_> = variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
     let agent_flags = args.agent.flags_offering(link, fabric);
-    Job { agents, agent_flags, ranks, command: args.command.clone() }.run_with(&variables)
+    Job { agents, agent_flags, pins_agents: false, ranks, command: args.command.clone() }.run_with(&variables)
 }

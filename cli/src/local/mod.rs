@@ -13,6 +13,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, ensure};
 use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use children::{Children, Role};
 
@@ -25,6 +26,8 @@ const AGENT_PIDS: &str = "OUTBOARD_AGENT_PIDS";
 pub struct Job {
     pub agents: u32,
     pub agent_flags: Vec<OsString>,
+    /// Whether the agents' threads get a core each, as far as the cores go and unless their flags name others.
+    pub pins_agents: bool,
     pub ranks: u32,
     /// The program, then its arguments.
     pub command: Vec<OsString>,
@@ -45,6 +48,9 @@ impl Job {
         let mut pids = Vec::new();
         for index in 0..self.agents {
             let mut command = agent_command(&format!("local-{index}"), &format!("{name}-{index}"))?;
+            if self.pins_agents {
+                command.args(["--set", &format!("cores={:?}", cores_of(index, self.agents)?)]);
+            }
             command.args(&self.agent_flags);
             let (pid, output) =
                 children.start(Role::Agent(index), &mut command).context("cannot start an agent")?;
@@ -80,6 +86,13 @@ impl Job {
         }
         children.supervise().map(ExitCode::from)
     }
+}
+
+/// One agent's share of the cores, the last first. It has none if there are too few for all.
+fn cores_of(index: u32, agents: u32) -> std::io::Result<Vec<usize>> {
+    let allowed = sched_getaffinity(None)?;
+    let cores = (0..CpuSet::MAX_CPU).rev().filter(|&core| allowed.is_set(core) && agents <= allowed.count());
+    Ok(cores.skip(index as usize).step_by(agents as usize).collect())
 }
 
 /// An agent that says `ready` on a pipe.
