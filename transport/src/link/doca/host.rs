@@ -23,6 +23,8 @@ use crate::{Mapping, Span};
 
 /// How long the device may keep all of the send tasks.
 const SEND_LIMIT: Duration = Duration::from_secs(10);
+/// How often a check sends a message, which wakes the agent.
+const ASK_EVERY: Duration = Duration::from_millis(200);
 
 pub(in crate::link) fn dial(config: &DocaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     let device = Device::open(config, Side::Host)?;
@@ -54,6 +56,7 @@ impl Dialing for Offered {
             uses: vec![0; MAX_REGIONS as usize],
             window: answer.window.into(),
             sent: 0,
+            asked: Instant::now(),
             naps: Naps::default(),
         };
         let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions.min(MAX_REGIONS) };
@@ -82,6 +85,8 @@ struct Live {
     window: u64,
     /// Messages since the first.
     sent: u64,
+    /// When a check last sent one.
+    asked: Instant,
     naps: Naps,
 }
 
@@ -236,6 +241,10 @@ impl HostEnd for Host {
     fn check(&self) -> Result<(), LinkError> {
         self.state.with(|live| {
             live.poll()?;
+            if live.asked.elapsed() < ASK_EVERY {
+                return Ok(());
+            }
+            live.asked = Instant::now();
             live.tell(&self.mailbox, word(&self.mailbox, mailbox::POSTED).load(Relaxed).as_bytes())
         })
     }

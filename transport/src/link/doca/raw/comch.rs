@@ -22,7 +22,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 /// The most rounds of progress in one poll.
 const ROUNDS: usize = 64;
 /// The longest sleep on a handle that has been seen to work.
-const LONG_NAP: Duration = Duration::from_millis(50);
+const LONG_NAP: Duration = Duration::from_millis(200);
 
 /// A connection. Numbers are never reused, and a client's only one is 0.
 pub type Peer = u64;
