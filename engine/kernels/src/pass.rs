@@ -19,7 +19,7 @@ const FEW_LANES: usize = 8;
 const DIRECT_OUTPUTS: usize = 4;
 /// The results that are kept in the first-level cache while they are copied to many outputs.
 const STAGE_BYTES: usize = 8192;
-/// How far ahead a loop asks for its inputs. The processor's own prefetching stops at each page's end.
+/// How far ahead a streaming loop asks for its inputs. The processor's own prefetching stops at each page's end.
 const PREFETCH_BYTES: usize = 1024;
 const LINE_BYTES: usize = 64;
 
@@ -296,7 +296,7 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
         match O::HALF {
             Some(half) if !job.is_wide(index) => {
                 let (at, step) = (input.add(lane * 2), size_of::<V>() / 2);
-                prefetch(at, size_of::<Block<V>>() / 2);
+                prefetch(job, at, size_of::<Block<V>>() / 2);
                 Block([
                     V::load_half(half, at),
                     V::load_half(half, at.add(step)),
@@ -306,7 +306,7 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
             }
             _ => {
                 let at = input.cast::<O::Lane>().add(lane).cast::<V>();
-                prefetch(at.cast(), size_of::<Block<V>>());
+                prefetch(job, at.cast(), size_of::<Block<V>>());
                 Block([
                     at.read_unaligned(),
                     at.add(1).read_unaligned(),
@@ -318,11 +318,11 @@ unsafe fn load_block<O: Operator, V: Vector>(job: &Job, index: usize, lane: usiz
     }
 }
 
-/// Asks for as many `bytes` as are being read `at`, further on.
+/// Asks for as many `bytes` as are being read `at`, further on. It slows a loop that reads its outputs too.
 #[inline(always)]
-fn prefetch(at: *const u8, bytes: usize) {
+fn prefetch(job: &Job, at: *const u8, bytes: usize) {
     let mut line = 0;
-    while line < bytes {
+    while job.streams && line < bytes {
         isa::prefetch(at.wrapping_add(PREFETCH_BYTES + line));
         line += LINE_BYTES;
     }
