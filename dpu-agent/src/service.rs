@@ -1,6 +1,7 @@
 //! The control API.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use outboard_driver::{Driver, Handle, Token};
 use outboard_proto::control::control_server::Control;
@@ -18,6 +19,9 @@ use crate::config::Config;
 use crate::operator;
 
 type Reply<T> = Result<Response<T>, Status>;
+
+/// The longest that a join waits for a silent connection, where `silence` is longer. The library allows a call 30 s.
+const CHECK_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Each connection has a copy.
 #[derive(Clone)]
@@ -89,7 +93,12 @@ impl Control for Service {
         let JoinTeamRequest { token, team, rank } = request.into_inner();
         let token = Token::try_from(token).map_err(|_| refusal("the token is malformed"))?;
         let spec = TeamSpec::decode(&team).map_err(refusal)?;
-        let handle = self.ask(move |driver| driver.join(&token, spec, rank)).await?.map_err(refusal)?;
+        let (id, (done, checked)) = (spec.id, oneshot::channel::<()>());
+        let join = move |driver: &mut Driver| {
+            driver.join(&token, spec, rank).inspect(|_| driver.check_connections(id, done))
+        };
+        let handle = self.ask(join).await?.map_err(refusal)?;
+        tokio::time::timeout(CHECK_PATIENCE, checked).await.ok();
         Ok(Response::new(JoinTeamReply { handle }))
     }
 

@@ -11,7 +11,7 @@ use thiserror::Error;
 
 use crate::clients::Seat;
 use crate::quota::Owner;
-use crate::wire::{Route, Wire};
+use crate::wire::{Checked, Route, Wire};
 use crate::{Driver, Token};
 
 /// Why a rank cannot join.
@@ -56,6 +56,8 @@ struct Entry {
     fabric: usize,
     /// By vertex, for those that have been used.
     routes: Vec<Option<Route>>,
+    /// Whether [`Driver::check_connections`] has been called.
+    is_checked: bool,
 }
 
 /// The driver's side of the engine's teams.
@@ -119,7 +121,8 @@ impl Teams {
         self.keys.insert(layout.spec().id.0, team);
         self.entries.resize_with(self.entries.len().max(team.0 as usize + 1), || None);
         let routes = vec![None; layout.vertices() as usize];
-        self.entries[team.0 as usize] = Some(Entry { owner, layout, vertex, fabric, routes });
+        self.entries[team.0 as usize] =
+            Some(Entry { owner, layout, vertex, fabric, routes, is_checked: false });
     }
 
     pub fn add_heir(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
@@ -172,6 +175,25 @@ impl Driver {
         let client = &mut self.io.clients[client];
         tracing::info!(job = client.job, team = %TeamId(id), rank, ranks, agents, "rank joined");
         Ok(client.seats.insert(self.io.teams.seat(team, rank, local).1) as u32)
+    }
+
+    /// Drops `done` once each connection that is open to an agent of a new team has answered or is lost.
+    ///
+    /// Connections outlive teams, and nothing tells one end that the other gave up during a partition. A team that
+    /// posts only after this has ended on all its agents cannot fail on such a connection. Only the first call for a team
+    /// waits, since no rank posts before all have joined.
+    pub fn check_connections(&mut self, team: TeamId, done: impl Send + Sync + 'static) {
+        let Some(entry) = self.io.teams.key_of(team.0).map(|key| self.io.teams.entry(key)) else { return };
+        if std::mem::replace(&mut entry.is_checked, true) {
+            return;
+        }
+        let done: Checked = Arc::new(done);
+        for (_, other) in
+            (0..).zip(&entry.layout.spec().vertices).filter(|&(vertex, _)| vertex != entry.vertex)
+        {
+            let address = other.address.parse().expect("checked on joining");
+            self.io.wire.check(entry.fabric, other.node, address, team, &done);
+        }
     }
 
     fn add_team(&mut self, spec: TeamSpec, vertex: u32, owner: Owner) -> Result<TeamKey, JoinError> {

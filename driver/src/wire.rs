@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use outboard_engine::{Outcome, Peer, TeamKey, Ticket};
-use outboard_proto::{Header, Kind, NodeId};
+use outboard_proto::{Header, Kind, NodeId, TeamId};
 use outboard_transport::Mapping;
 use outboard_transport::fabric::{self, Event, Fabric, FabricConfig, Loss, PeerId};
 
@@ -15,9 +15,13 @@ use crate::{Driver, FabricOffer, SetupError};
 /// driver that was itself stopped does not blame its peers.
 pub(crate) const SILENT_BEATS: u32 = 8;
 
-/// The tags of a heartbeat.
+/// The tags of a heartbeat. A pong repeats its ping's `team`.
 const PING: u64 = 0;
 const PONG: u64 = 1;
+
+fn ping(team: u64) -> Header {
+    Header { kind: Kind::Heartbeat as u8, tag: PING, team, ..Header::default() }
+}
 
 /// One connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,9 +30,14 @@ pub(crate) struct Route {
     pub peer: PeerId,
 }
 
+/// Dropped when the last of a team's connections has been checked.
+pub(crate) type Checked = Arc<dyn Send + Sync>;
+
 #[derive(Default)]
 struct Connection {
     users: Vec<Peer>,
+    /// The new teams whose ping is unanswered.
+    checks: Vec<(TeamId, Checked)>,
     /// Whether it is in use and not known to be lost.
     watched: bool,
     silent_beats: u32,
@@ -120,13 +129,29 @@ impl Wire {
         result
     }
 
+    /// If there is a connection to a node, holds `checked` until the node has answered on it or it is lost.
+    pub fn check(
+        &mut self,
+        fabric: usize,
+        node: NodeId,
+        address: SocketAddr,
+        team: TeamId,
+        checked: &Checked,
+    ) {
+        self.visit(fabric, node, address, |route, wire| {
+            if wire.fabric(route).has_connection(route.peer) {
+                wire.fabric(route).send(route.peer, &ping(team.0), &[]);
+                let connection = wire.connection(route);
+                connection.checks.push((team, checked.clone()));
+                connection.watched = true;
+            }
+        });
+    }
+
     fn forget_if_unused(&mut self, route: Route) {
         let connection = self.connection(route);
-        if connection.users.is_empty() {
-            // The peer may have cut a connection that has long been silent, and the next team would fail on it.
-            if std::mem::take(connection).silent_beats > SILENT_BEATS / 2 {
-                self.fabric(route).disconnect(route.peer);
-            }
+        if connection.users.is_empty() && connection.checks.is_empty() {
+            *connection = Connection::default();
             self.fabric(route).forget(route.peer);
         }
     }
@@ -185,11 +210,7 @@ impl Wire {
                 if connection.silent_beats > SILENT_BEATS {
                     port.fabric.disconnect(peer);
                 } else if connection.silent_beats > 1 {
-                    port.fabric.send(
-                        peer,
-                        &Header { kind: Kind::Heartbeat as u8, tag: PING, ..Header::default() },
-                        &[],
-                    );
+                    port.fabric.send(peer, &ping(0), &[]);
                     port.needs_flush = true;
                 }
             }
@@ -272,6 +293,9 @@ impl Driver {
         if header.kind == Kind::Heartbeat as u8 {
             if header.tag == PING {
                 reply(Kind::Heartbeat, PONG, &[], &mut io.wire);
+            } else {
+                io.wire.connection(route).checks.retain(|(team, _)| team.0 != header.team);
+                io.wire.forget_if_unused(route);
             }
             return false;
         }
@@ -313,7 +337,10 @@ impl Driver {
         }
         let connection = wire.connection(route);
         (connection.watched, connection.silent_beats) = (false, 0);
-        for user in connection.users.clone() {
+        let users = connection.users.clone();
+        connection.checks.clear();
+        wire.forget_if_unused(route);
+        for user in users {
             self.engine.peer_lost(user, loss == Loss::Dead, &mut self.io);
         }
     }

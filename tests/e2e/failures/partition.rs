@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use outboard::{Call, Op};
+use rustix::process::Signal;
 
 use super::chaos::{bystander, survivor};
 use super::{checked_sum, wait_until_empty};
@@ -106,23 +107,35 @@ fn check_partition(size: usize, island: &[usize]) {
     wait_until_empty(&cluster.agents);
 
     cluster.connect(island, "main");
-    // The hosts may remember for a while that they could not find each other.
-    cluster.hosts.iter().for_each(|host| host.ip("neighbour flush all"));
-    // A team may still meet a connection from before, and fail with an error. That clears it for the next.
-    let computes = |attempt| {
-        let job = cluster.start(&format!("again{attempt}"), &all, sum_once);
-        job.hear().iter().all(|outcome| outcome == "done")
-    };
-    assert!((0..10).any(computes));
+    cluster.start("again", &all, sum_once).finish();
 }
 
 fn sum_once(rank: &Rank) {
     let (_, team) = rank.join();
     rank.say("here");
-    match checked_sum(&team, Call::allreduce(Op::Sum), 2000, 1).and_then(|()| team.close()) {
-        Ok(()) => rank.say("done"),
-        Err(error) => rank.say(error),
-    }
+    checked_sum(&team, Call::allreduce(Op::Sum), 2000, 1).unwrap();
+    team.close().unwrap();
+}
+
+/// One agent gives a connection up during the partition, and the other has no team that would tell it so.
+#[test]
+#[ignore = "needs root, ip and nsenter"]
+fn a_new_team_does_not_fail_on_a_connection_that_one_end_has_given_up() {
+    let cluster = Cluster::new(2);
+    let job = cluster.start("job", &[0, 1], |rank| {
+        let (_, team) = rank.join();
+        team.barrier().unwrap();
+        rank.pause();
+        rank.say(team.barrier().unwrap_err());
+    });
+    cluster.connect(&[1], "island");
+    job.ranks[1].signal(Signal::KILL);
+    job.ranks[0].tell("go");
+    assert_eq!(job.ranks[0].hear(), "agent a1, which serves rank 1, is unreachable");
+    drop(job);
+    wait_until_empty(&cluster.agents);
+    cluster.connect(&[1], "main");
+    cluster.start("again", &[0, 1], sum_once).finish();
 }
 
 #[test]

@@ -36,6 +36,9 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 /// How often a dial may be hung up on, and the pause after the first time, which then doubles.
 const MAX_HANG_UPS: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
+/// The kernel asks for an address three times, a second apart. A dial that fails sooner came at the end of a search that
+/// began before it, perhaps during a partition that has since healed.
+const ADDRESS_SEARCH: Duration = Duration::from_secs(2);
 /// The pause after a declined call, or when out of file descriptors.
 const LONG_PAUSE: Duration = Duration::from_millis(100);
 const REMEMBERED_NODES: usize = 1 << 14;
@@ -335,7 +338,9 @@ impl Setup {
                 Ok(_) => LONG_PAUSE,
                 Err(error) => {
                     let hung_up = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
-                    if !hung_up || dial.hang_ups == MAX_HANG_UPS {
+                    let came_late = error.kind() == ErrorKind::HostUnreachable
+                        && handshake.started.elapsed() < ADDRESS_SEARCH;
+                    if !(hung_up || came_late) || dial.hang_ups == MAX_HANG_UPS {
                         return self.fail_with(node, &error);
                     }
                     // It is not the peer's fault if this process was too slow to speak.
