@@ -4,15 +4,15 @@
 //! `check-cost` of `cargo xtask full` run it.
 #![allow(unsafe_code)]
 
+#[path = "../../tests/drivers.rs"]
+mod drivers;
+
 use std::error::Error;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use outboard_driver::{Config, Driver};
-use outboard_proto::{
-    Collective, DataType, Descriptor, Head, INLINE_BYTES, Opcode, PROTOCOL, Signature, Status, TeamId,
-    TeamSpec, VertexSpec,
-};
-use outboard_transport::link::{self, Caller, LinkConfig};
+use outboard_proto::{Collective, DataType, Descriptor, Head, INLINE_BYTES, Opcode, Signature, Status};
+use outboard_transport::link::LinkConfig;
 
 /// Takes the C library's place, and moves by a microsecond each time that it is read. On the real clock, valgrind's
 /// slowness would multiply the work that timers do for each operation.
@@ -38,29 +38,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut config = Config::default();
     config.telemetry = telemetry == "on";
     let mut drivers = (0..agents).map(|_| Driver::new(&config)).collect::<Result<Vec<_>, _>>()?;
-    let vertex = |driver: &Driver| VertexSpec {
-        node: driver.handle().node(),
-        name: Default::default(),
-        address: driver.handle().fabrics()[0].address.to_string(),
-        group: 0,
-    };
-    let spec = TeamSpec {
-        id: TeamId(1),
-        secret: [0; 16],
-        fabric: config.fabrics[0].name.clone(),
-        vertices: drivers.iter().map(vertex).collect(),
-        placement: (0..ranks).map(|rank| rank % agents).collect(),
-        chunk_bytes: drivers[0].handle().chunk_bytes(),
-        tuning: Default::default(),
-    };
-    let caller = Caller::Local { pid: std::process::id() as i32, uid: rustix::process::geteuid().as_raw() };
+    let spec = drivers::spec(&drivers, (0..ranks).map(|rank| rank % agents).collect());
     let mut hosts = Vec::new();
     for rank in 0..ranks {
-        let (offer, dialing) = link::dial(&LinkConfig::ShmSharedOnly)?;
-        let driver = &mut drivers[(rank % agents) as usize];
-        let (token, answer) = driver.handle().attach(PROTOCOL, "shm", &offer, caller, "")?;
-        driver.run_commands();
-        hosts.push((dialing.finish(&answer)?, driver.join(&token, spec.clone(), rank)?));
+        hosts.push(drivers::join(
+            &mut drivers[(rank % agents) as usize],
+            &LinkConfig::ShmSharedOnly,
+            &spec,
+            rank,
+        )?);
     }
 
     let signature = Signature { dtype: DataType::F64, ..Signature::new(Collective::Allreduce, 8) }.to_wire();

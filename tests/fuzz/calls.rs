@@ -17,9 +17,10 @@ pub struct Call {
     in_place: bool,
 }
 
-/// A descriptor with no signature and no body.
+/// A descriptor with no signature and no body. A close has no timeout, like that of a team that is dropped.
 pub fn bare(rank: &Rank, opcode: u8) -> Descriptor {
-    Descriptor::new(Head { opcode, timeout_ms: 3, ..rank.next_head() }, &[])
+    let timeout_ms = if opcode == Opcode::Close as u8 { 0 } else { 3 };
+    Descriptor::new(Head { opcode, timeout_ms, ..rank.next_head() }, &[])
 }
 
 impl Call {

@@ -6,6 +6,8 @@
 #![allow(unsafe_code)]
 
 mod calls;
+#[path = "../drivers.rs"]
+mod drivers;
 mod mutate;
 mod proxy;
 mod rig;
@@ -131,6 +133,19 @@ fn messages(rig: &mut Rig, rng: &mut Rng) {
 const OF_DESCRIPTORS: &[&str] = &["Done", "Mismatch", "Malformed", "ForeignBuffer", "Block", "UnknownTeam"];
 const OF_DESCRIPTIONS: &[&str] = &["Done", "Invalid", "Refused"];
 const OF_MESSAGES: &[&str] = &["Done", "Protocol"];
+
+#[test]
+fn a_close_does_not_wait_for_ranks_that_never_joined() {
+    let mut rig = Rig::new();
+    for seed in 0..20 {
+        let mut rng = Rng::with_seed(seed);
+        let spec = rig.spec(&mut rng, 1);
+        rig.form_in_part(&spec, rng.usize(1..=spec.placement.len()));
+        rig.ranks.iter_mut().for_each(|rank| rank.post(calls::bare(rank, Opcode::Close as u8)));
+        rig.settle();
+        rig.clear();
+    }
+}
 
 #[test]
 fn mutated_descriptors() {

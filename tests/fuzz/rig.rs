@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use outboard_driver::{Config, Driver};
-use outboard_proto::{
-    BufferRef, Collective, Descriptor, Fault, Head, INLINE_BYTES, PROTOCOL, Signature, Status,
-};
-use outboard_proto::{TeamId, TeamSpec, VertexSpec};
-use outboard_transport::link::{self, Caller, HostEnd, LinkConfig, Region};
+use outboard_proto::{BufferRef, Collective, Descriptor, Fault, Head, INLINE_BYTES, Signature, Status};
+use outboard_proto::{TeamId, TeamSpec};
+use outboard_transport::link::{HostEnd, LinkConfig, Region};
 
 use crate::calls::Call;
+use crate::drivers;
 use crate::proxy::Proxy;
 
 const DRIVERS: usize = 3;
@@ -124,21 +123,13 @@ impl Rig {
         let mut placement: Vec<u32> =
             (0..rng.usize(count..=MOST_RANKS)).map(|rank| (rank % count) as u32).collect();
         rng.shuffle(&mut placement);
-        let vertex = |(driver, address): &(Driver, SocketAddr)| {
-            let (node, name) = (driver.handle().node(), "agent".try_into().unwrap());
-            let vertex = VertexSpec { node, name, address: address.to_string(), group };
+        let mut spec = drivers::spec(self.drivers[..count].iter().map(|(driver, _)| driver), placement);
+        for (vertex, (_, address)) in spec.vertices.iter_mut().zip(&self.drivers) {
+            (vertex.name, vertex.address, vertex.group) =
+                ("agent".try_into().unwrap(), address.to_string(), group);
             group += rng.u32(..2);
-            vertex
-        };
-        TeamSpec {
-            vertices: self.drivers[..count].iter().map(vertex).collect(),
-            id: TeamId(rng.u64(..)),
-            secret: [7; 16],
-            fabric: "tcp".into(),
-            placement,
-            chunk_bytes: 8 << 10,
-            tuning: Default::default(),
         }
+        TeamSpec { id: TeamId(rng.u64(..)), ..spec }
     }
 
     /// Keeps a mutated description from sending a driver anywhere but to the proxy.
@@ -152,14 +143,14 @@ impl Rig {
 
     /// Attaches a client for each rank, and keeps those that may join.
     pub fn form(&mut self, spec: &TeamSpec) {
-        for (rank, &vertex) in (0..).zip(&spec.placement).take(MOST_RANKS) {
+        self.form_in_part(spec, MOST_RANKS);
+    }
+
+    /// The same for only the first `ranks`.
+    pub fn form_in_part(&mut self, spec: &TeamSpec, ranks: usize) {
+        for (rank, &vertex) in (0..).zip(&spec.placement).take(ranks) {
             let (driver, _) = &mut self.drivers[vertex as usize % DRIVERS];
-            let (offer, dialing) = link::dial(&LinkConfig::ShmSharedOnly).unwrap();
-            let (token, answer) =
-                driver.handle().attach(PROTOCOL, "shm", &offer, Caller::Remote, "").unwrap();
-            let link = dialing.finish(&answer).unwrap();
-            driver.run_commands();
-            let Ok(team) = driver.join(&token, spec.clone(), rank) else {
+            let Ok((link, team)) = drivers::join(driver, &LinkConfig::ShmSharedOnly, spec, rank) else {
                 self.outcomes.push("Refused".into());
                 continue;
             };
@@ -215,11 +206,14 @@ impl Rig {
     pub fn computes(&mut self) {
         const BYTES: u64 = 100_000;
         let started = Instant::now();
-        while started.elapsed() < 4 * QUIET || self.turn(1) {
-            self.turn(1);
-        }
         let spec = self.spec(&mut Rng::with_seed(u64::MAX), DRIVERS);
         self.form(&spec);
+        let checks = Arc::new(());
+        self.drivers.iter_mut().for_each(|(driver, _)| driver.check_connections(spec.id, checks.clone()));
+        while Arc::strong_count(&checks) > 1 {
+            assert!(started.elapsed() < PATIENCE, "a connection neither answers nor ends");
+            self.turn(1);
+        }
         for rank in &mut self.ranks {
             rank.edit(0, BYTES, |input| input.fill(1));
             rank.post(Call::of(Signature::new(Collective::Allreduce, BYTES)).descriptor(rank));

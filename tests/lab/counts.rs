@@ -7,6 +7,8 @@
 
 #[path = "cable.rs"]
 mod cable;
+#[path = "../drivers.rs"]
+mod drivers;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::BTreeMap;
@@ -17,9 +19,9 @@ use std::{env, fs};
 
 use outboard_driver::{Config, Driver};
 use outboard_proto::{Algorithm, BufferRef, Collective, DataType, Descriptor, Head, INLINE_BYTES, Opcode};
-use outboard_proto::{PROTOCOL, Signature, Status, TeamId, TeamSpec, VertexSpec};
+use outboard_proto::{Signature, Status};
 use outboard_transport::fabric::FabricKind;
-use outboard_transport::link::{self, Caller, HostEnd, LinkConfig, Region};
+use outboard_transport::link::{HostEnd, LinkConfig, Region};
 use outboard_transport::verbs::RdmaConfig;
 use rustix::time::ClockId;
 use zerocopy::IntoBytes;
@@ -95,28 +97,11 @@ fn nodes(cable: &Cable) -> [Node; 2] {
         (config.fabrics[0].name, config.fabrics[0].kind) = ("verbs".into(), FabricKind::Verbs(port(end)));
         Driver::new(&config).unwrap()
     });
-    let vertex = |driver: &Driver| VertexSpec {
-        node: driver.handle().node(),
-        name: Default::default(),
-        address: driver.handle().fabrics()[0].address.to_string(),
-        group: 0,
-    };
-    let spec = TeamSpec {
-        id: TeamId(1),
-        secret: [0; 16],
-        fabric: "verbs".into(),
-        vertices: drivers.iter().map(vertex).collect(),
-        placement: vec![0, 1],
-        chunk_bytes: drivers[0].handle().chunk_bytes(),
-        tuning: Default::default(),
-    };
+    let spec = drivers::spec(&drivers, vec![0, 1]);
     let mut ranks = 0..;
     drivers.map(|mut driver| {
-        let (offer, dialing) = link::dial(&link).unwrap();
-        let (token, answer) = driver.handle().attach(PROTOCOL, "rdma", &offer, Caller::Remote, "").unwrap();
-        let (host, rank) = (dialing.finish(&answer).unwrap(), ranks.next().unwrap());
-        driver.run_commands();
-        let team = driver.join(&token, spec.clone(), rank).unwrap();
+        let rank = ranks.next().unwrap();
+        let (host, team) = drivers::join(&mut driver, &link, &spec, rank).unwrap();
         let buffers = [(); 2].map(|()| host.allocate(BYTES).unwrap());
         // SAFETY: the buffer is that long, and no request names it yet.
         unsafe { buffers[0].mapping.span().start().write_bytes(rank as u8 + 1, BYTES) };

@@ -230,7 +230,7 @@ impl<E: Effects> Turn<'_, E> {
         let vertex = header.from;
         match Kind::from_repr(header.kind) {
             Some(Kind::Control) => self.receive_control(header, payload),
-            Some(Kind::Gone) => self.peer_left(vertex, payload),
+            Some(Kind::Gone) => self.peer_left(header, payload),
             _ if self.team.fault.is_some() => {}
             Some(Kind::Grant) => self.receive_grant(header),
             Some(kind @ (Kind::Eager | Kind::Granted)) if is_small(header.bytes) => {

@@ -14,6 +14,9 @@ use crate::{Effects, Nanos};
 /// others can finish the last operation.
 const EXIT_GRACE: Nanos = 300 * MILLISECOND;
 
+/// The tag of a `Kind::Gone` from a vertex that is leaving. One without it answers a message for an unknown team.
+const LEAVING: u64 = 1;
+
 impl<E: Effects> Turn<'_, E> {
     /// Fails the team, unless it has failed already.
     #[cold]
@@ -134,17 +137,21 @@ impl<E: Effects> Turn<'_, E> {
 
     /// Handles a vertex that no longer knows the team.
     #[cold]
-    pub(super) fn peer_left(&mut self, vertex: u32, farewell: &[u8]) {
-        let team = &mut *self.team;
+    pub(super) fn peer_left(&mut self, header: &Header, farewell: &[u8]) {
+        let (team, vertex) = (&mut *self.team, header.from);
         let farewell: Option<Farewell> = postcard::from_bytes(farewell).ok();
         let has_no_heir = farewell.as_ref().is_some_and(|farewell| farewell.heir.is_none());
-        team.channels.open(vertex).peer_is_gone = true;
+        let had_left = std::mem::replace(&mut team.channels.open(vertex).peer_is_gone, true);
+        let never_joined = !had_left && header.tag != LEAVING;
         team.contacts.lose(vertex, if has_no_heir { Loss::Dead } else { Loss::Unreachable });
         let rank = team.layout.ranks_of(vertex)[0];
         if let Some(Farewell { fault, heir }) = farewell {
             self.peer_is_done(vertex, fault.unwrap_or(Fault::RankDied { rank }));
             heir.into_iter().for_each(|id| self.learn_of_heir(id));
-        } else if team.fault.is_some() || team.members.iter().any(|m| m.standing != Standing::Closing) {
+        } else if never_joined
+            || team.fault.is_some()
+            || team.members.iter().any(|m| m.standing != Standing::Closing)
+        {
             // A close ends on one vertex only after every rank has posted it.
             let operation = team.oldest;
             self.peer_is_done(vertex, Fault::RankLeft { rank, operation });
@@ -206,7 +213,7 @@ impl<E: Effects> Turn<'_, E> {
             }
         }
         for vertex in self.team.listeners() {
-            self.send_message(vertex, Kind::Gone, Header::default(), &payload);
+            self.send_message(vertex, Kind::Gone, Header { tag: LEAVING, ..Header::default() }, &payload);
         }
         self.effects.removed(self.team.key);
         farewell

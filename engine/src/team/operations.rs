@@ -59,7 +59,9 @@ impl<E: Effects> Turn<'_, E> {
 
     pub fn close(&mut self, local: u32, request: u32, timeout_ms: u32) {
         self.withdraw_from_shrink(local);
-        if self.team.pause.is_calling(local as usize) {
+        // No process stands for a rank that has not joined, so nothing else might ever end the close.
+        let has_formed = self.team.members.iter().all(|member| member.standing != Standing::Absent);
+        if !has_formed || self.team.pause.is_calling(local as usize) {
             self.abort(self.team.members[local as usize].rank);
         }
         self.team.pause.close(local as usize);
