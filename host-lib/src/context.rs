@@ -175,6 +175,12 @@ impl ContextState {
         self.local.get()?.as_ref().ok().filter(|_| self.settings.progress == Progress::Host)
     }
 
+    /// Whether this rank's own driver serves `session`.
+    pub fn leads(&self, session: &Session) -> bool {
+        let Mode::InRank { sessions, .. } = &self.mode else { return false };
+        lock(sessions).iter().any(|(leader, own)| (*leader, own.id) == (self.id, session.id))
+    }
+
     /// Makes a little progress, if that is this rank's job.
     #[inline]
     pub fn lend_a_turn(&self) {
@@ -189,8 +195,7 @@ impl ContextState {
     #[inline]
     pub fn wait(&self, session: &Session, done: &dyn Fn() -> bool, timeout: Duration, age: Duration) {
         if let Some(local) = self.driven() {
-            let is_own = matches!(&self.mode, Mode::InRank { sessions, .. } if lock(sessions).iter().any(|(id, s)| (*id, s.id) == (self.id, session.id)));
-            return local.drive(session, is_own, done, timeout, age < CHECK_PERIOD);
+            return local.drive(session, self.leads(session), done, timeout, age < CHECK_PERIOD);
         }
         let mut spin = Spin::new(self.settings.spin.saturating_sub(age).min(timeout));
         while !done() {

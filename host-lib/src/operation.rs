@@ -182,7 +182,8 @@ impl Operation {
             Ok(()) if !shrinks && self.team.aborted.get().is_some_and(|at| at.elapsed() > ABORT_GRACE) => {
                 self.aborted()
             }
-            Ok(()) if !timeout.is_zero() && waited > timeout + grace => {
+            // A rank's own driver stands still whenever the rank does, and will report the timeout itself.
+            Ok(()) if !timeout.is_zero() && waited > timeout + grace && !self.team.context.leads(session) => {
                 let cause = format!("it has not answered a request whose timeout was {timeout:?}");
                 Error::AgentLost { agent: session.agent.clone(), cause }
             }

@@ -23,12 +23,7 @@ fn checked_sum(team: &Team, call: Call<'_>, count: usize, step: u64) -> outboard
 }
 
 fn wait_until_empty(agents: &[Agent]) {
-    for agent in agents {
-        eventually("the agents hold nothing", || {
-            let figures = agent.figures();
-            (figures.client_count, figures.team_count, figures.slots_in_use) == (0, 0, 0)
-        });
-    }
+    agents.iter().for_each(Agent::empties);
 }
 
 #[test]
@@ -115,13 +110,34 @@ fn a_killed_rank_that_ran_the_driver_is_named() {
 #[test]
 fn a_rank_that_never_posts_is_named_as_late_not_dead() {
     let agents = agents(4, &[]);
-    let jobs = MODES.map(|mode| start_reporters(&agents, 4, "2", "200", mode));
-    let late = "operation 1 timed out after 200 ms; late, but not known to be dead: rank 2";
+    // The others have this long to post, or are named too.
+    let jobs = MODES.map(|mode| start_reporters(&agents, 4, "2", "2000", mode));
+    let late = "operation 1 timed out after 2000 ms; late, but not known to be dead: rank 2";
     for job in jobs {
         assert_eq!([0, 1, 3].map(|rank| job.ranks[rank].hear()), [late; 3]);
         job.ranks[2].tell("go");
         assert_eq!(job.ranks[2].hear(), late);
     }
+}
+
+#[test]
+fn a_rank_that_leaves_its_own_driver_alone_gets_the_timeout() {
+    let job = Job::start(&agents(2, &[]), 2, &[("OUTBOARD_PROGRESS", "host")], |rank| {
+        let (_, team) = rank.join();
+        if rank.rank == 1 {
+            return rank.pause();
+        }
+        let call = Call::allreduce(Op::Sum).timeout(Duration::from_millis(100));
+        let mut request = team.post(call, vec![1]).unwrap();
+        request.test().unwrap();
+        // Longer than an agent may take to report a timeout.
+        sleep(Duration::from_millis(10_200));
+        rank.say(request.wait().unwrap_err());
+    });
+    assert_eq!(
+        job.ranks[0].hear(),
+        "operation 0 timed out after 100 ms; late, but not known to be dead: rank 1"
+    );
 }
 
 #[test]
