@@ -118,8 +118,8 @@ fn idle_agents_and_waiting_ranks_use_next_to_no_cpu() {
 
 /// The agents' own memory after an allreduce of each size in turn.
 fn own_memory_after(sizes: &str) -> Vec<u64> {
-    // A small pool is soon touched all over, whatever the timing.
-    let agents = agents(2, &["--set", "pool=4M"]);
+    // How much of the pool is touched depends on timing, so all of it is less than the growth that is allowed.
+    let agents = agents(2, &["--set", "pool=1536K"]);
     let job = Job::start(&agents, 2, &[("SIZES", sizes)], |rank| {
         let (context, team) = rank.join();
         for size in rank.setting::<String>("SIZES").split(',') {

@@ -10,6 +10,7 @@ use outboard::{Bootstrap, Context, Error, Fault, Op, TeamOptions};
 use outboard_proto::control::{AttachRequest, DescribeRequest, JoinTeamRequest};
 use outboard_proto::{NodeId, PROTOCOL, TeamId, TeamSpec, VertexSpec};
 use outboard_transport::link::{self, LinkConfig};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 
 use crate::harness::{Agent, Job, OUTBOARD, Rank, agents};
@@ -161,6 +162,9 @@ fn a_library_of_another_release_is_refused_clearly() {
 
 #[test]
 fn idle_and_oversized_connections_do_not_starve_real_clients() {
+    // With what other tests have open, the usual limit of 1,024 files may be too few.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     let agents = agents(2, &["--listen", "127.0.0.1:0"]);
     let fabric = agents[0].call(async |mut client| {
         let huge = AttachRequest { offer: vec![0; 8 << 20], ..Default::default() };

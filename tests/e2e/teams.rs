@@ -5,7 +5,7 @@ use std::thread;
 
 use outboard::{Collective, Context, Error, Launch, Op, TeamOptions};
 
-use crate::harness::{Job, Memory, Operation, agents, run_in_every_mode};
+use crate::harness::{Agent, Job, Memory, Operation, agents, run_in_every_mode};
 use crate::offload::floats;
 
 /// Room for two teams, and not a slot more.
@@ -119,18 +119,16 @@ fn several_jobs_share_the_agents_and_leave_nothing_there() {
         })
     });
     jobs.into_iter().for_each(Job::finish);
-    crate::harness::eventually("the agents hold nothing", || {
-        agents
-            .iter()
-            .map(|agent| agent.figures())
-            .all(|held| held.client_count + held.team_count + held.slots_in_use == 0)
-    });
+    agents.iter().for_each(Agent::empties);
 }
 
 #[test]
 fn each_launcher_s_variables_form_a_team() {
     let agents = agents(1, &[]);
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    // A socket that is bound and does not listen keeps the port from other tests, and lets rank 0 listen on it.
+    let holder = tokio::net::TcpSocket::new_v4().unwrap();
+    holder.set_reuseaddr(true).and_then(|()| holder.bind(([127, 0, 0, 1], 0).into())).unwrap();
+    let port = holder.local_addr().unwrap().port();
     for (launcher, rank_name, size_name) in [
         ("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
         ("MPICH", "PMI_RANK", "PMI_SIZE"),

@@ -100,11 +100,15 @@ fn every_query_of_the_dashboard_has_data_and_finds_the_slow_rank() {
     for (panel, target) in
         panels.flat_map(|panel| items(&panel["targets"]).iter().map(move |target| (panel, target)))
     {
-        let mut series = query(target["expr"].as_str().unwrap());
         let value = |series: &Value| series["value"][1].as_str().unwrap().parse::<f64>().unwrap();
-        series.retain(|series| value(series).is_finite());
+        let mut series = Vec::new();
+        // A scrape that times out leaves no data until the next.
+        eventually(&format!("{} has data", panel["title"]), || {
+            series = query(target["expr"].as_str().unwrap());
+            series.retain(|series| value(series).is_finite());
+            !series.is_empty() && query("up == 0").is_empty()
+        });
         series.sort_by(|a, b| value(b).total_cmp(&value(a)));
-        assert!(!series.is_empty(), "{} has no data", panel["title"]);
         for label in target["legendFormat"].as_str().unwrap().split("{{").skip(1) {
             let label = label.split_once("}}").unwrap().0;
             assert!(series[0]["metric"][label].is_string(), "{} has no label {label}", panel["title"]);
@@ -123,7 +127,9 @@ fn every_query_of_the_dashboard_has_data_and_finds_the_slow_rank() {
             .count(),
         2
     );
-    assert_eq!(query("count by (event) (outboard_rdma_port_events_total)").len(), 3);
+    eventually("the port has events", || {
+        query("count by (event) (outboard_rdma_port_events_total)").len() == 3
+    });
 
     let page = get(&targets[1], "/metrics").1;
     fs::write(folder.path().join("page"), &page).unwrap();
@@ -136,6 +142,7 @@ fn every_query_of_the_dashboard_has_data_and_finds_the_slow_rank() {
         page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()).collect();
     assert!(metrics_in(&read("deploy/prometheus/alerts.yml")).is_subset(&published));
     assert_eq!(published.difference(&metrics_in(&read("docs/monitoring.md"))).next(), None);
-    let groups = api("rules")["groups"].take();
-    assert!(items(&groups[0]["rules"]).iter().all(|rule| rule["health"] == "ok"), "{groups}");
+    eventually("every rule has been evaluated", || {
+        items(&api("rules")["groups"][0]["rules"]).iter().all(|rule| rule["health"] == "ok")
+    });
 }
