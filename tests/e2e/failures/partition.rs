@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use super::chaos::{bystander, survivor};
 use super::{checked_sum, wait_until_empty};
-use crate::harness::{Agent, Job, OUTBOARD, Process, Rank};
+use crate::harness::{Agent, Job, OUTBOARD, Process, Rank, eventually};
 
 /// A network namespace, which ends with the process that holds it.
 struct Namespace(Process);
@@ -74,6 +74,20 @@ impl Cluster {
         job
     }
 
+    /// A new team of all hosts computes. Those in `first` use their connections before the others can replace them.
+    fn computes(&self, first: &[usize]) {
+        let all: Vec<usize> = (0..self.hosts.len()).collect();
+        let job = self.start("again", &all, sum_once);
+        for &host in first {
+            let posted = || self.agents[host].figures().requests_posted;
+            let before = posted();
+            job.ranks[host].tell("go");
+            eventually("the rank has posted", || posted() > before);
+        }
+        all.iter().filter(|host| !first.contains(host)).for_each(|&host| job.ranks[host].tell("go"));
+        job.finish();
+    }
+
     fn connect(&self, hosts: &[usize], bridge: &str) {
         hosts.iter().for_each(|host| self.switch.ip(&format!("link set port{host} master {bridge}")));
     }
@@ -107,12 +121,12 @@ fn check_partition(size: usize, island: &[usize]) {
     wait_until_empty(&cluster.agents);
 
     cluster.connect(island, "main");
-    cluster.start("again", &all, sum_once).finish();
+    cluster.computes(island);
 }
 
 fn sum_once(rank: &Rank) {
     let (_, team) = rank.join();
-    rank.say("here");
+    rank.pause();
     checked_sum(&team, Call::allreduce(Op::Sum), 2000, 1).unwrap();
     team.close().unwrap();
 }
@@ -135,7 +149,7 @@ fn a_new_team_does_not_fail_on_a_connection_that_one_end_has_given_up() {
     drop(job);
     wait_until_empty(&cluster.agents);
     cluster.connect(&[1], "main");
-    cluster.start("again", &[0, 1], sum_once).finish();
+    cluster.computes(&[1]);
 }
 
 #[test]
