@@ -11,8 +11,8 @@ use thiserror::Error;
 use crate::control::{Farewell, Farewells};
 use crate::graph::Graph;
 use crate::pool::Pool;
-use crate::recorder::Recorder;
-use crate::team::{Heir, NEVER, Standing, Team, Turn};
+use crate::recorder::{Recorder, Standing};
+use crate::team::{Heir, NEVER, Team, Turn};
 use crate::{Answer, Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, Ticket};
 
 /// Nanoseconds on the caller's monotonic clock.

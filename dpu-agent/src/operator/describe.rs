@@ -1,6 +1,6 @@
 //! Puts the vertices' reports together into a team's status.
 
-use outboard_engine::recorder::{Pending, RankState, Record, Report, TeamView, operation_name};
+use outboard_engine::recorder::{Pending, Record, Report, Standing, TeamView, operation_name};
 use outboard_engine::survey::Finding;
 use outboard_engine::{Layout, Nanos};
 use outboard_proto::control::{AgentStatus, Operation, RankStatus, TeamStatus, Wait};
@@ -63,11 +63,11 @@ fn agent(layout: &Layout, vertex: u32, finding: Finding<'_>) -> AgentStatus {
             return RankStatus { rank, state: "unknown".into(), ..RankStatus::default() };
         };
         let state = match known[index].state {
-            RankState::Absent => "absent",
-            RankState::Joined => "joined",
-            RankState::Closing => "closing",
-            RankState::Left => "left",
-            RankState::Dead => "dead",
+            Standing::Absent => "absent",
+            Standing::Joined => "joined",
+            Standing::Closing => "closing",
+            Standing::Left => "left",
+            Standing::Dead => "dead",
         };
         RankStatus { rank, state: state.into(), posted: known[index].posted, late_ns: known[index].late }
     };

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 use arrayvec::ArrayString;
 use outboard_proto::{Collective, Signature, TeamId};
 
-pub use self::report::{Label, Pending, RankReport, RankState, Report, TeamView};
+pub use self::report::{Label, Pending, RankReport, Report, Standing, TeamView};
 pub use self::trace::{Activity, Stretch, Trace};
 use crate::Nanos;
 use crate::team::closing_signature;

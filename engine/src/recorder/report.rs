@@ -19,7 +19,7 @@ pub struct Label {
 
 /// Where a rank is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum RankState {
+pub enum Standing {
     /// It has not joined yet.
     Absent,
     /// It may post.
@@ -38,7 +38,7 @@ pub struct RankReport {
     /// Its number in the team.
     pub rank: u32,
     /// Where it is in its life.
-    pub state: RankState,
+    pub state: Standing,
     /// How many operations it has posted.
     pub posted: u64,
     /// For how long in all it had not posted an operation that another rank was known to have.

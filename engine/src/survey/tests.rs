@@ -5,7 +5,7 @@ use outboard_proto::{
 };
 
 use super::*;
-use crate::recorder::{Pending, RankReport, RankState};
+use crate::recorder::{Pending, RankReport, Standing};
 
 fn layout(vertices: u32, each: u32) -> Arc<Layout> {
     let vertex = |node: u32| VertexSpec {
@@ -27,7 +27,7 @@ fn layout(vertices: u32, each: u32) -> Arc<Layout> {
 
 /// As long as a report can be.
 fn report(layout: &Layout, vertex: u32) -> Report {
-    let rank = |&rank: &u32| RankReport { rank, state: RankState::Joined, posted: u64::MAX, late: u64::MAX };
+    let rank = |&rank: &u32| RankReport { rank, state: Standing::Joined, posted: u64::MAX, late: u64::MAX };
     let (signature, peers) = (Signature::new(Collective::Bcast, u64::MAX), vec![layout.vertices() - 1; 16]);
     let agent = "x".repeat(64).as_str().try_into().unwrap();
     Report {

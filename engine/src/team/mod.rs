@@ -19,7 +19,7 @@ use outboard_proto::{Fault, Signature, WireSignature};
 use crate::control::{self, Ledger, Loss};
 use crate::graph::{Graph, NodeId};
 use crate::pool::Pool;
-use crate::recorder::Recorder;
+use crate::recorder::{Recorder, Standing};
 use crate::round::Script;
 use crate::schedule::{Cursor, Plan};
 use crate::{Buffer, Effects, Layout, Nanos, Peer, TeamKey};
@@ -42,17 +42,6 @@ pub(crate) struct Part {
     pub request: Option<u32>,
     pub buffers: [Buffer; 3],
     pub in_place: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
-    /// It has not joined yet.
-    Absent,
-    Joined,
-    /// It has posted its close.
-    Closing,
-    Left,
-    Dead,
 }
 
 /// A local rank.

@@ -1,9 +1,9 @@
 //! A team's side of the recorder: what it notes as it goes, and how it describes itself.
 
-use super::{Standing, Team, Turn};
+use super::{Team, Turn};
 use crate::graph::{Graph, NodeId, Step};
 use crate::recorder::{
-    Activity, Label, Notice, Pending, RankReport, RankState, Record, Recorder, Report, TeamView, Totals,
+    Activity, Label, Notice, Pending, RankReport, Record, Recorder, Report, TeamView, Totals,
 };
 use crate::{Effects, Nanos};
 
@@ -112,15 +112,11 @@ impl Team {
     }
 
     pub fn report(&self, graph: &Graph, now: Nanos) -> Report {
-        let ranks = self.members.iter().zip(&self.watch.late).map(|(member, &late)| {
-            let state = match member.standing {
-                Standing::Absent => RankState::Absent,
-                Standing::Joined => RankState::Joined,
-                Standing::Closing => RankState::Closing,
-                Standing::Left => RankState::Left,
-                Standing::Dead => RankState::Dead,
-            };
-            RankReport { rank: member.rank, state, posted: member.posted(), late }
+        let ranks = self.members.iter().zip(&self.watch.late).map(|(member, &late)| RankReport {
+            rank: member.rank,
+            state: member.standing,
+            posted: member.posted(),
+            late,
         });
         Report {
             vertex: self.vertex,

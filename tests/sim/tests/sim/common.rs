@@ -16,15 +16,7 @@ pub fn signature(collective: Collective, algorithm: Algorithm, bytes: u64) -> Si
 
 /// Makes every named algorithm use chunks of `chunk_bytes`.
 pub fn with_chunks(mut setup: Setup, chunk_bytes: u32) -> Setup {
-    let rule = |(collective, algorithm)| Rule {
-        collective,
-        max_bytes: u64::MAX,
-        min_agents: 1,
-        max_agents: u32::MAX,
-        algorithm,
-        radix: 0,
-        chunk_bytes,
-    };
+    let rule = |(collective, algorithm)| Rule { chunk_bytes, ..Rule::always(collective, algorithm) };
     setup.tuning.rules = each_algorithm(Collective::ALL).map(rule).collect();
     setup
 }
