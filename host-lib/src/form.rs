@@ -8,14 +8,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use outboard_driver::Token;
-use outboard_engine::Layout;
 use outboard_proto::{NodeId, PROTOCOL, TeamId, TeamSpec, VertexSpec};
 use outboard_transport::link::{self, Caller, LinkConfig};
 use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::exchange;
 use crate::context::{ContextState, Mode};
-use crate::operation::to_timeout_ms;
 use crate::session::Session;
 use crate::team::TeamState;
 use crate::{Bootstrap, Error, Result, Team, TeamOptions, lock};
@@ -165,19 +163,7 @@ impl Forming<'_> {
     }
 
     fn team(&self, session: Arc<Session>, handle: u32, spec: TeamSpec) -> Team {
-        Team(Arc::new(TeamState {
-            session,
-            context: self.context.clone(),
-            handle,
-            rank: self.rank,
-            layout: Layout::new(spec),
-            options: self.options.clone(),
-            timeout_ms: to_timeout_ms(self.options.timeout.unwrap_or(self.context.settings.timeout)),
-            closed: false.into(),
-            aborted: Default::default(),
-            running_since: Some(std::time::Instant::now()).into(),
-            former_ranks: None,
-        }))
+        Team(Arc::new(TeamState::new(self.context, session, self.options, spec, self.rank, handle)))
     }
 
     fn join_agent(&self) -> Verdict<Team> {

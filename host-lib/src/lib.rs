@@ -35,6 +35,7 @@ mod operands;
 mod operation;
 mod probe;
 mod recovery;
+mod rendezvous;
 mod request;
 mod session;
 mod settings;

@@ -1,9 +1,8 @@
 //! Shrinking a failed team, and quiescing one for a checkpoint.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_engine::Layout;
 use outboard_proto::{INLINE_BYTES, Opcode, QuiesceReport, ShrinkReport, TeamId};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -55,19 +54,11 @@ impl Team {
             Operation::ask(old, Opcode::Survivors, old.timeout_ms, first.as_bytes(), page)?;
         }
         let stays = |rank: usize| bits[rank / 8] >> (rank % 8) & 1 == 1;
-        Ok(Team(Arc::new(TeamState {
-            session: old.session.clone(),
-            context: old.context.clone(),
-            handle: report.handle,
-            rank: report.rank,
-            layout: Layout::new(old.layout.spec().shrunk(TeamId(report.id), |rank| stays(rank as usize))),
-            options: old.options.clone(),
-            timeout_ms: old.timeout_ms,
-            closed: false.into(),
-            aborted: Default::default(),
-            running_since: Mutex::new(Some(Instant::now())),
-            former_ranks: Some((0..self.size()).filter(|&rank| stays(rank)).collect()),
-        })))
+        let spec = old.layout.spec().shrunk(TeamId(report.id), |rank| stays(rank as usize));
+        let mut heir =
+            TeamState::new(&old.context, old.session.clone(), &old.options, spec, report.rank, report.handle);
+        heir.former_ranks = Some((0..self.size()).filter(|&rank| stays(rank)).collect());
+        Ok(Team(Arc::new(heir)))
     }
 
     /// For a team that [`shrink`](Self::shrink) made: each rank's number in the team before.

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use outboard_engine::{Layout, schedule};
-use outboard_proto::{Descriptor, Head, Opcode};
+use outboard_proto::{Descriptor, Head, Opcode, TeamSpec};
 
 use crate::context::ContextState;
 use crate::form::{self, Seat};
-use crate::operation::Operation;
+use crate::operation::{Operation, to_timeout_ms};
 use crate::session::{Orphan, Session};
 use crate::staging::Loan;
 use crate::{
@@ -36,6 +36,30 @@ pub(crate) struct TeamState {
 }
 
 impl TeamState {
+    /// The state of `rank`, which has just been given `handle` for the team that `spec` describes.
+    pub fn new(
+        context: &Arc<ContextState>,
+        session: Arc<Session>,
+        options: &TeamOptions,
+        spec: TeamSpec,
+        rank: u32,
+        handle: u32,
+    ) -> Self {
+        Self {
+            session,
+            context: context.clone(),
+            handle,
+            rank,
+            layout: Layout::new(spec),
+            options: options.clone(),
+            timeout_ms: to_timeout_ms(options.timeout.unwrap_or(context.settings.timeout)),
+            closed: false.into(),
+            aborted: OnceLock::new(),
+            running_since: Some(Instant::now()).into(),
+            former_ranks: None,
+        }
+    }
+
     /// Posts a request that nobody will wait for. If the link has ended, so has the team.
     fn tell(&self, opcode: Opcode) {
         let mut descriptor =
