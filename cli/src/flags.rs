@@ -12,9 +12,8 @@ use clap::value_parser;
 use outboard::Launch;
 use outboard_proto::format_bytes;
 
-use crate::local::{Job, MAX_AGENTS, MAX_RANKS};
+use crate::local::{AgentArgs, Job, MAX_AGENTS, MAX_RANKS};
 use crate::measure::Case;
-use crate::run::AgentArgs;
 use crate::system;
 
 /// The job that a command starts when it has no launcher.

@@ -1,12 +1,11 @@
 //! `outboard run`: a job on this machine alone.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::value_parser;
 
-use crate::local::{Job, MAX_AGENTS, MAX_RANKS};
+use crate::local::{AgentArgs, Job, MAX_AGENTS, MAX_RANKS};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,37 +26,6 @@ pub struct Args {
     /// The program and its arguments. It may be a launcher, such as mpirun.
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-/// How local agents are set up.
-#[derive(clap::Args)]
-pub struct AgentArgs {
-    /// A config file for the agents that are started.
-    #[arg(long, value_name = "FILE")]
-    pub agent_config: Option<PathBuf>,
-    /// One setting of the agents that are started, such as workers=2. May be repeated.
-    #[arg(long, value_name = "KEY=VALUE")]
-    agent_set: Vec<OsString>,
-}
-
-impl AgentArgs {
-    /// The same in the agent's own flags.
-    pub fn flags(&self) -> Vec<OsString> {
-        let config = self.agent_config.iter().flat_map(|file| ["--config".into(), file.into()]);
-        config.chain(self.agent_set.iter().flat_map(|setting| ["--set".into(), setting.clone()])).collect()
-    }
-
-    /// The flags of agents whose ranks will ask for this link and this fabric.
-    pub fn flags_offering(&self, link: Option<&str>, fabric: Option<&str>) -> Vec<OsString> {
-        let mut flags = self.flags();
-        // A config file has its own, from which the ranks then choose.
-        for (flag, value) in [("--link", link), ("--fabric", fabric)] {
-            if let Some(value) = value.filter(|_| self.agent_config.is_none()) {
-                flags.extend([flag.into(), value.into()]);
-            }
-        }
-        flags
-    }
 }
 
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {

@@ -1,6 +1,13 @@
 //! Phrases that tables and reports share.
 
-pub fn plural(count: usize, noun: &str) -> String {
+/// Names come from users, and must neither steer the terminal nor reorder the line.
+pub fn printable(text: &str) -> String {
+    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+pub fn plural(count: impl TryInto<u64>, noun: &str) -> String {
+    let count = count.try_into().unwrap_or(0);
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -35,7 +35,7 @@ pub fn setup(rows: &[Row], one_machine: bool) -> String {
     let mut text = String::new();
     for row in rows {
         let Row { progress, link, fabric, .. } = row;
-        let (ranks, agents) = (plural(row.ranks as usize, "rank"), row.agents as usize);
+        let (ranks, agents) = (plural(row.ranks, "rank"), row.agents as usize);
         let driver = match progress.as_str() {
             "offload" => plural(agents, "agent"),
             "thread" => plural(agents, "progress thread"),

@@ -5,9 +5,11 @@ use outboard::{Context, Progress};
 use outboard_proto::PROTOCOL;
 use outboard_proto::control::{Address, DescribeReply, DescribeRequest};
 use outboard_transport::link::doca::{self, DocaConfig};
+use tokio::time::timeout;
 
 use super::report::Report;
 use super::{Args, transfer};
+use crate::operator::block_on;
 
 pub struct Agent {
     address: String,
@@ -37,9 +39,9 @@ fn ask(address: &Address, args: &Args) -> anyhow::Result<DescribeReply> {
         let reply = client.describe(DescribeRequest {}).await;
         Ok(reply.map_err(|status| anyhow!(address.explain(status.message())))?.into_inner())
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let timed = runtime.block_on(async { tokio::time::timeout(args.timeout, call).await });
-    timed.ok().with_context(|| format!("no answer in {:?}", args.timeout))?
+    block_on(async {
+        timeout(args.timeout, call).await.ok().with_context(|| format!("no answer in {:?}", args.timeout))?
+    })
 }
 
 /// The agent, if this release can work with it.

@@ -9,18 +9,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use outboard_proto::control::DEFAULT_ADDRESS;
-
 use self::machine::Side;
 use self::report::Report;
+use crate::operator::Agents;
 
 const MOST_BYTES: u64 = 4 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// This host's agent, or a comma-separated list of its agents.
-    #[arg(long, env = "OUTBOARD_AGENT", value_name = "ADDRESS", value_delimiter = ',')]
-    agent: Vec<String>,
+    #[command(flatten)]
+    agents: Agents,
     /// Another agent, to which each common fabric is tested. May be repeated.
     #[arg(long, value_name = "ADDRESS")]
     peer: Vec<String>,
@@ -47,12 +45,7 @@ fn size(text: &str) -> anyhow::Result<u64> {
 pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
     let mut report = Report::new(args.json);
     let side = machine::check(&mut report, Path::new("/"), args);
-    let mut addresses: Vec<&str> = args.agent.iter().map(|text| text.trim()).collect();
-    addresses.retain(|address| !address.is_empty());
-    if addresses.is_empty() {
-        addresses.push(DEFAULT_ADDRESS);
-    }
-    for address in addresses {
+    for address in &args.agents.addresses() {
         let Some(own) = agent::describe(&mut report, "agent", address, args) else { continue };
         let link = agent::check_links(&mut report, &own, side == Side::Card, args);
         for peer in &args.peer {

@@ -6,6 +6,8 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
+use crate::words::printable;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
@@ -38,11 +40,6 @@ pub struct Report {
     is_json: bool,
 }
 
-/// Agents' names and errors come from elsewhere, and must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
-}
-
 impl Report {
     pub fn new(is_json: bool) -> Self {
         Self { format: 1, passed: true, findings: Vec::new(), is_json }
@@ -52,8 +49,9 @@ impl Report {
     fn add(&mut self, status: Status, check: &str, detail: impl Display, remedy: Option<&str>) {
         let detail = detail.to_string();
         if !self.is_json {
+            let line = printable(&detail.replace('\n', " "));
             let remedy = remedy.map_or(String::new(), |text| format!("\n{:24}-> {}", "", printable(text)));
-            writeln!(io::stdout(), "{status:<8}{:<15} {}{remedy}", printable(check), printable(&detail)).ok();
+            writeln!(io::stdout(), "{status:<8}{:<15} {line}{remedy}", printable(check)).ok();
         }
         self.passed &= status != Status::Failed;
         self.findings.push(Finding { check: check.into(), status, detail, remedy: remedy.map(Into::into) });

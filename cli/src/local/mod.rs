@@ -9,6 +9,7 @@ use std::env;
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, ensure};
@@ -21,6 +22,37 @@ pub const MAX_AGENTS: i64 = 256;
 pub const MAX_RANKS: i64 = 4096;
 /// Holds the process ids of the local agents, in the order of `OUTBOARD_AGENT`.
 const AGENT_PIDS: &str = "OUTBOARD_AGENT_PIDS";
+
+/// How local agents are set up.
+#[derive(clap::Args)]
+pub struct AgentArgs {
+    /// A config file for the agents that are started.
+    #[arg(long, value_name = "FILE")]
+    pub agent_config: Option<PathBuf>,
+    /// One setting of the agents that are started, such as workers=2. May be repeated.
+    #[arg(long, value_name = "KEY=VALUE")]
+    agent_set: Vec<OsString>,
+}
+
+impl AgentArgs {
+    /// The same in the agent's own flags.
+    pub fn flags(&self) -> Vec<OsString> {
+        let config = self.agent_config.iter().flat_map(|file| ["--config".into(), file.into()]);
+        config.chain(self.agent_set.iter().flat_map(|setting| ["--set".into(), setting.clone()])).collect()
+    }
+
+    /// The flags of agents whose ranks will ask for this link and this fabric.
+    pub fn flags_offering(&self, link: Option<&str>, fabric: Option<&str>) -> Vec<OsString> {
+        let mut flags = self.flags();
+        // A config file has its own, from which the ranks then choose.
+        for (flag, value) in [("--link", link), ("--fabric", fabric)] {
+            if let Some(value) = value.filter(|_| self.agent_config.is_none()) {
+                flags.extend([flag.into(), value.into()]);
+            }
+        }
+        flags
+    }
+}
 
 /// Copies of a command, and the agents that serve them.
 pub struct Job {

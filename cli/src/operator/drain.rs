@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use outboard_proto::control::{DescribeRequest, DrainRequest, StatusRequest};
 
-use super::text::{count, printable};
 use super::{Agents, PATIENCE, all, call, print};
+use crate::words::{plural, printable};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -51,7 +51,7 @@ async fn drain(address: &str, cancel: bool, no_wait: bool, timeout: Option<Durat
         let figures =
             call(address, PATIENCE, |mut client| async move { client.status(StatusRequest {}).await });
         let figures = figures.await?.into_inner();
-        let teams = count(figures.team_count, "team");
+        let teams = plural(figures.team_count, "team");
         if !figures.draining {
             bail!("agent {name} takes new teams again: the drain was cancelled, or the agent has restarted");
         } else if figures.team_count == 0 {

@@ -17,6 +17,8 @@ use anyhow::{Result, anyhow};
 use outboard_proto::control::{Address, Client, DEFAULT_ADDRESS};
 use tokio::time::timeout;
 
+use crate::words::printable;
+
 /// How long an agent has to answer, beyond what it was asked to wait.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The largest trace fits.
@@ -32,7 +34,7 @@ pub struct Agents {
 }
 
 impl Agents {
-    fn addresses(&self) -> Vec<String> {
+    pub fn addresses(&self) -> Vec<String> {
         let mut addresses: Vec<String> = Vec::new();
         for address in self.agent.iter().flat_map(|list| list.lines()).map(str::trim) {
             if !address.is_empty() && !addresses.iter().any(|known| known == address) {
@@ -56,7 +58,7 @@ async fn call<T, F: Future<Output = Result<T, tonic::Status>>>(
         let client = agent.connect().await.map_err(remedy)?.max_decoding_message_size(MAX_REPLY_BYTES);
         calls(client).await.map_err(|status| match status.source() {
             Some(cause) => absent(agent.explain(cause)),
-            None => anyhow!("the agent at {address} refuses: {}", text::printable(status.message())),
+            None => anyhow!("the agent at {address} refuses: {}", printable(status.message())),
         })
     };
     let stuck = |_| absent(format!("no answer in {patience:?}; it may be stopped or stuck, so ask another"));
@@ -74,7 +76,7 @@ async fn all<T: Send + 'static>(
     results
 }
 
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 

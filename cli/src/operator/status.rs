@@ -7,8 +7,9 @@ use anyhow::Result;
 use outboard_proto::control::{AgentStatus, Operation, TeamStatus};
 
 use super::gather::{self, Agent, Look};
-use super::text::{self, count, printable, time};
+use super::text::{self, time};
 use super::{Agents, PATIENCE};
+use crate::words::{plural, printable};
 
 /// Without `--all`, the most agents listed for a team, and the most ended teams for an agent.
 const ROWS: usize = 8;
@@ -68,7 +69,7 @@ impl Args {
 
     fn team(&self, team: &TeamStatus) -> Vec<String> {
         let job = if team.job.is_empty() { String::new() } else { format!(" of job {}", team.job) };
-        let size = format!("{} on {}", count(team.rank_count, "rank"), count(team.agents.len(), "agent"));
+        let size = format!("{} on {}", plural(team.rank_count, "rank"), plural(team.agents.len(), "agent"));
         let ended = team.ended_ago_ns.map(|ago| format!(", ended {} ago", time(ago))).unwrap_or_default();
         let title = format!("team {}{job}, {size}: {}{ended}", team.id, team.state);
         let mut lines: Vec<String> = team.fault.iter().cloned().collect();
@@ -111,8 +112,8 @@ fn summary(agent: &Agent) -> String {
     format!(
         "agent {name}: release {version}, up {}, {}, {}{hidden}, {} of {} slots in use{}",
         time(figures.uptime_ns),
-        count(figures.client_count, "client"),
-        count(figures.team_count, "team"),
+        plural(figures.client_count, "client"),
+        plural(figures.team_count, "team"),
         figures.slots_in_use,
         figures.slot_count,
         if figures.draining { ", draining" } else { "" }

@@ -4,19 +4,10 @@ use console::{Alignment, measure_text_width, pad_str};
 use outboard_proto::control::{AgentStatus, TeamStatus, Wait};
 use outboard_proto::format_bytes;
 
+use crate::words::printable;
+
 /// The most names or runs of ranks in a list.
 const LISTED: usize = 6;
-
-/// Names come from users, and must neither steer the terminal nor reorder the line.
-pub fn printable(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.into() }).collect()
-}
-
-pub fn count(count: impl TryInto<u64>, noun: &str) -> String {
-    let count = count.try_into().unwrap_or(0);
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
 
 pub fn time(nanoseconds: u64) -> String {
     let (exact, seconds) = (nanoseconds as f64, nanoseconds / 1_000_000_000);

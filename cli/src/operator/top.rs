@@ -13,8 +13,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::gather::{self, Agent, Look};
 use super::screen::Screen;
-use super::text::{self, count, printable};
+use super::text;
 use super::{Agents, PATIENCE, print};
+use crate::words::{plural, printable};
 
 /// An agent that takes longer is shown as not answering, so that the others stay live.
 const LIVE_PATIENCE: Duration = Duration::from_secs(3);
@@ -178,7 +179,7 @@ fn team(old: Option<&TeamStatus>, team: &TeamStatus) -> Vec<String> {
     let state = match (&team.fault, &team.waiting) {
         (Some(_), _) => "failed".into(),
         _ if stall(team).is_some() => "stalled".into(),
-        _ if silent > 0 => count(silent, "silent agent"),
+        _ if silent > 0 => plural(silent, "silent agent"),
         (_, Some(wait)) => text::operation(&wait.collective, wait.bytes),
         _ if speed.is_some_and(|speed| speed > 0.0) => "between operations".into(),
         _ => team.state.clone(),
@@ -237,7 +238,7 @@ fn frame(before: &Look, now: &Look, height: usize, hint: &str) -> Vec<String> {
     let most = (3..=tables.iter().map(Vec::len).max().unwrap_or(0)).rev().find(fits).unwrap_or(3);
 
     let ranks: u32 = now.teams.iter().map(|team| team.rank_count).sum();
-    let sizes = [count(now.agents.len(), "agent"), count(now.teams.len(), "team"), count(ranks, "rank")];
+    let sizes = [plural(now.agents.len(), "agent"), plural(now.teams.len(), "team"), plural(ranks, "rank")];
     let is_hiding = now.agents.iter().any(|agent| agent.hidden_teams > 0);
     let hidden = if is_hiding { "; other users' teams are for admins" } else { "" };
     let mut lines = vec![format!("outboard top: {}{hidden}{hint}", sizes.join(", "))];

@@ -10,8 +10,8 @@ use outboard_proto::control::{
     DescribeRequest, MAX_TRACE_MS, MAX_TRACE_OPERATIONS, TraceReply, TraceRequest,
 };
 
-use super::text::{count, printable};
 use super::{Agents, PATIENCE, all, call, timeline};
+use crate::words::{plural, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,8 +70,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         eprintln!("outboard: agent {} stopped early; raise --max-operations to see more", printable(name));
     }
     let operations =
-        count(captures.iter().map(|(_, reply)| reply.operations.len()).sum::<usize>(), "operation");
-    let (agents, out) = (count(captures.len(), "agent"), args.out.display());
+        plural(captures.iter().map(|(_, reply)| reply.operations.len()).sum::<usize>(), "operation");
+    let (agents, out) = (plural(captures.len(), "agent"), args.out.display());
     super::print(&format!("wrote {operations} of {agents} to {out}; open it in Perfetto\n"))?;
     Ok(u8::from(captures.len() < asked).into())
 }

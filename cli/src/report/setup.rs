@@ -78,7 +78,7 @@ pub fn outline(run: &Run) -> String {
         hosts => plural(hosts.len(), "host"),
     };
     let fabrics = list(run.variants.iter().filter_map(|variant| variant.fabric.clone()));
-    let (ranks, repeats) = (plural(run.ranks as usize, "rank"), plural(run.repeats() as usize, "repeat"));
+    let (ranks, repeats) = (plural(run.ranks, "rank"), plural(run.repeats(), "repeat"));
     let parts = [Some(format!("{ranks} on {hosts}")), fabrics, Some(repeats), Some(run.when())];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
 }
@@ -102,7 +102,7 @@ fn hardware(host: &Host) -> String {
 }
 
 fn driver(variant: &Variant) -> String {
-    let count = |noun| plural(variant.agents.unwrap_or(0) as usize, noun);
+    let count = |noun| plural(variant.agents.unwrap_or(0), noun);
     let (link, library) =
         (variant.link.as_deref().unwrap_or_default(), variant.library.as_deref().unwrap_or_default());
     let agents = match variant.agent_on_host {
@@ -140,7 +140,7 @@ pub fn section(runs: &[Run], index: usize) -> Markup {
             @if runs.len() > 1 { h3 { (run_name(runs, index)) } }
             dl {
                 dt { "Job" }
-                dd { (plural(run.ranks as usize, "rank")) " under " (run.launcher) ", started " (run.when()) }
+                dd { (plural(run.ranks, "rank")) " under " (run.launcher) ", started " (run.when()) }
                 dt { "Hosts" }
                 dd {
                     @for kind in distinct(run.hosts.iter().map(hardware)) {

@@ -7,6 +7,7 @@ use outboard_proto::{Collective, format_bytes};
 
 use super::series::{self, HOST_CPU, LATE_STEP, LATENCY, Metric, STEP, TAIL};
 use super::{Mode, Outcome, Run, Series, setup};
+use crate::words::printable;
 
 /// Steps of different runs hold different work, so only these can be compared between settings.
 const BETWEEN_SETTINGS: &[&Metric] = &[&LATENCY, &TAIL];
@@ -171,6 +172,5 @@ pub fn summary(runs: &[Run]) -> String {
     for notice in setup::notices(runs) {
         let _ = writeln!(text, "{}. {}", notice.label, notice.text);
     }
-    // Names come from users and from saved files, and a terminal would obey these.
-    text.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
+    text.lines().map(|line| printable(line) + "\n").collect()
 }
