@@ -5,7 +5,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 
-use crate::tools::{cached, cargo, read, require, run, workspace};
+use crate::tools::{cached, cargo, ignored_tests, read, require, run, workspace};
 
 const HEADER: &str = "host-lib/c/include/outboard.h";
 /// Another release would lay the header out differently.
@@ -37,5 +37,5 @@ pub fn header_is_current() -> Result<()> {
 
 pub fn valgrind() -> Result<()> {
     require(&[("valgrind", "valgrind")])?;
-    run(cargo("test").args(["--test", "e2e", "--", "--ignored", "--exact", "c::valgrind_finds_nothing"]))
+    run(&mut ignored_tests("c::valgrind_finds_nothing"))
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cross::Toolchain;
 use crate::lab::Suite;
-use crate::tools::{cargo, read, require, run, workspace};
+use crate::tools::{cargo, ignored_tests, is_root, path_with_sbin, read, require, run, workspace};
 
 /// A check and its name.
 type Check = (&'static str, fn() -> Result<()>);
@@ -20,10 +20,10 @@ const QUICK: &[Check] = &[
     ("doca-header", crate::doca::check_header),
     ("doca", crate::doca::check),
     ("shellcheck", shellcheck),
-    ("prometheus", crate::monitoring::prometheus),
+    ("prometheus", prometheus),
     ("xtask", || run(cargo("test").args(["--package", "xtask"]))),
     ("deny", deny),
-    ("partitions", crate::failures::partitions),
+    ("partitions", partitions),
     ("report", crate::compare::in_a_browser),
     ("compare-mpi", crate::compare::with_mpi),
     ("c-header", crate::c::header_is_current),
@@ -38,14 +38,14 @@ const QUICK: &[Check] = &[
 /// What is too slow for that.
 const SLOW: &[Check] = &[
     ("slow-tests", || run(cargo("test").args(["--release", "--", "--ignored", "slow_"]))),
-    ("check-cost", crate::failures::check_cost),
+    ("check-cost", crate::instructions::check_cost),
     ("c-installed", crate::package::trials::installed),
     ("c-valgrind", crate::c::valgrind),
     ("mpi-programs", crate::mpi::slow),
     ("mpi-newest", crate::mpi::newest),
     ("packages", || crate::package::Package::TRIED.run().map(drop)),
     ("from-git", crate::package::trials::from_git),
-    ("telemetry-cost", crate::monitoring::cost),
+    ("telemetry-cost", crate::instructions::telemetry_cost),
     ("aarch64-simulator", || Toolchain::find(false)?.test(true)),
     ("lab-long", || Suite::only_long().run()),
 ];
@@ -118,10 +118,22 @@ fn deny() -> Result<()> {
         .args(["--locked", "check", "licenses", "bans", "sources"]))
 }
 
+fn prometheus() -> Result<()> {
+    require(&[("prometheus", "prometheus"), ("promtool", "prometheus")])?;
+    run(&mut ignored_tests("operators::prometheus"))
+}
+
+/// Partitions between network namespaces.
+fn partitions() -> Result<()> {
+    require(&[("ip", "iproute2"), ("nsenter", "util-linux"), ("unshare", "util-linux")])?;
+    run(Command::new("unshare").args(["--net", "true"])).context("making network namespaces takes root")?;
+    run(ignored_tests("failures::partition").env("PATH", path_with_sbin()))
+}
+
 /// Starting an agent as another user takes root.
 fn other_user() -> Result<()> {
     let mut test = cargo("test");
-    if read(Command::new("id").arg("-u"))?.trim() != "0" {
+    if !is_root()? {
         test.args(["--config", "target.'cfg(unix)'.runner='sudo'"]);
     }
     run(test.args(["--test", "e2e", "--", "--ignored", "when_the_agent_is_another_user"]))

@@ -5,13 +5,13 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use tempfile::TempDir;
 
-use crate::tools::{build_with_layer, cargo, read, require, run, target_dir, workspace};
+use crate::tools::{build_with_layer, ignored_tests, is_root, require, run, target_dir, workspace};
 
 const CHROMIUM: [(&str, &str); 1] = [("chromium", "chromium")];
 
 pub fn in_a_browser() -> Result<()> {
     require(&CHROMIUM)?;
-    run(cargo("test").args(["--test", "e2e", "--", "--ignored", "compare::browser"]))
+    run(&mut ignored_tests("compare::browser"))
 }
 
 /// With each of Debian's libraries, and the layer built for it.
@@ -20,10 +20,10 @@ pub fn with_mpi() -> Result<()> {
         let [mpicc, mpirun] = ["mpicc", "mpirun"].map(|name| format!("{name}.{suffix}"));
         require(&[(&mpicc, packages), (&mpirun, packages)])?;
         run(build_with_layer().env("MPICC", &mpicc))?;
-        let mut test = cargo("test");
+        let mut test = ignored_tests("compare::mpi");
         test.envs([("MPICC", mpicc), ("MPIRUN", mpirun)])
             .env("MPI_LAYER", target_dir().join("debug/liboutboard_mpi.so"));
-        run(test.args(["--test", "e2e", "--", "--ignored", "--test-threads=1", "compare::mpi"]))?;
+        run(test.arg("--test-threads=1"))?;
     }
     Ok(())
 }
@@ -43,7 +43,7 @@ pub fn picture() -> Result<ExitCode> {
         "--hide-scrollbars",
         "--window-size=1240,1330",
     ]);
-    chromium.args((read(Command::new("id").arg("-u"))?.trim() == "0").then_some("--no-sandbox"));
+    chromium.args(is_root()?.then_some("--no-sandbox"));
     chromium.arg(format!("--user-data-dir={}", profile.path().display()));
     chromium.arg(format!("--screenshot={}", workspace().join("docs/report.png").display()));
     run(chromium.arg(out.join("report.html")))?;

@@ -60,7 +60,7 @@ impl Toolchain {
         require(&[
             ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
             ("/usr/aarch64-linux-gnu/include/stdio.h", "libc6-dev-arm64-cross"),
-            tools::BINDGEN_NEEDS[0],
+            tools::LIBCLANG,
         ])?;
         let libraries = read(Command::new("rustc").args(["--print", "target-libdir", "--target", TARGET]))?;
         let bin = if Path::new(libraries.trim()).exists() { None } else { Some(conda_rust()?.join("bin")) };

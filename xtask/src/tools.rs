@@ -24,6 +24,13 @@ pub fn cargo(subcommand: &str) -> Command {
     cargo_at(env::var_os("CARGO").unwrap_or("cargo".into()).as_ref(), subcommand)
 }
 
+/// Runs the end-to-end tests with `name` in theirs that `cargo test` leaves out.
+pub fn ignored_tests(name: &str) -> Command {
+    let mut test = cargo("test");
+    test.args(["--test", "e2e", "--", "--ignored", name]);
+    test
+}
+
 /// Builds the programs, the examples and the MPI layer. This selection gives the dependencies the features that they
 /// have in `cargo test`, so nothing is compiled twice.
 pub fn build_with_layer() -> Command {
@@ -72,6 +79,10 @@ pub fn read(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+pub fn is_root() -> Result<bool> {
+    Ok(read(Command::new("id").arg("-u"))?.trim() == "0")
+}
+
 /// The search path, with the folders that an ordinary user's often lacks.
 pub fn path_with_sbin() -> String {
     format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
@@ -102,8 +113,11 @@ pub fn require(needs: &[(&str, &str)]) -> Result<()> {
     Ok(())
 }
 
-/// What building with the `verbs` feature needs, for any target.
-pub const BINDGEN_NEEDS: [(&str, &str); 1] = [("/usr/share/doc/libclang-dev", "libclang-dev")];
+/// What building with the `verbs` or the `doca` feature needs, for any target.
+pub const LIBCLANG: (&str, &str) = ("/usr/share/doc/libclang-dev", "libclang-dev");
+/// What building with both needs, for this machine.
+pub const FEATURE_NEEDS: [(&str, &str); 2] =
+    [("/usr/include/infiniband/verbs.h", "libibverbs-dev"), LIBCLANG];
 
 /// A folder of the user's cache, which `fill` makes the first time that `recipe` is asked for.
 pub fn cached(name: &str, recipe: impl Hash, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {

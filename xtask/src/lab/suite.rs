@@ -54,7 +54,7 @@ impl Suite {
     }
 
     pub fn run(&self) -> Result<()> {
-        require(&[("/usr/include/infiniband/verbs.h", "libibverbs-dev"), tools::BINDGEN_NEEDS[0]])?;
+        require(&tools::FEATURE_NEEDS)?;
         Guest::prepare(Arch::NATIVE)?;
         let mut script = format!("status=0\n{SETTINGS}");
         if !self.no_arm {

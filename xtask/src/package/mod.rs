@@ -84,12 +84,7 @@ impl Package {
 
     pub fn run(self) -> Result<ExitCode> {
         ensure!(self.arch != Some(Arch::Amd64) || Arch::NATIVE == Arch::Amd64, "build for amd64 on amd64");
-        require(&[
-            ("dpkg-deb", "dpkg"),
-            ("rpmbuild", "rpm"),
-            ("/usr/include/infiniband/verbs.h", "libibverbs-dev"),
-            tools::BINDGEN_NEEDS[0],
-        ])?;
+        require(&[&[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm")][..], &tools::FEATURE_NEEDS].concat())?;
         let is_wanted = |arch: Arch| self.arch.is_none_or(|only| only == arch);
         let dist = &workspace().join("dist");
         fs::create_dir_all(dist)?;
