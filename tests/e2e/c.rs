@@ -6,17 +6,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use crate::harness::{MODES, OUTBOARD};
-
-fn succeed(command: &mut Command) {
-    let output = command.output().unwrap();
-    assert!(
-        output.status.success(),
-        "{command:?}: {}\n{}",
-        output.status,
-        String::from_utf8_lossy(&output.stderr)
-    );
-}
+use crate::harness::{MODES, OUTBOARD, printed};
 
 static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let top = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
@@ -29,7 +19,7 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut cc = Command::new("cc");
     cc.args(["-std=c11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-g", "-pthread", "-Wl,-rpath,$ORIGIN"]);
     cc.arg("-I").arg(top.join("host-lib/c/include")).arg("-o").arg(&fresh);
-    succeed(cc.args(sources.filter(|path| path.extension().is_some_and(|kind| kind == "c"))).arg(&library));
+    printed(cc.args(sources.filter(|path| path.extension().is_some_and(|kind| kind == "c"))).arg(&library));
     fs::rename(fresh, folder.join("c-tests")).unwrap();
     folder.join("c-tests")
 });
@@ -42,7 +32,7 @@ fn job(test: &str, ranks: u32, mode: &str, under: &[&str]) {
     for name in ["OUTBOARD_LINK", "OUTBOARD_FABRIC", "LD_LIBRARY_PATH"] {
         run.env_remove(name);
     }
-    succeed(run.arg(&*PROGRAM).arg(test).env("OUTBOARD_PROGRESS", mode));
+    printed(run.arg(&*PROGRAM).arg(test).env("OUTBOARD_PROGRESS", mode));
 }
 
 const OFFLOAD: &[&str] = &["offload"];

@@ -1,17 +1,16 @@
 //! `outboard run` and `outboard bench`, as a user runs them.
 
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Output, Stdio};
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use outboard::Collective;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::Value;
 use tempfile::TempDir;
 
-const OUTBOARD: &str = env!("CARGO_BIN_EXE_outboard");
+use crate::harness::{OUTBOARD, eventually};
 
 /// An empty directory to work in, by which the processes of one command are also recognised.
 struct Site(TempDir);
@@ -114,10 +113,7 @@ fn nothing_is_left_after_a_signal() {
         send(Pid::from_child(&child), signal).unwrap();
         let status = child.wait().unwrap();
         assert_eq!(status.code().or(status.signal().map(|signal| 128 + signal)), Some(128 + signal.as_raw()));
-        let start = Instant::now();
-        while !site.processes().is_empty() && start.elapsed() < Duration::from_secs(30) {
-            thread::sleep(Duration::from_millis(20));
-        }
+        eventually("its processes are gone", || site.processes().is_empty());
         site.assert_clean();
     }
 }

@@ -11,15 +11,10 @@ use outboard::Collective;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, PATIENCE, eventually, unique_address};
+use crate::harness::{
+    Agent, Job, Memory, OUTBOARD, Operation, PATIENCE, eventually, printed, unique_address,
+};
 use crate::offload::floats;
-
-#[track_caller]
-fn printed(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
 
 #[test]
 fn the_config_is_valid_as_shipped_and_with_every_setting_switched_on() {

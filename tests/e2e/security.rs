@@ -13,16 +13,14 @@ use outboard_transport::link::{self, LinkConfig};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 
-use crate::harness::{Agent, Job, OUTBOARD, Rank, agents};
+use crate::harness::{Agent, Job, OUTBOARD, Rank, agents, printed};
 
 pub struct Cluster(TempDir);
 
 impl Cluster {
     pub fn new() -> Self {
         let folder = TempDir::new().unwrap();
-        assert!(
-            Command::new(OUTBOARD).arg("credentials").arg(folder.path()).output().unwrap().status.success()
-        );
+        printed(Command::new(OUTBOARD).arg("credentials").arg(folder.path()));
         Self(folder)
     }
 

@@ -8,6 +8,7 @@ mod job;
 mod operation;
 mod process;
 
+use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 pub use agent::{Agent, agents};
@@ -49,4 +50,13 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// A socket name that no other test has.
 pub fn unique_address() -> String {
     format!("@outboard-test-{:016x}", getrandom::u64().unwrap())
+}
+
+/// Runs a command, which must succeed, and returns its standard output.
+#[track_caller]
+pub fn printed(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let stdout = String::from_utf8(stdout).unwrap();
+    assert!(status.success(), "{command:?}: {stdout}{}", String::from_utf8_lossy(&stderr));
+    stdout
 }

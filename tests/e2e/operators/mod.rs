@@ -14,7 +14,7 @@ use std::time::Duration;
 use outboard::Op;
 use serde_json::Value;
 
-use crate::harness::{Agent, Job, OUTBOARD};
+use crate::harness::{Agent, Job, OUTBOARD, printed};
 
 /// A job's name that is hard on every format.
 const NAME: &str = "t\"1\\\\\" <b>\x1b[2J\n=é";
@@ -24,14 +24,6 @@ fn outboard(agents: &[Agent], args: &[&str]) -> Command {
     let mut command = Command::new(OUTBOARD);
     command.args(args).args(["--agent", &addresses.join(",")]);
     command
-}
-
-#[track_caller]
-fn printed(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    let stdout = String::from_utf8(stdout).unwrap();
-    assert!(status.success(), "{command:?}: {stdout}{}", String::from_utf8_lossy(&stderr));
-    stdout
 }
 
 #[track_caller]
