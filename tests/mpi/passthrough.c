@@ -1,19 +1,9 @@
 /* What the layer adds to a call that it passes on: the same call through it and past it, in alternating batches.
  * Rank 0 prints a line for each call, with the medians of the two times and of their difference, in nanoseconds. */
-#include "native.h"
+#include "timing.h"
 
 enum { BATCHES = 401, CALLS = 500 };
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *samples) {
-    qsort(samples, BATCHES, sizeof *samples, ascending);
-    return samples[BATCHES / 2];
-}
-
-#define CALL(name) (through ? MPI_##name : NATIVE(name))
 #define MEASURE(title, calls)                                                                     \
     do {                                                                                          \
         double times[3][BATCHES];                                                                 \
@@ -26,12 +16,14 @@ static double median(double *samples) {
             }                                                                                     \
             times[2][batch] = times[1][batch] - times[0][batch];                                  \
         }                                                                                         \
-        if (rank == 0) printf("%s\t%.0f\t%.0f\t%.0f\n", title, median(times[0]), median(times[1]), median(times[2])); \
+        if (rank == 0)                                                                            \
+            printf("%s\t%.0f\t%.0f\t%.0f\n", title, median(times[0], BATCHES),                    \
+                   median(times[1], BATCHES), median(times[2], BATCHES));                         \
     } while (0)
 
 int main(int count, char **words) {
-    int rank, flag;
-    double in = 1, out;
+    int rank, flag, ones[2] = {1, 1}, places[2] = {0, 1};
+    double in = 1, out, both[2];
     MPI_Comm world = MPI_COMM_WORLD, dup;
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Init(&count, &words);
@@ -43,6 +35,8 @@ int main(int count, char **words) {
     MEASURE("Iallreduce 8 B and Wait", (CALL(Iallreduce)(&in, &out, 1, MPI_DOUBLE, MPI_SUM, world, &request),
                                         CALL(Wait)(&request, MPI_STATUS_IGNORE)));
     MEASURE("Bcast 0 B, on a dup", CALL(Bcast)(&out, 0, MPI_DOUBLE, 0, dup));
+    MEASURE("Allgather 8 B, on a dup", CALL(Allgather)(&in, 1, MPI_DOUBLE, both, 1, MPI_DOUBLE, dup));
+    MEASURE("Allgatherv 8 B, on a dup", CALL(Allgatherv)(&in, 1, MPI_DOUBLE, both, ones, places, MPI_DOUBLE, dup));
     MEASURE("Barrier", CALL(Barrier)(world));
     MEASURE("Test", CALL(Test)(&request, &flag, MPI_STATUS_IGNORE));
     MPI_Comm_free(&dup);

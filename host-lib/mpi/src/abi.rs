@@ -151,6 +151,12 @@ pub fn error_class(code: c_int) -> c_int {
 }
 
 impl Comm {
+    #[inline(always)]
+    #[allow(clippy::unnecessary_cast, reason = "its type depends on the library")]
+    pub fn bits(self) -> usize {
+        self.0 as usize
+    }
+
     fn ask(self, call: extern "C" fn(Comm, &mut c_int) -> c_int) -> usize {
         let mut answer = 0;
         call(self, &mut answer);

@@ -126,7 +126,7 @@ impl Arguments {
     /// # Safety
     /// The arguments must be those of a call on an intra-communicator in which this rank has `seat`, and the flow
     /// may be used only during that call.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn flow(&self, seat: Seat) -> Option<Flow> {
         use Collective::*;
         let is_root = usize::try_from(self.root).ok().filter(|&root| root < seat.size)? == seat.rank;
@@ -155,7 +155,7 @@ impl Arguments {
 impl Flow {
     /// The bytes of the whole vector, or of all ranks' blocks, which MPI requires to be equal on every rank. The inner
     /// `None` is for the collectives where a rank knows only its own part, and the outer for invalid arguments.
-    #[inline]
+    #[inline(always)]
     pub fn agreed_bytes(&self, collective: Collective) -> Option<Option<u64>> {
         use Collective::*;
         let operand = match *self {
@@ -189,6 +189,7 @@ impl Operand {
     }
 
     /// Whether its blocks may differ in length.
+    #[inline]
     pub fn is_uneven(&self) -> bool {
         matches!(self.side.shape, Shape::Packed(_) | Shape::Placed(..) | Shape::Typed(..))
     }
@@ -200,7 +201,7 @@ impl Operand {
     }
 
     /// The count and the type of a block, for an `index` below `len`.
-    #[inline]
+    #[inline(always)]
     fn elements(&self, index: usize) -> Option<(u64, Datatype)> {
         let Side { mut datatype, shape, .. } = self.side;
         // SAFETY: the arrays of a significant side have an entry for each rank.
@@ -220,12 +221,15 @@ impl Operand {
     }
 
     /// The bytes of data in all blocks. The type of an empty block is never looked at.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self) -> Option<u64> {
-        (0..self.len()).try_fold(0u64, |sum, index| match self.elements(index)? {
-            (0, _) => Some(sum),
-            (count, datatype) => sum.checked_add(count.checked_mul(datatype.size()?)?),
-        })
+        let mut sum = 0u64;
+        for index in 0..self.len() {
+            if let (count @ 1.., datatype) = self.elements(index)? {
+                sum = sum.checked_add(count.checked_mul(datatype.size()?)?)?;
+            }
+        }
+        Some(sum)
     }
 
     fn is_valid(&self) -> bool {

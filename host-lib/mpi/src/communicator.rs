@@ -5,17 +5,23 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::abi::{self, Comm, MPI, SUCCESS};
 use crate::arguments::Seat;
+use crate::known::Known;
 use crate::lock;
 use crate::report::Reason;
 use crate::teams::{Lease, Need, Teams};
 
 /// After a refusal, this many chances to form a team are let go.
 const CHANCES_AFTER_REFUSAL: u32 = 1000;
+
+/// The attributes that are certain to be deleted. One that is first set during some other call may not be: that call
+/// can come from another attribute's callback, while MPI is freeing the communicator.
+static KNOWN: Known<Communicator> = Known::new();
 
 pub struct Communicator {
     comm: Comm,
@@ -76,8 +82,10 @@ impl Communicator {
 impl Communicators {
     pub fn new() -> Self {
         unsafe extern "C" fn forget(_: Comm, _: c_int, value: *mut c_void, _: *mut c_void) -> c_int {
-            // SAFETY: the value is the reference that `with` gave the attribute, and MPI deletes it once.
-            unsafe { Arc::from_raw(value.cast::<Communicator>()) }.is_freed.store(true, Relaxed);
+            // SAFETY: the value is the reference that `find` gave the attribute, and MPI deletes it once.
+            let communicator = unsafe { Arc::from_raw(value.cast::<Communicator>()) };
+            KNOWN.remove(communicator.comm, Arc::as_ptr(&communicator));
+            communicator.is_freed.store(true, Relaxed);
             SUCCESS
         }
         Self {
@@ -91,22 +99,24 @@ impl Communicators {
         &self.world
     }
 
-    /// Calls `act` with the layer's view of `comm`, which the current MPI call is using. `None` if it is not valid.
-    #[inline]
-    pub fn with<T>(&self, comm: Comm, act: impl FnOnce(&Arc<Communicator>) -> T) -> Option<T> {
-        let attribute;
-        let communicator = if comm == MPI.world {
-            &self.world
-        } else {
-            // SAFETY: the attribute holds a reference until the communicator is freed, which cannot be during a call
-            // on it; and this borrows that reference without dropping it.
-            attribute = std::mem::ManuallyDrop::new(unsafe { Arc::from_raw(self.attribute(comm)?) });
-            &*attribute
+    /// The layer's view of `comm`, which the current MPI call is using. `None` if it is not valid.
+    #[inline(always)]
+    pub fn find(&self, comm: Comm) -> Option<ManuallyDrop<Arc<Communicator>>> {
+        let found = match comm == MPI.world {
+            true => Arc::as_ptr(&self.world),
+            false => KNOWN.get(comm).or_else(|| self.attribute(comm))?,
         };
-        Some(act(communicator))
+        // SAFETY: the attribute holds a reference until the communicator is freed, which cannot be during a call on it;
+        // and this borrows that reference without dropping it.
+        Some(ManuallyDrop::new(unsafe { Arc::from_raw(found) }))
     }
 
-    #[inline]
+    /// Like `find`, for a communicator that has just been made. From now on it is found quickly.
+    pub fn adopt(&self, comm: Comm) -> Option<ManuallyDrop<Arc<Communicator>>> {
+        self.find(comm).inspect(|new| KNOWN.insert(comm, Arc::as_ptr(new)))
+    }
+
+    #[inline(never)]
     fn attribute(&self, comm: Comm) -> Option<*const Communicator> {
         let (mut value, mut has) = (std::ptr::null_mut(), 0);
         if comm == MPI.no_comm || abi::PMPI_Comm_get_attr(comm, self.key, &mut value, &mut has) != SUCCESS {

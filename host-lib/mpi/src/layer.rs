@@ -117,6 +117,7 @@ pub fn start() {
         // `MPI_Finalize` starts by deleting these attributes, the oldest last. Libraries make their last calls there.
         // SAFETY: `end` ignores the value.
         unsafe { abi::PMPI_Comm_set_attr(MPI.only_self, abi::attribute_key(end), std::ptr::null_mut()) };
+        running().and_then(|layer| layer.communicators.adopt(MPI.only_self));
     }
 }
 

@@ -13,6 +13,7 @@ mod communicator;
 mod datatype;
 mod errors;
 mod exports;
+mod known;
 mod layer;
 mod library;
 mod memory;

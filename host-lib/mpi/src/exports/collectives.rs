@@ -13,15 +13,15 @@ use crate::arguments::{Arguments, Side};
 macro_rules! forms {
     ($name:literal $immediate:literal $suffix:literal ($($argument:ident: $type:ty),*) $call:expr) => {
         interpose!(concat!("MPI_", $name, $suffix), ($($argument: $type,)* comm: Comm), |native| {
-            dispatch(&$call, comm, Form::Blocking, &native)
+            dispatch(move || $call, comm, Form::Blocking, native)
         });
         interpose!(concat!("MPI_", $immediate, $suffix), ($($argument: $type,)* comm: Comm, request: *mut Request), |native| {
-            dispatch(&$call, comm, Form::Immediate(request), &native)
+            dispatch(move || $call, comm, Form::Immediate(request), native)
         });
         interpose!(
             persistent_name!($name, $suffix),
             ($($argument: $type,)* comm: Comm, info: Info, request: *mut Request),
-            |native| dispatch(&$call, comm, Form::Persistent(request), &native)
+            |native| dispatch(move || $call, comm, Form::Persistent(request), native)
         );
     };
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use outboard::{DataType, Op};
 
 use crate::abi::{Comm, MPI, Request, SUCCESS};
-use crate::arguments::Arguments;
+use crate::arguments::{Arguments, Flow};
 use crate::communicator::Communicator;
 use crate::datatype::reduction;
 use crate::errors::{Failure, finish};
@@ -23,15 +23,62 @@ pub enum Form {
     Persistent(*mut Request),
 }
 
+/// Most calls that go to MPI do so for their size or their communicator. That much is compiled into each call, where
+/// its kind and the shapes of its buffers are constants, and it comes to what [`decide`] would.
+///
 /// # Safety
 /// The arguments must be those of the MPI call that `native` passes on.
-pub unsafe fn dispatch(arguments: &Arguments, comm: Comm, form: Form, native: &dyn Fn() -> c_int) -> c_int {
-    let Some(layer) = layer::running() else { return native() };
-    let outcome = layer.teams.as_ref().ok_or(Reason::NoAgent).and_then(|teams| {
+#[inline(always)]
+pub unsafe fn dispatch(
+    arguments: impl Fn() -> Arguments,
+    comm: Comm,
+    form: Form,
+    native: impl Fn() -> c_int + Copy,
+) -> c_int {
+    if let Some(layer) = layer::running() {
         // SAFETY: the caller's promise.
-        let offload =
-            |communicator: &_| unsafe { offload(layer, teams, arguments, comm, communicator, form) };
-        layer.communicators.with(comm, offload).unwrap_or(Err(Reason::Invalid))
+        match unsafe { screen(layer, &arguments(), comm, form) } {
+            Some(reason) => layer.count(Err(reason)),
+            // SAFETY: the caller's promise.
+            None => return unsafe { decide(layer, &arguments(), comm, form, &{ native }) },
+        }
+    }
+    native()
+}
+
+/// Why a call is for MPI, if that is quick to tell and the layer has nothing else to do for it.
+///
+/// # Safety
+/// As for `dispatch`.
+#[inline(always)]
+unsafe fn screen(layer: &Layer, arguments: &Arguments, comm: Comm, form: Form) -> Option<Reason> {
+    if matches!(form, Form::Persistent(_)) {
+        return None;
+    } else if layer.teams.is_none() {
+        return Some(Reason::NoAgent);
+    }
+    let communicator = layer.communicators.find(comm)?;
+    if form == Form::Blocking && communicator.wants_team() {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { admit(layer, arguments, &communicator, form) }.err()
+}
+
+/// # Safety
+/// As for `dispatch`.
+#[inline(never)]
+unsafe fn decide(
+    layer: &Layer,
+    arguments: &Arguments,
+    comm: Comm,
+    form: Form,
+    native: &dyn Fn() -> c_int,
+) -> c_int {
+    let outcome = layer.teams.as_ref().ok_or(Reason::NoAgent).and_then(|teams| {
+        let communicator = layer.communicators.find(comm).ok_or(Reason::Invalid)?;
+        // SAFETY: the caller's promise.
+        unsafe { offload(layer, teams, arguments, comm, &communicator, form) }
     });
     match (outcome, form) {
         // A persistent call is counted each time that it is started.
@@ -81,6 +128,25 @@ unsafe fn offload(
     Ok(unsafe { run(layer, &plan, lease, communicator, form) })
 }
 
+/// What a call reads and writes, if its size is worth offloading.
+///
+/// # Safety
+/// As for `dispatch`.
+#[inline(always)]
+unsafe fn admit(
+    layer: &Layer,
+    arguments: &Arguments,
+    communicator: &Communicator,
+    form: Form,
+) -> Result<Flow, Reason> {
+    let collective = arguments.collective;
+    // SAFETY: the caller's promise, and only an intra-communicator has a seat.
+    let flow = unsafe { arguments.flow(communicator.seat?) }.ok_or(Reason::Invalid)?;
+    let bytes = flow.agreed_bytes(collective).ok_or(Reason::Invalid)?;
+    layer.policy.admit(collective, bytes, form == Form::Blocking)?;
+    Ok(flow)
+}
+
 /// # Safety
 /// As for `dispatch`.
 #[inline]
@@ -90,14 +156,8 @@ unsafe fn plan(
     communicator: &Communicator,
     form: Form,
 ) -> Result<Plan, Reason> {
-    let collective = arguments.collective;
-    // SAFETY: the caller's promise, and only an intra-communicator has a seat.
-    let flow = unsafe { arguments.flow(communicator.seat?) }.ok_or(Reason::Invalid)?;
-    layer.policy.admit(
-        collective,
-        flow.agreed_bytes(collective).ok_or(Reason::Invalid)?,
-        form == Form::Blocking,
-    )?;
+    // SAFETY: the caller's promise.
+    let flow = unsafe { admit(layer, arguments, communicator, form) }?;
     let (dtype, op) = match arguments.operator {
         Some(operator) => reduction(arguments.receive.datatype, operator)?,
         None => (DataType::U8, Op::Sum),
@@ -107,7 +167,7 @@ unsafe fn plan(
     if lacks_request || !flow.is_valid() {
         return Err(Reason::Invalid);
     }
-    Ok(Plan { collective, flow, dtype, op, root: arguments.root as usize })
+    Ok(Plan { collective: arguments.collective, flow, dtype, op, root: arguments.root as usize })
 }
 
 /// # Safety

@@ -8,24 +8,27 @@
 macro_rules! interpose {
     ($name:expr, ($($argument:ident: $type:ty),*), |$native:ident| $body:expr) => {
         const _: () = {
-            #[unsafe(export_name = $name)]
-            unsafe extern "C" fn call($($argument: $type),*) -> std::ffi::c_int {
-                // SAFETY: the application keeps the standard's rules for this call, which has these types.
+            /// The application keeps the standard's rules for this call, which has these types.
+            #[inline(never)]
+            unsafe extern "C" fn body($($argument: $type),*) -> std::ffi::c_int {
+                // SAFETY: as above.
                 #[allow(unused_unsafe)]
                 unsafe {
-                    let $native = || $crate::library::native!($name $(, $type)*)($($argument),*);
+                    let $native = move || $crate::library::native!($name $(, $type)*)($($argument),*);
                     $body
                 }
+            }
+
+            #[unsafe(export_name = $name)]
+            unsafe extern "C" fn call($($argument: $type),*) -> std::ffi::c_int {
+                // SAFETY: as above.
+                unsafe { body($($argument),*) }
             }
 
             #[unsafe(export_name = concat!("P", $name))]
             unsafe extern "C" fn profiled($($argument: $type),*) -> std::ffi::c_int {
                 // SAFETY: as above.
-                #[allow(unused_unsafe)]
-                unsafe {
-                    let $native = || $crate::library::native!($name $(, $type)*)($($argument),*);
-                    $body
-                }
+                unsafe { body($($argument),*) }
             }
         };
     };

@@ -21,8 +21,9 @@ interpose!("MPI_Init_thread", (argc: *mut c_int, argv: *mut c_void, wanted: c_in
 fn equip(comm: Comm) {
     if let Some(layer) = layer::running()
         && let Some(teams) = &layer.teams
+        && let Some(new) = layer.communicators.adopt(comm)
     {
-        layer.communicators.with(comm, |new| layer.communicators.equip(new, teams, Need::Perhaps));
+        layer.communicators.equip(&new, teams, Need::Perhaps);
     }
 }
 
