@@ -1,15 +1,18 @@
-//! An operand as the agent sees it: the caller's own memory if that holds plain bytes, and otherwise a packed copy.
+//! An operand as the agent sees it: the caller's own memory if that holds plain bytes and is quick to reach, and
+//! otherwise a packed copy.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use outboard::{Blocks, DataType};
+use outboard::{Blocks, DataType, RawBuffer};
 
 use crate::abi::{Comm, Datatype, MPI, SUCCESS, outboard_mpi_copy};
 use crate::arguments::{Block, Operand};
 use crate::datatype::Retained;
+use crate::memory;
+use crate::spare::{Spare, is_better_copied};
 
 /// Blocks that fill less than one part in this many of the memory that they span are packed. A link may have to
 /// register or copy the whole span, and a wide gap may not even be mapped.
@@ -24,10 +27,8 @@ pub struct Area {
     copy: Option<Box<Packed>>,
 }
 
-#[derive(Default)]
 struct Packed {
-    /// Only its capacity is used.
-    memory: Vec<u8>,
+    memory: Spare,
     /// Each block in the caller's memory, and here.
     pairs: Vec<(Block, Block)>,
     types: Vec<Retained>,
@@ -45,7 +46,9 @@ impl Area {
 
     #[inline]
     pub fn new(operand: &Operand, dtype: DataType) -> Result<Self, String> {
-        Self::direct(operand, dtype).map_or_else(|| Self::packed(operand, dtype), Ok)
+        Self::direct(operand, dtype)
+            .filter(|area| !is_better_copied(area.start, area.bytes))
+            .map_or_else(|| Self::packed(operand, dtype), Ok)
     }
 
     /// The caller's memory from its lowest block to its highest, if all are dense and they lie close.
@@ -85,6 +88,7 @@ impl Area {
         let total = operand.blocks().fold(0, |sum: usize, block| sum.saturating_add(length(&block, dtype)));
         let mut area = Self::spare(total)?;
         let copy = area.copy.as_mut().expect("a spare area has its memory");
+        area.start = copy.memory.start_for(operand.blocks().next().map_or(area.start, |first| first.start));
         let (mut offset, mut retained) = (0, MPI.no_datatype);
         for block in operand.blocks() {
             let bytes = length(&block, dtype);
@@ -92,14 +96,17 @@ impl Area {
                 area.counts.push(bytes / dtype.bytes());
                 area.offsets.push(offset / dtype.bytes());
             }
-            if bytes != 0 {
+            let start = area.start.wrapping_add(offset);
+            let as_bytes = |start| Block { start, count: bytes as u64, datatype: MPI.byte };
+            if bytes != 0 && block.datatype.is_dense() {
+                copy.pairs.push((as_bytes(block.start), as_bytes(start)));
+            } else if bytes != 0 {
                 if std::mem::replace(&mut retained, block.datatype) != block.datatype {
                     copy.types.push(Retained::new(block.datatype));
                 }
                 let theirs = Block { datatype: copy.types[copy.types.len() - 1].0, ..block };
-                let start = area.start.wrapping_add(offset);
                 let ours = match dtype {
-                    DataType::U8 => Block { start, count: bytes as u64, datatype: MPI.byte },
+                    DataType::U8 => as_bytes(start),
                     _ => Block { start, ..theirs },
                 };
                 copy.pairs.push((theirs, ours));
@@ -111,10 +118,17 @@ impl Area {
 
     /// Memory that stands for none of the caller's.
     pub fn spare(bytes: usize) -> Result<Self, String> {
-        let mut copy = Box::<Packed>::default();
-        let full = |_| format!("there is no memory for a packed copy of {bytes} bytes");
-        copy.memory.try_reserve_exact(bytes).map_err(full)?;
-        Ok(Self { start: copy.memory.as_mut_ptr(), bytes, copy: Some(copy), ..Self::EMPTY })
+        let mut copy = Box::new(Packed { memory: Spare::new(bytes)?, pairs: Vec::new(), types: Vec::new() });
+        Ok(Self { start: copy.memory.start_for(std::ptr::null()), bytes, copy: Some(copy), ..Self::EMPTY })
+    }
+
+    #[inline]
+    pub fn name(&self) -> RawBuffer {
+        let buffer = match &self.copy {
+            Some(copy) => copy.memory.name(self.start, self.bytes),
+            None => memory::within(self.start, self.bytes),
+        };
+        buffer.unwrap_or_else(|| RawBuffer::plain(self.start, self.bytes))
     }
 
     fn addresses(&self) -> Range<usize> {
@@ -158,11 +172,16 @@ impl Area {
     }
 }
 
-/// Copies by a message to this rank itself, which unlike `MPI_Pack` takes any size.
+/// Copies bytes directly, and other types by a message to this rank itself, which unlike `MPI_Pack` takes any size.
 ///
 /// # Safety
 /// `from` must be readable and `to` writable.
 unsafe fn transfer(from: &Block, to: &Block, only_self: Comm) -> Result<(), String> {
+    if from.datatype == MPI.byte && to.datatype == MPI.byte {
+        // SAFETY: the caller's promise. They are equally long, and one of them is the layer's own.
+        unsafe { std::ptr::copy_nonoverlapping(from.start, to.start, from.count as usize) };
+        return Ok(());
+    }
     // Threads must not take each other's messages. Every MPI has tags up to 32767.
     static TAGS: AtomicU16 = AtomicU16::new(0);
     let tag = c_int::from(TAGS.fetch_add(1, Relaxed) & 0x7fff);

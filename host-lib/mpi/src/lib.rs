@@ -23,6 +23,7 @@ mod policy;
 mod report;
 mod requests;
 mod settings;
+mod spare;
 mod teams;
 
 use std::io::Write;

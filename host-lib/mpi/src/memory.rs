@@ -32,12 +32,11 @@ pub fn free(start: *mut u8) -> bool {
     buffer.is_some()
 }
 
-/// Names memory as a part of a library buffer, if it is one.
+/// Names memory as a part of a library buffer, if it is one and that is of use.
 #[inline]
-pub fn name(start: *const u8, bytes: usize) -> RawBuffer {
-    let within = || RawBuffer::within(lock(&BUFFERS).range(..=start.addr()).next_back()?.1, start, bytes);
-    (bytes > outboard_proto::INLINE_BYTES)
-        .then(within)
-        .flatten()
-        .unwrap_or_else(|| RawBuffer::plain(start, bytes))
+pub fn within(start: *const u8, bytes: usize) -> Option<RawBuffer> {
+    if bytes <= outboard_proto::INLINE_BYTES {
+        return None;
+    }
+    RawBuffer::within(lock(&BUFFERS).range(..=start.addr()).next_back()?.1, start, bytes)
 }

@@ -14,8 +14,8 @@ use crate::communicator::Communicator;
 use crate::errors::{Failure, code_for};
 use crate::layer::Layer;
 use crate::pace::Pace;
+use crate::say;
 use crate::teams::Lease;
-use crate::{memory, say};
 
 /// How long after a failure the agent may take to let go of the caller's memory.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
@@ -82,13 +82,12 @@ impl Operation {
     ) -> Result<Self, Failure> {
         let prepare = || {
             let (input, output) = areas(&plan.flow, plan.dtype)?;
-            let name = |area: &Area| memory::name(area.start, area.bytes);
             let call = Call::new(plan.collective).op(plan.op).root(plan.root).output_blocks(output.blocks());
             let (call, buffers) = match &input {
                 Some(input) => {
-                    (call.input_blocks(input.blocks()), RawBuffers::Two(name(input), name(&output)))
+                    (call.input_blocks(input.blocks()), RawBuffers::Two(input.name(), output.name()))
                 }
-                None => (call, RawBuffers::One(name(&output))),
+                None => (call, RawBuffers::One(output.name())),
             };
             // SAFETY: the caller's promise, and the copies are dropped after the request.
             let request = unsafe { lease.team().persistent_raw(call, plan.dtype, buffers) };

@@ -133,7 +133,7 @@ void test_collectives(void) {
     layouts[0] = (struct layout){MPI_INT, 2, 8}, layouts[1] = (struct layout){strided, 1, 16};
     layouts[2] = (struct layout){joined, 1, 8}, layouts[3] = (struct layout){swapped, 1, 8};
 
-    /* Nothing, in the descriptor, copied, and reached in place. */
+    /* Nothing, in the descriptor, copied by the library, and copied by the layer. */
     static const int pairs[] = {0, 1, 37, 2500};
     int turn = 0;
     for (enum collective collective = 0; collective < COLLECTIVES; collective++, turn++)

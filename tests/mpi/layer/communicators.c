@@ -92,6 +92,19 @@ void test_reuse(void) {
         MPI_Comm_split(WORLD, 0, (rank * (round % 2 + 1) + round / 2) % size, &comm);
         use_and_free(&comm);
     }
+
+    /* MPI gives a freed handle to the next communicator, here one that the layer does not see being made. */
+    for (int round = 0; round < 4; round++) {
+        MPI_Comm comm;
+        MPI_Request request;
+        int value = rank;
+        MPI_Comm_dup(WORLD, &comm), use_and_free(&comm);
+        MPI_Comm_idup(MPI_COMM_SELF, &comm, &request);
+        native_wait(&request);
+        PASSED(MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, comm));
+        CHECK(value == rank);
+        MPI_Comm_free(&comm);
+    }
 }
 
 /* More communicators than the agent has teams for. The rest work through MPI, until there is room. */
