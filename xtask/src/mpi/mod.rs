@@ -28,7 +28,7 @@ pub struct Task {
     #[arg(long)]
     bench: bool,
     /// How often the measurement runs each program, with the layer and without.
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
     /// Only the tests or programs whose names contain this.
     #[arg(default_value = "")]
