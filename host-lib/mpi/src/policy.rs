@@ -1,4 +1,4 @@
-//! Which sizes are worth offloading.
+//! Which sizes are worth offloading. `cargo xtask mpi --bench sizes` measures that.
 
 use outboard::Collective;
 
@@ -8,8 +8,8 @@ use crate::report::Reason;
 /// MPI sends a message eagerly, and there is little to overlap.
 const MIN_BYTES: u64 = 32 << 10;
 /// A blocking call overlaps nothing, so it is offloaded only from this size, and only if it is one of
-/// [`FASTER_BLOCKING`].
-const BLOCKING_MIN_BYTES: u64 = 1 << 20;
+/// [`FASTER_BLOCKING`]. Library buffers gain sooner, but a rank cannot know what memory the others have.
+const BLOCKING_MIN_BYTES: u64 = 32 << 20;
 const FASTER_BLOCKING: &[Collective] = &[Collective::Allreduce];
 
 /// The same on every rank.
