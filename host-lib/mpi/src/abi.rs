@@ -77,6 +77,8 @@ pub struct Constants {
 }
 
 pub type OnDelete = unsafe extern "C" fn(Comm, c_int, *mut c_void, *mut c_void) -> c_int;
+/// Any callback of a generalized request. C lets it ignore its arguments.
+type Idle = extern "C" fn() -> c_int;
 type OnCopy = extern "C" fn(Comm, c_int, *mut c_void, *mut c_void, *mut c_void, &mut c_int) -> c_int;
 
 unsafe extern "C" {
@@ -123,6 +125,14 @@ unsafe extern "C" {
     pub safe fn PMPI_Type_commit(datatype: &mut Datatype) -> c_int;
     pub safe fn PMPI_Type_free(datatype: &mut Datatype) -> c_int;
 
+    safe fn PMPI_Grequest_start(
+        query: Idle,
+        free: Idle,
+        cancel: Idle,
+        state: usize,
+        new: &mut Request,
+    ) -> c_int;
+    safe fn PMPI_Grequest_complete(request: Request) -> c_int;
     safe fn PMPI_Iprobe(source: c_int, tag: c_int, comm: Comm, has: &mut c_int, status: usize) -> c_int;
 }
 
@@ -262,6 +272,19 @@ impl Request {
         let init = native!(persistent_name!("Barrier", ""), Comm, Info, &mut Request);
         // SAFETY: it writes one handle.
         (unsafe { init(only_self, MPI.no_info, &mut request) } == SUCCESS).then_some(request)
+    }
+
+    /// Calls `act` with a request that is active and does not finish.
+    pub fn with_unfinished<T>(act: impl FnOnce(Self) -> T) -> Option<T> {
+        extern "C" fn idle() -> c_int {
+            SUCCESS
+        }
+        let mut request = MPI.no_request;
+        let result =
+            (PMPI_Grequest_start(idle, idle, idle, 0, &mut request) == SUCCESS).then(|| act(request))?;
+        PMPI_Grequest_complete(request);
+        request.free();
+        Some(result)
     }
 
     pub fn free(mut self) {

@@ -29,7 +29,7 @@ static void gather_unevenly(int blocks) {
 
 void test_defaults(void) {
     PASSED(sum(8, 0)), PASSED(sum(8, 1)), PASSED(MPI_Barrier(WORLD));
-    OFFLOADED(sum(256 << 10, 0)), PASSED(sum(64 << 10, 1)), OFFLOADED(sum(16 << 20, 1));
+    OFFLOADED(sum(256 << 10, 0)), PASSED(sum(2 << 20, 1)), OFFLOADED(sum(32 << 20, 1));
     OFFLOADED(gather_unevenly(0)), PASSED(gather_unevenly(1));
 }
 
@@ -110,6 +110,17 @@ void test_memory(void) {
     CHECK(memory[COUNT - 1] == (rank + size - 1) % size + COUNT - 1);
     MPI_Free_mem(memory), MPI_Free_mem(tiny);
     CHECK(!is_library_buffer(memory));
+
+    /* Plain memory is copied, at any place within a page and into buffers that are used again, up to 8 MiB. */
+    static const int lengths[] = {(16 << 10) + 1, 32 << 10, (32 << 10) - 1, (8 << 20) - 1, 8 << 20};
+    unsigned char *plain = aligned_alloc(4096, (8 << 20) + 4096);
+    for (int i = 0, offset = 2047; i < LENGTH(lengths); i++, offset = (offset + 1365) % 4095 + 1) {
+        memset(plain, 1 << rank, (8 << 20) + 4096);
+        OFFLOADED(MPI_Allreduce(MPI_IN_PLACE, plain + offset, lengths[i], MPI_BYTE, MPI_BOR, WORLD));
+        for (int at = 0; at < lengths[i]; at++) CHECK(plain[offset + at] == (1 << size) - 1);
+        CHECK(plain[offset - 1] == 1 << rank && plain[offset + lengths[i]] == 1 << rank);
+    }
+    free(plain);
 }
 
 /* A job without agents. */
@@ -123,14 +134,14 @@ void test_plain(void) {
 }
 
 /* MPI's own file layer may make its collective calls through the layer, also from inside MPI's progress engine. */
-void test_files(void) {
+static void write_beside_a_sum(int by_testing) {
     enum { COUNT = 5000 };
     static int written[COUNT], got[COUNT];
-    int total = rank;
+    int total = rank, done = 0;
     MPI_File file;
     MPI_Datatype every_nth;
     MPI_Request requests[2];
-    for (int i = 0; i < COUNT; i++) written[i] = i * size + rank;
+    for (int i = 0; i < COUNT; i++) written[i] = i * size + rank + by_testing;
     MPI_Type_create_resized(MPI_INT, 0, size * (MPI_Aint)sizeof(int), &every_nth), MPI_Type_commit(&every_nth);
     CHECK(!MPI_File_open(WORLD, "numbers", MPI_MODE_CREATE | MPI_MODE_RDWR, MPI_INFO_NULL, &file));
     MPI_File_set_view(file, rank * (MPI_Offset)sizeof(int), MPI_INT, every_nth, "native", MPI_INFO_NULL);
@@ -138,10 +149,16 @@ void test_files(void) {
     /* The others reach the sum only once the write is complete, for which they need rank 0. */
     if (rank) MPI_Wait(requests, MPI_STATUS_IGNORE);
     MPI_Iallreduce(MPI_IN_PLACE, &total, 1, MPI_INT, MPI_SUM, WORLD, requests + 1);
-    CHECK(!MPI_Waitall(2, requests, (MPI_Status[2]){{0}}) && total == sum_from(0, WORLD));
+    while (by_testing && !done) CHECK(!MPI_Testall(2, requests, &done, (MPI_Status[2]){{0}})), usleep(100);
+    CHECK(done || !MPI_Waitall(2, requests, (MPI_Status[2]){{0}}));
+    CHECK(total == sum_from(0, WORLD) && requests[0] == MPI_REQUEST_NULL && requests[1] == MPI_REQUEST_NULL);
     MPI_File_sync(file), MPI_Barrier(WORLD), MPI_File_sync(file);
     MPI_File_set_view(file, 0, MPI_INT, MPI_INT, "native", MPI_INFO_NULL);
     CHECK(!MPI_File_read_at_all(file, rank * COUNT, got, COUNT, MPI_INT, MPI_STATUS_IGNORE));
-    for (int i = 0; i < COUNT; i++) CHECK(got[i] == rank * COUNT + i);
+    for (int i = 0; i < COUNT; i++) CHECK(got[i] == rank * COUNT + i + by_testing);
     MPI_File_close(&file), MPI_Type_free(&every_nth);
+}
+
+void test_files(void) {
+    write_beside_a_sum(0), write_beside_a_sum(1);
 }

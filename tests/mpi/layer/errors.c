@@ -59,6 +59,33 @@ void test_mismatch(void) {
     }
 }
 
+/* A receive fails while an offloaded call in the same MPI_Testall cannot finish. No request may be lost. */
+void test_truncated(void) {
+    int values[2] = {0}, sum = rank, done = 0, code = MPI_SUCCESS, failure = MPI_SUCCESS;
+    MPI_Request requests[2] = {MPI_REQUEST_NULL, MPI_REQUEST_NULL};
+    MPI_Status statuses[2];
+    MPI_Comm comm;
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    if (rank == 0) MPI_Irecv(values, 1, MPI_INT, 1, 0, comm, requests + 1);
+    if (rank == 1) MPI_Send(values, 2, MPI_INT, 0, 0, comm);
+    native_barrier();
+    if (rank == 1) native_barrier();
+    OFFLOADED(MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm, requests));
+    if (rank == 0) {
+        for (int turn = 0; turn < 10 && !code; turn++) code = MPI_Testall(2, requests, &done, statuses);
+        CHECK(!done && requests[0] != MPI_REQUEST_NULL);
+        /* MPICH reports it at once, and Open MPI once all have finished. */
+        CHECK(!code || (statuses[0].MPI_ERROR == MPI_ERR_PENDING && requests[1] == MPI_REQUEST_NULL));
+        failure = code ? statuses[1].MPI_ERROR : MPI_Wait(requests + 1, MPI_STATUS_IGNORE);
+        CHECK(!MPI_Error_class(failure, &class) && class == MPI_ERR_TRUNCATE);
+    }
+    if (rank != 1) native_barrier();
+    CHECK(!MPI_Wait(requests, MPI_STATUS_IGNORE) && sum == sum_from(0, comm));
+    MPI_Comm_free(&comm);
+}
+
 /* What MPI refuses, it still refuses in its own words. */
 void test_invalid(void) {
     int value = 0;

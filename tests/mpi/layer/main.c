@@ -36,7 +36,7 @@ static const struct {
     CASE(persistent),  CASE(many),       CASE(sleep),     CASE(constructors), CASE(reuse),      CASE(crowd),
     CASE(threads),     CASE(defaults),   CASE(threshold), CASE(fallback),     CASE(memory),     CASE(plain),
     CASE(mismatch),    CASE(invalid),    CASE(fatal),     CASE(timeout),      CASE(lost_agent),  CASE(refused),
-    CASE(files),
+    CASE(files),       CASE(truncated),
 };
 
 int main(int count, char **words) {

@@ -27,6 +27,7 @@ pub const QUICK: &[(&str, Case)] = &[
     ("threshold", |mpi| quiet(job(mpi, "threshold")?.at_rank_one("export OUTBOARD_MPI_MIN_BYTES=' 1k'"))),
     ("tuning", tuning),
     ("files", |mpi| offloading_all(mpi, "files")?.run()?.success().map(drop)),
+    ("truncated", |mpi| passes(offloading_all(mpi, "truncated")?).map(drop)),
     ("fallback", fallback),
     ("mismatch", |mpi| passes(offloading_all(mpi, "mismatch refused")?).map(drop)),
     ("fatal", |mpi| offloading_all(mpi, "fatal")?.run()?.failure()?.says("36 bytes").map(drop)),

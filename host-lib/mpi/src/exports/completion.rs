@@ -136,14 +136,48 @@ impl Batch {
         }
     }
 
+    /// Has MPI test its own requests, since MPICH 4's file requests move only then. An unfinished one is added, so
+    /// that it ends none of them unless one has failed.
+    fn test_theirs(&self) -> c_int {
+        // SAFETY: the array has `count` entries, which are this call's alone.
+        let given = unsafe { std::slice::from_raw_parts_mut(self.requests, self.count) };
+        let is_theirs =
+            |&request: &Request| request != MPI.no_request && self.layer.requests.active(request).is_none();
+        if !given.iter().any(is_theirs) {
+            return SUCCESS;
+        }
+        let test = native!("MPI_Testall", c_int, Requests, &mut c_int, Statuses);
+        let tested = Request::with_unfinished(|unfinished| {
+            let mut requests = [given, &[unfinished][..]].concat();
+            let mut statuses = vec![self.layer.empty_status; requests.len()];
+            // SAFETY: both arrays have that many entries.
+            let code = unsafe {
+                test(requests.len() as c_int, requests.as_mut_ptr(), &mut 0, statuses.as_mut_ptr())
+            };
+            given.copy_from_slice(&requests[..self.count]);
+            (code, statuses)
+        });
+        let Some((code, statuses)) = tested.filter(|(code, _)| *code != SUCCESS) else { return SUCCESS };
+        for (position, status) in statuses[..self.count].iter().enumerate() {
+            // SAFETY: the call has that status.
+            self.status(position).into_iter().for_each(|place| unsafe { place.write(*status) });
+        }
+        // The layer's own are pending, like the one that was added.
+        self.ours().for_each(|(index, _)| self.set_error(index, statuses[self.count].error));
+        code
+    }
+
     /// # Safety
     /// `flag` must be the one that `native` writes.
     unsafe fn test_all(&self, flag: *mut c_int, native: impl FnOnce() -> c_int) -> c_int {
         if self.ours().any(|(_, slot)| slot.poll(self.layer).is_none()) {
-            self.nudge();
             self.layer.drive();
             // SAFETY: the caller's promise.
             unsafe { *flag = 0 };
+            if self.completes {
+                return self.test_theirs();
+            }
+            self.nudge();
             return SUCCESS;
         }
         let code = native();
