@@ -19,8 +19,8 @@ use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes};
 use crate::link::{Acceptor, AgentEnd, Caller, Direction, LinkError, MemoryQuota, Reach};
 use crate::{Mapping, Span};
 
-/// How often the mailbox is read unasked, which fails once the client has gone.
-const PROBE_EVERY: Duration = Duration::from_millis(200);
+/// How often the mailbox is read unasked, which fails once the client has gone. It is under the longest nap.
+const PROBE_EVERY: Duration = Duration::from_millis(150);
 
 /// Only an attach ever contends with the driver's thread for the hub.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

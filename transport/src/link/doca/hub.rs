@@ -43,6 +43,8 @@ pub struct Hub {
     /// Readable when the server or the timer is.
     pub events: OwnedFd,
     timer: OwnedFd,
+    /// When the timer was asked to fire, until that has been serviced.
+    due: Option<Instant>,
 }
 
 fn random() -> io::Result<Secret> {
@@ -61,12 +63,19 @@ impl Hub {
         epoll::add(&events, &timer, EventData::new_u64(0), EventFlags::IN)?;
         epoll::add(&events, channel.fd(), EventData::new_u64(0), EventFlags::IN)?;
         let (seats, peers) = Default::default();
-        let hub = Self { name, channel, has_failed: false, seats, peers, polls: 0, events, timer };
+        let mut hub =
+            Self { name, channel, has_failed: false, seats, peers, polls: 0, events, timer, due: None };
         hub.wake_after(TICK);
         Ok(hub)
     }
 
-    fn wake_after(&self, nap: Duration) {
+    /// It never puts a wake off, or a driver that others keep waking would not find a dead client.
+    fn wake_after(&mut self, nap: Duration) {
+        let due = Instant::now() + nap;
+        if self.due.is_some_and(|sooner| sooner <= due) {
+            return;
+        }
+        self.due = Some(due);
         let [it_value, it_interval] = [nap, TICK].map(|time| Timespec::try_from(time).expect("it is short"));
         timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &Itimerspec { it_value, it_interval })
             .expect("the timer and the times are valid");
@@ -148,6 +157,7 @@ impl Hub {
         if rustix::io::read(&self.timer, &mut [0; 8]).is_err() {
             return;
         }
+        self.due = None;
         let is_late = |since: Instant| since.elapsed() > HELLO_LIMIT;
         for (peer, _) in self.peers.extract_if(|_, seat| seat.is_err_and(is_late)) {
             self.channel.disconnect(peer);
