@@ -30,7 +30,7 @@ pub use team::{MAX_RANKS, NodeId, SpecError, TeamId, TeamSpec, VertexSpec};
 pub use tuning::{Rule, Tuning};
 pub use units::{SizeError, format_bytes, parse_bytes};
 
-/// The version of every layout in this crate.
+/// The version of every layout in this crate, and of the schedules and the built-in table that agents must share.
 pub const PROTOCOL: u32 = 1;
 
 // The layouts use native integers, and sizes are converted between `u64` and `usize` freely.

@@ -1,4 +1,6 @@
 //! Chooses the algorithm, the radix and the size of a chunk: by the team's own rules, then by a built-in table.
+//!
+//! Each agent consults the table alone, so a change to it needs a new `PROTOCOL`.
 
 use outboard_proto::{Algorithm, Collective, MAX_RADIX, Rule, Signature};
 
