@@ -44,6 +44,8 @@ pub(crate) struct Client {
     pub ended: bool,
     /// By handle.
     pub seats: Slab<Seat>,
+    /// The seats whose closes are open, by request slot.
+    closing: Vec<(u16, Seat)>,
     open_requests: u32,
     open_copies: Vec<Ticket>,
     needs_flush: bool,
@@ -67,6 +69,7 @@ impl Client {
     #[inline]
     pub fn complete(&mut self, completion: &Completion<'_>) {
         self.open_requests -= 1;
+        self.closing.retain(|&(slot, _)| slot != completion.slot);
         self.needs_flush = true;
         if let Some(end) = self.live_end() {
             end.complete(completion);
@@ -107,6 +110,7 @@ impl Driver {
             end: Some(end),
             ended: false,
             seats: Slab::new(),
+            closing: Vec::new(),
             open_requests: 0,
             open_copies: Vec::new(),
             needs_flush: false,
@@ -183,7 +187,7 @@ impl Driver {
         self.io.requests_on_fabric += usize::from(seat.uses_fabric);
         let post = match Opcode::from_repr(head.opcode) {
             Some(Opcode::Close) => {
-                client.seats.remove(head.team as usize);
+                client.closing.push((head.slot, client.seats.remove(head.team as usize)));
                 self.engine.close(seat.team, seat.local, number, head.timeout_ms, &mut self.io);
                 return Ok(());
             }
@@ -303,6 +307,9 @@ impl Driver {
         let (copies, seats) = (std::mem::take(&mut client.open_copies), std::mem::take(&mut client.seats));
         if !copies.is_empty() {
             client.end = None;
+        }
+        while let Some((_, seat)) = self.io.clients[key].closing.pop() {
+            self.engine.abandon_close(seat.team, seat.local, &mut self.io);
         }
         for (_, seat) in seats {
             self.engine.rank_died(seat.team, seat.local, &mut self.io);

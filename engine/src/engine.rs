@@ -240,6 +240,11 @@ impl Engine {
         self.event(team, effects, |turn| turn.rank_died(local));
     }
 
+    /// Reports that a rank has exited while its close was open. The close goes on without it.
+    pub fn abandon_close(&mut self, team: TeamKey, local: u32, effects: &mut impl Effects) {
+        self.event(team, effects, |turn| turn.abandon_close(local));
+    }
+
     /// Takes a message that is known to come from the other vertex that `header.from` names. A driver answers a
     /// message for an [unknown team](Self::unknown_team) with `Kind::Gone`, unless that is the message's own kind.
     #[inline]

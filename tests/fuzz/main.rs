@@ -148,6 +148,20 @@ fn a_close_does_not_wait_for_ranks_that_never_joined() {
 }
 
 #[test]
+fn a_close_that_a_faulty_peer_has_stalled_ends_after_its_ranks() {
+    let mut rig = Rig::new();
+    let mut spec = rig.spec(&mut Rng::with_seed(1), 2);
+    (spec.placement, spec.vertices) = (vec![0, 1], spec.vertices[..2].to_vec());
+    rig.form(&spec);
+    rig.proxy.loses_data_once = true;
+    rig.ranks.iter_mut().for_each(|rank| rank.post(calls::bare(rank, Opcode::Close as u8)));
+    rig.run_until_one_is_answered();
+    let mut outcomes = rig.clear();
+    outcomes.sort();
+    assert_eq!(outcomes, ["Done", "Open"]);
+}
+
+#[test]
 fn mutated_descriptors() {
     fuzz(120, OF_DESCRIPTORS, descriptors);
 }

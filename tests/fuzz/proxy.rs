@@ -35,6 +35,8 @@ pub struct Proxy {
     connections: Vec<[Flow; 2]>,
     /// One frame in this many is meddled with.
     meddler: Option<(Rng, u32)>,
+    /// Whether the next message with a collective's data is dropped.
+    pub loses_data_once: bool,
 }
 
 /// A fabric's name for a node depends on its address, so each driver has two: its own, and the one that its peers use.
@@ -89,16 +91,23 @@ impl Proxy {
                 Flow { from, to, has_greeted: false, read: vec![], unwritten: vec![], earlier: vec![] }
             }));
         }
-        let (mut moved, meddler) = (false, &mut self.meddler);
-        self.connections
-            .retain_mut(|flows| flows.iter_mut().all(|flow| flow.turn(&self.names, meddler, &mut moved)));
+        let (mut moved, meddler, loses) = (false, &mut self.meddler, &mut self.loses_data_once);
+        self.connections.retain_mut(|flows| {
+            flows.iter_mut().all(|flow| flow.turn(&self.names, meddler, loses, &mut moved))
+        });
         moved
     }
 }
 
 impl Flow {
     /// False once it has ended.
-    fn turn(&mut self, names: &[Names], meddler: &mut Option<(Rng, u32)>, moved: &mut bool) -> bool {
+    fn turn(
+        &mut self,
+        names: &[Names],
+        meddler: &mut Option<(Rng, u32)>,
+        loses: &mut bool,
+        moved: &mut bool,
+    ) -> bool {
         let before = self.read.len();
         let is_open =
             self.from.read_to_end(&mut self.read).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
@@ -117,7 +126,9 @@ impl Flow {
             && let Some(payload) = rest.get(..header.payload_bytes()).map(<[u8]>::to_vec)
         {
             self.read.drain(..size_of::<Header>() + payload.len());
+            let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted));
             match meddler {
+                _ if is_data && std::mem::take(loses) => {}
                 Some((rng, one_in)) => self.meddle(rng, *one_in, header, payload),
                 None => self.queue(&header, &payload),
             }

@@ -181,6 +181,14 @@ impl Rig {
         }
     }
 
+    pub fn run_until_one_is_answered(&mut self) {
+        let started = Instant::now();
+        while !self.ranks.iter().any(Rank::is_answered) {
+            assert!(started.elapsed() < PATIENCE, "no rank is answered");
+            self.turn(1);
+        }
+    }
+
     /// Ends the clients, waits until the drivers hold nothing, and returns the case's outcomes.
     pub fn clear(&mut self) -> Vec<String> {
         self.outcomes.extend(self.ranks.iter().flat_map(Rank::outcomes));
@@ -192,6 +200,9 @@ impl Rig {
             let is_quiet = moved.elapsed() > QUIET / 10;
             if self.turn(1) {
                 moved = Instant::now();
+            } else if moved.elapsed() > QUIET {
+                // Only a grace period is left to wait for.
+                std::thread::sleep(QUIET);
             }
             let held = self.drivers.iter().map(|(driver, _)| driver.stats());
             let held: Vec<_> = held.map(|stats| (stats.clients, stats.teams, stats.slots_in_use)).collect();

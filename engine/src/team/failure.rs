@@ -13,6 +13,8 @@ use crate::{Effects, Nanos};
 /// How long a team goes on after a rank with nothing in flight has exited without closing it, so that the
 /// others can finish the last operation.
 const EXIT_GRACE: Nanos = 300 * MILLISECOND;
+/// How long a close that no rank here waits for goes on after a peer has finished it. Only a faulty peer makes it last.
+const CLOSE_GRACE: Nanos = 10_000 * MILLISECOND;
 
 /// The tag of a `Kind::Gone` from a vertex that is leaving. One without it answers a message for an unknown team.
 const LEAVING: u64 = 1;
@@ -155,6 +157,26 @@ impl<E: Effects> Turn<'_, E> {
             // A close ends on one vertex only after every rank has posted it.
             let operation = team.oldest;
             self.peer_is_done(vertex, Fault::RankLeft { rank, operation });
+        } else {
+            self.limit_abandoned_close();
+        }
+    }
+
+    /// Handles the exit of a local rank whose close is under way.
+    pub fn abandon_close(&mut self, local: u32) {
+        self.team.members[local as usize].has_exited = true;
+        self.limit_abandoned_close();
+    }
+
+    /// Keeps a close with no timeout from holding the team for good.
+    fn limit_abandoned_close(&mut self) {
+        let team = &mut *self.team;
+        let gone = team.channels.0.iter().find(|channel| channel.peer_is_gone);
+        if let Some(gone) = gone.filter(|_| team.members.iter().all(|member| member.has_exited)) {
+            let fault =
+                Fault::RankLeft { rank: team.layout.ranks_of(gone.vertex)[0], operation: team.oldest };
+            let due = team.doom.get_or_insert((self.now + CLOSE_GRACE, fault)).0;
+            team.wake_at(due);
         }
     }
 

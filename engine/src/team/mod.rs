@@ -48,6 +48,7 @@ pub(crate) struct Part {
 pub(crate) struct Member {
     pub rank: u32,
     pub standing: Standing,
+    has_exited: bool,
     /// The operation of the first part. The same as the team's `oldest`.
     first: u64,
     parts: VecDeque<Part>,
@@ -141,8 +142,13 @@ pub(crate) struct Team {
 
 impl Team {
     pub fn new(key: TeamKey, layout: Arc<Layout>, vertex: u32, fabric_takes_any_memory: bool) -> Self {
-        let member =
-            |&rank: &u32| Member { rank, standing: Standing::Absent, first: 0, parts: VecDeque::new() };
+        let member = |&rank: &u32| Member {
+            rank,
+            standing: Standing::Absent,
+            has_exited: false,
+            first: 0,
+            parts: VecDeque::new(),
+        };
         Self {
             key,
             vertex,
