@@ -263,15 +263,30 @@ impl Request {
         (unsafe { init(0, 0, MPI.byte, 0, 0, only_self, &mut request) } == SUCCESS).then_some(request)
     }
 
-    /// The same. It has to be a collective, since Open MPI's Fortran bindings write to fields that only those have.
+    /// The same. It has to be a collective, since Open MPI's Fortran bindings write to fields that only those have. And it
+    /// has to copy something, or Open MPI gives a shorter request that does nothing.
     #[cfg(open_mpi)]
     pub fn inactive(only_self: Comm) -> Option<Self> {
         // Threads may not make collective calls on one communicator at once. This one makes no progress.
         static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
         let (_turn, mut request) = (crate::lock(&TURN), MPI.no_request);
-        let init = native!(persistent_name!("Barrier", ""), Comm, Info, &mut Request);
-        // SAFETY: it writes one handle.
-        (unsafe { init(only_self, MPI.no_info, &mut request) } == SUCCESS).then_some(request)
+        static UNUSED: [u8; 2] = [0; 2];
+        let [from, to] = UNUSED.each_ref().map(std::ptr::from_ref);
+        let init = native!(
+            persistent_name!("Allgather", ""),
+            *const u8,
+            c_int,
+            Datatype,
+            *const u8,
+            c_int,
+            Datatype,
+            Comm,
+            Info,
+            &mut Request
+        );
+        // SAFETY: it writes one handle, and the two bytes are never touched, since the request is never started.
+        let code = unsafe { init(from, 1, MPI.byte, to, 1, MPI.byte, only_self, MPI.no_info, &mut request) };
+        (code == SUCCESS).then_some(request)
     }
 
     /// Calls `act` with a request that is active and does not finish.
