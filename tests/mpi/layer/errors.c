@@ -76,8 +76,8 @@ void test_truncated(void) {
     if (rank == 0) {
         for (int turn = 0; turn < 10 && !code; turn++) code = MPI_Testall(2, requests, &done, statuses);
         CHECK(!done && requests[0] != MPI_REQUEST_NULL);
-        /* MPICH reports it at once, and Open MPI once all have finished. */
-        CHECK(!code || (statuses[0].MPI_ERROR == MPI_ERR_PENDING && requests[1] == MPI_REQUEST_NULL));
+        /* MPICH reports it at once, though only MPICH 4 clears the handle, and Open MPI once all have finished. */
+        CHECK(!code || statuses[0].MPI_ERROR == MPI_ERR_PENDING);
         failure = code ? statuses[1].MPI_ERROR : MPI_Wait(requests + 1, MPI_STATUS_IGNORE);
         CHECK(!MPI_Error_class(failure, &class) && class == MPI_ERR_TRUNCATE);
     }
