@@ -131,6 +131,16 @@ pub enum Answer {
 }
 
 /// Everything that the engine wants done. No method may block or call back into the engine.
+///
+/// # Order of delivery
+///
+/// The engine relies on these rules for what it sends to one peer, and on no others:
+///
+/// 1. Messages arrive in the order in which they were sent.
+/// 2. A put arrives before anything that is sent after `Engine::finished` has reported that put. Until then, later
+///    messages and puts may pass it, as they pass a zero-copy send on TCP.
+/// 3. On a fabric that reaches only the pool, no message passes a put. Such a fabric writes memory without asking the
+///    receiver, who frees its slots when a message says that the sender has failed.
 pub trait Effects {
     /// Copies between two places, of which at least one is local. They may be the same memory.
     fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome;
@@ -154,7 +164,7 @@ pub trait Effects {
     /// Writes a local place.
     fn write(&mut self, to: Place, bytes: &[u8]);
 
-    /// Sends a message. Everything to one peer arrives in order, puts included.
+    /// Sends a message.
     fn send(&mut self, to: Peer, header: &Header, payload: &[u8]);
 
     /// Sends a message whose payload is copied from a local place before the call returns.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use outboard_proto::{Fault, Header, TeamId};
 use thiserror::Error;
 
-use crate::control::{Farewell, Farewells};
+use crate::control::{AbandonedTeams, Farewell, Farewells};
 use crate::graph::Graph;
 use crate::pool::Pool;
 use crate::recorder::{Recorder, Standing};
@@ -28,6 +28,8 @@ pub enum JoinError {
     ChunkTooLarge { chunk_bytes: u32, slot_bytes: u32 },
     #[error("rank {rank} is not one of this agent's ranks in the team, or has joined already")]
     Rank { rank: u32 },
+    #[error("team {team} has ended on this agent, or was used before this agent joined it; form a new team")]
+    Abandoned { team: TeamId },
 }
 
 /// Runs the collectives of one vertex of many teams.
@@ -41,6 +43,7 @@ pub struct Engine {
     /// Teams that have had an event, or have work left from their last turn.
     queue: VecDeque<TeamKey>,
     farewells: Farewells,
+    abandoned: AbandonedTeams,
     deadline: Nanos,
     now: Nanos,
     recorder: Option<Box<Recorder>>,
@@ -55,6 +58,7 @@ impl Engine {
             pool: Pool::new(limits),
             queue: VecDeque::new(),
             farewells: Farewells::default(),
+            abandoned: AbandonedTeams::default(),
             deadline: NEVER,
             now: 0,
             recorder: None,
@@ -77,7 +81,9 @@ impl Engine {
     ) -> Result<TeamKey, JoinError> {
         let Limits { slot_bytes, teams, .. } = self.pool.limits;
         let chunk_bytes = layout.spec().chunk_bytes;
-        if chunk_bytes > slot_bytes {
+        if self.abandoned.contains(layout.spec().id.0) {
+            return Err(JoinError::Abandoned { team: layout.spec().id });
+        } else if chunk_bytes > slot_bytes {
             return Err(JoinError::ChunkTooLarge { chunk_bytes, slot_bytes });
         } else if self.teams.iter().flatten().filter(|team| team.holds_reserve()).count() >= teams as usize {
             return Err(JoinError::PoolReserved { teams });
@@ -122,6 +128,9 @@ impl Engine {
             let (id, heir) = (turn.team.layout.spec().id.0, turn.team.bequeath());
             turn.leave().into_iter().for_each(|farewell| self.farewells.remember(id, farewell));
             heir.into_iter().for_each(|heir| self.farewells.remember(heir.proposal.id, Farewell::default()));
+            if turn.team.layout.vertices() > 1 {
+                self.abandoned.insert(id);
+            }
             self.teams[key.0 as usize] = None;
             return self.queue.retain(|queued| *queued != key);
         }
@@ -199,13 +208,15 @@ impl Engine {
     }
 
     /// Call it when a message names a team that is not here. It may be a shrunk team that its sender has joined a
-    /// moment sooner, and is then added. Otherwise this returns the payload for the answer, a `Kind::Gone`.
+    /// moment sooner, and is then added. Otherwise this returns the payload for the answer, a `Kind::Gone`, and
+    /// [`add_team`](Self::add_team) refuses the team from now on.
     pub fn unknown_team(&mut self, id: u64, effects: &mut impl Effects) -> Vec<u8> {
         let expects = |team: &Option<Box<Team>>| team.as_ref().is_some_and(|team| team.expects_heir(id));
         if let Some(index) = self.teams.iter().position(expects) {
             self.event(TeamKey(index as u32), effects, |turn| turn.learn_of_heir(id));
             self.add_heir(TeamKey(index as u32), effects);
         }
+        self.abandoned.insert(id);
         self.farewells.payload(id)
     }
 

@@ -1,5 +1,6 @@
 //! What the vertices of a team tell each other besides data, and the tree along which they do.
 
+mod abandoned;
 mod ballot;
 mod farewell;
 mod ledger;
@@ -10,6 +11,7 @@ use std::ops::Range;
 use outboard_proto::{Fault, Ranks};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use abandoned::AbandonedTeams;
 pub(crate) use ballot::{Ballot, Proposal, RankSet, Vote, Votes};
 pub(crate) use farewell::{Farewell, Farewells};
 pub(crate) use ledger::{Ledger, Objection};
@@ -76,7 +78,7 @@ pub(crate) enum Message {
     Pausing(u64),
     /// The sender's side of the tree has finished this step of a quiesce.
     Paused(u64, Counts),
-    /// Asks for `Flushed`, which then proves that all earlier data has arrived.
+    /// Asks for `Flushed`, which then proves that all earlier messages and all finished puts have arrived.
     Flush,
     Flushed,
     Shrink(Vote),

@@ -45,8 +45,8 @@ pub(super) struct Pause {
     drained: u64,
     agreed_at: Nanos,
     held_at: Nanos,
-    /// The peers that may not have all our data yet.
-    unflushed: Vec<u32>,
+    /// The peers that have not answered `Flush`, or `None` before it is sent.
+    unflushed: Option<Vec<u32>>,
 }
 
 impl Pause {
@@ -55,7 +55,7 @@ impl Pause {
     }
 
     pub fn flushed(&mut self, vertex: u32) {
-        self.unflushed.retain(|&other| other != vertex);
+        self.unflushed.iter_mut().for_each(|peers| peers.retain(|&other| other != vertex));
     }
 
     pub fn is_calling(&self, local: usize) -> bool {
@@ -180,17 +180,23 @@ impl<E: Effects> Turn<'_, E> {
     fn drain(&mut self) -> bool {
         if !self.team.held && self.team.oldest >= self.team.pause.drained {
             (self.team.held, self.team.pause.held_at) = (true, self.now);
-            self.team.pause.unflushed = self.team.listeners();
+            self.team.pause.unflushed = None;
+        }
+        let is_sending =
+            |id| self.graph[id].state == State::OnWire && matches!(self.graph[id].step, Step::Send { .. });
+        // `Flush` could pass a put that has not finished.
+        if self.team.held
+            && self.team.pause.unflushed.is_none()
+            && !self.graph.of_team(self.team.key).into_iter().any(is_sending)
+        {
+            self.team.pause.unflushed = Some(self.team.listeners());
             for vertex in self.team.listeners() {
                 self.tell(vertex, &Message::Flush);
             }
         }
-        let is_sending =
-            |id| self.graph[id].state == State::OnWire && matches!(self.graph[id].step, Step::Send { .. });
         self.team.held
-            && self.team.pause.unflushed.is_empty()
+            && self.team.pause.unflushed.as_ref().is_some_and(Vec::is_empty)
             && self.team.working == 0
-            && !self.graph.of_team(self.team.key).into_iter().any(is_sending)
     }
 
     fn end_step(&mut self, total: Counts) {

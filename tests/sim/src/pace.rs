@@ -42,6 +42,12 @@ pub trait Pace {
     /// The times of `bytes` of payload from one agent to another.
     fn transfer(&mut self, from: u32, to: u32, now: Nanos, bytes: u64) -> Transit;
 
+    /// Whether the next put joins its connection's order only when it ends, so that later messages and puts pass it.
+    /// A world asks this only where `Effects::put` allows that.
+    fn lets_put_be_passed(&mut self) -> bool {
+        false
+    }
+
     /// When `agent` next advances its engine, after an event.
     fn turn(&mut self, agent: u32, now: Nanos) -> Nanos;
 }
@@ -88,6 +94,10 @@ impl Pace for Drawn {
     fn transfer(&mut self, _from: u32, _to: u32, now: Nanos, _bytes: u64) -> Transit {
         let reads = self.after(now, self.wire);
         Transit { reads, ends: self.after(reads, self.wire), arrives: self.after(reads, self.wire) }
+    }
+
+    fn lets_put_be_passed(&mut self) -> bool {
+        self.rng.bool()
     }
 
     fn turn(&mut self, _agent: u32, now: Nanos) -> Nanos {

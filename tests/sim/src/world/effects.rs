@@ -124,6 +124,16 @@ impl Agent<'_> {
         self.outside.ended.push_back(id);
     }
 
+    /// Ends a put whose source has been read. If it was held back, it now follows all that was sent meanwhile.
+    pub fn end_put(&mut self, ticket: Ticket) {
+        let put = self.outside.network.sending.remove(&(self.id, ticket)).expect("the put is open");
+        if let Some(parcel) = put.held_back {
+            let parcel = self.outside.network.parcels.remove(parcel);
+            let transit = self.outside.pace.transfer(self.id, put.to, self.outside.clock.now, 0);
+            self.dispatch(parcel, transit.arrives);
+        }
+    }
+
     /// Reads the source of a put, unless that has been done.
     pub fn read_put(&mut self, ticket: Ticket) {
         let sending = self.outside.network.sending.get_mut(&(self.id, ticket)).expect("the put is open");
@@ -215,7 +225,7 @@ impl Effects for Agent<'_> {
             Expected { serial: self.outside.network.serial(), from: self.agent_of(from), into, bytes };
         let earlier = self.outside.network.expected.insert((self.id, ticket), expected);
         assert!(earlier.is_none(), "ticket {ticket} is in use");
-        Landing { address: expected.serial, key: 0, ticket }
+        Landing { address: into.offset, key: expected.serial as u32, ticket }
     }
 
     fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place) {
@@ -225,8 +235,15 @@ impl Effects for Agent<'_> {
         let transit = self.outside.pace.transfer(self.id, to, self.outside.clock.now, header.bytes.into());
         self.outside.clock.schedule(transit.reads, (self.id, Event::PutReads { ticket, serial }));
         self.outside.clock.schedule(transit.ends, (self.id, Event::PutEnds { ticket, serial }));
-        let parcel = self.dispatch(Parcel::new(self.id, to, header), transit.arrives);
-        let sending = Sending { serial, to, unread: Some((from, parcel)) };
+        let parcel = Parcel::new(self.id, to, header);
+        let is_held_back = self.takes_any_memory() && self.outside.pace.lets_put_be_passed();
+        let parcel = if is_held_back {
+            self.outside.network.parcels.insert(parcel)
+        } else {
+            self.dispatch(parcel, transit.arrives)
+        };
+        let sending =
+            Sending { serial, to, unread: Some((from, parcel)), held_back: is_held_back.then_some(parcel) };
         assert!(
             self.outside.network.sending.insert((self.id, ticket), sending).is_none(),
             "ticket {ticket} is in use"
@@ -242,7 +259,7 @@ impl Effects for Agent<'_> {
         assert!(network.sending.contains_key(&key), "ticket {ticket} is not on the wire");
         if always {
             self.read_put(ticket);
-            self.outside.network.sending.remove(&key);
+            self.outside.network.cancel_put(self.id, ticket);
         }
         always
     }

@@ -3,7 +3,7 @@
 //! A driver watches the connections that its teams use. The model sends no heartbeats: it reports a connection
 //! lost when it has been watched through [`SILENCE`] of one outage.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use outboard_engine::{Engine, Nanos, Peer, TeamKey};
@@ -28,6 +28,10 @@ pub(super) struct Faults {
     pub dead_agents: BTreeSet<u32>,
     /// Each as it is numbered in a team that was added to the world.
     pub dead_ranks: BTreeSet<(TeamIndex, u32)>,
+    /// When an agent joins a team, if not at once.
+    pub late_joins: BTreeMap<(TeamIndex, u32), Nanos>,
+    /// The teams that an agent's engine has refused to join late.
+    pub refused_joins: BTreeSet<(TeamIndex, u32)>,
 }
 
 impl Faults {
@@ -58,6 +62,12 @@ impl World {
     /// Kills `agent` at `time`.
     pub fn crash(&mut self, time: Nanos, agent: u32) {
         self.outside.clock.schedule(time, (agent, Event::Crashes));
+    }
+
+    /// Has `agent` join the next team that is added only at `time`. Its ranks' calls wait until then, and end as
+    /// `Excluded` if the engine refuses the team.
+    pub fn join_next_team_late(&mut self, time: Nanos, agent: u32) {
+        self.outside.faults.late_joins.insert((self.outside.teams.len(), agent), time);
     }
 
     /// Stops `agent` for a time.
@@ -144,7 +154,7 @@ impl Agent<'_> {
         let puts = network.sending.iter().filter(|(key, sending)| ends(key.0, sending.to));
         for key in puts.map(|(&key, _)| key).collect::<Vec<_>>() {
             self.read_put(key.1);
-            self.outside.network.sending.remove(&key);
+            self.outside.network.cancel_put(id, key.1);
         }
     }
 

@@ -16,7 +16,10 @@ pub use faults::SILENCE;
 use memory::Memory;
 pub use memory::{Call, Reply, Request, RequestId, Window};
 use network::{Network, Notice, Parcel};
-use outboard_engine::{Access, Buffer, Engine, Layout, Limits, Nanos, Outcome, Peer, Post, TeamKey, Ticket};
+use outboard_engine::{
+    Access, Buffer, Engine, JoinError, Layout, Limits, Nanos, Outcome, Peer, Place, Post, Space, TeamKey,
+    Ticket,
+};
 use outboard_proto::{Collective, Fault, Header, Kind, Opcode, Signature, TeamSpec};
 
 use crate::Pace;
@@ -70,6 +73,10 @@ enum Event {
     RankDies {
         team: TeamIndex,
         rank: u32,
+    },
+    JoinsLate {
+        team: TeamIndex,
+        vertex: u32,
     },
     Crashes,
     OutageStarts,
@@ -168,18 +175,17 @@ impl World {
     pub fn add_team(&mut self, spec: TeamSpec) -> TeamIndex {
         spec.validate().expect("the team is valid");
         let (layout, team) = (Arc::new(Layout::new(spec)), self.outside.teams.len());
+        self.outside.teams.push(layout.clone());
         for (vertex, spec) in (0..).zip(&layout.spec().vertices) {
-            let agent = spec.node.0 as usize;
-            let (engine, driver) = (&mut self.engines[agent], &mut self.outside.agents[agent]);
-            let key = engine.add_team(layout.clone(), vertex, driver.setup.fabric_takes_any_memory);
-            let key = key.expect("the agent has room for the team");
-            driver.teams.insert(key.0, team);
-            for &rank in layout.ranks_of(vertex) {
-                engine.join(key, rank).expect("the rank is new");
-                driver.seats.insert((team, rank));
+            let id = spec.node.0 as u32;
+            let mut agent = Agent { id, outside: &mut self.outside };
+            match agent.outside.faults.late_joins.get(&(team, id)) {
+                Some(&time) => agent.schedule(time, Event::JoinsLate { team, vertex }),
+                None => agent
+                    .join(&mut self.engines[id as usize], team, vertex)
+                    .expect("the agent takes the team"),
             }
         }
-        self.outside.teams.push(layout);
         team
     }
 
@@ -219,6 +225,7 @@ impl World {
 
     fn submit(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call, opcode: Opcode) -> RequestId {
         let agent = self.agent_of(team, rank);
+        let time = self.outside.faults.late_joins.get(&(team, agent)).map_or(time, |&joins| time.max(joins));
         let (posted, requests) = (time.max(self.now()), &mut self.outside.memory.requests);
         let request = requests.len() as RequestId;
         let (ended, reply) = (None, None);
@@ -315,6 +322,18 @@ impl Agent<'_> {
         self.outside.clock.schedule(time, (self.id, event));
     }
 
+    /// Adds a team to the engine, and joins all its ranks on this agent.
+    fn join(&mut self, engine: &mut Engine, team: TeamIndex, vertex: u32) -> Result<(), JoinError> {
+        let (layout, driver) = (self.outside.teams[team].clone(), self.driver());
+        let key = engine.add_team(layout.clone(), vertex, driver.setup.fabric_takes_any_memory)?;
+        driver.teams.insert(key.0, team);
+        for &rank in layout.ranks_of(vertex) {
+            engine.join(key, rank).expect("the rank is new");
+            driver.seats.insert((team, rank));
+        }
+        Ok(())
+    }
+
     fn ask_for_turn(&mut self) {
         if !std::mem::replace(&mut self.driver().turn_is_due, true) {
             let time = self.outside.pace.turn(self.id, self.outside.clock.now);
@@ -357,6 +376,11 @@ impl Agent<'_> {
         match event {
             Event::Post(request, opcode) => self.post(engine, request, opcode),
             Event::RankDies { team, rank } => self.rank_dies(engine, team, rank),
+            Event::JoinsLate { team, vertex } => {
+                if self.join(engine, team, vertex).is_err() {
+                    self.outside.faults.refused_joins.insert((team, self.id));
+                }
+            }
             Event::Crashes => self.crashes(engine),
             Event::OutageStarts => self.outage_starts(),
             Event::Silent { peer, until } => self.silent(engine, peer, until),
@@ -386,7 +410,7 @@ impl Agent<'_> {
                 return false;
             }
             Event::PutEnds { ticket, .. } => {
-                self.outside.network.sending.remove(&(self.id, ticket));
+                self.end_put(ticket);
                 engine.finished(ticket, Outcome::Done, self);
             }
             Event::Arrives { from } => {
@@ -420,6 +444,8 @@ impl Agent<'_> {
         let Call { signature, timeout_ms, windows, in_place, .. } = *call;
         if self.outside.faults.dead_ranks.contains(&self.outside.process_of(team, rank)) {
             return self.end(request, Err(Fault::RankDied { rank }));
+        } else if self.outside.faults.refused_joins.contains(&(team, self.id)) {
+            return self.end(request, Err(Fault::Excluded));
         }
         let key =
             self.driver().key(|index| index == team).expect("a team stays until its ranks have closed it");
@@ -473,9 +499,14 @@ impl Agent<'_> {
     fn land(&mut self, engine: &mut Engine, Parcel { from, header, payload, .. }: &Parcel) {
         let key = (self.id, header.landing.ticket);
         let expected = self.outside.network.expected.get(&key).copied();
-        let Some(expected) = expected.filter(|expected| expected.serial == header.landing.address) else {
-            let is_dropped = self.driver().setup.fabric_takes_any_memory;
-            return assert!(is_dropped, "agent {from} wrote to memory that was no longer set aside for it");
+        let Some(expected) = expected.filter(|expected| expected.serial as u32 == header.landing.key) else {
+            // TCP drops a put that is not expected. An RDMA adapter writes it, whatever the slot now holds.
+            if !self.driver().setup.fabric_takes_any_memory {
+                let slot = Place { space: Space::Pool, offset: header.landing.address };
+                self.outside.memory.write(self.id, slot, header.bytes as usize, payload);
+                self.outside.network.stray_puts.push((*from, self.id));
+            }
+            return;
         };
         assert_eq!((expected.from, expected.bytes), (*from, header.bytes), "a put does not match its grant");
         self.outside.network.expected.remove(&key);

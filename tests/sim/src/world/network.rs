@@ -1,4 +1,4 @@
-//! Reliable connections between agents, each of which keeps its order.
+//! Reliable connections between agents, each of which keeps the order of what it has accepted.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -33,7 +33,7 @@ pub(super) enum Notice {
 /// A place that is set aside for a put.
 #[derive(Clone, Copy)]
 pub(super) struct Expected {
-    /// Tells it from other uses of its ticket. It is the landing's address.
+    /// Tells it from other uses of its ticket. Its low half is the landing's key.
     pub serial: u64,
     pub from: u32,
     pub into: Place,
@@ -47,6 +47,8 @@ pub(super) struct Sending {
     pub to: u32,
     /// Its source and its parcel, until the one has been read into the other.
     pub unread: Option<(Place, usize)>,
+    /// Its parcel, if that goes on the connection only when the put ends.
+    pub held_back: Option<usize>,
 }
 
 #[derive(Default)]
@@ -67,7 +69,17 @@ pub(super) struct Network {
     /// By agent and ticket.
     pub expected: BTreeMap<(u32, Ticket), Expected>,
     pub sending: BTreeMap<(u32, Ticket), Sending>,
+    /// The sender and the receiver of each put that was written to a slot that was no longer set aside for it.
+    pub stray_puts: Vec<(u32, u32)>,
     serials: u64,
+}
+
+/// A stray put fails the test only at its end, so that the test can first show the data that it has damaged.
+impl Drop for Network {
+    fn drop(&mut self) {
+        let strays = &self.stray_puts;
+        assert!(strays.is_empty() || std::thread::panicking(), "puts went to freed slots: {strays:?}");
+    }
 }
 
 impl Network {
@@ -79,6 +91,13 @@ impl Network {
     /// Whether a put is still open, and has not been withdrawn.
     pub fn is_sending(&self, agent: u32, ticket: Ticket, serial: u64) -> bool {
         self.sending.get(&(agent, ticket)).is_some_and(|sending| sending.serial == serial)
+    }
+
+    /// Ends a put early. If it was held back, it never arrives.
+    pub fn cancel_put(&mut self, agent: u32, ticket: Ticket) {
+        if let Some(parcel) = self.sending.remove(&(agent, ticket)).and_then(|put| put.held_back) {
+            self.parcels.remove(parcel);
+        }
     }
 
     /// Takes a parcel that alone would arrive at `earliest`, and returns its key and when it does arrive.

@@ -1,9 +1,11 @@
 //! A quiesce drains what all ranks have posted, and nothing moves until all have resumed.
 
 use fastrand::Rng;
-use outboard_engine::Nanos;
-use outboard_proto::{Fault, Misuse, Opcode, QuiesceReport};
-use outboard_sim::{Job, Pace, Part, Reply, RequestId, Setup, Transit, Work, WorkTimes, World, placement};
+use outboard_engine::{Access, Nanos};
+use outboard_proto::{Collective, Fault, Misuse, Opcode, QuiesceReport, Signature};
+use outboard_sim::{
+    Job, Operation, Pace, Part, Reply, RequestId, Setup, Transit, Work, WorkTimes, World, placement,
+};
 
 use crate::faults::{SECOND, draw_operation, draw_setup, sum};
 
@@ -106,6 +108,44 @@ impl Pace for Rounds {
     fn turn(&mut self, _: u32, now: Nanos) -> Nanos {
         now
     }
+}
+
+/// Messages pass every put, which takes 100 rounds to end. The connection from agent 1 to agent 2 is slow.
+struct PassedPuts;
+
+impl Pace for PassedPuts {
+    fn work(&mut self, _: u32, _: Nanos, _: Work) -> Option<WorkTimes> {
+        None
+    }
+
+    fn transfer(&mut self, from: u32, to: u32, now: Nanos, _: u64) -> Transit {
+        let rounds = if (from, to) == (1, 2) { 20 } else { 1 };
+        Transit { reads: now, ends: now + 100 * ROUND, arrives: now + rounds * ROUND }
+    }
+
+    fn lets_put_be_passed(&mut self) -> bool {
+        true
+    }
+
+    fn turn(&mut self, _: u32, now: Nanos) -> Nanos {
+        now
+    }
+}
+
+#[test]
+fn a_quiesce_waits_for_a_put_that_messages_have_passed() {
+    let mut setup = Setup::roomy(placement::blocked(3, 1));
+    (setup.fabric_takes_any_memory, setup.access) = (Some(true), Some(Access::Mapped));
+    let mut world = World::new(&setup.agent_setups(1), PassedPuts);
+    let mut job = Job::new(&mut world, &setup, 1);
+    // Rank 0 has not posted the broadcast, so the quiesce does not drain it.
+    (job.pause_bits, job.clocks[0]) = (0, SECOND);
+    let signature = Signature { root: 1, ..Signature::new(Collective::Bcast, Setup::SLOT_BYTES.into()) };
+    let receiver = job.post(&mut world, &Operation::new(signature, Vec::new(), 3, 1)).requests[2];
+    let calls = [0, 1, 2].map(|rank| world.ask(10 * ROUND, job.team, rank, Opcode::Quiesce, 0));
+    while world.next_ended().expect("the quiesce ends") != calls[2] {}
+    assert_eq!(report(&world, calls[2]).drained, 0);
+    assert_eq!(world.request(receiver).written_bytes, Setup::SLOT_BYTES.into());
 }
 
 /// The rounds from the call of the last rank, which is a second late with it and with an allreduce, to the end.

@@ -1,5 +1,6 @@
 //! Every request ends, with the right result or the right culprit.
 
+mod late_join;
 mod schedule;
 
 use std::collections::BTreeSet;

@@ -29,6 +29,11 @@ pub enum Blow {
     Mismatch(u32),
     Late(u32),
     Abort(u32),
+    /// The agent joins the team after the other agents' ranks have begun to post. `rank` is its lowest.
+    LateJoin {
+        agent: u32,
+        rank: u32,
+    },
 }
 
 impl Blow {
@@ -39,7 +44,7 @@ impl Blow {
         let lasts =
             [SILENCE / 2, SILENCE + rng.u64(1..1 << 25), rng.u64(..8 * SILENCE), LONG_AFTER, LONG_AFTER];
         let lasts = lasts[rng.usize(..lasts.len())];
-        match rng.u8(..if is_first { 9 } else { 6 }) {
+        match rng.u8(..if is_first { 10 } else { 6 }) {
             0 => Self::Kill(rank),
             1 | 2 => Self::Crash(agent),
             3 => Self::Stall(agent, lasts),
@@ -52,7 +57,11 @@ impl Blow {
             }
             6 => Self::Mismatch(rank),
             7 => Self::Late(rank),
-            _ => Self::Abort(rank),
+            8 => Self::Abort(rank),
+            _ => {
+                let rank = setup.placement.iter().position(|&placed| placed == agent).unwrap() as u32;
+                Self::LateJoin { agent, rank }
+            }
         }
     }
 
@@ -63,7 +72,7 @@ impl Blow {
             Self::Stall(agent, lasts) => world.stall(time..time + lasts, *agent),
             Self::Partition(side, lasts) => world.partition(time..time + lasts, side.iter().copied()),
             Self::Abort(rank) => drop(world.ask(time, team, *rank, Opcode::Abort, 0)),
-            Self::Mismatch(_) | Self::Late(_) => {}
+            Self::Mismatch(_) | Self::Late(_) | Self::LateJoin { .. } => {}
         }
     }
 
@@ -82,7 +91,9 @@ impl Blow {
     fn hits(&self, rank: u32, agent: u32) -> bool {
         match self {
             Self::Kill(victim) | Self::Late(victim) => *victim == rank,
-            Self::Crash(victim) | Self::Stall(victim, _) => *victim == agent,
+            Self::Crash(victim) | Self::Stall(victim, _) | Self::LateJoin { agent: victim, .. } => {
+                *victim == agent
+            }
             Self::Partition(side, _) => side.contains(&agent),
             Self::Mismatch(_) | Self::Abort(_) => false,
         }
@@ -92,6 +103,7 @@ impl Blow {
         let is = |name: &str, agent: &u32| name == format!("agent{agent}");
         match (self, fault) {
             (Self::Kill(victim), Fault::RankDied { rank })
+            | (Self::LateJoin { rank: victim, .. }, Fault::RankLeft { rank, .. })
             | (Self::Abort(victim), Fault::Aborted { rank }) => victim == rank,
             (Self::Crash(victim), Fault::AgentDied { agent, .. })
             | (Self::Stall(victim, _), Fault::AgentUnreachable { agent, .. }) => is(agent, victim),
@@ -145,8 +157,12 @@ impl Schedule {
     pub fn run(&self) -> (World, BTreeSet<&'static str>) {
         let (setup, rng) = (&self.setup, &mut Rng::with_seed(!self.seed));
         let mut world = setup.world(self.seed);
+        let struck = moment(rng);
+        if let Blow::LateJoin { agent, .. } = self.first {
+            world.join_next_team_late(struck, agent);
+        }
         let mut job = Job::new(&mut world, setup, self.seed);
-        let (team, struck) = (job.team, moment(rng));
+        let team = job.team;
         if let Blow::Late(rank) = self.first {
             job.clocks[rank as usize] = LONG_AFTER;
         }
@@ -223,6 +239,10 @@ impl Schedule {
         self.blows().any(|blow| blow.hits(rank, self.setup.placement[rank as usize]))
     }
 
+    fn is_late_join(&self) -> bool {
+        matches!(self.first, Blow::LateJoin { .. })
+    }
+
     fn blows(&self) -> impl Iterator<Item = &Blow> {
         [&self.first].into_iter().chain(&self.second)
     }
@@ -232,7 +252,8 @@ impl Schedule {
         for (rank, fate) in (0..).zip(fates).filter(|(rank, _)| !self.is_hit(*rank)) {
             let (time, result) = fate.barrier.as_ref().unwrap();
             let Err(fault) = result else {
-                let is_harmless = outage.is_some_and(|lasts| lasts < SILENCE + SECOND);
+                // A late join does no harm if it comes before the first message to its agent.
+                let is_harmless = self.is_late_join() || outage.is_some_and(|lasts| lasts < SILENCE + SECOND);
                 assert!(is_harmless || self.setup.ranks() == 1, "rank {rank} noticed nothing");
                 continue;
             };
@@ -278,7 +299,8 @@ impl Schedule {
         let spared: Vec<u32> = (0..self.setup.ranks()).filter(|&rank| !self.is_hit(rank)).collect();
         let voters = spared.iter().map(|&rank| agent(rank)).collect::<BTreeSet<_>>().len() as u32;
         let outages: Vec<Nanos> = self.blows().filter_map(Blow::outage).collect();
-        let must_succeed = outages.is_empty()
+        // An agent that does not know the team counts as unreachable, so the others need a majority.
+        let must_succeed = (outages.is_empty() && !self.is_late_join())
             || (outages.iter().all(|&lasts| lasts == LONG_AFTER) && 2 * voters > self.setup.agents());
         for (position, &rank) in (0..).zip(&spared) {
             let Some(shrink) = fates[rank as usize].shrink.map(|id| world.request(id)) else { continue };
