@@ -23,3 +23,8 @@ pub use effects::{
 pub use engine::{Engine, JoinError, Nanos};
 pub use layout::Layout;
 pub use pool::{Limits, RESERVED_SLOTS};
+
+/// Whether this build checks that all ranks post the same signatures, and enforces the deadlines of collectives.
+///
+/// Only the cargo feature `unchecked` makes it false. That build exists to measure what the checks cost.
+pub const CHECKS_ENABLED: bool = !cfg!(feature = "unchecked");

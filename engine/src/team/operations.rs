@@ -3,16 +3,13 @@
 use outboard_proto::{Collective, Extent, Fault, Misuse, Signature};
 
 use super::{MILLISECOND, NEVER, Operation, Part, Standing, Team, Turn};
-use crate::{Access, Effects, Nanos, Post, schedule};
+use crate::{Access, CHECKS_ENABLED, Effects, Nanos, Post, schedule};
 
 /// How long a broadcast waits for its local ranks before it passes through without them. Ranks that are
 /// only a little apart so keep the path that needs no staging.
 const LATE_RANK_GRACE: Nanos = MILLISECOND;
 /// The most broadcasts that pass a late rank. The pool stops others much sooner, but empty ones take no slot.
 const MAX_PASSED: u64 = 1024;
-
-/// Signatures and deadlines are checked, except in the build that measures what that costs.
-const CHECKS: bool = option_env!("OUTBOARD_BUILD_WITHOUT_CHECKS").is_none();
 
 /// A close is a barrier that matches only other closes.
 pub(crate) fn closing_signature() -> Signature {
@@ -93,7 +90,7 @@ impl<E: Effects> Turn<'_, E> {
             }
         }
         let operation = self.team.operation_mut(number);
-        if CHECKS && operation.signature != post.signature {
+        if CHECKS_ENABLED && operation.signature != post.signature {
             let first = (operation.rank, operation.signature);
             return self.fail_on_difference(number, first, (rank, post.signature));
         }
@@ -101,7 +98,7 @@ impl<E: Effects> Turn<'_, E> {
         operation.last_post = (self.now, rank);
         operation.any_memory &= post.buffers.iter().all(|buffer| buffer.access != Access::Device);
         let deadline = self.now + Nanos::from(post.timeout_ms) * MILLISECOND;
-        if CHECKS && post.timeout_ms != 0 && deadline < operation.deadline {
+        if CHECKS_ENABLED && post.timeout_ms != 0 && deadline < operation.deadline {
             (operation.deadline, operation.timeout_ms) = (deadline, post.timeout_ms);
             self.team.wake_at(deadline);
         }
@@ -118,7 +115,7 @@ impl<E: Effects> Turn<'_, E> {
     fn take_up(&mut self, signature: Signature, rank: u32) {
         let team = &mut *self.team;
         let wire = signature.to_wire();
-        team.digest = if CHECKS { wire.chain(team.digest) } else { 0 };
+        team.digest = if CHECKS_ENABLED { wire.chain(team.digest) } else { 0 };
         team.operations.push_back(Operation {
             signature,
             wire,
@@ -134,7 +131,7 @@ impl<E: Effects> Turn<'_, E> {
             open: 0,
             parked: 0,
         });
-        if CHECKS {
+        if CHECKS_ENABLED {
             self.record_signature(wire, rank);
         }
     }
@@ -143,7 +140,7 @@ impl<E: Effects> Turn<'_, E> {
     #[inline]
     pub(super) fn may_start(&mut self) -> bool {
         let number = self.team.writing;
-        if (CHECKS && !self.team.ledger.admits(number))
+        if (CHECKS_ENABLED && !self.team.ledger.admits(number))
             || (number == self.team.known() && !self.take_up_foreseen_bcast())
         {
             return false;
