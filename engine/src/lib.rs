@@ -5,6 +5,7 @@
 //! everything that it wants done leaves through [`Effects`].
 #![forbid(unsafe_code)]
 
+pub mod connections;
 mod control;
 mod effects;
 mod engine;

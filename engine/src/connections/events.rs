@@ -1,0 +1,147 @@
+//! Takes what a fabric reports, updates the connection, and passes on to the engine what concerns a team.
+
+use outboard_proto::{Header, Kind};
+
+use super::{ConnectionId, ConnectionTable, Fabrics, UNKNOWN_NODE};
+use crate::{Effects, Engine, Outcome, Ticket};
+
+/// Effects that send through [`ConnectionTable`].
+///
+/// The engine's sends need the connections while it handles an event, so the effects own them, and the functions of
+/// this module borrow them between their calls of the engine.
+pub trait ConnectedEffects: Effects {
+    /// Calls `act` with the connections and the fabrics that carry them.
+    fn with_connections<T>(&mut self, act: impl FnOnce(&mut ConnectionTable, &mut dyn Fabrics) -> T) -> T;
+}
+
+/// What a message turned out to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Received {
+    /// It named a team, and has been passed to the engine, answered or dropped.
+    TeamMessage,
+    /// It was a ping or a pong, and has been handled.
+    Heartbeat,
+    /// It belongs to a survey, which is the caller's to handle.
+    Survey,
+}
+
+/// Handles a message that has arrived on `connection`. Nothing in its header is trusted.
+#[inline]
+pub fn on_message(
+    engine: &mut Engine,
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    header: &Header,
+    payload: &[u8],
+) -> Received {
+    effects.with_connections(|connections, _| connections.on_traffic(connection));
+    if header.kind == Kind::Survey as u8 {
+        return Received::Survey;
+    } else if header.kind == Kind::Heartbeat as u8 {
+        effects
+            .with_connections(|connections, fabrics| connections.on_heartbeat(connection, header, fabrics));
+        return Received::Heartbeat;
+    } else if header.kind == Kind::Gone as u8 {
+        on_leave_notice(engine, effects, connection, header, payload);
+    } else if !deliver(engine, effects, connection, header, payload) {
+        on_unknown_team(engine, effects, connection, header, payload);
+    }
+    Received::TeamMessage
+}
+
+/// Passes a message to its team. Returns false if the team is not here, or the sender is not the node that it claims.
+#[inline]
+fn deliver(
+    engine: &mut Engine,
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    header: &Header,
+    payload: &[u8],
+) -> bool {
+    let team = effects.with_connections(|connections, fabrics| {
+        connections.authenticate(header.team, header.from, connection, fabrics)
+    });
+    team.map(|team| engine.receive(team, header, payload, effects)).is_some()
+}
+
+/// Handles a `Kind::Gone`. It is never answered, since two agents without the team would answer each other for ever.
+#[cold]
+fn on_leave_notice(
+    engine: &mut Engine,
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    header: &Header,
+    payload: &[u8],
+) {
+    let from = match header.from {
+        UNKNOWN_NODE => effects.with_connections(|connections, _| {
+            let team = connections.team_key(header.team)?;
+            connections.connection(connection).node_in(team)
+        }),
+        node => Some(node),
+    };
+    if let Some(from) = from {
+        deliver(engine, effects, connection, &Header { from, ..*header }, payload);
+    }
+}
+
+/// Answers a message with a leave notice, unless it names a shrunk team that the engine was about to add.
+#[cold]
+fn on_unknown_team(
+    engine: &mut Engine,
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    header: &Header,
+    payload: &[u8],
+) {
+    let tombstone = engine.unknown_team(header.team, effects);
+    if !deliver(engine, effects, connection, header, payload) {
+        let notice = Header {
+            kind: Kind::Gone as u8,
+            team: header.team,
+            from: UNKNOWN_NODE,
+            bytes: tombstone.len() as u32,
+            ..Header::default()
+        };
+        effects.with_connections(|_, fabrics| fabrics.send(connection, &notice, &tombstone));
+    }
+}
+
+/// Handles a put that has filled the receive posted under `header.landing.ticket`.
+#[inline]
+pub fn on_put_received(
+    engine: &mut Engine,
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    header: &Header,
+) {
+    let is_open = effects.with_connections(|connections, _| {
+        connections.on_traffic(connection);
+        connections.finish_transfer(header.landing.ticket)
+    });
+    if is_open {
+        engine.landed(header, effects);
+    }
+}
+
+/// Handles the local completion of a put, after which its source may be reused.
+#[inline]
+pub fn on_put_sent(engine: &mut Engine, effects: &mut impl ConnectedEffects, ticket: Ticket) {
+    if effects.with_connections(|connections, _| connections.finish_transfer(ticket)) {
+        engine.finished(ticket, Outcome::Done, effects);
+    }
+}
+
+/// Handles the loss of a connection, and tells each team that depends on it. `is_dead` says that the process at the
+/// other end is known to be gone.
+#[cold]
+pub fn on_connection_lost(
+    engine: &mut Engine,
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    is_dead: bool,
+) {
+    for user in effects.with_connections(|connections, fabrics| connections.on_lost(connection, fabrics)) {
+        engine.peer_lost(user, is_dead, effects);
+    }
+}
