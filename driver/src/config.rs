@@ -1,4 +1,4 @@
-//! What a driver is made from.
+//! A driver's settings, and the sizes of its pool and chunks that follow from them.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -13,23 +13,25 @@ use thiserror::Error;
 use crate::Quota;
 
 const MAX_CHUNK_BYTES: u64 = 16 << 20;
-/// The default pool and chunk where a device moves the data. It locks the pool, and a card's cache is small.
+/// The default size of the pool when an RDMA or DMA device moves the data. Such a device pins the whole pool.
 pub const DEVICE_POOL_BYTES: u64 = 256 << 20;
-/// See [`DEVICE_POOL_BYTES`].
+/// The default size of a chunk when such a device moves the data. It is small, as a DPU's cache is.
 pub const DEVICE_CHUNK_BYTES: u64 = 128 << 10;
-/// The same where the kernel moves it. Only the pages in use cost memory, and each chunk costs system calls.
+/// The defaults are larger when the kernel moves all the data, over TCP and shared memory. Then only the pages in use
+/// cost memory, and each chunk costs system calls.
 const KERNEL_POOL_BYTES: u64 = 1 << 30;
 const KERNEL_CHUNK_BYTES: u64 = 512 << 10;
-/// A smaller pool gets a smaller chunk by default, so that it has this many and holds about fifty teams.
+/// A smaller pool gets a smaller chunk by default, so that it has this many slots and holds about fifty teams.
 const FEWEST_CHUNKS: u64 = 512;
 
 /// A driver's settings.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// The memory through which chunks flow. It bounds the number of teams. `None` suits the links and fabrics.
+    /// The size of the pool through which chunks flow, which bounds the number of teams. With `None` the driver picks
+    /// a size that suits the links and fabrics.
     pub pool_bytes: Option<u64>,
-    /// The largest chunk. `None` suits those and the pool.
+    /// The largest chunk. With `None` the driver picks a size that suits the links, the fabrics and the pool.
     pub chunk_bytes: Option<u64>,
     /// The fabrics, the preferred one first.
     pub fabrics: Vec<FabricConfig>,
@@ -41,12 +43,12 @@ pub struct Config {
     pub cores: Vec<usize>,
     /// How long a thread polls after its last work before it sleeps.
     pub spin: Duration,
-    /// After this much silence a peer is unreachable. `None` for a driver inside a rank, whose peers are ranks
-    /// and may be stopped or computing.
+    /// After this much silence a peer is unreachable. `None` turns heartbeats off. That suits a driver inside a rank,
+    /// since its peers are ranks too, and are silent while they compute or are stopped.
     pub silence: Option<Duration>,
     /// What clients may hold.
     pub quota: Quota,
-    /// Whether it records operations and waits. Only an agent has anybody to show them to.
+    /// Whether the engine records operations and waiting times. Only an agent can export them.
     pub telemetry: bool,
 }
 
@@ -95,7 +97,7 @@ pub enum SetupError {
 }
 
 impl Config {
-    /// Checks all that can be checked without opening anything, and divides the pool.
+    /// Checks all that can be checked without opening anything, and divides the pool into slots.
     pub fn limits(&self) -> Result<Limits, SetupError> {
         let by_kernel = self.fabrics.iter().all(|fabric| matches!(fabric.kind, FabricKind::Tcp))
             && self.links.iter().all(|link| matches!(link, LinkConfig::Shm | LinkConfig::ShmSharedOnly));

@@ -2,79 +2,36 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
+use outboard_engine::connections::ConnectionTable;
 use outboard_engine::{Engine, Nanos, Ticket};
 use outboard_proto::{Descriptor, MESSAGE_BYTES, NodeId};
 use outboard_transport::fabric::Inbox;
 use outboard_transport::{Mapping, link};
-use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 use zerocopy::FromZeros;
 
-use crate::handle::{Alarm, Command, Shared};
+use crate::fabrics::FabricSet;
+use crate::handle::{DriverCommand, HandleState};
 use crate::io::Io;
-use crate::memory::Memory;
-use crate::operator::Operator;
-use crate::quota::Census;
-use crate::spin::{self, Spin};
-use crate::teams::Teams;
-use crate::wire::{SILENT_BEATS, Wire};
+use crate::memory::DriverMemory;
+use crate::poller::{EventSource, LONGEST_SLEEP, Poller, ProgressWaker};
+use crate::quota::ClientCounts;
+use crate::spin::Spin;
+use crate::survey::SurveyListener;
+use crate::teams::TeamTable;
 use crate::workers::Workers;
-use crate::{Config, Handle, Quota, SetupError, Stats};
+use crate::{Config, Handle, Quota, SetupError, Stats, affinity};
 
-/// How often a driver that is awake looks at what only the kernel can tell it: deaths, new connections, and data
-/// for teams that have nothing open here.
-const KERNEL_PERIOD: Nanos = 500_000;
-/// How often it looks for commands, which takes no system call.
+/// How often a busy driver asks the kernel for what polling does not show: the death of a client, a new connection, or
+/// a message for a team that has no open request here.
+const EPOLL_PERIOD: Nanos = 500_000;
+/// How often a busy driver looks for commands, which takes no system call.
 const COMMAND_PERIOD: Nanos = 50_000;
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
-
-/// What a file that the driver sleeps on belongs to.
-#[derive(Clone, Copy)]
-pub(crate) enum Source {
-    Alarm,
-    Fabric,
-    Client(usize),
-}
-
-pub(crate) struct Poller(OwnedFd);
-
-impl Poller {
-    pub fn watch(&self, file: BorrowedFd<'_>, source: Source) -> io::Result<()> {
-        let code = match source {
-            Source::Alarm => 0,
-            Source::Fabric => 1,
-            Source::Client(key) => key as u64 + 2,
-        };
-        Ok(epoll::add(&self.0, file, EventData::new_u64(code), EventFlags::IN)?)
-    }
-
-    pub fn unwatch(&self, file: BorrowedFd<'_>) {
-        epoll::delete(&self.0, file).expect("the file is watched");
-    }
-
-    fn wait<'a>(
-        &self,
-        events: &'a mut [MaybeUninit<epoll::Event>; 64],
-        timeout: Duration,
-    ) -> impl Iterator<Item = Source> + use<'a> {
-        // Whole milliseconds, since finer timeouts need a newer kernel than some cards have.
-        let timeout = Duration::from_millis(timeout.min(LONGEST_SLEEP).as_nanos().div_ceil(1_000_000) as u64);
-        let timeout = timeout.try_into().expect("an hour fits");
-        // It fails only when a signal interrupts it.
-        let ready = epoll::wait(&self.0, events, Some(&timeout)).map(|(ready, _)| ready).unwrap_or_default();
-        ready.iter().map(|event| match event.data.u64() {
-            0 => Source::Alarm,
-            1 => Source::Fabric,
-            code => Source::Client(code as usize - 2),
-        })
-    }
-}
 
 /// Runs the collectives of its clients.
 pub struct Driver {
@@ -84,24 +41,24 @@ pub struct Driver {
     pub(crate) handle: Handle,
     pub(crate) quota: Quota,
     /// How many teams the pool holds.
-    pub(crate) most_teams: u32,
-    pub(crate) operator: Operator,
-    commands: Receiver<Command>,
+    pub(crate) max_teams: u32,
+    pub(crate) is_draining: bool,
+    /// The surveys that this driver has started, by their ids.
+    pub(crate) survey_listeners: Vec<(u64, SurveyListener)>,
+    commands: Receiver<DriverCommand>,
     core: Option<usize>,
-    spin: Duration,
-    stopping: bool,
+    spin_time: Duration,
+    is_stopping: bool,
 
     started: Instant,
-    kernel_due: Nanos,
+    epoll_due: Nanos,
     commands_due: Nanos,
-    beat_period: Nanos,
-    beat_due: Nanos,
 
-    /// The keys of the clients.
-    pub(crate) listed: Vec<usize>,
-    /// Reused by each turn.
+    /// The keys of `io.clients`, which are quicker to walk than a slab with holes.
+    pub(crate) client_keys: Vec<usize>,
+    /// This field and the next two are scratch space, which each turn reuses.
     pub(crate) descriptor: Descriptor,
-    pub(crate) tickets: Vec<Ticket>,
+    pub(crate) finished_copies: Vec<Ticket>,
     pub(crate) inbox: Inbox,
 }
 
@@ -109,18 +66,18 @@ impl Driver {
     /// Reserves the pool, opens the fabrics and links, and starts the workers.
     pub fn new(config: &Config) -> Result<Self, SetupError> {
         let limits = config.limits()?;
-        if let Some(&core) = config.cores.iter().find(|&&core| !spin::may_run_on(core)) {
+        if let Some(&core) = config.cores.iter().find(|&&core| !affinity::may_run_on(core)) {
             return Err(SetupError::Core(core));
         }
         let node = NodeId(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
         let pool = Arc::new(Mapping::private(limits.pool_bytes() as usize)?);
-        let poller = Poller(epoll::create(epoll::CreateFlags::CLOEXEC).map_err(io::Error::from)?);
-        let alarm = Arc::new(Alarm::new()?);
-        poller.watch(alarm.fd(), Source::Alarm)?;
+        let poller = Poller::new()?;
+        let waker = Arc::new(ProgressWaker::new()?);
+        poller.register(waker.fd(), EventSource::Waker)?;
 
-        let (mut wire, mut offers, mut acceptors) = (Wire::default(), Vec::new(), Vec::new());
+        let (mut fabrics, mut offers, mut acceptors) = (FabricSet::default(), Vec::new(), Vec::new());
         for config in &config.fabrics {
-            offers.push(wire.open(config, node, &pool, &poller)?);
+            offers.push(fabrics.open(config, node, &pool, &poller)?);
         }
         for config in &config.links {
             let name = config.name();
@@ -131,29 +88,28 @@ impl Driver {
         }
 
         let io = Io {
-            workers: Workers::start(config, &alarm)?,
-            wire,
+            workers: Workers::start(config, &waker)?,
+            fabrics,
+            connections: ConnectionTable::new(config.silence.map(saturating_nanos)),
             clients: Slab::new(),
-            teams: Teams::default(),
-            memory: Memory::new(pool),
+            teams: TeamTable::default(),
+            memory: DriverMemory::new(pool),
             requests_on_fabric: 0,
             stats: Stats::default(),
-            outgoing: Box::new([0; MESSAGE_BYTES]),
+            send_buffer: Box::new([0; MESSAGE_BYTES]),
         };
         let (sender, commands) = crossbeam_channel::unbounded();
         let (chunk_bytes, memory_quota) = (limits.slot_bytes, config.quota.memory);
-        let shared = Shared {
+        let shared = HandleState {
             node,
             chunk_bytes,
             fabrics: offers,
             acceptors,
             memory_quota,
-            census: Census::new(config.quota),
+            client_counts: ClientCounts::new(config.quota),
             commands: sender,
-            alarm,
+            waker,
         };
-        let beat_period =
-            config.silence.map_or(Nanos::MAX, |silence| (silence / (SILENT_BEATS + 1)).as_nanos() as Nanos);
         let mut engine = Engine::new(limits);
         if config.telemetry {
             engine.start_recorder();
@@ -164,90 +120,88 @@ impl Driver {
             poller,
             handle: Handle(Arc::new(shared)),
             quota: config.quota,
-            most_teams: limits.teams,
-            operator: Operator::default(),
+            max_teams: limits.teams,
+            is_draining: false,
+            survey_listeners: Vec::new(),
             commands,
             core: config.cores.first().copied(),
-            spin: config.spin,
-            stopping: false,
+            spin_time: config.spin,
+            is_stopping: false,
             started: Instant::now(),
-            kernel_due: 0,
+            epoll_due: 0,
             commands_due: 0,
-            beat_period,
-            beat_due: beat_period,
-            listed: Vec::new(),
+            client_keys: Vec::new(),
             descriptor: Descriptor::new_zeroed(),
-            tickets: Vec::new(),
+            finished_copies: Vec::new(),
             inbox: Inbox::default(),
         })
     }
 
-    /// What other threads reach it by.
+    /// The handle by which other threads reach the driver.
     pub fn handle(&self) -> &Handle {
         &self.handle
     }
 
-    /// Its figures now.
+    /// The driver's statistics at this moment.
     pub fn stats(&self) -> Stats {
         let (clients, teams) = (self.io.clients.len() as u64, self.io.teams.len() as u64);
         Stats { clients, teams, slots_in_use: self.engine.slots_in_use().into(), ..self.io.stats.clone() }
     }
 
-    /// Whether it has no team, and all that it sent has arrived, so that its process may exit.
+    /// Whether the driver has no team, and all that it sent has arrived, so that its process may exit.
     pub fn is_finished(&mut self) -> bool {
-        self.io.teams.len() == 0 && self.io.wire.is_drained()
+        self.io.teams.len() == 0 && self.io.fabrics.is_drained()
     }
 
     /// Makes the thread from [`spawn`](Self::spawn) return.
     pub fn stop(&mut self) {
-        self.stopping = true;
+        self.is_stopping = true;
     }
 
     /// Runs the driver on a thread of its own until it is [stopped](Self::stop).
     pub fn spawn(mut self) -> io::Result<JoinHandle<()>> {
         thread::Builder::new().name("ob-progress".into()).spawn(move || {
-            spin::pin(self.core);
-            let mut spin = Spin::new(self.spin);
-            while !self.stopping {
+            affinity::pin(self.core);
+            let mut backoff = Spin::new(self.spin_time);
+            while !self.is_stopping {
                 if self.turn() {
-                    spin.reset();
-                } else if !spin.again() {
+                    backoff.reset();
+                } else if !backoff.again() {
                     self.sleep(LONGEST_SLEEP);
                 }
             }
         })
     }
 
+    /// Reads the clock, and sets the engine's time to it.
     pub(crate) fn read_clock(&mut self) -> Nanos {
         let now = self.started.elapsed().as_nanos() as Nanos;
         self.engine.set_time(now);
         now
     }
 
-    /// Does a bounded amount of whatever there is to do, without waiting. True if there was anything.
+    /// Makes progress: polls the links, workers and fabrics once, and lets the engine do a bounded amount of work. It
+    /// never blocks, and returns whether there was any work.
     pub fn turn(&mut self) -> bool {
         let now = self.read_clock();
         let mut busy = self.poll_clients();
         if busy {
-            // What a post can send at once goes out before the fabric is polled.
+            // A new post's first messages are sent before the fabrics are polled, which shortens its latency.
             self.advance();
         }
-        while let Some((ticket, outcome)) = self.io.workers.finished() {
+        while let Some((ticket, outcome)) = self.io.workers.take_result() {
             self.engine.finished(ticket, outcome, &mut self.io);
             busy = true;
         }
-        if now >= self.kernel_due {
-            self.kernel_due = now + KERNEL_PERIOD;
-            self.ask_kernel(Duration::ZERO);
+        if now >= self.epoll_due {
+            self.epoll_due = now + EPOLL_PERIOD;
+            self.wait_for_events(Duration::ZERO);
             busy |= self.poll_fabrics();
             if self.engine.has_notices() {
                 self.log_notices();
             }
             self.commands_due = now;
-            if now >= self.beat_due {
-                self.beat_due = now.saturating_add(self.beat_period);
-                self.io.wire.beat();
-            }
+            self.io.connections.on_time(now, &mut self.io.fabrics);
         } else if self.io.requests_on_fabric > 0 {
             busy |= self.poll_fabrics();
         }
@@ -255,18 +209,18 @@ impl Driver {
             self.commands_due = now + COMMAND_PERIOD;
             busy |= self.run_commands();
         }
-        self.advance() | busy || self.io.workers.help()
+        self.advance() | busy || self.io.workers.run_queued_job()
     }
 
     #[inline]
     fn advance(&mut self) -> bool {
         let more = self.engine.advance(&mut self.io);
-        self.io.wire.flush();
+        self.io.fabrics.flush();
         self.flush_clients();
         more
     }
 
-    /// Runs what [`Handle::call`] has queued. True if there was anything.
+    /// Runs what [`Handle::call`] has queued. Returns whether there was anything.
     pub fn run_commands(&mut self) -> bool {
         let queued = self.commands.len();
         for _ in 0..queued {
@@ -277,17 +231,18 @@ impl Driver {
         queued > 0
     }
 
-    fn ask_kernel(&mut self, timeout: Duration) {
+    /// Waits in epoll for at most `timeout`, and handles the file descriptors that are readable.
+    fn wait_for_events(&mut self, timeout: Duration) {
         let mut events = [MaybeUninit::uninit(); 64];
         for source in self.poller.wait(&mut events, timeout) {
             self.read_clock();
             match source {
-                Source::Alarm => self.handle.0.alarm.clear(),
-                Source::Fabric => {
-                    self.kernel_due = 0;
-                    self.io.wire.notice();
+                EventSource::Waker => self.handle.0.waker.clear(),
+                EventSource::Fabric => {
+                    self.epoll_due = 0;
+                    self.io.fabrics.on_readable();
                 }
-                Source::Client(key) => self.service_client(key),
+                EventSource::Client(key) => self.on_link_readable(key),
             }
         }
     }
@@ -296,21 +251,25 @@ impl Driver {
     pub fn sleep(&mut self, timeout: Duration) {
         self.engine.note_failures();
         self.log_notices();
-        self.handle.0.alarm.set_sleeping(true);
-        // In the `host` mode another thread may have had a turn since the caller's, and left work.
+        self.handle.0.waker.set_sleeping(true);
+        // In the `host` mode another thread may have called `turn` since the caller did, and left work behind.
         let idle = !self.engine.has_work()
             && self.commands.is_empty()
             && !self.io.workers.has_results()
             && self.io.clients.iter_mut().all(|(_, client)| client.arm())
-            && self.io.wire.arm();
+            && self.io.fabrics.arm();
         if idle {
-            let due = self.engine.deadline().unwrap_or(Nanos::MAX).min(self.beat_due);
+            let due = self.engine.deadline().unwrap_or(Nanos::MAX).min(self.io.connections.deadline());
             let left = Duration::from_nanos(due.saturating_sub(self.read_clock()));
             self.io.stats.sleeps += 1;
-            self.ask_kernel(left.min(timeout));
+            self.wait_for_events(left.min(timeout));
         }
-        self.kernel_due = 0;
-        self.handle.0.alarm.set_sleeping(false);
+        self.epoll_due = 0;
+        self.handle.0.waker.set_sleeping(false);
         self.io.clients.iter_mut().for_each(|(_, client)| client.disarm());
     }
+}
+
+fn saturating_nanos(duration: Duration) -> Nanos {
+    duration.as_nanos().try_into().unwrap_or(Nanos::MAX)
 }

@@ -2,63 +2,25 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use crossbeam_channel::Sender;
 use outboard_proto::{NodeId, PROTOCOL};
 use outboard_transport::link::{Acceptor, Caller, MemoryQuota};
-use rustix::event::EventfdFlags;
 use thiserror::Error;
 
-use crate::quota::Census;
+use crate::poller::ProgressWaker;
+use crate::quota::ClientCounts;
 use crate::{Driver, Token};
 
-pub(crate) type Command = Box<dyn FnOnce(&mut Driver) + Send>;
-
-/// Wakes the progress thread, at no cost while it is awake.
-pub(crate) struct Alarm {
-    sleeping: AtomicBool,
-    event: OwnedFd,
-}
-
-impl Alarm {
-    pub fn new() -> io::Result<Self> {
-        let event = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { sleeping: AtomicBool::new(false), event })
-    }
-
-    /// Call after queueing work.
-    pub fn ring(&self) {
-        // Orders the push before the load, as `set_sleeping` orders its store before the look at the queues.
-        fence(Ordering::SeqCst);
-        if self.sleeping.load(Ordering::Relaxed) {
-            // It fails only when the counter is full, and then the thread is woken anyway.
-            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
-        }
-    }
-
-    pub fn set_sleeping(&self, sleeping: bool) {
-        self.sleeping.store(sleeping, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-    }
-
-    pub fn clear(&self) {
-        let _ = rustix::io::read(&self.event, &mut [0u8; 8]);
-    }
-
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        self.event.as_fd()
-    }
-}
+pub(crate) type DriverCommand = Box<dyn FnOnce(&mut Driver) + Send>;
 
 /// A fabric that teams may pick.
 #[derive(Clone, Debug)]
 pub struct FabricOffer {
-    /// The name by which they pick it.
+    /// The name by which a team picks the fabric.
     pub name: String,
-    /// What carries the data.
+    /// The transport, `tcp` or `verbs`.
     pub kind: &'static str,
     /// Where peers connect.
     pub address: SocketAddr,
@@ -89,20 +51,21 @@ pub enum AttachError {
     Link(#[from] io::Error),
 }
 
-pub(crate) struct Shared {
+/// What all the handles of one driver share.
+pub(crate) struct HandleState {
     pub node: NodeId,
     pub chunk_bytes: u32,
     pub fabrics: Vec<FabricOffer>,
     pub acceptors: Vec<(&'static str, Box<dyn Acceptor>)>,
     pub memory_quota: MemoryQuota,
-    pub census: Census,
-    pub commands: Sender<Command>,
-    pub alarm: Arc<Alarm>,
+    pub client_counts: ClientCounts,
+    pub commands: Sender<DriverCommand>,
+    pub waker: Arc<ProgressWaker>,
 }
 
 /// Reaches a driver from any thread.
 #[derive(Clone)]
-pub struct Handle(pub(crate) Arc<Shared>);
+pub struct Handle(pub(crate) Arc<HandleState>);
 
 impl Handle {
     /// The driver's identity.
@@ -110,30 +73,31 @@ impl Handle {
         self.0.node
     }
 
-    /// The largest chunk that it can hold.
+    /// The largest chunk that a slot of the pool holds.
     pub fn chunk_bytes(&self) -> u32 {
         self.0.chunk_bytes
     }
 
-    /// Its fabrics, the preferred one first.
+    /// The driver's fabrics, the preferred one first.
     pub fn fabrics(&self) -> &[FabricOffer] {
         &self.0.fabrics
     }
 
-    /// Its host links, the preferred one first.
+    /// The driver's host links, the preferred one first.
     pub fn links(&self) -> Vec<&'static str> {
         self.0.acceptors.iter().map(|(name, _)| *name).collect()
     }
 
-    /// Has the driver's own thread run `command` between two turns, after all earlier ones. If the driver is gone,
+    /// Has the progress thread run `command` between two turns, after all earlier commands. If the driver is gone,
     /// the command is dropped.
     pub fn call(&self, command: impl FnOnce(&mut Driver) + Send + 'static) {
         if self.0.commands.send(Box::new(command)).is_ok() {
-            self.0.alarm.ring();
+            self.0.waker.wake();
         }
     }
 
-    /// Accepts a host's offer. Returns the new client's token and the answer for the host.
+    /// Attaches a client, given the `offer` that its agent_end of the host link has made. Returns the new client's token, and
+    /// the answer with which the host finishes setting up the link.
     pub fn attach(
         &self,
         protocol: u32,
@@ -151,12 +115,12 @@ impl Handle {
         };
         let (_, acceptor) = self.0.acceptors.iter().find(|(name, _)| *name == link).ok_or_else(unknown)?;
         let job: String = job.chars().take(128).collect();
-        let admission = self.0.census.admit(caller, &job)?;
-        let (end, answer) = acceptor.accept(offer, caller, self.0.memory_quota)?;
+        let permit = self.0.client_counts.admit(caller, &job)?;
+        let (agent_end, answer) = acceptor.accept(offer, caller, self.0.memory_quota)?;
         let mut token = Token::default();
         getrandom::fill(&mut token).map_err(|error| io::Error::other(error.to_string()))?;
         let user = if let Caller::Local { uid, .. } = caller { Some(uid) } else { None };
-        self.call(move |driver| driver.add_client(token, end, job, user, admission));
+        self.call(move |driver| driver.add_client(token, agent_end, job, user, permit));
         Ok((token, answer))
     }
 }

@@ -1,7 +1,8 @@
-//! Does what the engine asks.
+//! Carries out the engine's `Effects` on real memory, links and fabrics.
 
 use std::sync::Arc;
 
+use outboard_engine::connections::{ConnectedEffects, ConnectionTable, Fabrics};
 use outboard_engine::{Answer, Effects, Layout, Outcome, Peer, Place, Side, TeamKey, Ticket};
 use outboard_kernels::Reduction;
 use outboard_proto::{Completion, Fault, Header, INLINE_BYTES, Landing, MESSAGE_BYTES, ShrinkReport, Status};
@@ -9,48 +10,61 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 
 use crate::Stats;
-use crate::clients::Client;
-use crate::memory::Memory;
-use crate::teams::Teams;
-use crate::wire::Wire;
+use crate::clients::AttachedClient;
+use crate::fabrics::FabricSet;
+use crate::memory::{CopyPlan, DriverMemory};
+use crate::teams::TeamTable;
 use crate::workers::Workers;
 
-/// All of a driver that the engine acts on. Whatever uses memory is dropped before it.
+/// The parts of a driver that the engine acts on.
+///
+/// The order of the fields matters: the workers, fabrics and clients hold pointers into `memory`, so they must be
+/// dropped before it.
 pub(crate) struct Io {
     pub workers: Workers,
-    pub wire: Wire,
-    pub clients: Slab<Client>,
-    pub teams: Teams,
-    pub memory: Memory,
-    /// Open requests of teams that have other vertices.
+    pub fabrics: FabricSet,
+    pub clients: Slab<AttachedClient>,
+    pub memory: DriverMemory,
+    pub connections: ConnectionTable,
+    pub teams: TeamTable,
+    /// The number of open requests whose teams have other nodes. While there are any, every turn polls the fabrics.
     pub requests_on_fabric: usize,
     pub stats: Stats,
-    /// Holds a message's payload on its way out.
-    pub outgoing: Box<[u8; MESSAGE_BYTES]>,
+    /// Holds the payload of a message between its source and the fabric's queue.
+    pub send_buffer: Box<[u8; MESSAGE_BYTES]>,
 }
 
 impl Io {
-    /// Ends a call on a team with `body`, of at most `INLINE_BYTES`.
-    pub fn reply(&mut self, number: u32, body: &[u8]) {
-        let request = self.memory.request(number);
+    /// Completes a request that is not a collective, and gives it `body`, of at most `INLINE_BYTES`, as its result.
+    pub fn reply(&mut self, request_id: u32, body: &[u8]) {
+        let request = self.memory.request(request_id);
         request.inline_mut(Side::Output)[..body.len()].copy_from_slice(body);
-        request.inline_output = Some(body.len());
-        self.complete(number, Ok(()));
+        request.inline_output_bytes = Some(body.len());
+        self.complete(request_id, Ok(()));
+    }
+}
+
+impl ConnectedEffects for Io {
+    #[inline]
+    fn with_connections<T>(&mut self, act: impl FnOnce(&mut ConnectionTable, &mut dyn Fabrics) -> T) -> T {
+        act(&mut self.connections, &mut self.fabrics)
     }
 }
 
 impl Effects for Io {
     #[inline]
     fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome {
-        match self.memory.copy(from, to, bytes as usize) {
-            Ok(job) => self.workers.run(ticket, job),
-            Err(copy) => self.clients[copy.client].start_copy(ticket, copy),
+        match self.memory.plan_copy(from, to, bytes as usize) {
+            CopyPlan::Cpu(job) => job.start(ticket, &mut self.workers),
+            CopyPlan::Device(copy) => self.clients[copy.client].start_copy(ticket, copy),
         }
     }
 
     #[inline]
     fn copy_now(&mut self, from: Place, to: Place, bytes: u32) {
-        let job = self.memory.copy(from, to, bytes as usize).ok().expect("both places are local");
+        let CopyPlan::Cpu(job) = self.memory.plan_copy(from, to, bytes as usize) else {
+            unreachable!("both places are local");
+        };
         job.run();
     }
 
@@ -63,7 +77,7 @@ impl Effects for Io {
         outputs: &[Place],
         elements: u32,
     ) -> Outcome {
-        self.workers.run(ticket, self.memory.reduce(how, inputs, outputs, elements as usize))
+        self.memory.plan_reduction(how, inputs, outputs, elements as usize).start(ticket, &mut self.workers)
     }
 
     fn read(&mut self, from: Place, into: &mut [u8]) {
@@ -77,48 +91,48 @@ impl Effects for Io {
 
     #[inline]
     fn send(&mut self, to: Peer, header: &Header, payload: &[u8]) {
-        let route = self.teams.route(to, &mut self.wire);
-        self.wire.fabric(route).send(route.peer, header, payload);
+        let connection = self.connections.route(to, &mut self.fabrics);
+        self.fabrics.send(connection, header, payload);
     }
 
     #[inline]
     fn send_from(&mut self, to: Peer, header: &Header, from: Place) {
-        let route = self.teams.route(to, &mut self.wire);
-        let payload = &mut self.outgoing[..header.bytes as usize];
+        let connection = self.connections.route(to, &mut self.fabrics);
+        let payload = &mut self.send_buffer[..header.bytes as usize];
         self.memory.read(from, payload);
         self.stats.bytes_sent += u64::from(header.bytes);
-        self.wire.fabric(route).send(route.peer, header, payload);
+        self.fabrics.send(connection, header, payload);
     }
 
     #[inline]
     fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing {
-        let route = self.teams.route(from, &mut self.wire);
-        self.wire.open_ticket(ticket, route);
-        self.memory.expect(self.wire.fabric(route), route.peer, ticket, into, bytes as usize)
+        let connection = self.connections.start_transfer(from, ticket, &mut self.fabrics);
+        let (fabric, peer) = self.fabrics.endpoint(connection);
+        self.memory.post_receive(fabric, peer, ticket, into, bytes as usize)
     }
 
     #[inline]
     fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place) {
-        let route = self.teams.route(to, &mut self.wire);
-        self.wire.open_ticket(ticket, route);
+        let connection = self.connections.start_transfer(to, ticket, &mut self.fabrics);
+        let (fabric, peer) = self.fabrics.endpoint(connection);
         self.stats.bytes_sent += u64::from(header.bytes);
-        self.memory.put(self.wire.fabric(route), route.peer, ticket, header, from);
+        self.memory.put(fabric, peer, ticket, header, from);
     }
 
     fn withdraw(&mut self, _peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool {
-        self.wire.withdraw(ticket, peer_is_done)
+        self.connections.cancel_transfer(ticket, peer_is_done, &mut self.fabrics)
     }
 
     #[inline]
-    fn complete(&mut self, number: u32, result: Result<(), &Fault>) {
-        let request = self.memory.request(number);
+    fn complete(&mut self, request_id: u32, result: Result<(), &Fault>) {
+        let request = self.memory.request(request_id);
         let (client, head) = (request.client, request.head);
         self.requests_on_fabric -= usize::from(request.uses_fabric);
         let mut encoded;
         let (status, body) = match result {
             Ok(()) => {
                 self.stats.requests_done += 1;
-                let bytes = request.inline_output.unwrap_or(0);
+                let bytes = request.inline_output_bytes.unwrap_or(0);
                 (Status::Done, &request.inline_mut(Side::Output)[..bytes])
             }
             Err(fault) => {
@@ -133,25 +147,28 @@ impl Effects for Io {
             status,
             body,
         });
-        self.memory.close(number);
+        self.memory.close(request_id);
     }
 
-    fn answer(&mut self, number: u32, answer: Answer) {
+    fn answer(&mut self, request_id: u32, answer: Answer) {
         match answer {
-            Answer::Quiesced(report) => self.reply(number, report.as_bytes()),
+            Answer::Quiesced(report) => self.reply(request_id, report.as_bytes()),
             Answer::Shrunk { team, rank, local } => {
-                let (id, seat) = self.teams.seat(team, rank, local);
-                let handle = self.clients[self.memory.request(number).client].seats.insert(seat) as u32;
-                self.reply(number, ShrinkReport { id, handle, rank }.as_bytes());
+                let client = &mut self.clients[self.memory.request(request_id).client];
+                let handle = client.memberships.insert(self.teams.membership(team, rank, local)) as u32;
+                let id = self.teams.spec(team).id.0;
+                self.reply(request_id, ShrinkReport { id, handle, rank }.as_bytes());
             }
         }
     }
 
-    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
-        self.teams.add_heir(old, new, layout, vertex);
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, node: u32) {
+        self.teams.insert_shrunk(old, new, layout.clone());
+        self.connections.add_shrunk_team(old, new, layout, node);
     }
 
     fn removed(&mut self, team: TeamKey) {
-        self.teams.remove(team, &mut self.wire);
+        self.teams.remove(team);
+        self.connections.remove_team(team, &mut self.fabrics);
     }
 }

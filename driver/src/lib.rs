@@ -1,22 +1,29 @@
 //! The progress loop that joins the engine to host links and fabrics.
 //!
-//! One thread owns a [`Driver`] and calls [`Driver::turn`]: an agent's progress thread, a rank's own, or a rank
-//! inside `test` and `wait`. Other threads reach it through a [`Handle`].
+//! One thread owns a [`Driver`] and calls [`Driver::turn`]. It is an agent's progress thread, a progress thread inside
+//! a rank, or a rank that is inside `test` or `wait`. Other threads reach the driver through a [`Handle`].
+//!
+//! The driver does the I/O, and the engine makes the decisions. Descriptors enter in `descriptors`, what the fabrics
+//! report enters in `fabrics`, and all that the engine asks for is carried out in `io`. The only `unsafe` code is in
+//! `memory::access`.
 
+mod affinity;
 mod clients;
 mod config;
+mod descriptors;
 mod driver;
+mod fabrics;
 mod handle;
 mod io;
 mod memory;
 mod operator;
+mod poller;
 mod quota;
 mod spin;
 mod stats;
 mod survey;
 mod teams;
 pub mod tuning;
-mod wire;
 mod workers;
 
 pub use clients::Token;

@@ -6,18 +6,9 @@ use outboard_engine::Engine;
 use outboard_engine::recorder::{Notice, Trace, operation_name};
 
 use crate::Driver;
-use crate::survey::Listener;
-
-#[derive(Default)]
-pub(crate) struct Operator {
-    /// Whether new teams are refused.
-    pub draining: bool,
-    /// The surveys that this driver is asking.
-    pub listeners: Vec<(u64, Listener)>,
-}
 
 impl Driver {
-    /// The engine, for what its recorder holds.
+    /// The engine, whose recorder holds the telemetry.
     pub fn engine(&self) -> &Engine {
         &self.engine
     }
@@ -28,20 +19,20 @@ impl Driver {
         (now.as_nanos() as u64).saturating_sub(self.read_clock())
     }
 
-    /// Refuses new teams from now on, or takes them again. Ranks may still join the teams that it has.
+    /// Refuses new teams from now on, or accepts them again. Ranks may still join the teams that exist.
     pub fn set_draining(&mut self, draining: bool) {
-        if std::mem::replace(&mut self.operator.draining, draining) != draining {
+        if std::mem::replace(&mut self.is_draining, draining) != draining {
             let message = if draining { "draining" } else { "taking new teams again" };
             tracing::info!(teams = self.io.teams.len(), "{message}");
         }
     }
 
-    /// Whether it refuses new teams.
+    /// Whether the driver refuses new teams.
     pub fn is_draining(&self) -> bool {
-        self.operator.draining
+        self.is_draining
     }
 
-    /// Captures into `trace` from now on, or stops. Returns what was captured until now.
+    /// Captures into `trace` from now on, or stops capturing if it is `None`. Returns the previous trace.
     pub fn set_trace(&mut self, trace: Option<Trace>) -> Option<Trace> {
         self.engine.set_trace(trace)
     }
@@ -56,13 +47,13 @@ impl Driver {
                 tracing::info!(job, %team, ?rank, operations = report.completed, "team ended");
                 continue;
             };
-            // As a string it is quoted, and it may hold names that a client chose.
+            // The error may hold names that a client chose, so it is logged as a string, which gets quoted.
             let (fault, error): (&str, _) = (cause.into(), cause.to_string());
             if let Some(pending) = &report.pending {
                 let (operation, collective) = (pending.number, operation_name(&pending.signature));
                 tracing::warn!(job, %team, ?rank, operation, collective, fault, error, "team failed");
             } else {
-                // Nobody was waiting, as when a program exits without closing its team.
+                // No operation was pending, as when a program exits without closing its team, so this is no warning.
                 tracing::info!(job, %team, ?rank, fault, error, "team failed");
             }
         }

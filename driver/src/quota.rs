@@ -9,19 +9,20 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::AttachError;
 
-/// Twice the most files that a link takes, so that half of them stay free for peers and control connections.
+/// Each client is budgeted twice the most file descriptors that a link takes, so that half of the process's limit
+/// stays free for fabric and control connections.
 const FILES_FOR_EACH_CLIENT: u64 = 10;
 
 /// What clients may hold.
 #[derive(Clone, Copy, Debug)]
 pub struct Quota {
-    /// Teams that one client is a rank of.
+    /// The most teams that one client may be a rank of.
     pub teams: u32,
-    /// Its requests in flight, at most `REQUEST_SLOTS`.
+    /// The most requests that one client may have in flight, which cannot exceed `REQUEST_SLOTS`.
     pub requests: u32,
-    /// Its library buffers and registered memory.
+    /// The limits on one client's library buffers and registered memory.
     pub memory: MemoryQuota,
-    /// The clients of all users. The limit on open files may lower it.
+    /// The most clients of all users together. The limit on open files may lower it.
     pub clients: u32,
     /// One user's share of those clients, and of the teams that the pool holds.
     pub user_percent: u32,
@@ -33,14 +34,14 @@ impl Quota {
     }
 }
 
-/// Whom a client counts against. Nothing tells the user of a client on another machine, so its job stands in.
+/// Whose share a client counts against. The user of a client on another machine is unknown, so its job name is used.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Owner {
+pub(crate) enum QuotaOwner {
     User(u32),
     Job(String),
 }
 
-impl fmt::Display for Owner {
+impl fmt::Display for QuotaOwner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::User(uid) => write!(f, "user {uid}"),
@@ -49,29 +50,29 @@ impl fmt::Display for Owner {
     }
 }
 
-type Counts = Arc<Mutex<HashMap<Owner, u32>>>;
+type CountsByOwner = Arc<Mutex<HashMap<QuotaOwner, u32>>>;
 
-/// Counts the clients.
-pub(crate) struct Census {
+/// Counts the attached clients of each owner, and refuses those beyond the quota.
+pub(crate) struct ClientCounts {
     quota: Quota,
-    counts: Counts,
+    counts: CountsByOwner,
 }
 
-/// One client's place in the census, until it is dropped.
-pub(crate) struct Admission {
-    pub owner: Owner,
-    counts: Counts,
+/// Counts as one client in the [`ClientCounts`] until it is dropped.
+pub(crate) struct ClientPermit {
+    pub owner: QuotaOwner,
+    counts: CountsByOwner,
 }
 
-impl Census {
+impl ClientCounts {
     pub fn new(quota: Quota) -> Self {
-        Self { quota, counts: Counts::default() }
+        Self { quota, counts: CountsByOwner::default() }
     }
 
-    pub fn admit(&self, caller: Caller, job: &str) -> Result<Admission, AttachError> {
+    pub fn admit(&self, caller: Caller, job: &str) -> Result<ClientPermit, AttachError> {
         let owner = match caller {
-            Caller::Local { uid, .. } => Owner::User(uid),
-            Caller::Remote => Owner::Job(job.into()),
+            Caller::Local { uid, .. } => QuotaOwner::User(uid),
+            Caller::Remote => QuotaOwner::Job(job.into()),
         };
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let most = (files / FILES_FOR_EACH_CLIENT).min(self.quota.clients.into()) as u32;
@@ -83,11 +84,11 @@ impl Census {
             return Err(AttachError::Share { owner: owner.to_string(), held, most });
         }
         counts.insert(owner.clone(), held + 1);
-        Ok(Admission { owner, counts: self.counts.clone() })
+        Ok(ClientPermit { owner, counts: self.counts.clone() })
     }
 }
 
-impl Drop for Admission {
+impl Drop for ClientPermit {
     fn drop(&mut self) {
         let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(held @ 2..) = counts.remove(&self.owner) {

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::thread::CpuSet;
-
 /// Polls that only pause. An answer from another core comes within these.
 const TIGHT_POLLS: u32 = 64;
 /// A yield that takes longer has let another thread run. Then pausing only keeps that one waiting.
@@ -46,20 +44,5 @@ impl Spin {
             self.shares_core = now.elapsed() > SHARED_YIELD;
         }
         patient
-    }
-}
-
-pub(crate) fn may_run_on(core: usize) -> bool {
-    core < CpuSet::MAX_CPU
-        && rustix::thread::sched_getaffinity(None).is_ok_and(|allowed| allowed.is_set(core))
-}
-
-/// Keeps this thread on `core`, if there is one.
-pub(crate) fn pin(core: Option<usize>) {
-    let Some(core) = core else { return };
-    let mut set = CpuSet::new();
-    set.set(core);
-    if let Err(error) = rustix::thread::sched_setaffinity(None, &set) {
-        tracing::warn!(core, %error, "cannot pin the thread");
     }
 }

@@ -1,25 +1,25 @@
 //! What a driver has done and holds.
 
-/// A driver's figures. The counters start at zero and only grow.
+/// A driver's statistics. The counters start at zero and only grow.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Descriptors taken.
+    /// Descriptors taken from clients.
     pub requests_posted: u64,
     /// Requests that succeeded.
     pub requests_done: u64,
     /// Requests that failed.
     pub requests_failed: u64,
-    /// Payload handed to fabrics.
+    /// Bytes of collectives' data handed to the fabrics.
     pub bytes_sent: u64,
-    /// Payload that arrived from fabrics.
+    /// Bytes of collectives' data that arrived from the fabrics.
     pub bytes_received: u64,
     /// Times that the progress thread slept.
     pub sleeps: u64,
     /// Clients attached now.
     pub clients: u64,
-    /// Teams now.
+    /// Teams that exist now.
     pub teams: u64,
-    /// Pool slots that hold a value now.
+    /// Pool slots that hold data now.
     pub slots_in_use: u64,
 }

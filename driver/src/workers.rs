@@ -9,84 +9,96 @@ use crossbeam_channel::{Receiver, Sender};
 use crossbeam_queue::ArrayQueue;
 use outboard_engine::{Outcome, Ticket};
 
-use crate::Config;
-use crate::handle::Alarm;
-use crate::memory::Job;
-use crate::spin::{Spin, pin};
+use crate::memory::QueuedJob;
+use crate::poller::ProgressWaker;
+use crate::spin::Spin;
+use crate::{Config, affinity};
 
-/// A smaller job is done sooner than it is handed over.
-const HANDOVER_BYTES: usize = 32 << 10;
-/// Jobs for each worker, so that it has the next while the progress thread is busy with one of its own.
-const DEPTH: usize = 3;
+/// A smaller job takes less time to run than to hand to another thread.
+const MIN_JOB_BYTES: usize = 32 << 10;
+/// This many jobs may be open for each worker, so that it has its next job while the progress thread is busy.
+const JOBS_PER_WORKER: usize = 3;
+
+/// The end of the queues that runs jobs. Each worker has a clone, and so has the progress thread.
+#[derive(Clone)]
+struct JobRunner {
+    jobs: Receiver<QueuedJob>,
+    results: Arc<ArrayQueue<(Ticket, Outcome)>>,
+}
+
+impl JobRunner {
+    fn run(&self, job: QueuedJob) {
+        self.results.push(job.run()).expect("there is room for the result of every open job");
+    }
+
+    /// Polls for a job for `spin_time`, and then sleeps until there is one. Returns `None` when the driver is dropped.
+    fn wait_for_job(&self, spin_time: Duration) -> Option<QueuedJob> {
+        let mut backoff = Spin::new(spin_time);
+        while self.jobs.is_empty() && backoff.again() {}
+        self.jobs.recv().ok()
+    }
+}
 
 pub(crate) struct Workers {
-    jobs: Option<Sender<(Ticket, Job)>>,
-    queue: Receiver<(Ticket, Job)>,
-    results: Arc<ArrayQueue<(Ticket, Outcome)>>,
-    /// Jobs whose results have not been taken, and the most that there may be.
-    open: usize,
-    room: usize,
+    /// This is `None` only during the drop, which stops the workers by closing the channel.
+    jobs: Option<Sender<QueuedJob>>,
+    runner: JobRunner,
+    /// The jobs whose results have not been taken.
+    open_jobs: usize,
+    max_open_jobs: usize,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Workers {
-    pub fn start(config: &Config, alarm: &Arc<Alarm>) -> io::Result<Self> {
-        let room = config.workers * DEPTH;
-        let (jobs, queue) = crossbeam_channel::bounded(room);
-        let results = Arc::new(ArrayQueue::new(room.max(1)));
+    pub fn start(config: &Config, waker: &Arc<ProgressWaker>) -> io::Result<Self> {
+        let max_open_jobs = config.workers * JOBS_PER_WORKER;
+        let (sender, jobs) = crossbeam_channel::bounded(max_open_jobs);
+        let runner = JobRunner { jobs, results: Arc::new(ArrayQueue::new(max_open_jobs.max(1))) };
         let mut workers =
-            Self { jobs: Some(jobs), queue: queue.clone(), results, open: 0, room, threads: Vec::new() };
+            Self { jobs: Some(sender), runner, open_jobs: 0, max_open_jobs, threads: Vec::new() };
         for index in 0..config.workers {
-            let (queue, results, alarm) = (queue.clone(), workers.results.clone(), alarm.clone());
-            let (core, spin) = (config.cores.get(index + 1).copied(), config.spin);
-            workers.threads.push(thread::Builder::new().name(format!("ob-worker-{index}")).spawn(
-                move || {
-                    pin(core);
-                    while let Some((ticket, job)) = next(&queue, spin) {
-                        results.push((ticket, job.run())).expect("there is room for every open job");
-                        alarm.ring();
-                    }
-                },
-            )?);
+            let (runner, waker) = (workers.runner.clone(), waker.clone());
+            let (core, spin_time) = (config.cores.get(index + 1).copied(), config.spin);
+            let work = move || {
+                affinity::pin(core);
+                while let Some(job) = runner.wait_for_job(spin_time) {
+                    runner.run(job);
+                    waker.wake();
+                }
+            };
+            workers.threads.push(thread::Builder::new().name(format!("ob-worker-{index}")).spawn(work)?);
         }
         Ok(workers)
     }
 
-    /// Hands the job to a worker if it is large and one has room, and otherwise runs it here.
+    /// Whether a job of this size is worth handing over, and there is room for it.
     #[inline]
-    pub fn run(&mut self, ticket: Ticket, job: Job) -> Outcome {
-        match &self.jobs {
-            Some(jobs) if self.open < self.room && job.bytes() >= HANDOVER_BYTES => {
-                self.open += 1;
-                jobs.send((ticket, job)).expect("workers outlive their queue");
-                Outcome::Pending
-            }
-            _ => job.run(),
-        }
+    pub fn takes(&self, bytes: usize) -> bool {
+        self.open_jobs < self.max_open_jobs && bytes >= MIN_JOB_BYTES
     }
 
-    /// Runs a job that no worker has taken yet, if there is one.
+    /// Queues a job for which [`takes`](Self::takes) is true.
     #[inline]
-    pub fn help(&mut self) -> bool {
-        let Some(Ok((ticket, job))) = (self.open > 0).then(|| self.queue.try_recv()) else { return false };
-        self.results.push((ticket, job.run())).expect("there is room for every open job");
-        true
+    pub fn submit(&mut self, job: QueuedJob) {
+        self.open_jobs += 1;
+        self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).expect("the channel is open until the drop");
     }
 
+    /// Runs one job that no worker has taken yet on the calling thread. Returns false if there was none.
     #[inline]
-    pub fn finished(&mut self) -> Option<(Ticket, Outcome)> {
-        (self.open > 0).then(|| self.results.pop()).flatten().inspect(|_| self.open -= 1)
+    pub fn run_queued_job(&self) -> bool {
+        self.open_jobs > 0 && self.runner.jobs.try_recv().map(|job| self.runner.run(job)).is_ok()
+    }
+
+    /// Takes the result of a finished job, if there is one.
+    #[inline]
+    pub fn take_result(&mut self) -> Option<(Ticket, Outcome)> {
+        (self.open_jobs > 0).then(|| self.runner.results.pop()).flatten().inspect(|_| self.open_jobs -= 1)
     }
 
     pub fn has_results(&self) -> bool {
-        !self.results.is_empty()
+        !self.runner.results.is_empty()
     }
-}
-
-fn next(queue: &Receiver<(Ticket, Job)>, patience: Duration) -> Option<(Ticket, Job)> {
-    let mut spin = Spin::new(patience);
-    while queue.is_empty() && spin.again() {}
-    queue.recv().ok()
 }
 
 impl Drop for Workers {

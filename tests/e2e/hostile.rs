@@ -224,3 +224,25 @@ fn memory_that_is_not_the_client_s_is_out_of_reach() {
         }
     });
 }
+
+#[test]
+fn buffers_that_partly_overlap_are_refused() {
+    const BYTES: u64 = 64 << 10;
+    beside_a_job(|agents| {
+        let client = Bare::attach(&agents[0], "").unwrap();
+        let region = client.link.allocate(2 * BYTES as usize).unwrap();
+        let refused = Err(Some(Fault::Misuse { rank: 0, misuse: Misuse::Overlap }));
+        let cases = [
+            (0, 1, refused.clone()),
+            (64, 0, refused.clone()),
+            (0, BYTES - 1, refused),
+            (64, 64, Ok(())),
+            (0, BYTES, Ok(())),
+        ];
+        for (slot, (input_at, output_at, expected)) in (0..).zip(cases) {
+            let [input, output] = [input_at, output_at].map(|at| region.exposure.buffer.slice(at, BYTES));
+            client.post(client.found(&agents[0], 1).unwrap(), slot, input, output);
+            assert_eq!(client.outcome(slot), expected, "input at {input_at}, output at {output_at}");
+        }
+    });
+}

@@ -1,4 +1,5 @@
-//! The tuning file. Agents and the ranks of the `host` and `thread` modes read it alike, and so choose alike.
+//! The tuning file. Agents and the ranks of the `host` and `thread` modes all read it here, so they choose the
+//! same algorithms.
 
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,8 @@ use toml::{Spanned, Table, Value};
 /// The version of the file's format.
 const VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Every rank is sent every other's table when a team forms, and an operation searches it from the top.
+/// The number of rules is limited because the ranks exchange their tables when a team forms, and because choosing an
+/// algorithm is a linear search.
 const MAX_RULES: usize = 1024;
 const NEVER: &str = "never";
 
@@ -29,31 +31,31 @@ const NEVER: &str = "never";
 pub struct TuningError(String);
 
 type Result<T, E = TuningError> = std::result::Result<T, E>;
-type Field = Spanned<Value>;
+type SpannedValue = Spanned<Value>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Document {
+struct TuningFile {
     #[serde(rename = "version")]
     _version: i64,
-    offload_from: Option<Field>,
+    offload_from: Option<SpannedValue>,
     #[serde(default)]
-    rule: Vec<Entry>,
+    rule: Vec<RuleEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
-    collective: Field,
-    up_to: Option<Field>,
-    min_agents: Option<Field>,
-    max_agents: Option<Field>,
-    radix: Option<Field>,
-    chunk: Option<Field>,
-    algorithm: Field,
+struct RuleEntry {
+    collective: SpannedValue,
+    up_to: Option<SpannedValue>,
+    min_agents: Option<SpannedValue>,
+    max_agents: Option<SpannedValue>,
+    radix: Option<SpannedValue>,
+    chunk: Option<SpannedValue>,
+    algorithm: SpannedValue,
 }
 
-fn refusal(error: impl Display) -> TuningError {
+fn tuning_error(error: impl Display) -> TuningError {
     TuningError(error.to_string().trim_end().into())
 }
 
@@ -62,27 +64,32 @@ pub fn load(path: &Path) -> Result<Tuning> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(refusal)?;
+        .map_err(tuning_error)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(refusal("it is over 1 MiB, so it is no tuning file"));
+        return Err(tuning_error("it is over 1 MiB, so it is no tuning file"));
     }
-    parse(str::from_utf8(&bytes).map_err(|_| refusal("it is not UTF-8 text; save it as that"))?)
+    parse(str::from_utf8(&bytes).map_err(|_| tuning_error("it is not UTF-8 text; save it as that"))?)
 }
 
 /// Checks the text of a file.
 pub fn parse(text: &str) -> Result<Tuning> {
-    // A later format may have keys that are unknown here, and those would be the wrong complaint.
-    match text.parse::<Table>().map_err(refusal)?.get("version") {
+    // The version is checked first. A later format may have unknown keys, and an error about those would mislead.
+    match text.parse::<Table>().map_err(tuning_error)?.get("version") {
         Some(Value::Integer(VERSION)) => {}
-        Some(other) => return Err(refusal(format!("this release reads version {VERSION}, not {other}"))),
-        None => return Err(refusal(format!("a tuning file starts with `version = {VERSION}`"))),
+        Some(other) => {
+            return Err(tuning_error(format!("this release reads version {VERSION}, not {other}")));
+        }
+        None => return Err(tuning_error(format!("a tuning file starts with `version = {VERSION}`"))),
     }
-    let document: Document = toml::from_str(text).map_err(refusal)?;
+    let document: TuningFile = toml::from_str(text).map_err(tuning_error)?;
     if document.rule.len() > MAX_RULES {
-        return Err(refusal(format!("it has {} rules, and the most is {MAX_RULES}", document.rule.len())));
+        return Err(tuning_error(format!(
+            "it has {} rules, and the most is {MAX_RULES}",
+            document.rule.len()
+        )));
     }
-    let source = Source(text);
-    let threshold = |field: &Field| match words(field).eq_ignore_ascii_case(NEVER) {
+    let source = SourceText(text);
+    let threshold = |field: &SpannedValue| match text_of(field).eq_ignore_ascii_case(NEVER) {
         true => Ok(u64::MAX),
         false => source.size(field),
     };
@@ -92,49 +99,57 @@ pub fn parse(text: &str) -> Result<Tuning> {
     })
 }
 
-/// A number or a string, as text.
-fn words(field: &Field) -> String {
+/// The text of a value, which may be written as a number or as a string.
+fn text_of(field: &SpannedValue) -> String {
     field.get_ref().as_str().map_or_else(|| field.get_ref().to_string(), |text| text.trim().into())
 }
 
-struct Source<'a>(&'a str);
+/// The text of the file, from which errors get their line numbers.
+struct SourceText<'a>(&'a str);
 
-impl Source<'_> {
-    fn wrong(&self, field: &Field, problem: impl Display) -> TuningError {
-        refusal(format!("line {}: {problem}", self.0[..field.span().start].matches('\n').count() + 1))
+impl SourceText<'_> {
+    fn error_at(&self, field: &SpannedValue, problem: impl Display) -> TuningError {
+        tuning_error(format!("line {}: {problem}", self.0[..field.span().start].matches('\n').count() + 1))
     }
 
-    fn size(&self, field: &Field) -> Result<u64> {
-        parse_bytes(&words(field)).map_err(|error| self.wrong(field, error))
+    fn size(&self, field: &SpannedValue) -> Result<u64> {
+        parse_bytes(&text_of(field)).map_err(|error| self.error_at(field, error))
     }
 
-    fn number(&self, field: &Option<Field>, range: RangeInclusive<u32>) -> Result<Option<u32>> {
+    fn number(&self, field: &Option<SpannedValue>, range: RangeInclusive<u32>) -> Result<Option<u32>> {
         let Some(field) = field else { return Ok(None) };
-        let number = words(field).parse().ok().filter(|number| range.contains(number));
-        let problem = format!("{} is not a number from {} to {}", words(field), range.start(), range.end());
-        number.map(Some).ok_or_else(|| self.wrong(field, problem))
+        let number = text_of(field).parse().ok().filter(|number| range.contains(number));
+        let problem = format!("{} is not a number from {} to {}", text_of(field), range.start(), range.end());
+        number.map(Some).ok_or_else(|| self.error_at(field, problem))
     }
 
-    fn name<T: FromStr + Display + PartialEq>(&self, field: &Field, all: &[T], what: &str) -> Result<T> {
-        words(field).replace('_', "-").parse().ok().filter(|name| all.contains(name)).ok_or_else(|| {
+    fn name<T: FromStr + Display + PartialEq>(
+        &self,
+        field: &SpannedValue,
+        all: &[T],
+        what: &str,
+    ) -> Result<T> {
+        text_of(field).replace('_', "-").parse().ok().filter(|name| all.contains(name)).ok_or_else(|| {
             let all: Vec<String> = all.iter().map(T::to_string).collect();
-            self.wrong(field, format!("{:?} is not {what}; use {}", words(field), all.join(", ")))
+            self.error_at(field, format!("{:?} is not {what}; use {}", text_of(field), all.join(", ")))
         })
     }
 
-    fn chunk(&self, field: &Field) -> Result<u32> {
+    fn chunk(&self, field: &SpannedValue) -> Result<u32> {
         let fits = u32::try_from(self.size(field)?).ok().filter(|&bytes| bytes >= MIN_CHUNK_BYTES);
-        fits.ok_or_else(|| self.wrong(field, format!("a chunk is from {MIN_CHUNK_BYTES} B to under 4 GiB")))
+        fits.ok_or_else(|| {
+            self.error_at(field, format!("a chunk is from {MIN_CHUNK_BYTES} B to under 4 GiB"))
+        })
     }
 
-    fn rule(&self, entry: &Entry) -> Result<Rule> {
+    fn rule(&self, entry: &RuleEntry) -> Result<Rule> {
         let collective = self.name(&entry.collective, Collective::ALL, "a collective")?;
         let what = format!("an algorithm of {collective}");
         let algorithm = self.name(&entry.algorithm, algorithms(collective), &what)?;
         if let Some(radix) = &entry.radix
             && !matches!(algorithm, Algorithm::Knomial | Algorithm::Radix)
         {
-            return Err(self.wrong(radix, format!("{algorithm} has no radix; remove this line")));
+            return Err(self.error_at(radix, format!("{algorithm} has no radix; remove this line")));
         }
         let min_agents = self.number(&entry.min_agents, 1..=u32::MAX)?.unwrap_or(1);
         Ok(Rule {
@@ -149,7 +164,7 @@ impl Source<'_> {
     }
 }
 
-/// The text of a file. A rule ends with a key that it must have, so one that is cut short is refused.
+/// Writes the text of a file. Each rule ends with a required key, so a file that is cut off inside a rule is refused.
 pub fn format(tuning: &Tuning) -> String {
     let size = |bytes: u64| format!("\"{}\"", format_bytes(bytes));
     let mut text = format!("version = {VERSION}\n");

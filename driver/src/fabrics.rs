@@ -1,0 +1,183 @@
+//! The I/O with other agents: opens and polls the fabrics, and carries out what the connection table asks of them.
+//!
+//! Routing, heartbeats and the handling of a lost connection are in `outboard_engine::connections`.
+
+use std::sync::Arc;
+
+use outboard_engine::Ticket;
+use outboard_engine::connections::{self, ConnectionId, Fabrics, Received};
+use outboard_proto::{Header, Kind, NodeId, TeamId, VertexSpec};
+use outboard_transport::Mapping;
+use outboard_transport::fabric::{self, Event, Fabric, FabricConfig, Loss, PeerId};
+
+use crate::poller::{EventSource, Poller};
+use crate::{Driver, FabricOffer, SetupError};
+
+struct OpenFabric {
+    name: String,
+    fabric: Box<dyn Fabric>,
+    needs_flush: bool,
+}
+
+/// The fabrics of a driver, in the order in which they were opened.
+#[derive(Default)]
+pub(crate) struct FabricSet {
+    open: Vec<OpenFabric>,
+    /// The guards from [`Driver::check_connections`], each of which is dropped when its team's probes have finished.
+    pub probe_guards: Vec<(TeamId, Box<dyn Send + Sync>)>,
+}
+
+impl FabricSet {
+    /// Opens a fabric, and registers it with `poller`.
+    pub fn open(
+        &mut self,
+        config: &FabricConfig,
+        agent: NodeId,
+        pool: &Arc<Mapping>,
+        poller: &Poller,
+    ) -> Result<FabricOffer, SetupError> {
+        let name = &config.name;
+        let fabric = fabric::open(config, agent, pool)
+            .map_err(|cause| SetupError::Fabric { name: name.clone(), cause })?;
+        poller.register(fabric.fd(), EventSource::Fabric)?;
+        let offer = FabricOffer { name: name.clone(), kind: config.kind.name(), address: fabric.address() };
+        self.open.push(OpenFabric { name: name.clone(), fabric, needs_flush: false });
+        Ok(offer)
+    }
+
+    /// The index of the fabric with this name.
+    pub fn index_of(&self, name: &str) -> Option<u32> {
+        self.open.iter().position(|open| open.name == name).map(|index| index as u32)
+    }
+
+    pub fn takes_any_memory(&self, fabric: u32) -> bool {
+        self.open[fabric as usize].fabric.takes_any_memory()
+    }
+
+    /// The fabric of `connection` and its number for the other end, for queueing work that the next flush sends.
+    #[inline]
+    pub fn endpoint(&mut self, connection: ConnectionId) -> (&mut dyn Fabric, PeerId) {
+        let open = &mut self.open[connection.fabric as usize];
+        open.needs_flush = true;
+        (&mut *open.fabric, PeerId(connection.endpoint))
+    }
+
+    /// Hands the queued work to the kernel or the adapter.
+    #[inline]
+    pub fn flush(&mut self) {
+        for open in self.open.iter_mut().filter(|open| open.needs_flush) {
+            open.needs_flush = false;
+            open.fabric.flush();
+        }
+    }
+
+    /// Prepares every fabric for the driver to sleep. Returns false if one has work already.
+    pub fn arm(&mut self) -> bool {
+        self.open.iter_mut().all(|open| open.fabric.arm())
+    }
+
+    /// Tells the fabrics that the file descriptor of one of them was readable.
+    pub fn on_readable(&mut self) {
+        self.open.iter_mut().for_each(|open| open.fabric.notice());
+    }
+
+    /// Whether all that was sent has reached the other machines.
+    pub fn is_drained(&mut self) -> bool {
+        self.open.iter_mut().all(|open| open.fabric.is_drained())
+    }
+}
+
+impl Fabrics for FabricSet {
+    fn resolve(&mut self, fabric: u32, agent: &VertexSpec) -> u32 {
+        let address = agent.address.parse().expect("the address was checked when the team was added");
+        self.open[fabric as usize].fabric.peer(agent.node, address).0
+    }
+
+    fn release(&mut self, connection: ConnectionId) {
+        let (fabric, peer) = self.endpoint(connection);
+        fabric.forget(peer);
+    }
+
+    fn is_connected(&self, connection: ConnectionId) -> bool {
+        self.open[connection.fabric as usize].fabric.has_connection(PeerId(connection.endpoint))
+    }
+
+    #[inline]
+    fn send(&mut self, connection: ConnectionId, header: &Header, payload: &[u8]) {
+        let (fabric, peer) = self.endpoint(connection);
+        fabric.send(peer, header, payload);
+    }
+
+    fn disconnect(&mut self, connection: ConnectionId) {
+        let (fabric, peer) = self.endpoint(connection);
+        fabric.disconnect(peer);
+    }
+
+    fn cancel(&mut self, connection: ConnectionId, ticket: Ticket, peer_is_done: bool) -> bool {
+        self.endpoint(connection).0.withdraw(ticket, peer_is_done)
+    }
+
+    fn probe_finished(&mut self, team: TeamId) {
+        self.probe_guards.retain(|(waiting, _)| *waiting != team);
+    }
+}
+
+impl Driver {
+    /// Opens one more fabric, for teams that form from now on. [`Handle::fabrics`](crate::Handle::fabrics) does not
+    /// list it.
+    pub fn add_fabric(&mut self, config: &FabricConfig) -> Result<FabricOffer, SetupError> {
+        self.io.fabrics.open(config, self.handle.node(), self.io.memory.pool(), &self.poller)
+    }
+
+    /// Polls every fabric. Returns whether there was work, which heartbeats and surveys do not count as: they must not
+    /// keep an idle driver spinning.
+    #[inline]
+    pub(crate) fn poll_fabrics(&mut self) -> bool {
+        let mut found = false;
+        let mut inbox = std::mem::take(&mut self.inbox);
+        for fabric in 0..self.io.fabrics.open.len() {
+            self.io.fabrics.open[fabric].fabric.poll(&mut inbox);
+            for event in &inbox.events {
+                found |= self.on_fabric_event(fabric as u32, event, &inbox.bytes);
+            }
+            found |= std::mem::take(&mut inbox.has_progress);
+            inbox.events.clear();
+            inbox.bytes.clear();
+        }
+        self.inbox = inbox;
+        found
+    }
+
+    #[inline]
+    fn on_fabric_event(&mut self, fabric: u32, event: &Event, payloads: &[u8]) -> bool {
+        let (engine, io) = (&mut self.engine, &mut self.io);
+        let connection = |PeerId(endpoint)| ConnectionId { fabric, endpoint };
+        match *event {
+            Event::Message { peer, ref header, at } => {
+                io.stats.bytes_received += data_bytes(header);
+                let payload = &payloads[at..][..header.payload_bytes()];
+                let received = connections::on_message(engine, io, connection(peer), header, payload);
+                if received == Received::Survey {
+                    self.on_survey_message(connection(peer), header, payload);
+                }
+                return received == Received::TeamMessage;
+            }
+            Event::Landed { peer, ref header } => {
+                io.stats.bytes_received += data_bytes(header);
+                connections::on_put_received(engine, io, connection(peer), header);
+            }
+            Event::Sent { ticket } => connections::on_put_sent(engine, io, ticket),
+            Event::Lost { peer, loss } => {
+                connections::on_connection_lost(engine, io, connection(peer), loss == Loss::Dead);
+            }
+        }
+        true
+    }
+}
+
+/// How much of a collective's data comes with this header.
+#[inline]
+fn data_bytes(header: &Header) -> u64 {
+    let is_control = matches!(Kind::from_repr(header.kind), Some(Kind::Control | Kind::Survey | Kind::Gone));
+    if is_control { 0 } else { header.payload_bytes() as u64 }
+}

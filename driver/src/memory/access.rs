@@ -1,0 +1,283 @@
+//! Reads and writes the pool and the requests' buffers. This is all the `unsafe` code of the driver.
+//!
+//! Every span here comes from [`DriverMemory::resolve`], which checks its bounds. It is used in one of two ways.
+//!
+//! - Work that ends before the call returns borrows the [`DriverMemory`], so the compiler checks that its memory
+//!   stays mapped.
+//! - Work that is left with a worker, a link or a fabric relies on *the engine's guarantee*: until the work request
+//!   has been reported or cancelled, the engine does not complete a request whose buffer it names, and does not reuse
+//!   its pool slots. The simulator checks that at every access. `Io` drops the workers, links and fabrics before the
+//!   memory.
+//!
+//! A client can write to its own buffers at any time, so no reference to them is ever formed.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+
+use arrayvec::ArrayVec;
+use outboard_engine::{MAX_OUTPUTS, Outcome, Place, Space, Ticket};
+use outboard_kernels::{Isa, MAX_INPUTS, Reduction};
+use outboard_proto::{BufferRef, Header, Landing};
+use outboard_transport::Span;
+use outboard_transport::fabric::{Fabric, PeerId};
+use outboard_transport::link::{AgentEnd, Direction, ProcessMemory};
+
+use super::{DriverMemory, ResolvedPlace};
+use crate::workers::Workers;
+
+/// Who can make a copy.
+pub(crate) enum CopyPlan<'a> {
+    Cpu(CpuJob<'a>),
+    Device(DeviceCopy),
+}
+
+impl DriverMemory {
+    /// Copies from a local place.
+    #[inline]
+    pub fn read(&self, from: Place, into: &mut [u8]) {
+        let from = self.resolve_local(from, into.len());
+        // SAFETY: `from` is as long as `into`, and stays mapped while `self` is borrowed.
+        unsafe { ptr::copy(from.start(), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// Copies to a local place.
+    #[inline]
+    pub fn write(&self, to: Place, bytes: &[u8]) {
+        let to = self.resolve_local(to, bytes.len());
+        // SAFETY: `to` is as long as `bytes`, and stays mapped while `self` is borrowed.
+        unsafe { ptr::copy(bytes.as_ptr(), to.start(), bytes.len()) }
+    }
+
+    /// Prepares a copy between two places, of which at least one is local.
+    #[inline]
+    pub fn plan_copy(&self, from: Place, to: Place, bytes: usize) -> CopyPlan<'_> {
+        use ResolvedPlace::{Device, Local, Process};
+        let on_cpu = |work| CopyPlan::Cpu(CpuJob { work, memory: PhantomData });
+        let with_process = |memory: &ProcessMemory, direction, offset, local| {
+            on_cpu(CpuWork::ProcessCopy { memory: memory.clone(), direction, offset, local })
+        };
+        match (self.resolve(from, bytes), self.resolve(to, bytes)) {
+            (Local(_), Local(_)) if self.is_non_temporal(to) => {
+                CopyPlan::Cpu(self.plan_reduction(&Reduction::COPY, &[from], &[to], bytes))
+            }
+            (Local(from), Local(to)) => on_cpu(CpuWork::Copy { from, to }),
+            (Process(memory, offset), Local(local)) => with_process(memory, Direction::Fetch, offset, local),
+            (Local(local), Process(memory, offset)) => with_process(memory, Direction::Store, offset, local),
+            (Device { client, host }, Local(slot)) if to.space == Space::Pool => {
+                CopyPlan::Device(DeviceCopy { client, direction: Direction::Fetch, host, slot })
+            }
+            (Local(slot), Device { client, host }) if from.space == Space::Pool => {
+                CopyPlan::Device(DeviceCopy { client, direction: Direction::Store, host, slot })
+            }
+            _ => unreachable!("the engine stages what a link cannot reach"),
+        }
+    }
+
+    /// Prepares a reduction of `elements` elements between local places.
+    #[inline]
+    pub fn plan_reduction(
+        &self,
+        how: &Reduction,
+        inputs: &[Place],
+        outputs: &[Place],
+        elements: usize,
+    ) -> CpuJob<'_> {
+        let input = |(index, &place)| self.resolve_local(place, elements * how.input_bytes(index));
+        let output = |&place| self.resolve_local(place, elements * how.output_bytes());
+        let work = CpuWork::Reduce(KernelCall {
+            how: *how,
+            is_non_temporal: how.finish.is_some() && outputs.iter().all(|&place| self.is_non_temporal(place)),
+            inputs: inputs.iter().enumerate().map(input).collect(),
+            outputs: outputs.iter().map(output).collect(),
+            elements,
+        });
+        CpuJob { work, memory: PhantomData }
+    }
+
+    /// Posts a receive for a put from `peer`, and returns the remote descriptor that the peer needs for it.
+    #[inline]
+    pub fn post_receive(
+        &self,
+        fabric: &mut dyn Fabric,
+        peer: PeerId,
+        ticket: Ticket,
+        into: Place,
+        bytes: usize,
+    ) -> Landing {
+        // SAFETY: by the engine's guarantee, the place stays until the receive completes, is cancelled or is lost.
+        unsafe { fabric.expect(peer, ticket, self.resolve_local(into, bytes)) }
+    }
+
+    /// Starts a put to `peer`.
+    #[inline]
+    pub fn put(&self, fabric: &mut dyn Fabric, peer: PeerId, ticket: Ticket, header: &Header, from: Place) {
+        // SAFETY: by the engine's guarantee, the place stays until the put completes, is cancelled or is lost.
+        unsafe { fabric.put(peer, ticket, header, self.resolve_local(from, header.bytes as usize)) }
+    }
+}
+
+/// A copy between host memory and a pool slot, which the device of a client's link makes.
+pub(crate) struct DeviceCopy {
+    pub client: usize,
+    direction: Direction,
+    host: BufferRef,
+    slot: Span,
+}
+
+impl DeviceCopy {
+    #[inline]
+    pub fn start(self, link: &mut dyn AgentEnd, ticket: Ticket) {
+        // SAFETY: the slot lies in the pool, and by the engine's guarantee is left alone until the copy is reported.
+        unsafe { link.start_copy(self.direction, self.host, self.slot, ticket) }
+    }
+}
+
+/// A copy or a reduction for a CPU. Its borrow of the [`DriverMemory`] keeps the memory that it names mapped.
+pub(crate) struct CpuJob<'a> {
+    work: CpuWork,
+    memory: PhantomData<&'a DriverMemory>,
+}
+
+impl CpuJob<'_> {
+    /// Runs the job on this thread.
+    #[inline]
+    pub fn run(&self) -> Outcome {
+        // SAFETY: the job borrows the memory that its spans were resolved in.
+        unsafe { self.work.run() }
+    }
+
+    /// Starts the job for the engine's work request `ticket`: on a worker if one takes it, and otherwise here.
+    #[inline]
+    pub fn start(self, ticket: Ticket, workers: &mut Workers) -> Outcome {
+        if !workers.takes(self.work.bytes()) {
+            return self.run();
+        }
+        workers.submit(QueuedJob { ticket, work: self.work });
+        Outcome::Pending
+    }
+}
+
+/// A job that has been reported to the engine as pending, so that the engine's guarantee keeps its memory mapped.
+pub(crate) struct QueuedJob {
+    ticket: Ticket,
+    work: CpuWork,
+}
+
+impl QueuedJob {
+    /// Runs the job, and returns what to report to the engine.
+    pub fn run(self) -> (Ticket, Outcome) {
+        // SAFETY: the engine's guarantee lasts until the work request is reported, and only this call, which consumes
+        // the job, gives out its id.
+        (self.ticket, unsafe { self.work.run() })
+    }
+}
+
+enum CpuWork {
+    /// The two spans are equally long.
+    Copy {
+        from: Span,
+        to: Span,
+    },
+    ProcessCopy {
+        memory: ProcessMemory,
+        direction: Direction,
+        offset: u64,
+        local: Span,
+    },
+    Reduce(KernelCall),
+}
+
+impl CpuWork {
+    #[inline]
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Copy { to: span, .. } | Self::ProcessCopy { local: span, .. } => span.len(),
+            Self::Reduce(call) => call.inputs[0].len(),
+        }
+    }
+
+    /// # Safety
+    /// The spans must still be mapped.
+    #[inline]
+    unsafe fn run(&self) -> Outcome {
+        match self {
+            Self::Copy { from, to } if from.start() == to.start() => {}
+            // SAFETY: the spans are mapped and equally long, and this kind of copy allows them to overlap.
+            Self::Copy { from, to } => unsafe { ptr::copy(from.start(), to.start(), to.len()) },
+            Self::ProcessCopy { memory, direction, offset, local } => {
+                // SAFETY: `local` is mapped.
+                match unsafe { memory.copy(*direction, *offset, *local) } {
+                    Ok(()) => {}
+                    Err(error) if error.raw_os_error() == Some(rustix::io::Errno::SRCH.raw_os_error()) => {
+                        return Outcome::Died;
+                    }
+                    Err(_) => return Outcome::Failed,
+                }
+            }
+            // SAFETY: the spans are mapped.
+            Self::Reduce(call) => unsafe { call.run() },
+        }
+        Outcome::Done
+    }
+}
+
+/// The arguments of a reduction kernel. Each span is as long as `elements` elements of its form.
+struct KernelCall {
+    how: Reduction,
+    is_non_temporal: bool,
+    inputs: ArrayVec<Span, MAX_INPUTS>,
+    outputs: ArrayVec<Span, MAX_OUTPUTS>,
+    elements: usize,
+}
+
+impl KernelCall {
+    /// A kernel allows an output to be exactly an input, and forbids any other overlap. The check of a descriptor
+    /// cannot rule that out: a client may be two ranks of one team, and the blocks of a `v` collective are given by a
+    /// table in its own memory. So the addresses are compared here.
+    ///
+    /// # Safety
+    /// The spans must still be mapped.
+    #[inline]
+    unsafe fn run(&self) {
+        let mut inputs = [ptr::null(); MAX_INPUTS];
+        let mut outputs = [ptr::null_mut(); MAX_OUTPUTS];
+        let mut is_allowed = true;
+        for (start, input) in inputs.iter_mut().zip(&self.inputs) {
+            *start = input.start().cast_const();
+            is_allowed &= self.outputs.iter().all(|output| is_same_or_disjoint(*input, *output));
+        }
+        outputs.iter_mut().zip(&self.outputs).for_each(|(start, output)| *start = output.start());
+        let (inputs, outputs) = (&inputs[..self.inputs.len()], &outputs[..self.outputs.len()]);
+        // SAFETY: the spans are mapped and long enough, and the kernel gets them only if their overlap is allowed.
+        unsafe {
+            if is_allowed {
+                Isa::chosen().reduce_as(self.is_non_temporal, &self.how, inputs, outputs, self.elements);
+            } else {
+                self.run_through_bounce_buffer(inputs);
+            }
+        }
+    }
+
+    /// Reduces into private memory, and copies the result from there. Only a client that breaks the rules gets here.
+    ///
+    /// # Safety
+    /// The spans must still be mapped, and `inputs` must be the starts of `self.inputs`.
+    #[cold]
+    unsafe fn run_through_bounce_buffer(&self, inputs: &[*const u8]) {
+        let mut result = vec![0u8; self.elements * self.how.output_bytes()];
+        // SAFETY: `result` overlaps nothing, and is as long as each output.
+        unsafe {
+            outboard_kernels::reduce(&self.how, inputs, &[result.as_mut_ptr()], self.elements);
+            for output in &self.outputs {
+                ptr::copy_nonoverlapping(result.as_ptr(), output.start(), result.len());
+            }
+        }
+    }
+}
+
+#[inline]
+fn is_same_or_disjoint(a: Span, b: Span) -> bool {
+    let (a_start, b_start) = (a.start().addr(), b.start().addr());
+    a_start + a.len() <= b_start || b_start + b.len() <= a_start || (a_start, a.len()) == (b_start, b.len())
+}

@@ -1,0 +1,140 @@
+//! The memory that the engine can name: the pool, and the buffers of the open requests.
+//!
+//! This module turns the engine's places into checked address ranges. Its child [`access`] is the only code that
+//! reads or writes through them.
+
+mod access;
+#[cfg(test)]
+mod tests;
+
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+
+use outboard_engine::{Place, Side, Space};
+use outboard_proto::{BufferRef, Head, INLINE_BYTES};
+use outboard_transport::link::{ProcessMemory, Reach};
+use outboard_transport::{Mapping, Span};
+
+pub(crate) use self::access::{CopyPlan, DeviceCopy, QueuedJob};
+
+/// A descriptor that has been taken from a client and has not been completed.
+#[derive(Default)]
+pub(crate) struct OpenRequest {
+    /// The key of its client.
+    pub client: usize,
+    pub head: Head,
+    /// Whether its team has other nodes.
+    pub uses_fabric: bool,
+    /// Whether its output is written with non-temporal stores.
+    pub is_non_temporal: bool,
+    /// Indexed by `Side`, and `None` for an empty or an inline buffer. A `Reach` keeps its memory mapped.
+    pub buffers: [Option<(BufferRef, Reach)>; 3],
+    /// The length of the output, if the request is inline.
+    pub inline_output_bytes: Option<usize>,
+    inline: Box<InlineBuffers>,
+}
+
+/// The input and the output of a request whose data travels in its descriptor and its completion.
+///
+/// They are too small for a worker or a put, so only the progress thread touches them, and no pointer to them outlives
+/// one call of `Effects`.
+struct InlineBuffers([UnsafeCell<[u8; INLINE_BYTES]>; 2]);
+
+impl Default for InlineBuffers {
+    fn default() -> Self {
+        Self([const { UnsafeCell::new([0; INLINE_BYTES]) }; 2])
+    }
+}
+
+impl OpenRequest {
+    pub fn inline_mut(&mut self, side: Side) -> &mut [u8; INLINE_BYTES] {
+        self.inline.0[side as usize].get_mut()
+    }
+}
+
+/// Where the bytes of a place are.
+enum ResolvedPlace<'a> {
+    /// They are mapped in this process.
+    Local(Span),
+    /// They are at this offset in memory of another process, which system calls copy to and from.
+    Process(&'a ProcessMemory, u64),
+    /// They are in host memory that only the device of the client's link can copy to and from.
+    Device { client: usize, host: BufferRef },
+}
+
+/// The pool and the open requests. While it is borrowed, no request can be closed, so all its memory stays mapped.
+pub(crate) struct DriverMemory {
+    pool: Arc<Mapping>,
+    /// Indexed by the request id. A closed entry is kept, so that its inline buffers are allocated only once.
+    requests: Vec<OpenRequest>,
+    free_ids: Vec<u32>,
+}
+
+impl DriverMemory {
+    pub fn new(pool: Arc<Mapping>) -> Self {
+        Self { pool, requests: Vec::new(), free_ids: Vec::new() }
+    }
+
+    pub fn pool(&self) -> &Arc<Mapping> {
+        &self.pool
+    }
+
+    /// Opens a request with no buffers, and returns it with its id.
+    #[inline]
+    pub fn open(&mut self) -> (u32, &mut OpenRequest) {
+        let id = self.free_ids.pop().unwrap_or_else(|| {
+            self.requests.push(OpenRequest::default());
+            self.requests.len() as u32 - 1
+        });
+        (id, self.request(id))
+    }
+
+    #[inline]
+    pub fn request(&mut self, id: u32) -> &mut OpenRequest {
+        &mut self.requests[id as usize]
+    }
+
+    /// Closes a request, which may unmap its buffers.
+    #[inline]
+    pub fn close(&mut self, id: u32) {
+        let request = self.request(id);
+        (request.buffers, request.inline_output_bytes) = (Default::default(), None);
+        (request.uses_fabric, request.is_non_temporal) = (false, false);
+        self.free_ids.push(id);
+    }
+
+    /// Finds the `bytes` bytes at `place`. Panics if they are local and do not lie inside their buffer.
+    #[inline]
+    fn resolve(&self, place: Place, bytes: usize) -> ResolvedPlace<'_> {
+        let whole = match place.space {
+            Space::Pool => self.pool.span(),
+            Space::Host(id, side) => {
+                let request = &self.requests[id as usize];
+                match &request.buffers[side as usize] {
+                    Some((_, Reach::Mapped(span, _))) => *span,
+                    Some((_, Reach::Process(memory))) => return ResolvedPlace::Process(memory, place.offset),
+                    Some((buffer, Reach::Device)) => {
+                        let host = buffer.slice(place.offset, bytes as u64);
+                        return ResolvedPlace::Device { client: request.client, host };
+                    }
+                    None => Span::new(request.inline.0[side as usize].get().cast(), INLINE_BYTES),
+                }
+            }
+        };
+        let span = whole.get(place.offset as usize, bytes).expect("the engine stays inside its buffers");
+        ResolvedPlace::Local(span)
+    }
+
+    #[inline]
+    fn resolve_local(&self, place: Place, bytes: usize) -> Span {
+        match self.resolve(place, bytes) {
+            ResolvedPlace::Local(span) => span,
+            _ => unreachable!("the engine knows which memory is local"),
+        }
+    }
+
+    #[inline]
+    fn is_non_temporal(&self, to: Place) -> bool {
+        matches!(to.space, Space::Host(id, _) if self.requests[id as usize].is_non_temporal)
+    }
+}
