@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use ibverbs_sys::{self as sys, ibv_wc_status as Status};
+use outboard_verbs_sys as sys;
 
 use super::{Adapter, created, set_nonblocking, status};
 use crate::verbs::shortage::Wanted;
@@ -43,23 +43,23 @@ pub(crate) enum Done {
 /// A request that failed, and took its queue pair with it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Failure {
-    status: Status::Type,
+    status: u32,
     vendor: u32,
 }
 
 impl Failure {
     /// Whether no adapter answered for the other queue pair.
     pub fn is_silence(self) -> bool {
-        self.status == Status::IBV_WC_RETRY_EXC_ERR
+        self.status == sys::IBV_WC_RETRY_EXC_ERR
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let meaning = match self.status {
-            Status::IBV_WC_RETRY_EXC_ERR => "the other end does not answer",
-            Status::IBV_WC_REM_ACCESS_ERR => "a request named memory that the other end has not registered",
-            Status::IBV_WC_WR_FLUSH_ERR => "the adapter closed the connection",
+            sys::IBV_WC_RETRY_EXC_ERR => "the other end does not answer",
+            sys::IBV_WC_REM_ACCESS_ERR => "a request named memory that the other end has not registered",
+            sys::IBV_WC_WR_FLUSH_ERR => "the adapter closed the connection",
             _ => "a request failed",
         };
         // SAFETY: the call returns a static string for any value.
@@ -137,14 +137,18 @@ impl CompletionQueue {
             // SAFETY: the provider has filled the entry. Each accessor reads only fields that are set
             // for the status and the flags in question.
             let entry = unsafe { entry.assume_init_ref() };
-            let id = entry.wr_id();
-            let outcome = match entry.error() {
-                Some((status, vendor)) => Err(Failure { status, vendor }),
-                None if id & RECEIVE == 0 => Ok(Done::Sent { id: id as u32 }),
-                None => Ok(Done::Received {
-                    bytes: entry.len() as u32,
-                    immediate: entry.imm_data().map_or(0, u32::from_be),
+            let id = entry.wr_id;
+            let outcome = match entry.status {
+                sys::IBV_WC_SUCCESS if id & RECEIVE == 0 => Ok(Done::Sent { id: id as u32 }),
+                sys::IBV_WC_SUCCESS => Ok(Done::Received {
+                    bytes: entry.byte_len,
+                    immediate: if entry.wc_flags & sys::IBV_WC_WITH_IMM == 0 {
+                        0
+                    } else {
+                        u32::from_be(entry.imm_data)
+                    },
                 }),
+                status => Err(Failure { status, vendor: entry.vendor_err }),
             };
             handle(Finished { tag: ((id & !RECEIVE) >> 32) as u32, queue_pair: entry.qp_num, outcome });
         }

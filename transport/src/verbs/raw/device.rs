@@ -3,13 +3,13 @@
 use std::ffi::CStr;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::{io, slice};
 
-use ibverbs_sys as sys;
+use outboard_verbs_sys as sys;
 use rustix::process::{Pid, Resource, getpid, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use tracing::{debug, error, info, warn};
@@ -19,22 +19,20 @@ use crate::verbs::port::{Hints, choose_with};
 use crate::verbs::shortage::{Holdings, Wanted, explain};
 use crate::verbs::{Choice, Gid, GidKind, LinkLayer, Port, RdmaConfig, choose};
 
-/// `IBV_QPF_GRH_REQUIRED`, which the bindings lack.
-const GLOBAL_HEADER_REQUIRED: u8 = 1;
-
 /// What this process has of every device, for explaining a refusal.
 pub(super) static LOCKED_BYTES: AtomicU64 = AtomicU64::new(0);
 pub(super) static QUEUE_PAIRS: AtomicUsize = AtomicUsize::new(0);
 
 /// Every port of every device. A device that cannot be opened is an error only if none can.
 pub(crate) fn ports() -> io::Result<Vec<Port>> {
-    let devices = match ibverbs::devices() {
+    let names = match with_devices(|devices| devices.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>())
+    {
         Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => return Ok(Vec::new()),
-        devices => devices?,
+        names => names?,
     };
     let (mut ports, mut failure) = (Vec::new(), None);
-    for name in devices.iter().filter_map(|device| device.name()) {
-        let found = Device::open(&name.to_string_lossy()).and_then(|device| {
+    for name in names {
+        let found = Device::open(&name).and_then(|device| {
             (1..=device.limits.phys_port_cnt).map(|port| device.port(port)).collect::<io::Result<Vec<_>>>()
         });
         match found {
@@ -46,6 +44,21 @@ pub(crate) fn ports() -> io::Result<Vec<Port>> {
         }
     }
     failure.filter(|_| ports.is_empty()).map_or(Ok(ports), Err)
+}
+
+/// Loads libibverbs, and calls `body` with the name and the handle of each device. The handles last until it returns.
+fn with_devices<T>(body: impl FnOnce(&[(String, *mut sys::ibv_device)]) -> T) -> io::Result<T> {
+    sys::load().map_err(|reason| io::Error::new(io::ErrorKind::Unsupported, reason))?;
+    let mut count = 0;
+    // SAFETY: the library is loaded, and the list has `count` devices, each with a name.
+    unsafe {
+        let list = created(sys::ibv_get_device_list(&mut count))?.as_ptr();
+        let named =
+            |&device| (CStr::from_ptr(sys::ibv_get_device_name(device)).to_string_lossy().into(), device);
+        let result = body(&slice::from_raw_parts(list, count as usize).iter().map(named).collect::<Vec<_>>());
+        sys::ibv_free_device_list(list);
+        Ok(result)
+    }
 }
 
 /// An open device.
@@ -63,24 +76,19 @@ unsafe impl Sync for Device {}
 
 impl Device {
     fn open(name: &str) -> io::Result<Self> {
-        let mut count = 0;
-        // SAFETY: the list has `count` devices, each with a name. An open one outlives the list.
-        let context = unsafe {
-            // Before Linux 5.12 a fork takes registered pages from the parent unless the library is told
-            // first. Telling it fails if the application has registered memory, and has thus chosen.
-            if sys::ibv_is_fork_initialized() == sys::IBV_FORK_DISABLED {
-                sys::ibv_fork_init();
+        let context = with_devices(|devices| {
+            let (_, device) =
+                devices.iter().find(|(known, _)| known == name).ok_or(io::ErrorKind::NotFound)?;
+            // SAFETY: the library is loaded and the device is listed. An open device outlives the list.
+            unsafe {
+                // Before Linux 5.12 a fork takes registered pages from the parent unless the library is told
+                // first. Telling it fails if the application has registered memory, and has thus chosen.
+                if sys::ibv_is_fork_initialized() == sys::IBV_FORK_DISABLED {
+                    sys::ibv_fork_init();
+                }
+                created(sys::ibv_open_device(*device))
             }
-            let list = created(sys::ibv_get_device_list(&mut count))?.as_ptr();
-            let is_named =
-                |device| CStr::from_ptr(sys::ibv_get_device_name(device)).to_bytes() == name.as_bytes();
-            let device =
-                slice::from_raw_parts(list, count as usize).iter().copied().find(|&one| is_named(one));
-            let device = device.ok_or(io::ErrorKind::NotFound.into());
-            let context = device.and_then(|device| created(sys::ibv_open_device(device)));
-            sys::ibv_free_device_list(list);
-            context
-        };
+        })?;
         let context = context.map_err(|error| {
             let advice = "this user needs to read and write /dev/infiniband/uverbs*, and to lock memory \
                           (`ulimit -l`)";
@@ -116,8 +124,8 @@ impl Device {
 
     fn port_attributes(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
         let mut port = sys::ibv_port_attr::default();
-        // SAFETY: the exported call fills an older struct, which is a prefix of this one.
-        status(unsafe { sys::ibv_query_port(self.context(), number, ptr::from_mut(&mut port).cast()) })?;
+        // SAFETY: the context is open, and the attributes are ours to fill.
+        status(unsafe { sys::ibv_query_port(self.context(), number, &mut port) })?;
         Ok(port)
     }
 
@@ -133,11 +141,11 @@ impl Device {
         Ok(Port {
             device: self.name.clone(),
             number,
-            active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
+            active: port.state == sys::IBV_PORT_ACTIVE,
             link_layer: if is_ethernet { LinkLayer::Roce } else { LinkLayer::InfiniBand },
             lid: port.lid,
             mtu_bytes: 128 << port.active_mtu,
-            needs_global_header: port.flags & GLOBAL_HEADER_REQUIRED != 0,
+            needs_global_header: u32::from(port.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,
             gids: self.gids(number)?,
             pkeys: (0..port.pkey_tbl_len).map(pkey).collect(),
         })
@@ -153,8 +161,7 @@ impl Device {
         let count = unsafe { sys::_ibv_query_gid_table(self.context(), table.as_mut_ptr(), room, 0, size) };
         table.truncate(usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?);
         let gid = |entry: &sys::ibv_gid_entry| {
-            // SAFETY: every field of the union is plain bytes.
-            let value = unsafe { entry.gid.raw }.into();
+            let value = entry.gid.raw.into();
             let kind = GidKind::from_repr(entry.gid_type as u8)?;
             Some(Gid { index: entry.gid_index.try_into().ok()?, kind, value })
         };

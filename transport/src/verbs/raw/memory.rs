@@ -5,7 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ibverbs_sys::{self as sys, ibv_access_flags as Flags};
+use outboard_verbs_sys as sys;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::device::LOCKED_BYTES;
@@ -58,11 +58,11 @@ pub(crate) enum Access {
 }
 
 impl Access {
-    fn flags(self) -> Flags {
-        let (read, local) = (Flags::IBV_ACCESS_REMOTE_READ, Flags::IBV_ACCESS_LOCAL_WRITE);
-        let write = Flags::IBV_ACCESS_REMOTE_WRITE | local;
+    fn flags(self) -> u32 {
+        let (read, local) = (sys::IBV_ACCESS_REMOTE_READ, sys::IBV_ACCESS_LOCAL_WRITE);
+        let write = sys::IBV_ACCESS_REMOTE_WRITE | local;
         // Some hosts reach only a part of the link's rate without it. Completions stay in order.
-        let relaxed = Flags::IBV_ACCESS_RELAXED_ORDERING;
+        let relaxed = sys::IBV_ACCESS_RELAXED_ORDERING;
         match self {
             Self::Private => local | relaxed,
             Self::PeersRead => read | relaxed,
@@ -129,7 +129,7 @@ impl Registration {
         let (start, bytes) = (span.start(), span.len());
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let raw = created(unsafe {
-            sys::ibv_reg_mr_iova2(domain.raw.as_ptr(), start.cast(), bytes, start as u64, access.flags().0)
+            sys::ibv_reg_mr_iova2(domain.raw.as_ptr(), start.cast(), bytes, start as u64, access.flags())
         });
         let raw = raw.map_err(|error| domain.adapter.device.refused(error, Wanted::Memory(bytes as u64)))?;
         LOCKED_BYTES.fetch_add(bytes as u64, Relaxed);

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
-use ibverbs_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
-use ibverbs_sys::{ibv_access_flags as Access, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
+use outboard_verbs_sys as sys;
 use tracing::debug;
 
 use super::completion::RECEIVE;
@@ -104,7 +103,7 @@ impl QueuePair {
             let mut wanted = sys::ibv_qp_init_attr {
                 send_cq: completions.raw.as_ptr(),
                 recv_cq: completions.raw.as_ptr(),
-                qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+                qp_type: sys::IBV_QPT_RC,
                 cap: sys::ibv_qp_cap {
                     max_send_wr: shape.sends,
                     max_recv_wr: shape.receives,
@@ -139,14 +138,14 @@ impl QueuePair {
             _completions: completions.clone(),
         };
         let attributes = sys::ibv_qp_attr {
-            qp_state: State::IBV_QPS_INIT,
+            qp_state: sys::IBV_QPS_INIT,
             pkey_index: pair.choice.pkey_index,
             port_num: adapter.port,
             // The keys of the domain's registrations decide what the peer really reaches.
-            qp_access_flags: (Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_REMOTE_WRITE).0,
+            qp_access_flags: sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE,
             ..Default::default()
         };
-        pair.modify(attributes, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS)?;
+        pair.modify(attributes, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS)?;
         Ok(pair)
     }
 
@@ -162,7 +161,7 @@ impl QueuePair {
             traffic_class: path.traffic_class,
         };
         let receiving = sys::ibv_qp_attr {
-            qp_state: State::IBV_QPS_RTR,
+            qp_state: sys::IBV_QPS_RTR,
             path_mtu: (path.mtu_bytes / 128).ilog2(),
             dest_qp_num: peer.queue_pair,
             rq_psn: peer.first_packet,
@@ -178,15 +177,15 @@ impl QueuePair {
             },
             ..Default::default()
         };
-        let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        let mask = mask | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+        let mask = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_RQ_PSN;
+        let mask = mask | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
         self.modify(receiving, mask).map_err(|error| {
             let to = path.global.map_or(format!("LID {}", path.lid), |gid| gid.to_canonical().to_string());
             let advice = "check that the two can reach each other, or set `device` and `subnet`";
             io::Error::new(error.kind(), format!("no path from {} to {to} ({error}): {advice}", self.choice))
         })?;
         let sending = sys::ibv_qp_attr {
-            qp_state: State::IBV_QPS_RTS,
+            qp_state: sys::IBV_QPS_RTS,
             sq_psn: self.endpoint.first_packet,
             max_rd_atomic: path.reads,
             retry_cnt: RETRIES,
@@ -194,16 +193,16 @@ impl QueuePair {
             timeout: timeout_code(config.timeout_ms.map_or(self.shape.timeout_ms, Into::into)),
             ..Default::default()
         };
-        let mask = Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC | Mask::IBV_QP_TIMEOUT;
-        self.modify(sending, mask | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY)?;
+        let mask = sys::IBV_QP_SQ_PSN | sys::IBV_QP_MAX_QP_RD_ATOMIC | sys::IBV_QP_TIMEOUT;
+        self.modify(sending, mask | sys::IBV_QP_RETRY_CNT | sys::IBV_QP_RNR_RETRY)?;
         debug!(from = %self.choice, ?path, "queue pair connected");
         Ok(())
     }
 
-    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: Mask) -> io::Result<()> {
+    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: u32) -> io::Result<()> {
         // SAFETY: the queue pair is alive, and the attributes are plain values.
         status(unsafe {
-            sys::ibv_modify_qp(self.raw.as_ptr(), &mut attributes, (mask | Mask::IBV_QP_STATE).0 as i32)
+            sys::ibv_modify_qp(self.raw.as_ptr(), &mut attributes, (mask | sys::IBV_QP_STATE) as i32)
         })
     }
 
@@ -216,27 +215,26 @@ impl QueuePair {
         let post = self.domain.adapter.device.ops().post_send.ok_or(io::ErrorKind::Unsupported)?;
         let mut chain = ArrayVec::<(sys::ibv_send_wr, sys::ibv_sge), CHAIN>::new();
         for Request { operation, local, id } in requests {
-            let none = Flags(0);
-            let inline = if local.span.len() <= self.inline_bytes { Flags::IBV_SEND_INLINE } else { none };
+            let inline = if local.span.len() <= self.inline_bytes { sys::IBV_SEND_INLINE } else { 0 };
             let (opcode, flags, remote, immediate) = match operation {
-                Operation::Send => (Opcode::IBV_WR_SEND, inline, Remote::default(), 0),
-                Operation::Write(to) => (Opcode::IBV_WR_RDMA_WRITE, inline, to, 0),
+                Operation::Send => (sys::IBV_WR_SEND, inline, Remote::default(), 0),
+                Operation::Write(to) => (sys::IBV_WR_RDMA_WRITE, inline, to, 0),
                 Operation::WriteAndTell(to, value) => {
-                    (Opcode::IBV_WR_RDMA_WRITE_WITH_IMM, inline | Flags::IBV_SEND_SOLICITED, to, value)
+                    (sys::IBV_WR_RDMA_WRITE_WITH_IMM, inline | sys::IBV_SEND_SOLICITED, to, value)
                 }
-                Operation::Read(from) => (Opcode::IBV_WR_RDMA_READ, none, from, 0),
+                Operation::Read(from) => (sys::IBV_WR_RDMA_READ, 0, from, 0),
             };
-            let mut request = sys::ibv_send_wr {
+            let request = sys::ibv_send_wr {
                 wr_id: self.tag | u64::from(id.unwrap_or(0)),
                 // To some adapters an element of length 0 means 2 GiB.
                 num_sge: (!local.span.is_empty()).into(),
                 opcode,
-                send_flags: (flags | id.map_or(none, |_| Flags::IBV_SEND_SIGNALED)).0,
+                send_flags: flags | id.map_or(0, |_| sys::IBV_SEND_SIGNALED),
+                imm_data: immediate.to_be(),
+                remote_addr: remote.address,
+                rkey: remote.key,
                 ..Default::default()
             };
-            request.__bindgen_anon_1.imm_data = immediate.to_be();
-            request.wr.rdma.remote_addr = remote.address;
-            request.wr.rdma.rkey = remote.key;
             chain.push((request, element(local)));
         }
         let mut next = ptr::null_mut();
