@@ -5,18 +5,24 @@ use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
-use outboard_transport::link::Exposure;
+use outboard_transport::link::{Exposure, Region};
 use outboard_transport::{Mapping, Span};
 
 use crate::fork::Maker;
+use crate::session::Session;
+use crate::snapshot::Snapshot;
 use crate::{Context, Element, Error, Result};
 
 /// A buffer's memory. Requests share it, so that it outlives a handle that is freed too early.
 pub(crate) struct Backing {
     pub span: Span,
     pub context: u64,
+    /// Set once forked children get a copy. It is dropped before the memory.
+    snapshot: OnceLock<Snapshot>,
+    /// Whether the library made the memory, which a forked child then does not inherit.
+    is_library_buffer: bool,
     /// The session through which it is reached, and how. Without one it counts as plain memory.
     pub exposure: Option<(u64, Exposure)>,
     /// Dropped after the exposure.
@@ -27,14 +33,29 @@ pub(crate) struct Backing {
 impl Drop for Backing {
     fn drop(&mut self) {
         if self.maker.is_parent() {
-            std::mem::forget((self.exposure.take(), self.owner.take()));
+            std::mem::forget((self.snapshot.take(), self.exposure.take(), self.owner.take()));
+        }
+    }
+}
+
+/// A piece of a session's scratch, which goes back to it when dropped.
+struct Recycled {
+    region: Option<Region>,
+    session: Weak<Session>,
+}
+
+impl Drop for Recycled {
+    fn drop(&mut self) {
+        if let (Some(region), Some(session)) = (self.region.take(), self.session.upgrade()) {
+            session.return_scratch(region);
         }
     }
 }
 
 /// Elements that the agent reaches at no cost for each call: a library buffer, or registered memory.
 ///
-/// It works as a slice, and with any team of the context that made it.
+/// It works as a slice, and with any team of the context that made it. A forked child does not have a library buffer's
+/// memory unless [`copy_on_fork`](Self::copy_on_fork) was called, and using it as a slice there panics.
 pub struct Buffer<T: Element> {
     pub(crate) backing: Arc<Backing>,
     elements: PhantomData<T>,
@@ -50,12 +71,26 @@ impl Context {
         let failed = Error::system("allocate a buffer");
         let (mapping, exposure) = match self.0.first_session()? {
             Some(session) => {
-                let region = session.link.allocate(bytes).map_err(failed)?;
+                let region = session.allocate(bytes).map_err(failed)?;
                 (region.mapping, Some((session.id, region.exposure)))
             }
             None => (Mapping::private(bytes).map_err(failed)?, None),
         };
-        Ok(self.wrap(Span::new(mapping.span().start(), bytes), exposure, Some(Box::new(mapping))))
+        Ok(self.wrap(Span::new(mapping.span().start(), bytes), exposure, Some(Box::new(mapping)), true))
+    }
+
+    /// Like [`buffer`](Self::buffer), but the elements may be left over from an earlier use, and the memory is kept for
+    /// the next use when the buffer is dropped. That makes it fast enough for temporaries.
+    pub fn recycled_buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let Some(session) = self.0.first_session()?.filter(|_| bytes <= isize::MAX as usize / 2) else {
+            return self.buffer(len);
+        };
+        let region = session.take_scratch(bytes)?;
+        let span = Span::new(region.mapping.span().start(), bytes);
+        let exposure = Exposure { buffer: region.exposure.buffer, guard: None };
+        let owner = Recycled { region: Some(region), session: Arc::downgrade(&session) };
+        Ok(self.wrap(span, Some((session.id, exposure)), Some(Box::new(owner)), true))
     }
 
     /// Registers the application's own elements, until [`Buffer::into_vec`] gives them back.
@@ -63,7 +98,7 @@ impl Context {
         let span = Span::new(elements.as_mut_ptr().cast(), size_of_val(&*elements));
         // SAFETY: the backing owns the vector, and drops the exposure first.
         match unsafe { self.expose(span) } {
-            Ok(exposure) => Ok(self.wrap(span, exposure, Some(Box::new(elements)))),
+            Ok(exposure) => Ok(self.wrap(span, exposure, Some(Box::new(elements)), false)),
             Err(error) => Err(crate::Failed::released(error, elements)),
         }
     }
@@ -77,7 +112,7 @@ impl Context {
         let span = if bytes == 0 { Span::EMPTY } else { Span::new(start, bytes) };
         crate::probe::require_host_memory(span)?;
         // SAFETY: the caller's promise.
-        Ok(self.wrap(span, unsafe { self.expose(span) }?, None))
+        Ok(self.wrap(span, unsafe { self.expose(span) }?, None, false))
     }
 
     /// # Safety
@@ -95,8 +130,10 @@ impl Context {
         span: Span,
         exposure: Option<(u64, Exposure)>,
         owner: Option<Box<dyn Any + Send + Sync>>,
+        is_library_buffer: bool,
     ) -> Buffer<T> {
-        let backing = Backing { span, context: self.0.id, exposure, owner, maker: self.0.maker };
+        let (context, maker, snapshot) = (self.0.id, self.0.maker, OnceLock::new());
+        let backing = Backing { span, context, snapshot, is_library_buffer, exposure, owner, maker };
         Buffer { backing: Arc::new(backing), elements: PhantomData }
     }
 }
@@ -110,6 +147,27 @@ impl<T: Element> Buffer<T> {
             return std::mem::take(elements);
         }
         self.to_vec()
+    }
+
+    /// Gives every child that is forked from now on its own copy of the elements, at the same address, as it would get
+    /// of ordinary memory. Each fork then takes time to compare the buffer with the last copy, which this process keeps.
+    pub fn copy_on_fork(&self) {
+        let Backing { span, snapshot, is_library_buffer, maker, .. } = &*self.backing;
+        if *is_library_buffer && !span.is_empty() && !maker.is_parent() {
+            // SAFETY: a library buffer starts a mapping of its own, which the backing drops after the snapshot.
+            snapshot.get_or_init(|| unsafe { Snapshot::new(*span) });
+        }
+    }
+
+    /// The elements, which must be mapped in this process.
+    #[inline]
+    fn as_mapped_slice(&self) -> *mut [T] {
+        let Backing { snapshot, is_library_buffer, maker, .. } = &*self.backing;
+        assert!(
+            !(maker.is_parent() && *is_library_buffer && snapshot.get().is_none()),
+            "a forked child does not have this library buffer; call `copy_on_fork` before forking"
+        );
+        self.as_raw_slice()
     }
 
     /// The first element, without making a reference to memory that a raw request may be using.
@@ -128,14 +186,14 @@ impl<T: Element> Deref for Buffer<T> {
     fn deref(&self) -> &[T] {
         // SAFETY: the memory is aligned and initialised, any bits are a `T`, and the agent writes to it only
         // while a request owns the buffer.
-        unsafe { &*self.as_raw_slice() }
+        unsafe { &*self.as_mapped_slice() }
     }
 }
 
 impl<T: Element> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as for `deref`, and this is the only handle.
-        unsafe { &mut *self.as_raw_slice() }
+        unsafe { &mut *self.as_mapped_slice() }
     }
 }
 

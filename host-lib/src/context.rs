@@ -16,7 +16,7 @@ use crate::operation::CHECK_PERIOD;
 use crate::rendezvous::Rendezvous;
 use crate::session::Session;
 use crate::settings::Settings;
-use crate::{Bootstrap, ContextBuilder, Error, Progress, Result, Team, TeamOptions, lock};
+use crate::{Bootstrap, ContextBuilder, Error, Progress, Ranks, Result, Team, TeamOptions, lock};
 
 pub(crate) enum Mode {
     Offload {
@@ -58,6 +58,11 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// A number that the processes of one machine have in common, whatever their containers.
+pub(crate) fn machine_id() -> Result<u64> {
+    std::fs::read("/proc/sys/kernel/random/boot_id").map(hash).map_err(Error::system("identify this machine"))
+}
+
 impl Context {
     /// Connects as the environment says.
     pub fn new() -> Result<Self> {
@@ -70,10 +75,7 @@ impl Context {
     }
 
     pub(crate) fn with_settings(settings: Settings) -> Result<Self> {
-        let machine = hash(
-            std::fs::read("/proc/sys/kernel/random/boot_id")
-                .map_err(Error::system("identify this machine"))?,
-        );
+        let machine = machine_id()?;
         let mode = if settings.progress == Progress::Offload {
             let control = Control::new(&settings.agent);
             let (agent, link, session) = control.attach(&settings)?;
@@ -102,6 +104,16 @@ impl Context {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         self.0.maker.is_parent()
+    }
+
+    /// Whether it can still reach whatever runs its collectives. Once it cannot, make a new context.
+    pub fn is_connected(&self) -> bool {
+        !self.is_inherited() && self.0.sessions().iter().all(|session| session.link.check().is_ok())
+    }
+
+    /// The ranks that found no agent, if that made [`ContextBuilder::build_together`] choose [`Progress::Thread`].
+    pub fn ranks_without_agent(&self) -> Option<&Ranks> {
+        self.0.settings.ranks_without_agent.as_ref()
     }
 
     /// The name of its host link.
@@ -135,7 +147,7 @@ impl Context {
 
     /// Like [`team_from_env`](Self::team_from_env), with options.
     pub fn team_from_env_with(&self, options: &TeamOptions) -> Result<Team> {
-        self.team(&mut Rendezvous::from_env(options.timeout.unwrap_or(self.0.settings.timeout))?, options)
+        self.team(&mut Rendezvous::meet(options.timeout.unwrap_or(self.0.settings.timeout))?, options)
     }
 }
 

@@ -34,18 +34,26 @@ impl<B: Buffers> Future for Awaited<B> {
 
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut request = self.0.take().expect("a future is not polled after it is ready");
-        if let (Ok(false), Some(ticket)) = (request.test(), request.operation.ticket()) {
-            let team = &request.operation.team;
-            if register(&team.context, &team.session, ticket, task.waker()).is_err() {
-                task.waker().wake_by_ref();
-            }
-            // The thread may have gone to sleep after this request completed, and before it knew of it.
-            if request.test() == Ok(false) {
-                self.0 = Some(request);
-                return Poll::Pending;
-            }
+        if request.test_or_wake(task.waker()) == Ok(false) {
+            self.0 = Some(request);
+            return Poll::Pending;
         }
         Poll::Ready(request.wait())
+    }
+}
+
+impl<B: Buffers> Request<B> {
+    /// Like [`test`](Self::test), but if the request has not finished, `waker` is called when it is worth testing again.
+    /// It replaces the waker of an earlier call.
+    pub fn test_or_wake(&mut self, waker: &Waker) -> Result<bool> {
+        if let (Ok(false), Some(ticket)) = (self.test(), self.operation.ticket()) {
+            let team = &self.operation.team;
+            if register(&team.context, &team.session, ticket, waker).is_err() {
+                waker.wake_by_ref();
+            }
+        }
+        // The thread may have gone to sleep after this request completed, and before it knew of it.
+        self.test()
     }
 }
 
@@ -61,7 +69,9 @@ fn register(
         let thread = std::thread::Builder::new().name("ob-waker".into());
         thread.spawn(move || wake_tasks(&context, &session)).map_err(Error::system("start a thread"))?;
     }
-    wakers.entry(session.id).or_default().insert(ticket.slot, (ticket, waker.clone()));
+    let replaced = wakers.entry(session.id).or_default().insert(ticket.slot, (ticket, waker.clone()));
+    // Dropping a waker runs its owner's code, which may await another request.
+    drop((wakers, replaced));
     Ok(())
 }
 

@@ -39,8 +39,11 @@ mod rendezvous;
 mod request;
 mod session;
 mod settings;
+mod snapshot;
 mod staging;
 mod team;
+mod together;
+mod wait_any;
 
 pub use bootstrap::Bootstrap;
 pub use buffer::Buffer;
@@ -54,9 +57,11 @@ pub use launcher::Launch;
 pub use operands::{Buffers, Memory, RawBuffer, RawBuffers};
 pub use outboard_proto::{Algorithm, Collective, DataType, Fault, Field, Misuse, Op, Ranks};
 pub use recovery::Quiesced;
+pub use rendezvous::Rendezvous;
 pub use request::{Failed, Persistent, Request};
 pub use settings::{ContextBuilder, Progress, TeamOptions};
 pub use team::Team;
+pub use wait_any::{AnyRequest, wait_any};
 
 /// The algorithms that `collective` has, besides [`Algorithm::Auto`].
 pub fn algorithms(collective: Collective) -> &'static [Algorithm] {

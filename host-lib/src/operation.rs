@@ -20,6 +20,8 @@ const TIMEOUT_GRACE: Duration = Duration::from_secs(10);
 const SHRINK_GRACE: Duration = Duration::from_secs(300);
 /// How long after an abort the agent may take to hand the buffers back.
 const ABORT_GRACE: Duration = Duration::from_millis(200);
+/// No agent moves data faster than this.
+const FASTEST_BYTES_PER_NS: u64 = 40;
 
 pub(crate) struct Operation {
     pub team: Arc<TeamState>,
@@ -195,6 +197,14 @@ impl Operation {
         }
     }
 
+    /// How much of the spin time a wait skips. A request that is too long to finish within it is not polled for at all.
+    #[inline]
+    fn spin_discount(&self, age: Duration) -> Duration {
+        let spin = self.team.context.settings.spin;
+        let least = Duration::from_nanos(self.staged.longest_bytes() as u64 / FASTEST_BYTES_PER_NS);
+        if least > spin { age.max(spin) } else { age }
+    }
+
     /// Waits for the result, for at most `timeout`.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Option<Result<()>> {
@@ -215,7 +225,7 @@ impl Operation {
                         session,
                         &|| session.is_complete(ticket),
                         left.min(CHECK_PERIOD),
-                        now - self.posted.unwrap_or(started),
+                        self.spin_discount(now - self.posted.unwrap_or(started)),
                     );
                 }
             }

@@ -12,18 +12,20 @@ use rustix::net::SocketFlags;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use crate::launcher::job;
-use crate::settings::{text, variable};
-use crate::{Bootstrap, Error, Launch, Result};
+use crate::settings::{default_timeout, text, variable};
+use crate::{Bootstrap, Error, Launch, Result, TeamOptions};
 
 const RETRY: Duration = Duration::from_millis(5);
 /// How long a connection may take to say who it is.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// An allgather through rank 0. Unix sockets are held as `TcpStream`s, whose reads and writes suit any socket.
-pub(crate) struct Rendezvous {
+/// The [`Bootstrap`] of the ranks that a [launcher](Launch) started: an allgather through a socket of rank 0.
+#[derive(Debug)]
+pub struct Rendezvous {
     rank: usize,
     size: usize,
-    /// At rank 0, the others in order; elsewhere, rank 0.
+    /// At rank 0, the others in order; elsewhere, rank 0. Unix sockets are held as `TcpStream`s too, whose reads and
+    /// writes suit any socket.
     streams: Vec<TcpStream>,
 }
 
@@ -65,7 +67,13 @@ fn greeting(rank: usize, size: usize) -> [u8; 80] {
 }
 
 impl Rendezvous {
-    pub fn from_env(timeout: Duration) -> Result<Self> {
+    /// Waits until all ranks have met at `OUTBOARD_RENDEZVOUS`, for at most the timeout of `options`. Without a launcher,
+    /// this process is the only rank.
+    pub fn from_env(options: &TeamOptions) -> Result<Self> {
+        Self::meet(options.timeout.map_or_else(default_timeout, Ok)?)
+    }
+
+    pub(crate) fn meet(timeout: Duration) -> Result<Self> {
         let Some(Launch { rank, size, .. }) = Launch::detect()?.filter(|launch| launch.size > 1) else {
             return Ok(Self { rank: 0, size: 1, streams: Vec::new() });
         };

@@ -1,5 +1,6 @@
 //! Requests, which own their buffers while the agent works on them.
 
+use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
@@ -52,10 +53,18 @@ impl<B: Buffers> Request<B> {
     }
 }
 
+impl Request<()> {
+    /// Keeps `owner` for as long as the agent may touch the request's memory, even if the request is dropped first. It
+    /// suits [`Team::post_raw`](crate::Team::post_raw) on memory that a garbage-collected object owns.
+    pub fn keep_alive(&mut self, owner: impl Any + Send + Sync) {
+        self.operation.owned = Some(Box::new(owner));
+    }
+}
+
 impl<B: Buffers> Drop for Request<B> {
     #[inline]
     fn drop(&mut self) {
-        if self.operation.ticket().is_some() {
+        if self.operation.ticket().is_some() && self.operation.owned.is_none() {
             self.operation.owned = self.buffers.take().map(|buffers| Box::new(buffers) as _);
         }
     }

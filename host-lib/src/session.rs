@@ -69,7 +69,10 @@ impl Session {
             (is(Opcode::Close), if is(Opcode::Collective) || is(Opcode::Inline) { SPARE_SLOTS } else { 0 });
         let mut slots = lock(&self.slots);
         if !slots.orphans.is_empty() {
-            self.reap(&mut slots);
+            let ended = self.reap(&mut slots);
+            // Dropping what they own runs the application's code, which may post.
+            drop((slots, ended));
+            slots = lock(&self.slots);
         }
         if closed.load(Relaxed) {
             return Err(Misuse::UnknownTeam.into());
@@ -98,13 +101,16 @@ impl Session {
         lock(&self.slots).orphans.push(orphan);
     }
 
+    /// Frees the slots of the orphans that are complete, and returns what they owned.
     #[cold]
-    fn reap(&self, slots: &mut Slots) {
+    fn reap(&self, slots: &mut Slots) -> Vec<Box<dyn Any + Send + Sync>> {
+        let mut owned = Vec::new();
         for orphan in slots.orphans.extract_if(.., |orphan| self.is_complete(orphan.ticket)) {
             slots.free.push(next_use(orphan.ticket));
             orphan.held.release(self);
-            drop(orphan.owned);
+            owned.extend(orphan.owned);
         }
+        owned
     }
 
     /// An orphan that is still worth waiting for.
@@ -132,11 +138,19 @@ impl Session {
             |region: &Region| (bytes..=wanted.max(64 << 10) * 2).contains(&region.mapping.span().len());
         match kept.iter().rposition(fits) {
             Some(index) => Ok(kept.remove(index)),
-            None => self
-                .link
-                .allocate(wanted)
-                .map_err(Error::system("allocate memory to copy the buffer through")),
+            None => {
+                drop(kept);
+                self.allocate(wanted).map_err(Error::system("allocate a library buffer"))
+            }
         }
+    }
+
+    /// Makes a library buffer. Scratch that only waits for reuse gives way if the quota is short.
+    pub fn allocate(&self, bytes: usize) -> std::io::Result<Region> {
+        self.link.allocate(bytes).or_else(|_| {
+            lock(&self.scratch).clear();
+            self.link.allocate(bytes)
+        })
     }
 
     pub fn return_scratch(&self, region: Region) {

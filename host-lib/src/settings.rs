@@ -9,7 +9,7 @@ use outboard_proto::Tuning;
 use outboard_proto::control::DEFAULT_ADDRESS;
 use outboard_transport::verbs::{RdmaConfig, SettingError};
 
-use crate::{Context, Error, Launch, Result};
+use crate::{Context, Error, Launch, Ranks, Result};
 
 /// Who runs the collectives. All three give the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
@@ -29,12 +29,12 @@ pub enum Progress {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ContextBuilder {
-    agent: Option<String>,
-    progress: Option<Progress>,
+    pub(crate) agent: Option<String>,
+    pub(crate) progress: Option<Progress>,
     link: Option<String>,
     fabric: Option<String>,
-    local_rank: Option<usize>,
-    listen: Option<IpAddr>,
+    pub(crate) local_rank: Option<usize>,
+    pub(crate) listen: Option<IpAddr>,
     group: Option<String>,
     spin: Option<Duration>,
 }
@@ -50,6 +50,8 @@ pub(crate) struct Settings {
     pub group: String,
     pub spin: Duration,
     pub timeout: Duration,
+    /// The ranks for whose sake the job runs without agents, if nobody asked for that.
+    pub ranks_without_agent: Option<Ranks>,
 }
 
 /// The value of a variable, unless it is unset or blank.
@@ -67,6 +69,11 @@ pub(crate) fn text(name: &'static str) -> Option<String> {
 fn duration(name: &'static str) -> Result<Option<Duration>> {
     Ok(variable::<humantime::Duration>(name, "write a time with its unit, such as 50us, 30s or 10min")?
         .map(Into::into))
+}
+
+/// The timeout of teams whose options set none.
+pub(crate) fn default_timeout() -> Result<Duration> {
+    Ok(duration("OUTBOARD_TIMEOUT")?.unwrap_or(Duration::from_secs(600)))
 }
 
 /// The encoded table of the `host` and `thread` modes: the file that `OUTBOARD_TUNING` names, or nothing.
@@ -131,6 +138,10 @@ impl ContextBuilder {
 
     /// Makes the context. In `offload` mode it connects to the agent.
     pub fn build(self) -> Result<Context> {
+        Context::with_settings(self.settings()?)
+    }
+
+    pub(crate) fn settings(self) -> Result<Settings> {
         let launch = Launch::detect()?;
         let list = self.agent.or_else(|| text("OUTBOARD_AGENT")).unwrap_or_default();
         let agents: Vec<&str> = list.split(',').map(str::trim).filter(|agent| !agent.is_empty()).collect();
@@ -138,7 +149,7 @@ impl ContextBuilder {
         let name = |given: Option<String>, variable| {
             given.or_else(|| text(variable)).map(|name| name.to_lowercase())
         };
-        Context::with_settings(Settings {
+        Ok(Settings {
             agent: agents.get(local_rank % agents.len().max(1)).unwrap_or(&DEFAULT_ADDRESS).to_string(),
             progress: match self.progress {
                 Some(progress) => progress,
@@ -153,7 +164,8 @@ impl ContextBuilder {
                 .or(variable("OUTBOARD_LISTEN", "give an IP address of this machine")?)
                 .unwrap_or(Ipv4Addr::LOCALHOST.into()),
             spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(Duration::from_micros(300)),
-            timeout: duration("OUTBOARD_TIMEOUT")?.unwrap_or(Duration::from_secs(600)),
+            timeout: default_timeout()?,
+            ranks_without_agent: None,
         })
     }
 }

@@ -173,6 +173,12 @@ impl Staged {
         Ok(())
     }
 
+    /// The length of the longer of the input and the output.
+    #[inline]
+    pub fn longest_bytes(&self) -> usize {
+        self.input.len().max(self.output.len())
+    }
+
     fn plain(&mut self) -> &mut Plain {
         self.held.plain.get_or_insert_default()
     }

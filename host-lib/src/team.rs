@@ -15,8 +15,8 @@ use crate::operation::{Operation, to_timeout_ms};
 use crate::session::{Orphan, Session};
 use crate::staging::Loan;
 use crate::{
-    Algorithm, Bootstrap, Buffers, Call, Collective, DataType, Element, Failed, Op, Persistent, RawBuffer,
-    RawBuffers, Request, Result, TeamOptions,
+    Algorithm, Bootstrap, Buffers, Call, Collective, Context, DataType, Element, Failed, Op, Persistent,
+    RawBuffer, RawBuffers, Request, Result, TeamOptions,
 };
 
 /// What a team's handle and its requests share. The team closes when the last of them goes.
@@ -94,6 +94,11 @@ impl Team {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.0.layout.ranks() as usize
+    }
+
+    /// The context that it was formed in.
+    pub fn context(&self) -> Context {
+        Context(self.0.context.clone())
     }
 
     /// The number of agents, or of the ranks that stand in for them in the `host` and `thread` modes.

@@ -48,6 +48,39 @@ void persistent(void) {
     leave();
 }
 
+void any(void) {
+    join(NULL);
+    outboard_team *stalled;
+    OK(outboard_team_dup(team, &stalled));
+    outboard_request *requests[3] = {NULL, NULL, NULL};
+    size_t index = 0;
+    OK(outboard_request_wait_any(requests, 3, OUTBOARD_FOREVER, &index));
+    CHECK(index == 3);
+    FAILS(outboard_request_wait_any(NULL, 3, 0, &index), OUTBOARD_ERROR_ARGUMENT, "requests is NULL");
+    if (rank == 0) {
+        OK(outboard_post(stalled, OUTBOARD_CALL(.collective = OUTBOARD_BARRIER), &requests[0]));
+        OK(outboard_request_wait_any(requests, 3, 5, &index));
+        CHECK(index == 3);
+        outboard_request *twice[2] = {requests[0], requests[0]};
+        FAILS(outboard_request_wait_any(twice, 2, 0, &index), OUTBOARD_ERROR_BUSY, "twice");
+    }
+    OK(outboard_post(team, OUTBOARD_CALL(.collective = OUTBOARD_BARRIER), &requests[2]));
+    OK(outboard_request_wait_any(requests, 3, OUTBOARD_FOREVER, &index));
+    CHECK(index == 2);
+    OK(outboard_request_free(requests[2]));
+    requests[2] = NULL;
+    OK(outboard_barrier(team));
+    if (rank == 0) {
+        FAILS(outboard_request_wait_any(requests, 3, OUTBOARD_FOREVER, &index), OUTBOARD_ERROR_ABORTED, "rank 1");
+        CHECK(index == 0);
+        free_failed(requests[0]);
+    } else {
+        OK(outboard_team_abort(stalled));
+    }
+    OK(outboard_team_free(stalled));
+    leave();
+}
+
 static int allgather(const void *mine, void *all, size_t bytes, void *through) {
     return run(through, OUTBOARD_CALL(.collective = OUTBOARD_ALLGATHER, .dtype = OUTBOARD_U8, .input = mine,
                                       .output = all, .count = bytes));

@@ -75,7 +75,7 @@ static const struct {
 } tests[] = {
     TEST(version),   TEST(collectives), TEST(persistent), TEST(teams),   TEST(threads),      TEST(forked),
     TEST(arguments), TEST(gpu_memory),  TEST(mismatch),   TEST(timeout), TEST(held_buffers), TEST(shrink),
-    TEST(quiesce),
+    TEST(quiesce),   TEST(any),
 };
 
 int main(int argc, char **argv) {

@@ -30,6 +30,6 @@ int64_t sum(outboard_team *on, int64_t value);
 // Frees a request that has failed, once its buffers have come back.
 void free_failed(outboard_request *request);
 
-void collectives(void), persistent(void), teams(void), threads(void), forked(void);
+void collectives(void), persistent(void), any(void), teams(void), threads(void), forked(void);
 void arguments(void), gpu_memory(void), mismatch(void), timeout(void), held_buffers(void);
 void shrink(void), quiesce(void);

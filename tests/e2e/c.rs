@@ -61,6 +61,7 @@ tests! {
     the_version_is_the_headers_and_the_crates: "version", 1, OFFLOAD;
     every_collective_gives_the_right_result: "collectives", 3, MODES;
     a_persistent_request_starts_many_times: "persistent", 2, MODES;
+    any_of_several_requests_is_waited_for: "any", 2, MODES;
     teams_split_and_form_through_the_callers_allgather: "teams", 4, OFFLOAD;
     threads_share_a_context: "threads", 2, MODES;
     a_forked_child_gets_errors_and_harms_nothing: "forked", 2, MODES;

@@ -1,6 +1,7 @@
 //! Tests with real processes and sockets.
 #![allow(unsafe_code)]
 
+mod buffers;
 mod c;
 mod cli;
 mod collectives;
@@ -24,3 +25,4 @@ mod security;
 mod soak;
 mod teams;
 mod tuning;
+mod wait_any;

@@ -552,6 +552,14 @@ outboard_status outboard_request_wait_timeout(struct outboard_request *request,
                                               uint64_t timeout_ms,
                                               bool *done);
 
+// Waits for at most timeout_ms until one of count requests has finished or failed. It sets index to the first that
+// has, and returns that request's status. It skips NULL entries, so replace a request with NULL once it is dealt with.
+// If none ends in time, or all are NULL, index is count. It frees no request.
+outboard_status outboard_request_wait_any(struct outboard_request *const *requests,
+                                          size_t count,
+                                          uint64_t timeout_ms,
+                                          size_t *index);
+
 // Says whether its buffers have come back: nothing will touch them again. That is so once it has finished. After a
 // failure it can take until the agent has acknowledged, has lost access or is known to be dead.
 outboard_status outboard_request_is_released(struct outboard_request *request,

@@ -61,6 +61,26 @@ impl outboard_request {
     }
 }
 
+/// Makes this thread the only user of a request until the `Exit` is dropped. The flag is used if `is_contended` or
+/// if the context is shared.
+///
+/// # Safety
+/// `request` is null or stays live for `'a`.
+#[inline]
+unsafe fn claim<'a>(
+    request: *const outboard_request,
+    is_contended: bool,
+) -> Result<(&'a outboard_request, Exit<'a>)> {
+    // SAFETY: a handle is null or live. All that changes in it is in a cell.
+    let request = given(unsafe { request.as_ref() }, "request")?;
+    request.owner.check()?;
+    if (is_contended || request.owner.is_shared) && request.is_entered.swap(true, Acquire) {
+        let message = "another thread is using this request, or the call names it twice";
+        return Err(Failure::new(OUTBOARD_ERROR_BUSY, message));
+    }
+    Ok((request, Exit(&request.is_entered)))
+}
+
 /// Runs `body` as the only user of a request.
 ///
 /// # Safety
@@ -70,13 +90,8 @@ unsafe fn enter<T>(
     request: *const outboard_request,
     body: impl FnOnce(&mut Persistent<()>, bool) -> Result<T>,
 ) -> Result<T> {
-    // SAFETY: a handle is null or live. All that changes in it is in a cell.
-    let request = given(unsafe { request.as_ref() }, "request")?;
-    request.owner.check()?;
-    if request.owner.is_shared && request.is_entered.swap(true, Acquire) {
-        return Err(Failure::new(OUTBOARD_ERROR_BUSY, "another thread is using this request"));
-    }
-    let _exit = Exit(&request.is_entered);
+    // SAFETY: the header's rules for handles.
+    let (request, _exit) = unsafe { claim(request, false) }?;
     // SAFETY: the flag or the caller's promise keeps other threads out, and `body` calls no code of the program.
     body(unsafe { &mut *request.operation.get() }, request.is_persistent)
 }
@@ -125,6 +140,42 @@ pub unsafe extern "C" fn outboard_request_wait_timeout(
         let done = given(done, "done")?.write(false);
         // SAFETY: the header's rules for handles and threads.
         *done = unsafe { enter(request, |operation, _| Ok(operation.wait_timeout(duration(timeout_ms))?)) }?;
+        Ok(())
+    })
+}
+
+/// Waits for at most timeout_ms until one of count requests has finished or failed. It sets index to the first that
+/// has, and returns that request's status. It skips NULL entries, so replace a request with NULL once it is dealt with.
+/// If none ends in time, or all are NULL, index is count. It frees no request.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn outboard_request_wait_any(
+    requests: *const *mut outboard_request,
+    count: usize,
+    timeout_ms: u64,
+    index: Option<&mut MaybeUninit<usize>>,
+) -> outboard_status {
+    guard(|| {
+        let index = given(index, "index")?.write(count);
+        given((count == 0 || !requests.is_null()).then_some(()), "requests")?;
+        let mut claimed = Vec::new();
+        for at in 0..count {
+            // SAFETY: the array has `count` entries, each of them null or a live handle.
+            unsafe {
+                let request = requests.add(at).read();
+                if !request.is_null() {
+                    claimed.push((at, claim(request, true)?));
+                }
+            }
+        }
+        // SAFETY: each request's flag keeps other threads out, and shows that it is listed only once.
+        let mut operations: Vec<_> =
+            claimed.iter().map(|(_, (request, _))| unsafe { &mut *request.operation.get() }).collect();
+        if let Some(ended) =
+            outboard::wait_any(operations.iter_mut().map(|operation| &mut **operation), duration(timeout_ms))
+        {
+            *index = claimed[ended].0;
+            operations[ended].wait()?;
+        }
         Ok(())
     })
 }
