@@ -4,7 +4,7 @@ use fastrand::Rng;
 use outboard_engine::{Access, Limits, Nanos};
 use outboard_proto::{Fault, NodeId, TeamId, TeamSpec, Tuning, VertexSpec};
 
-use crate::{AgentSetup, Drawn, Operation, Part, RequestId, TeamIndex, World};
+use crate::{AgentSetup, Drawn, HEARTBEAT_PERIOD, Operation, Part, RequestId, TeamIndex, World};
 
 /// Ways to place ranks on agents. Each gives the vertex of every rank.
 pub mod placement {
@@ -94,8 +94,11 @@ impl Setup {
 
     /// The agents, with what is not set drawn from `seed`.
     pub fn agent_setups(&self, seed: u64) -> Vec<AgentSetup> {
-        let fabric_takes_any_memory = self.fabric_takes_any_memory.unwrap_or(Rng::with_seed(!seed).bool());
-        vec![AgentSetup { limits: self.limits, fabric_takes_any_memory }; self.agents() as usize]
+        let (limits, mut rng) = (self.limits, Rng::with_seed(!seed));
+        let fabric_takes_any_memory = self.fabric_takes_any_memory.unwrap_or(rng.bool());
+        let agent =
+            |_| AgentSetup { limits, fabric_takes_any_memory, clock_offset: rng.u64(..HEARTBEAT_PERIOD) };
+        (0..self.agents()).map(agent).collect()
     }
 
     /// A world of the agents, with delays drawn from `seed`.

@@ -14,4 +14,7 @@ pub use job::{Job, Posted, Setup, placement};
 pub use model::Machine;
 pub use operation::{Operation, Part};
 pub use pace::{Drawn, Pace, Transit, Work, WorkTimes};
-pub use world::{AgentSetup, Call, Counters, Reply, Request, RequestId, SILENCE, TeamIndex, Window, World};
+pub use world::{
+    AgentSetup, Call, Counters, HEARTBEAT_PERIOD, Reply, Request, RequestId, SILENCE, TeamIndex, Window,
+    World,
+};

@@ -24,6 +24,11 @@ impl<E> Clock<E> {
         self.due.push(Reverse((time.max(self.now), self.scheduled, self.events.insert(event))));
     }
 
+    /// How many events are due.
+    pub fn len(&self) -> usize {
+        self.due.len()
+    }
+
     /// Moves on to the next event, unless that is after `limit`.
     pub fn next(&mut self, limit: Nanos) -> Option<E> {
         let &Reverse((time, _, key)) = self.due.peek().filter(|next| next.0.0 <= limit)?;

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use outboard_engine::connections::{ConnectedEffects, ConnectionTable, Fabrics};
 use outboard_engine::{
-    Access, Answer, Effects, Layout, MAX_OUTPUTS, Nanos, Outcome, Peer, Place, Space, TeamKey, Ticket,
+    Access, Answer, Effects, Layout, MAX_OUTPUTS, Outcome, Peer, Place, Space, TeamKey, Ticket,
 };
 use outboard_kernels::{Reduction, reduce_slices};
-use outboard_proto::{Fault, Header, Kind, Landing, MESSAGE_BYTES, TeamId, TeamSpec};
+use outboard_proto::{Fault, Header, Landing, MESSAGE_BYTES, TeamId, TeamSpec};
 
+use super::agent::Agent;
 use super::network::{Expected, Parcel, Sending};
-use super::{Event, Outside, Reply};
+use super::{Event, Reply};
 use crate::{Work, WorkTimes};
 
 /// A copy or a reduction. It takes all its inputs at one moment, and gives all its outputs at another.
@@ -21,12 +23,6 @@ pub(super) struct Task {
     outputs: Vec<Place>,
     output_bytes: usize,
     result: Vec<u8>,
-}
-
-/// The world outside one engine.
-pub(super) struct Agent<'a> {
-    pub id: u32,
-    pub outside: &'a mut Outside,
 }
 
 impl Agent<'_> {
@@ -48,12 +44,11 @@ impl Agent<'_> {
         assert!(place.space == Space::Pool || self.takes_any_memory(), "the fabric cannot reach {place:?}");
     }
 
-    fn agent_of(&mut self, peer: Peer) -> u32 {
-        let team = self.outside.agents[self.id as usize].teams[&peer.team.0];
-        let agent = self.outside.teams[team].spec().vertices[peer.vertex as usize].node.0 as u32;
-        assert_ne!(agent, self.id, "a vertex took itself for a peer");
-        self.watch(agent, peer);
-        agent
+    /// Tells the connection table of a put or a receive, and returns the agent at the other end.
+    fn start_transfer(&mut self, peer: Peer, ticket: Ticket) -> u32 {
+        let (connections, mut fabric) = self.split();
+        let connection = connections.start_transfer(peer, ticket, &mut fabric);
+        fabric.connect(connection)
     }
 
     /// The task of a copy, or `None` if the two places are the same memory.
@@ -101,46 +96,18 @@ impl Agent<'_> {
         }
     }
 
-    pub fn send_to(&mut self, to: u32, header: &Header, payload: Vec<u8>) {
-        let outside = &mut *self.outside;
-        let transit = outside.pace.transfer(self.id, to, outside.clock.now, payload.len() as u64);
-        self.dispatch(Parcel { payload, ..Parcel::new(self.id, to, header) }, transit.arrives);
-    }
-
-    pub fn dispatch(&mut self, parcel: Parcel, earliest: Nanos) -> usize {
-        let (outside, Parcel { to, header, .. }) = (&mut *self.outside, &parcel);
-        let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted | Kind::Put));
-        let (to, data_bytes) = (*to, if is_data { header.bytes.into() } else { 0 });
-        outside.counters.transfers += u64::from(is_data);
-        let (key, arrives) = outside.network.accept(parcel, earliest, data_bytes);
-        outside.clock.schedule(arrives, (to, Event::Arrives { from: self.id }));
-        key
-    }
-
     pub fn end(&mut self, id: u32, result: Result<(), Fault>) {
         let request = &mut self.outside.memory.requests[id as usize];
         assert!(request.agent == self.id && request.ended.is_none(), "a request ended twice or elsewhere");
         request.ended = Some((self.outside.clock.now, result));
         self.outside.ended.push_back(id);
     }
+}
 
-    /// Ends a put whose source has been read. If it was held back, it now follows all that was sent meanwhile.
-    pub fn end_put(&mut self, ticket: Ticket) {
-        let put = self.outside.network.sending.remove(&(self.id, ticket)).expect("the put is open");
-        if let Some(parcel) = put.held_back {
-            let parcel = self.outside.network.parcels.remove(parcel);
-            let transit = self.outside.pace.transfer(self.id, put.to, self.outside.clock.now, 0);
-            self.dispatch(parcel, transit.arrives);
-        }
-    }
-
-    /// Reads the source of a put, unless that has been done.
-    pub fn read_put(&mut self, ticket: Ticket) {
-        let sending = self.outside.network.sending.get_mut(&(self.id, ticket)).expect("the put is open");
-        if let Some((source, parcel)) = sending.unread.take() {
-            let bytes = self.outside.network.parcels[parcel].header.payload_bytes();
-            self.outside.network.parcels[parcel].payload = self.take(source, bytes);
-        }
+impl ConnectedEffects for Agent<'_> {
+    fn with_connections<T>(&mut self, act: impl FnOnce(&mut ConnectionTable, &mut dyn Fabrics) -> T) -> T {
+        let (connections, mut fabric) = self.split();
+        act(connections, &mut fabric)
     }
 }
 
@@ -208,8 +175,9 @@ impl Effects for Agent<'_> {
 
     fn send(&mut self, to: Peer, header: &Header, payload: &[u8]) {
         assert!(payload.len() == header.payload_bytes() && payload.len() <= MESSAGE_BYTES);
-        let to = self.agent_of(to);
-        self.send_to(to, header, payload.to_vec());
+        let (connections, mut fabric) = self.split();
+        let connection = connections.route(to, &mut fabric);
+        fabric.send(connection, header, payload);
     }
 
     fn send_from(&mut self, to: Peer, header: &Header, from: Place) {
@@ -221,8 +189,12 @@ impl Effects for Agent<'_> {
 
     fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing {
         self.assert_fabric_reaches(into, bytes);
-        let expected =
-            Expected { serial: self.outside.network.serial(), from: self.agent_of(from), into, bytes };
+        let expected = Expected {
+            serial: self.outside.network.serial(),
+            from: self.start_transfer(from, ticket),
+            into,
+            bytes,
+        };
         let earlier = self.outside.network.expected.insert((self.id, ticket), expected);
         assert!(earlier.is_none(), "ticket {ticket} is in use");
         Landing { address: into.offset, key: expected.serial as u32, ticket }
@@ -231,7 +203,7 @@ impl Effects for Agent<'_> {
     fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place) {
         self.assert_fabric_reaches(from, header.bytes);
         self.outside.counters.puts += 1;
-        let (to, serial) = (self.agent_of(to), self.outside.network.serial());
+        let (to, serial) = (self.start_transfer(to, ticket), self.outside.network.serial());
         let transit = self.outside.pace.transfer(self.id, to, self.outside.clock.now, header.bytes.into());
         self.outside.clock.schedule(transit.reads, (self.id, Event::PutReads { ticket, serial }));
         self.outside.clock.schedule(transit.ends, (self.id, Event::PutEnds { ticket, serial }));
@@ -240,7 +212,7 @@ impl Effects for Agent<'_> {
         let parcel = if is_held_back {
             self.outside.network.parcels.insert(parcel)
         } else {
-            self.dispatch(parcel, transit.arrives)
+            self.fabric().transmit(parcel, transit.arrives)
         };
         let sending =
             Sending { serial, to, unread: Some((from, parcel)), held_back: is_held_back.then_some(parcel) };
@@ -251,17 +223,10 @@ impl Effects for Agent<'_> {
     }
 
     fn withdraw(&mut self, _peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool {
-        let (key, always) = ((self.id, ticket), self.takes_any_memory());
-        let network = &mut self.outside.network;
-        if network.expected.contains_key(&key) {
-            return (always || peer_is_done) && network.expected.remove(&key).is_some();
-        }
-        assert!(network.sending.contains_key(&key), "ticket {ticket} is not on the wire");
-        if always {
-            self.read_put(ticket);
-            self.outside.network.cancel_put(self.id, ticket);
-        }
-        always
+        let (key, network) = ((self.id, ticket), &self.outside.network);
+        let is_open = network.expected.contains_key(&key) || network.sending.contains_key(&key);
+        assert!(is_open, "transfer {ticket} is not open");
+        self.with_connections(|connections, fabric| connections.cancel_transfer(ticket, peer_is_done, fabric))
     }
 
     fn complete(&mut self, request: u32, result: Result<(), &Fault>) {
@@ -300,15 +265,16 @@ impl Effects for Agent<'_> {
         teams[teams.len() - 1].clone()
     }
 
-    fn shrunk(&mut self, _old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
         assert_eq!(layout.spec().vertices[vertex as usize].node.0, u64::from(self.id));
         let team =
             self.outside.teams.iter().position(|team| Arc::ptr_eq(team, &layout)).expect("it was indexed");
         self.driver().teams.insert(new.0, team);
+        self.connections.add_shrunk_team(old, new, layout, vertex);
     }
 
     fn removed(&mut self, team: TeamKey) {
         self.driver().teams.remove(&team.0).expect("the team exists");
-        self.driver().users.retain(|&(_, key, _)| key != team.0);
+        self.with_connections(|connections, fabric| connections.remove_team(team, fabric));
     }
 }

@@ -1,20 +1,15 @@
-//! What can go wrong in a world, and how its drivers find out.
-//!
-//! A driver watches the connections that its teams use. The model sends no heartbeats: it reports a connection
-//! lost when it has been watched through [`SILENCE`] of one outage.
+//! The faults that a test can inject: the death of a rank or an agent, a stall, a partition and a late join.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use outboard_engine::{Engine, Nanos, Peer, TeamKey};
-use outboard_proto::{Fault, Header, Ranks};
+use outboard_engine::connections::ConnectionTable;
+use outboard_engine::{Engine, Nanos};
+use outboard_proto::{Fault, Ranks};
 
-use super::effects::Agent;
-use super::network::{Notice, Parcel};
+use super::agent::Agent;
+use super::network::Notice;
 use super::{Event, TeamIndex, World};
-
-/// How long a peer may be silent, as an agent has it by default.
-pub const SILENCE: Nanos = 4_000_000_000;
 
 enum Outage {
     Stall(u32),
@@ -48,8 +43,14 @@ impl Faults {
         self.until(now, |o| matches!(o, Outage::Partition(side) if side.contains(&a) != side.contains(&b)))
     }
 
-    fn silent_until(&self, listener: u32, peer: u32, now: Nanos) -> Option<Nanos> {
-        self.stalled_until(peer, now).max(self.parted_until(listener, peer, now))
+    /// Whether an outage keeps `peer` from answering `agent`.
+    pub fn is_silenced(&self, agent: u32, peer: u32, now: Nanos) -> bool {
+        self.stalled_until(peer, now).or(self.parted_until(agent, peer, now)).is_some()
+    }
+
+    /// Whether any agent has died, or any outage has been added.
+    pub fn affects_agents(&self) -> bool {
+        !self.outages.is_empty() || !self.dead_agents.is_empty()
     }
 }
 
@@ -91,88 +92,16 @@ impl World {
 }
 
 impl Agent<'_> {
-    /// Notes that a team uses the connection to `agent`.
-    pub fn watch(&mut self, agent: u32, peer: Peer) {
-        if self.driver().users.insert((agent, peer.team.0, peer.vertex)) {
-            self.driver().unwatched.remove(&agent);
-            self.listen(agent);
-        }
-    }
-
-    fn users(&mut self, agent: u32) -> Vec<Peer> {
-        let users = self.driver().users.range((agent, 0, 0)..(agent + 1, 0, 0));
-        users.map(|&(_, team, vertex)| Peer { team: TeamKey(team), vertex }).collect()
-    }
-
-    fn listen(&mut self, peer: u32) {
-        let now = self.outside.clock.now;
-        if let Some(until) = self.outside.faults.silent_until(self.id, peer, now) {
-            self.schedule(now + SILENCE, Event::Silent { peer, until });
-        }
-    }
-
-    pub fn outage_starts(&mut self) {
-        let peers: BTreeSet<u32> = self.driver().users.iter().map(|&(peer, ..)| peer).collect();
-        peers.into_iter().for_each(|peer| self.listen(peer));
-    }
-
-    pub fn silent(&mut self, engine: &mut Engine, peer: u32, until: Nanos) {
-        let is_watched = !self.users(peer).is_empty() && !self.driver().unwatched.contains(&peer);
-        if is_watched && self.outside.clock.now < until {
-            self.outside.network.connections.entry((self.id, peer)).or_default().epoch += 1;
-            self.notify(peer, Notice::Reset);
-            self.lose(engine, peer, false);
-        }
-    }
-
-    pub fn notify(&mut self, to: u32, notice: Notice) {
-        let now = self.outside.clock.now;
-        let arrives = self.outside.pace.transfer(self.id, to, now, 0).arrives;
-        self.dispatch(
-            Parcel { notice: Some(notice), ..Parcel::new(self.id, to, &Header::default()) },
-            arrives,
-        );
-    }
-
-    /// Acts on what a parcel says of its connection. False if it is not for the engine.
-    pub fn admit(&mut self, engine: &mut Engine, parcel: &Parcel) -> bool {
-        let epoch = self.outside.network.epoch(self.id, parcel.from);
-        if parcel.notice == Some(Notice::Death) {
-            self.lose(engine, parcel.from, true);
-        } else if parcel.epoch > epoch {
-            self.outside.network.connections.entry((self.id, parcel.from)).or_default().epoch = parcel.epoch;
-            self.lose(engine, parcel.from, false);
-        }
-        parcel.notice.is_none() && parcel.epoch >= epoch
-    }
-
-    /// Ends every ticket with `peer`, or with anyone.
-    fn end_tickets(&mut self, peer: Option<u32>) {
-        let (id, network) = (self.id, &mut self.outside.network);
-        let ends = |agent: u32, other: u32| agent == id && peer.is_none_or(|peer| peer == other);
-        network.expected.retain(|&(agent, _), expected| !ends(agent, expected.from));
-        let puts = network.sending.iter().filter(|(key, sending)| ends(key.0, sending.to));
-        for key in puts.map(|(&key, _)| key).collect::<Vec<_>>() {
-            self.read_put(key.1);
-            self.outside.network.cancel_put(id, key.1);
-        }
-    }
-
-    fn lose(&mut self, engine: &mut Engine, peer: u32, dead: bool) {
-        self.end_tickets(Some(peer));
-        self.driver().unwatched.insert(peer);
-        self.users(peer).into_iter().for_each(|user| engine.peer_lost(user, dead, self));
-    }
-
     pub fn crashes(&mut self, engine: &mut Engine) {
-        self.end_tickets(None);
+        self.fabric().end_transfers(None);
         self.outside.faults.dead_agents.insert(self.id);
         *engine = Engine::new(self.driver().setup.limits);
+        *self.connections = ConnectionTable::new(None);
         for peer in 0..self.outside.agents.len() as u32 {
             if self.outside.network.connections.contains_key(&(self.id, peer))
                 || self.outside.network.connections.contains_key(&(peer, self.id))
             {
-                self.notify(peer, Notice::Death);
+                self.fabric().notify(peer, Notice::Death);
             }
         }
         for request in 0..self.outside.memory.requests.len() as u32 {
@@ -196,7 +125,7 @@ impl Agent<'_> {
             self.outside.agents[self.id as usize].seats.iter().copied().filter(is_its).collect::<Vec<_>>()
         {
             self.driver().seats.remove(&(team, rank));
-            let key = self.driver().key(|index| index == team).expect("a team stays while it has a rank");
+            let key = self.driver().key(team);
             engine.rank_died(key, self.outside.teams[team].local_of(rank), self);
         }
     }

@@ -4,6 +4,7 @@ mod arithmetic;
 mod choice;
 mod collectives;
 mod common;
+mod connections;
 mod costs;
 mod faults;
 mod quiesce;

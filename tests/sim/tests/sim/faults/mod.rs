@@ -11,12 +11,20 @@ use fastrand::Rng;
 use outboard_proto::{Collective, Fault, Opcode, Signature};
 use outboard_sim::{Job, Operation, Reply, Setup, placement};
 use schedule::{Blow, Schedule};
-pub use schedule::{SECOND, draw_operation, sum};
+pub use schedule::{SECOND, SHORTEST_NOTICED_OUTAGE, draw_operation, sum};
 
 pub fn draw_setup(rng: &mut Rng) -> Setup {
     let agents = if rng.u8(..8) == 0 { rng.u32(8..=26) } else { rng.u32(1..=7) };
     let more = rng.u32(..4);
     [Setup::tight, Setup::roomy][rng.usize(..2)](placement::shuffled(agents, more, rng))
+}
+
+fn draw_schedule(seed: u64) -> Schedule {
+    let rng = &mut Rng::with_seed(seed);
+    let setup = draw_setup(rng);
+    let operations = (0..rng.u8(1..=3)).map(|_| draw_operation(setup.ranks(), rng)).collect();
+    let (first, second) = (Blow::draw(&setup, true, rng), rng.bool().then(|| Blow::draw(&setup, false, rng)));
+    Schedule { setup, seed, operations, first, second }
 }
 
 /// `SIM_SEED=N` replays one schedule in place of `seeds`, and `SIM_SEED=A..B` runs others.
@@ -28,12 +36,7 @@ fn run_schedules(seeds: Range<u64>) {
     });
     let (mut seen, mut failed) = (BTreeSet::new(), Vec::new());
     for seed in replay.clone().unwrap_or(seeds) {
-        let rng = &mut Rng::with_seed(seed);
-        let setup = draw_setup(rng);
-        let operations = (0..rng.u8(1..=3)).map(|_| draw_operation(setup.ranks(), rng)).collect();
-        let (first, second) =
-            (Blow::draw(&setup, true, rng), rng.bool().then(|| Blow::draw(&setup, false, rng)));
-        let schedule = Schedule { setup, seed, operations, first, second };
+        let schedule = draw_schedule(seed);
         let Schedule { setup, first, second, .. } = &schedule;
         let Ok((_, rare)) = catch_unwind(AssertUnwindSafe(|| schedule.run())) else {
             eprintln!("SIM_SEED={seed}: {first:?}, then {second:?}, on {:?}", setup.placement);
@@ -50,6 +53,15 @@ fn run_schedules(seeds: Range<u64>) {
 #[test]
 fn seeded_schedules_with_faults() {
     run_schedules(0..1500);
+}
+
+#[test]
+fn a_schedule_with_faults_replays_exactly() {
+    let run = |seed| {
+        let (world, _) = draw_schedule(seed).run();
+        (world.now(), world.counters(), world.traffic().collect::<Vec<_>>())
+    };
+    (0..40).for_each(|seed| assert_eq!(run(seed), run(seed), "seed {seed}"));
 }
 
 #[test]

@@ -8,11 +8,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use outboard_engine::{Access, Nanos};
 use outboard_proto::{Collective, DataType, Fault, Opcode, Signature};
-use outboard_sim::{Job, Operation, Part, Posted, Reply, RequestId, SILENCE, Setup, TeamIndex, World};
+use outboard_sim::{
+    HEARTBEAT_PERIOD, Job, Operation, Part, Posted, Reply, RequestId, SILENCE, Setup, TeamIndex, World,
+};
 
 use crate::common::{draw_signature, each_algorithm, operation};
 
 pub const SECOND: Nanos = 1_000_000_000;
+/// An idle connection is pinged every second heartbeat period, so it may have been silent for two periods when an
+/// outage starts. A millisecond more is allowed for the delays of the last ping and its pong.
+pub const SHORTEST_NOTICED_OUTAGE: Nanos = SILENCE - 2 * HEARTBEAT_PERIOD - 1_000_000;
 const TIMEOUT_MS: u32 = 20_000;
 const PATIENCE_MS: u32 = 10_000;
 /// Later than any shrink ends.
@@ -258,7 +263,7 @@ impl Schedule {
                 continue;
             };
             assert!(
-                outage.is_none_or(|lasts| lasts >= SILENCE),
+                outage.is_none_or(|lasts| lasts >= SHORTEST_NOTICED_OUTAGE),
                 "rank {rank} minded a short outage: {fault}"
             );
             // An agent that returns just as it is given up may have its own version believed.

@@ -1,0 +1,170 @@
+//! The fabric of one simulated agent. It stands where TCP or verbs would, below the real connection table.
+
+use std::collections::BTreeMap;
+
+use outboard_engine::connections::{ConnectionId, Fabrics};
+use outboard_engine::{Nanos, Ticket};
+use outboard_proto::{Header, Kind, TeamId, VertexSpec};
+use slab::Slab;
+
+use super::network::{Notice, Parcel};
+use super::{Event, Outside};
+
+struct EndpointState {
+    agent: u32,
+    /// Whether anything has been sent or received since the last loss was reported.
+    is_connected: bool,
+}
+
+/// The numbers that one agent's fabric has given to other agents. Like a real fabric, it reuses them.
+#[derive(Default)]
+pub(super) struct EndpointTable {
+    entries: Slab<EndpointState>,
+    by_agent: BTreeMap<u32, u32>,
+    /// The agents that the connection table has disconnected, whose loss is yet to be reported.
+    pub disconnected: Vec<u32>,
+}
+
+impl EndpointTable {
+    /// The agent at the other end of `connection`. Panics if its number has been released.
+    pub fn agent(&self, connection: ConnectionId) -> u32 {
+        self.entries[connection.endpoint as usize].agent
+    }
+
+    /// Records whether there is a connection with `agent`, and returns its id.
+    pub fn set_connected(&mut self, agent: u32, is_connected: bool) -> ConnectionId {
+        let endpoint = self.number(agent);
+        self.entries[endpoint as usize].is_connected = is_connected;
+        ConnectionId { fabric: 0, endpoint }
+    }
+
+    fn number(&mut self, agent: u32) -> u32 {
+        let insert = || self.entries.insert(EndpointState { agent, is_connected: false }) as u32;
+        *self.by_agent.entry(agent).or_insert_with(insert)
+    }
+}
+
+/// The network as the agent `id` sees it.
+pub(super) struct SimFabric<'a> {
+    pub id: u32,
+    pub outside: &'a mut Outside,
+}
+
+impl SimFabric<'_> {
+    pub fn endpoints(&mut self) -> &mut EndpointTable {
+        &mut self.outside.agents[self.id as usize].endpoints
+    }
+
+    /// Opens `connection` if it is not open, and returns the agent at its other end.
+    pub fn connect(&mut self, connection: ConnectionId) -> u32 {
+        let endpoint = &mut self.endpoints().entries[connection.endpoint as usize];
+        endpoint.is_connected = true;
+        endpoint.agent
+    }
+
+    /// Puts a frame on its connection, where it arrives at `earliest` unless earlier frames delay it. Returns its key.
+    pub fn transmit(&mut self, parcel: Parcel, earliest: Nanos) -> usize {
+        let (outside, Parcel { to, header, .. }) = (&mut *self.outside, &parcel);
+        let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted | Kind::Put));
+        let (to, data_bytes) = (*to, if is_data { header.bytes.into() } else { 0 });
+        outside.counters.transfers += u64::from(is_data);
+        let (key, arrives) = outside.network.accept(parcel, earliest, data_bytes);
+        outside.clock.schedule(arrives, (to, Event::Arrives { from: self.id }));
+        key
+    }
+
+    /// Transmits a frame whose payload is in it already, with the delay of a transfer of `bytes`.
+    fn transmit_now(&mut self, parcel: Parcel, bytes: usize) {
+        let transit = self.outside.pace.transfer(self.id, parcel.to, self.outside.clock.now, bytes as u64);
+        self.transmit(parcel, transit.arrives);
+    }
+
+    /// Sends what this agent's kernel tells the other end of a connection.
+    pub fn notify(&mut self, to: u32, notice: Notice) {
+        self.transmit_now(Parcel { notice: Some(notice), ..Parcel::new(self.id, to, &Header::default()) }, 0);
+    }
+
+    /// Reads the source of a put into its frame, unless that has been done.
+    pub fn read_put(&mut self, ticket: Ticket) {
+        let Outside { network, memory, .. } = &mut *self.outside;
+        let put = network.sending.get_mut(&(self.id, ticket)).expect("the put is open");
+        if let Some((source, key)) = put.unread.take() {
+            let parcel = &mut network.parcels[key];
+            parcel.payload = memory.read(self.id, source, parcel.header.payload_bytes()).to_vec();
+        }
+    }
+
+    /// Ends a put whose source has been read. If it was held back, it now follows all that was sent meanwhile.
+    pub fn end_put(&mut self, ticket: Ticket) {
+        let put = self.outside.network.sending.remove(&(self.id, ticket)).expect("the put is open");
+        if let Some(key) = put.held_back {
+            let parcel = self.outside.network.parcels.remove(key);
+            self.transmit_now(parcel, 0);
+        }
+    }
+
+    /// Ends every put to `peer` and every receive that is posted for it. With `None` it does so for all agents.
+    pub fn end_transfers(&mut self, peer: Option<u32>) {
+        let (id, network) = (self.id, &mut self.outside.network);
+        let ends = |agent: u32, other: u32| agent == id && peer.is_none_or(|peer| peer == other);
+        network.expected.retain(|&(agent, _), expected| !ends(agent, expected.from));
+        let puts = network.sending.iter().filter(|(key, put)| ends(key.0, put.to));
+        for ticket in puts.map(|(&(_, ticket), _)| ticket).collect::<Vec<_>>() {
+            self.read_put(ticket);
+            self.outside.network.cancel_put(id, ticket);
+        }
+    }
+}
+
+impl Fabrics for SimFabric<'_> {
+    fn resolve(&mut self, _fabric: u32, agent: &VertexSpec) -> u32 {
+        assert_ne!(agent.node.0, self.id.into(), "a node took itself for a peer");
+        self.endpoints().number(agent.node.0 as u32)
+    }
+
+    fn release(&mut self, connection: ConnectionId) {
+        if !self.is_connected(connection) {
+            let endpoints = self.endpoints();
+            endpoints.by_agent.remove(&endpoints.entries.remove(connection.endpoint as usize).agent);
+        }
+    }
+
+    fn is_connected(&self, connection: ConnectionId) -> bool {
+        self.outside.agents[self.id as usize].endpoints.entries[connection.endpoint as usize].is_connected
+    }
+
+    fn send(&mut self, connection: ConnectionId, header: &Header, payload: &[u8]) {
+        let to = self.connect(connection);
+        if header.kind == Kind::Heartbeat as u8 {
+            self.outside.on_heartbeat_sent(self.id, to);
+        }
+        let parcel = Parcel { payload: payload.to_vec(), ..Parcel::new(self.id, to, header) };
+        self.transmit_now(parcel, payload.len());
+    }
+
+    fn disconnect(&mut self, connection: ConnectionId) {
+        let peer = self.endpoints().agent(connection);
+        self.outside.network.connections.entry((self.id, peer)).or_default().epoch += 1;
+        self.notify(peer, Notice::Reset);
+        self.endpoints().disconnected.push(peer);
+    }
+
+    /// TCP cancels anything. RDMA cancels only a receive that the peer has said it will not fill.
+    fn cancel(&mut self, _connection: ConnectionId, ticket: Ticket, peer_is_done: bool) -> bool {
+        let key = (self.id, ticket);
+        let is_tcp = self.outside.agents[self.id as usize].setup.fabric_takes_any_memory;
+        let network = &mut self.outside.network;
+        if network.expected.contains_key(&key) {
+            return (is_tcp || peer_is_done) && network.expected.remove(&key).is_some();
+        } else if is_tcp && network.sending.contains_key(&key) {
+            self.read_put(ticket);
+            self.outside.network.cancel_put(self.id, ticket);
+        }
+        !self.outside.network.sending.contains_key(&key)
+    }
+
+    fn probe_finished(&mut self, team: TeamId) {
+        let earlier = self.outside.finished_probes.insert((team.0, self.id), self.outside.clock.now);
+        assert_eq!(earlier, None, "agent {} finished a probe twice", self.id);
+    }
+}
