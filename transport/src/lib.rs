@@ -1,6 +1,7 @@
 //! Moves bytes: between a rank and its agent over a [host link](link), and between agents over a
 //! [fabric](fabric).
 
+pub mod backoff;
 pub mod fabric;
 pub mod link;
 mod memory;

@@ -11,10 +11,10 @@ use rustix::process::{Pid, getpid};
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::DocaConfig;
 use super::mailbox::{self, Answer, Listing, MAX_REGIONS, Message, Offer, WORD_BYTES, word, words};
-use super::naps::Naps;
 use super::raw::{Channel, Device, Event, Map, Side};
+use super::{DocaConfig, POLLING_SLEEPS};
+use crate::backoff::Backoff;
 use crate::link::table::DeviceTable;
 use crate::link::word::store_bytes;
 use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
@@ -57,7 +57,7 @@ impl Dialing for Offered {
             window: answer.window.into(),
             sent: 0,
             asked: Instant::now(),
-            naps: Naps::default(),
+            backoff: Backoff::default(),
         };
         let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions.min(MAX_REGIONS) };
         Ok(Arc::new(Host { state: Arc::new(State(Mutex::new(Ok(live)), getpid())), mailbox, device, quota }))
@@ -87,7 +87,8 @@ struct Live {
     sent: u64,
     /// When a check last sent one.
     asked: Instant,
-    naps: Naps,
+    /// Reset by each post.
+    backoff: Backoff,
 }
 
 impl State {
@@ -208,6 +209,7 @@ impl HostEnd for Host {
             posted.store(message.posted, Relaxed);
             // The count comes before the look at `heard`.
             device_fence();
+            live.backoff.reset();
             live.tell(&self.mailbox, bytes)
         })
     }
@@ -228,12 +230,12 @@ impl HostEnd for Host {
 
     /// DMA raises no event on the host.
     fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
-        let (started, posted) = (Instant::now(), word(&self.mailbox, mailbox::POSTED));
+        let started = Instant::now();
         while !done()
             && let Some(left) = timeout.checked_sub(started.elapsed())
-            && let Ok(nap) = self.state.with(|live| Ok(live.naps.next(posted.load(Relaxed))))
+            && let Ok(pause) = self.state.with(|live| Ok(live.backoff.next_sleep(POLLING_SLEEPS)))
         {
-            thread::sleep(nap.min(left));
+            thread::sleep(pause.min(left));
         }
     }
 

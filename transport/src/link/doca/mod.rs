@@ -15,8 +15,6 @@ mod hub;
 #[cfg(feature = "doca")]
 mod mailbox;
 #[cfg(feature = "doca")]
-mod naps;
-#[cfg(feature = "doca")]
 mod raw;
 #[cfg(feature = "doca")]
 mod stream;
@@ -34,6 +32,13 @@ pub use not_built::{connect, describe, listen};
 use serde::{Deserialize, Serialize};
 #[cfg(feature = "doca")]
 pub use {raw::describe, stream::connect, stream::listen};
+
+/// The sleeps of a wait that no event will end. Each is an eighth of the time since anything last happened.
+#[cfg(feature = "doca")]
+const POLLING_SLEEPS: crate::backoff::SleepRange = {
+    use std::time::Duration;
+    crate::backoff::SleepRange::new(Duration::from_micros(20), Duration::from_millis(50), 8)
+};
 
 /// Which device to use. Whatever is left out is chosen by capability.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -12,7 +12,8 @@ use rustix::event::PollFlags;
 
 use super::engine::Engine;
 use super::{Device, api, status};
-use crate::link::doca::naps::Naps;
+use crate::backoff::Backoff;
+use crate::link::doca::POLLING_SLEEPS;
 use crate::link::process::is_ready;
 
 /// How many clients the server's queue is shared among, if the device sets no limit.
@@ -22,7 +23,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 /// The most rounds of progress in one poll.
 const ROUNDS: usize = 64;
 /// The longest sleep on a handle that has been seen to work.
-const LONG_NAP: Duration = Duration::from_millis(200);
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
 /// A connection. Numbers are never reused, and a client's only one is 0.
 pub type Peer = u64;
@@ -67,8 +68,8 @@ pub struct Channel {
     handle: i32,
     /// Whether the handle has ever been readable. NVIDIA's guide does not promise that for Comch.
     notifies: bool,
-    naps: Naps,
-    events_seen: u64,
+    /// Reset by each poll that finds an event.
+    backoff: Backoff,
     /// Connections that the server has yet to cut.
     doomed: Vec<Peer>,
     /// The longest message.
@@ -166,7 +167,7 @@ impl Channel {
         let started = Instant::now();
         while channel.engine.state() == DOCA_CTX_STATE_STARTING && started.elapsed() < CONNECT_LIMIT {
             if !channel.engine.progress() {
-                thread::sleep(channel.naps.next(0));
+                thread::sleep(channel.backoff.next_sleep(POLLING_SLEEPS));
             }
         }
         match (channel.engine.state(), channel.role) {
@@ -210,8 +211,7 @@ impl Channel {
                 })),
                 handle: -1,
                 notifies: false,
-                naps: Naps::default(),
-                events_seen: 0,
+                backoff: Backoff::default(),
                 doomed: Vec::new(),
                 message_bytes: bytes as usize,
                 window,
@@ -321,7 +321,9 @@ impl Channel {
             }
         }
         state.received.clear();
-        self.events_seen += rounds as u64;
+        if rounds > 0 {
+            self.backoff.reset();
+        }
         if !self.doomed.is_empty() {
             self.cut_doomed();
         }
@@ -336,8 +338,8 @@ impl Channel {
         // SAFETY: the engine is alive.
         let is_armed = unsafe { call!(common.doca_pe_request_notification(self.engine.raw)) }.is_ok();
         let is_waiting = !self.doomed.is_empty() || self.state().unused.len() < self.state().outgoing.len();
-        let nap = self.naps.next(self.events_seen);
-        if is_armed && self.notifies && !is_waiting { LONG_NAP } else { nap }
+        let pause = self.backoff.next_sleep(POLLING_SLEEPS);
+        if is_armed && self.notifies && !is_waiting { LONGEST_SLEEP } else { pause }
     }
 
     /// Clears the handle after a sleep.

@@ -7,9 +7,11 @@ use std::{io, ptr, thread};
 use doca_sys::*;
 
 use super::{api, status};
+use crate::backoff::{Backoff, SleepRange};
 
 /// How long a context may take to flush its tasks before that is reported.
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
+const STOP_WARNING_AFTER: Duration = Duration::from_secs(5);
+const STOP_SLEEPS: SleepRange = SleepRange::new(Duration::ZERO, Duration::from_millis(10), 8);
 
 /// Its owner [stops](Self::stop) and destroys the context before dropping it.
 pub struct Engine {
@@ -62,17 +64,17 @@ impl Engine {
             // SAFETY: the context is alive. Its state says how the call went.
             unsafe { api().common.doca_ctx_stop(self.context) };
         }
-        let (started, mut reported) = (Instant::now(), false);
+        let (started, mut reported, mut backoff) = (Instant::now(), false, Backoff::default());
         while self.state() != DOCA_CTX_STATE_IDLE {
             if self.progress() {
                 continue;
             }
-            if started.elapsed() > STOP_PATIENCE && !std::mem::replace(&mut reported, true) {
+            if started.elapsed() > STOP_WARNING_AFTER && !std::mem::replace(&mut reported, true) {
                 tracing::error!(
-                    "a DOCA context has not stopped in {STOP_PATIENCE:?}; the device may have hung"
+                    "a DOCA context has not stopped in {STOP_WARNING_AFTER:?}; the device may have hung"
                 );
             }
-            thread::sleep(started.elapsed().min(Duration::from_millis(80)) / 8);
+            thread::sleep(backoff.next_sleep(STOP_SLEEPS));
         }
         self.context = ptr::null_mut();
     }
