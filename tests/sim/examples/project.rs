@@ -3,7 +3,7 @@
 use outboard_engine::Limits;
 use outboard_engine::schedule::algorithms;
 use outboard_proto::{Algorithm, Collective, DataType, Signature, format_bytes};
-use outboard_sim::{Machine, Setup, placement};
+use outboard_sim::{Machine, TeamSetup, placement};
 
 const NODES: u32 = 60;
 const SIZES: [u64; 4] = [8, 64 << 10, 1 << 20, 16 << 20];
@@ -35,7 +35,7 @@ fn microseconds(
     bytes: u64,
 ) -> f64 {
     let limits = Limits::within(256 << 20, 128 << 10).expect("the default pool holds a team");
-    let setup = Setup { limits, ..Setup::roomy(placement::blocked(NODES, ranks)) };
+    let setup = TeamSetup { limits, ..TeamSetup::roomy(placement::blocked(NODES, ranks)) };
     let signature = Signature { algorithm, dtype: DataType::F32, ..Signature::new(collective, bytes) };
     machine.time(&setup, signature) as f64 / 1000.0
 }

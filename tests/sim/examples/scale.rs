@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use outboard_engine::{Access, Layout, Limits};
 use outboard_proto::{Collective, Opcode, Signature};
-use outboard_sim::{Call, Setup, World, placement};
+use outboard_sim::{RankCall, TeamSetup, World, placement};
 
 static FREED: AtomicUsize = AtomicUsize::new(0);
 
-struct Counting;
+struct CountingAllocator;
 
 // SAFETY: it passes everything on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, block: Block) -> *mut u8 {
         // SAFETY: the caller's promise.
         unsafe { System.alloc(block) }
@@ -27,7 +27,7 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 fn heap_kib<T>(value: T) -> usize {
     let before = FREED.load(Relaxed);
@@ -49,8 +49,8 @@ fn main() {
         let limits = Limits::within(256 << 20, 128 << 10).expect("these are an agent's defaults");
         let mut placement = placement::interleaved(agents, ranks);
         placement.sort_unstable();
-        let setup = Setup { limits, ..Setup::roomy(placement) };
-        let mut world = setup.world(1).hollow();
+        let setup = TeamSetup { limits, ..TeamSetup::roomy(placement) };
+        let mut world = setup.world(1).without_data();
         let team = world.add_team(setup.spec(1));
         let calls = [(Collective::Barrier, 0), (Collective::Allreduce, 8), (Collective::Bcast, 1 << 20)];
         for (collective, bytes) in calls {
@@ -59,7 +59,7 @@ fn main() {
                     0,
                     team,
                     rank,
-                    Call::hollow(Signature::new(collective, bytes), rank, ranks, Access::Mapped),
+                    RankCall::without_data(Signature::new(collective, bytes), rank, ranks, Access::Mapped),
                 );
             }
         }
@@ -67,7 +67,7 @@ fn main() {
         let healthy = most_peers(&world, agents);
         world.crash(0, 0);
         for rank in 0..ranks {
-            world.ask(0, team, rank, Opcode::Shrink, 0);
+            world.post_control(0, team, rank, Opcode::Shrink, 0);
         }
         world.run();
         let shrunk = most_peers(&world, agents);

@@ -6,7 +6,7 @@ use std::io;
 
 use outboard_engine::Limits;
 use outboard_proto::{Collective, DataType, Signature, format_bytes};
-use outboard_sim::{Machine, Setup, placement};
+use outboard_sim::{Machine, TeamSetup, placement};
 use serde_json::Value;
 
 const LARGE: u64 = 16 << 20;
@@ -41,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         step_ns: 100,
     };
     let limits = Limits::within(256 << 20, 128 << 10).expect("the default pool holds a team");
-    let setup = Setup { limits, ..Setup::roomy(placement::blocked(2, 1)) };
+    let setup = TeamSetup { limits, ..TeamSetup::roomy(placement::blocked(2, 1)) };
     println!("| Two agents over TCP | Measured, µs | Model, µs | Error |\n|---|---|---|---|");
     let allreduces = [8, 1 << 20, LARGE].map(|bytes| (Collective::Allreduce, bytes));
     for (collective, bytes) in allreduces.into_iter().chain([(Collective::Bcast, 1 << 20)]) {

@@ -4,9 +4,11 @@ use fastrand::Rng;
 use outboard_engine::{Access, Limits, Nanos};
 use outboard_proto::{Fault, NodeId, TeamId, TeamSpec, Tuning, VertexSpec};
 
-use crate::{AgentSetup, Drawn, HEARTBEAT_PERIOD, Operation, Part, RequestId, TeamIndex, World};
+use crate::{
+    AgentSetup, HEARTBEAT_PERIOD, RandomTiming, RankPart, RequestIndex, TeamIndex, TeamOperation, World,
+};
 
-/// Ways to place ranks on agents. Each gives the vertex of every rank.
+/// Ways to place ranks on agents. Each function returns the node index of every rank.
 pub mod placement {
     use fastrand::Rng;
 
@@ -37,28 +39,29 @@ pub mod placement {
     }
 }
 
-/// A team, and the agents that it runs on. Vertex `i` is agent `i`.
+/// A team, and the agents that it runs on. Node `i` of the team is agent `i`.
 #[derive(Clone, Debug)]
-pub struct Setup {
-    /// The vertex of each rank.
+pub struct TeamSetup {
+    /// The node index of each rank.
     pub placement: Vec<u32>,
-    /// The group of each vertex, or nothing for one group.
+    /// The group of each node. If it is empty, all nodes are in one group.
     pub groups: Vec<u32>,
-    /// How `auto` chooses.
+    /// The rules by which `auto` chooses an algorithm.
     pub tuning: Tuning,
     /// The sizes of every engine. The team's chunks are as large as the slots.
     pub limits: Limits,
-    /// Drawn for the world if it is `None`.
+    /// Whether the fabric is like TCP or like RDMA. With `None` it is drawn for each world.
     pub fabric_takes_any_memory: Option<bool>,
-    /// Drawn for each buffer if it is `None`.
+    /// How the agents reach the ranks' buffers. With `None` it is drawn for each buffer.
     pub access: Option<Access>,
 }
 
-impl Setup {
-    /// The size of a slot, unless a test sets another. A whole chunk is put, and half of one is a message.
+impl TeamSetup {
+    /// The size of a slot, unless a test sets another. A whole chunk is large enough to need a put, and half of one
+    /// fits an eager message.
     pub const SLOT_BYTES: u32 = 8192;
 
-    /// Agents with slots to borrow and cells for early messages.
+    /// Agents that have shared slots for a team to borrow, and room for messages that arrive early.
     pub fn roomy(placement: Vec<u32>) -> Self {
         let limits = Limits {
             shared_slots: 32,
@@ -70,8 +73,8 @@ impl Setup {
         Self { placement, groups, tuning, limits, fabric_takes_any_memory: None, access: None }
     }
 
-    /// The worst that a schedule must survive: only the reserved slots, a slot for every value, no cells,
-    /// and the narrowest window.
+    /// The worst case that a schedule must survive. The team has only its reserved slots, every value needs a slot,
+    /// there is no room for early messages, and a round starts only when the one before it has finished.
     pub fn tight(placement: Vec<u32>) -> Self {
         let limits = Limits { window_steps: 1, ..Limits::smallest(Self::SLOT_BYTES, 2) };
         Self {
@@ -92,7 +95,7 @@ impl Setup {
         self.placement.iter().max().map_or(0, |last| last + 1)
     }
 
-    /// The agents, with what is not set drawn from `seed`.
+    /// The set-up of each agent. What this set-up leaves open is drawn from `seed`.
     pub fn agent_setups(&self, seed: u64) -> Vec<AgentSetup> {
         let (limits, mut rng) = (self.limits, Rng::with_seed(!seed));
         let fabric_takes_any_memory = self.fabric_takes_any_memory.unwrap_or(rng.bool());
@@ -103,22 +106,22 @@ impl Setup {
 
     /// A world of the agents, with delays drawn from `seed`.
     pub fn world(&self, seed: u64) -> World {
-        World::new(&self.agent_setups(seed), Drawn::new(seed))
+        World::new(&self.agent_setups(seed), RandomTiming::new(seed))
     }
 
     /// The team's description.
     pub fn spec(&self, id: u64) -> TeamSpec {
-        let vertex = |vertex: u32| VertexSpec {
-            node: NodeId(vertex.into()),
-            name: format!("agent{vertex}").as_str().try_into().expect("the name is short"),
+        let node = |node: u32| VertexSpec {
+            node: NodeId(node.into()),
+            name: format!("agent{node}").as_str().try_into().expect("the name is short"),
             address: String::new(),
-            group: self.groups.get(vertex as usize).copied().unwrap_or(0),
+            group: self.groups.get(node as usize).copied().unwrap_or(0),
         };
         TeamSpec {
             id: TeamId(id),
             secret: [0; 16],
             fabric: "simulated".into(),
-            vertices: (0..self.agents()).map(vertex).collect(),
+            vertices: (0..self.agents()).map(node).collect(),
             placement: self.placement.clone(),
             chunk_bytes: self.limits.slot_bytes,
             tuning: self.tuning.clone(),
@@ -127,31 +130,32 @@ impl Setup {
 }
 
 /// The ranks of one team.
-pub struct Job {
+pub struct SimJob {
     /// The team in its world.
     pub team: TeamIndex,
-    /// When each rank last posted. Raise one to make that rank late.
+    /// When each rank last posted. Raise an entry to make that rank late.
     pub clocks: Vec<Nanos>,
-    /// Ranks pause for less than two to this power of nanoseconds before each post.
+    /// Before each post a rank pauses for a drawn time, which is below 2 to this power in nanoseconds.
     pub pause_bits: u32,
     access: Option<Access>,
     rng: Rng,
 }
 
-impl Job {
+impl SimJob {
     /// Forms the team of `setup` in `world`. The teams of one world need different seeds.
-    pub fn new(world: &mut World, setup: &Setup, seed: u64) -> Self {
+    pub fn new(world: &mut World, setup: &TeamSetup, seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed ^ 0x5eed);
         // Pauses of milliseconds let a broadcast pass through the agent of a late rank.
         let pause_bits = [0, 12, 16, 23][rng.usize(..4)];
-        // Values live in the ranks' buffers only if none is a device's, which drawing each one would seldom give.
+        // Values live in the ranks' buffers only if no buffer needs a device. That would seldom happen if each buffer's
+        // access were drawn, so half of the jobs map all their buffers.
         let access = setup.access.or(rng.bool().then_some(Access::Mapped));
         let (team, clocks) = (world.add_team(setup.spec(seed)), vec![0; setup.placement.len()]);
         Self { team, clocks, pause_bits, access, rng }
     }
 
     /// Runs `operations` in a new world, checks them, and closes the team.
-    pub fn check(setup: &Setup, seed: u64, operations: &[Operation]) -> World {
+    pub fn check(setup: &TeamSetup, seed: u64, operations: &[TeamOperation]) -> World {
         let mut world = setup.world(seed);
         let mut job = Self::new(&mut world, setup, seed);
         let posted: Vec<Posted> =
@@ -159,8 +163,8 @@ impl Job {
         world.run();
         for (posted, operation) in posted.iter().zip(operations) {
             if let Err(problem) = posted.compare(&world, &operation.outputs()) {
-                let Operation { signature, in_place, .. } = operation;
-                let Setup { placement, groups, limits, .. } = setup;
+                let TeamOperation { signature, in_place, .. } = operation;
+                let TeamSetup { placement, groups, limits, .. } = setup;
                 panic!(
                     "{problem}\nseed {seed}, in place: {in_place}, {signature:?}\n{placement:?} in {groups:?}, {limits:?}"
                 );
@@ -172,7 +176,7 @@ impl Job {
     }
 
     /// Each rank's part of `operation`, for a test that changes some before they are posted.
-    pub fn parts(&mut self, operation: &Operation) -> Vec<Part> {
+    pub fn parts(&mut self, operation: &TeamOperation) -> Vec<RankPart> {
         let part = |rank: u32| {
             let drawn =
                 |_| [Access::Mapped, Access::Mapped, Access::Copied, Access::Device][self.rng.usize(..4)];
@@ -183,14 +187,14 @@ impl Job {
     }
 
     /// Has every rank post its part of `operation`.
-    pub fn post(&mut self, world: &mut World, operation: &Operation) -> Posted {
+    pub fn post(&mut self, world: &mut World, operation: &TeamOperation) -> Posted {
         let parts = self.parts(operation);
         self.post_parts(world, parts)
     }
 
     /// Has every rank post one of `parts`.
-    pub fn post_parts(&mut self, world: &mut World, parts: Vec<Part>) -> Posted {
-        let post = |(rank, part): (u32, &Part)| {
+    pub fn post_parts(&mut self, world: &mut World, parts: Vec<RankPart>) -> Posted {
+        let post = |(rank, part): (u32, &RankPart)| {
             let time = self.pause(world, rank);
             world.post(time, self.team, rank, part.call.clone())
         };
@@ -204,7 +208,7 @@ impl Job {
             let time = self.pause(world, rank);
             world.close(time, self.team, rank)
         };
-        let requests: Vec<RequestId> = (0..ranks).map(close).collect();
+        let requests: Vec<RequestIndex> = (0..ranks).map(close).collect();
         world.run();
         requests.iter().find_map(|&id| world.request(id).ended.clone().expect("a close ends").1.err())
     }
@@ -218,9 +222,9 @@ impl Job {
 
 /// An operation that every rank was told to post.
 pub struct Posted {
-    /// By rank.
-    pub requests: Vec<RequestId>,
-    parts: Vec<Part>,
+    /// The request of each rank.
+    pub requests: Vec<RequestIndex>,
+    parts: Vec<RankPart>,
 }
 
 impl Posted {
@@ -234,21 +238,21 @@ impl Posted {
 
     /// Each rank's output, with its blocks end to end.
     pub fn outputs(&self, world: &World) -> Vec<Vec<u8>> {
-        let output = |(&id, part): (&RequestId, &Part)| {
+        let output = |(&id, part): (&RequestIndex, &RankPart)| {
             let memory = &world.request(id).call.memory;
             part.results.iter().map(|block| &memory[block.clone()]).collect::<Vec<_>>().concat()
         };
         self.requests.iter().zip(&self.parts).map(output).collect()
     }
 
-    /// Checks that every rank has succeeded with its one of `outputs`.
+    /// Checks that every rank has succeeded with its own entry of `outputs`.
     pub fn compare(&self, world: &World, outputs: &[Vec<u8>]) -> Result<(), String> {
         (0..).zip(outputs).try_for_each(|(rank, output)| self.compare_rank(world, rank, output))
     }
 
     /// Checks that `rank` has succeeded with `output`, and that the rest of its memory is as it was.
     pub fn compare_rank(&self, world: &World, rank: usize, mut output: &[u8]) -> Result<(), String> {
-        let (request, Part { call, results }) = (world.request(self.requests[rank]), &self.parts[rank]);
+        let (request, RankPart { call, results }) = (world.request(self.requests[rank]), &self.parts[rank]);
         match &request.ended {
             None => return Err(format!("rank {rank} hangs")),
             Some((_, Err(fault))) => return Err(format!("rank {rank} failed: {fault}")),

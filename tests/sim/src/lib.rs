@@ -1,20 +1,23 @@
-//! Runs the real engine on a virtual clock.
+//! Runs the real engine and the real connection table of many agents in one process, on a virtual clock.
 //!
-//! A [`World`] is agents, their memory and the network between them. It holds every engine to the contract of
-//! `Effects`, and its [`Pace`] decides how long everything takes. A [`Job`] is one team in a world, which runs
-//! [`Operation`]s and checks them against the reference. The same seed gives the same run.
+//! - A [`World`] holds the agents, their memory and the network between them. It fails the test if an engine breaks the
+//!   contract of `Effects`, and it can inject faults.
+//! - A [`Timing`] decides how long each copy, reduction and transfer in a world takes.
+//! - A [`SimJob`] is one team in a world. It runs [`TeamOperation`]s and checks their results against the reference.
+//!
+//! All randomness is drawn from a seed, so the same seed gives the same run.
 
 mod job;
 mod model;
 mod operation;
-mod pace;
+mod timing;
 mod world;
 
-pub use job::{Job, Posted, Setup, placement};
+pub use job::{Posted, SimJob, TeamSetup, placement};
 pub use model::Machine;
-pub use operation::{Operation, Part};
-pub use pace::{Drawn, Pace, Transit, Work, WorkTimes};
+pub use operation::{RankPart, TeamOperation};
+pub use timing::{RandomTiming, Timing, Transit, Work, WorkTimes};
 pub use world::{
-    AgentSetup, Call, Counters, HEARTBEAT_PERIOD, Reply, Request, RequestId, SILENCE, TeamIndex, Window,
-    World,
+    AgentSetup, BufferLayout, Counters, HEARTBEAT_PERIOD, RankCall, RequestIndex, SILENCE, SimRequest,
+    TeamIndex, TeamReply, World,
 };

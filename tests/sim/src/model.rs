@@ -7,24 +7,24 @@
 use outboard_engine::{Access, Nanos};
 use outboard_proto::Signature;
 
-use crate::{Call, Pace, Setup, Transit, Work, WorkTimes, World};
+use crate::{RankCall, TeamSetup, Timing, Transit, Work, WorkTimes, World};
 
 /// One node. Rates are in GB/s, which is bytes in a nanosecond.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
-    /// Of the fabric, in each direction.
+    /// The rate of the fabric, in each direction.
     pub link_rate: f64,
-    /// From one agent to another, and from an agent to its host and back.
+    /// The latency from one agent to another, which is also the round trip from an agent to its host.
     pub latency_ns: Nanos,
-    /// Of the link to the ranks' memory, in each direction. `None` for an agent that maps it.
+    /// The rate of the host link, in each direction. It is `None` for an agent that maps the ranks' memory.
     pub host_link_rate: Option<f64>,
-    /// Of the agent's memory. Every byte that arrives, leaves, or is read or written by a kernel counts.
+    /// The rate of the agent's memory. Every byte that arrives, leaves, or is read or written by a kernel counts.
     pub memory_rate: f64,
-    /// The cores that run kernels.
+    /// The number of cores that run reduction kernels.
     pub cores: u32,
-    /// The bytes that one of them reads and writes.
+    /// The rate at which one core reads and writes.
     pub core_rate: f64,
-    /// What the progress thread spends on each transfer, copy and reduction.
+    /// The time that the progress thread spends on each transfer, copy and reduction.
     pub step_ns: Nanos,
 }
 
@@ -32,15 +32,16 @@ impl Machine {
     /// The time from when all ranks of `setup` post `signature` until the last has its result.
     ///
     /// A first run, which is not timed, opens the channels.
-    pub fn time(&self, setup: &Setup, signature: Signature) -> Nanos {
+    pub fn time(&self, setup: &TeamSetup, signature: Signature) -> Nanos {
         let access = if self.host_link_rate.is_some() { Access::Device } else { Access::Mapped };
-        let setup = Setup { fabric_takes_any_memory: Some(access == Access::Mapped), ..setup.clone() };
-        let pace = Model { machine: *self, nodes: vec![Node::default(); setup.agents() as usize] };
-        let mut world = World::new(&setup.agent_setups(0), pace).hollow();
+        let setup = TeamSetup { fabric_takes_any_memory: Some(access == Access::Mapped), ..setup.clone() };
+        let timing = Model { machine: *self, nodes: vec![NodeResources::default(); setup.agents() as usize] };
+        let mut world = World::new(&setup.agent_setups(0), timing).without_data();
         let (team, ranks) = (world.add_team(setup.spec(0)), setup.ranks());
         let mut run = |signature: Signature| {
             let start = world.now();
-            let post = |rank| world.post(start, team, rank, Call::hollow(signature, rank, ranks, access));
+            let post =
+                |rank| world.post(start, team, rank, RankCall::without_data(signature, rank, ranks, access));
             let requests: Vec<_> = (0..ranks).map(post).collect();
             world.run();
             let end = |&id| match world.request(id).ended {
@@ -54,7 +55,7 @@ impl Machine {
     }
 }
 
-/// When something that serves one request at a time is next free.
+/// A resource that serves one request at a time. It holds the time at which it is next free.
 #[derive(Clone, Copy, Default)]
 struct Server(f64);
 
@@ -66,7 +67,7 @@ impl Server {
 }
 
 #[derive(Clone, Default)]
-struct Node {
+struct NodeResources {
     progress: Server,
     port_out: Server,
     port_in: Server,
@@ -78,14 +79,14 @@ struct Node {
 
 struct Model {
     machine: Machine,
-    nodes: Vec<Node>,
+    nodes: Vec<NodeResources>,
 }
 
-impl Pace for Model {
+impl Timing for Model {
     fn work(&mut self, agent: u32, now: Nanos, work: Work) -> Option<WorkTimes> {
         let (machine, node) = (&self.machine, &mut self.nodes[agent as usize]);
         let now = node.progress.serve(now, machine.step_ns as f64);
-        let on_cores = |node: &mut Node, bytes: u64| {
+        let on_cores = |node: &mut NodeResources, bytes: u64| {
             let alone = bytes as f64 / machine.core_rate;
             (bytes, node.cores.serve(now, alone / f64::from(machine.cores)).max(now + alone as Nanos))
         };
@@ -108,7 +109,7 @@ impl Pace for Model {
         let sender = &mut self.nodes[from as usize];
         let reads = sender.progress.serve(now, machine.step_ns as f64);
         let mut passed = reads;
-        // Grants and credits slip in between the packets of other connections.
+        // A message without payload, such as a clear-to-send, fits between the packets of other connections.
         if bytes != 0 {
             passed = sender.port_out.serve(reads, on_wire).max(sender.memory.serve(reads, in_memory));
             let receiver = &mut self.nodes[to as usize];

@@ -8,33 +8,33 @@ use outboard_proto::{Collective, Extent, Signature};
 use outboard_reference::{Case, outputs_v};
 use zerocopy::IntoBytes;
 
-use crate::{Call, Window};
+use crate::{BufferLayout, RankCall};
 
 /// One collective of a whole team.
 #[derive(Clone, Debug)]
-pub struct Operation {
+pub struct TeamOperation {
     /// What every rank posts.
     pub signature: Signature,
     /// The lengths of the blocks of a `v` collective, as in [`Case::counts`].
     pub counts: Vec<u64>,
-    /// By rank. Blocks lie end to end here, wherever they lie in the calls.
+    /// The input of each rank. Blocks lie end to end here, wherever they lie in the calls.
     pub inputs: Vec<Vec<u8>>,
     /// Whether the input and the output share memory, where the collective allows it.
     pub in_place: bool,
-    /// Added to every offset in a table that may have gaps.
+    /// This is added to every offset in a `v` collective's table, where the collective allows gaps.
     pub displacement: u64,
 }
 
 /// One rank's call, and where its result goes.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct RankPart {
     /// The call.
-    pub call: Call,
+    pub call: RankCall,
     /// The blocks of the output, in rank order, in the call's memory.
     pub results: Vec<Range<usize>>,
 }
 
-impl Operation {
+impl TeamOperation {
     /// An operation on the reference's inputs, whose result does not depend on the order of reduction.
     pub fn new(mut signature: Signature, counts: Vec<u64>, ranks: u32, seed: u64) -> Self {
         if matches!(signature.collective, Collective::Allgatherv | Collective::ReduceScatterv) {
@@ -63,7 +63,7 @@ impl Operation {
         outputs_v(&self.signature, &self.counts, &self.inputs)
     }
 
-    /// The lengths of the blocks in one of a rank's buffers, if it has one for each rank.
+    /// The lengths of the blocks in one of a rank's buffers, if that buffer has a block for each rank.
     fn blocks(&self, rank: u32, side: Side) -> Option<Vec<u64>> {
         use Collective::*;
         let (ranks, is_root) = (self.inputs.len(), rank == self.signature.root);
@@ -81,7 +81,7 @@ impl Operation {
     }
 
     /// The call of `rank`. Where its table allows, its blocks are shuffled and have gaps between them.
-    pub fn part(&self, rank: u32, mut access: [Access; 3], rng: &mut Rng) -> Part {
+    pub fn part(&self, rank: u32, mut access: [Access; 3], rng: &mut Rng) -> RankPart {
         use Collective::*;
         let Signature { collective, .. } = self.signature;
         let case = Case {
@@ -94,7 +94,7 @@ impl Operation {
         let blocks = [Side::Input, Side::Output].map(|side| self.blocks(rank, side));
         let has_blocks = [blocks[0].is_some(), blocks[1].is_some()];
 
-        let (mut windows, mut table, mut end) = ([Window::default(); 3], Vec::new(), 0);
+        let (mut windows, mut table, mut end) = ([BufferLayout::default(); 3], Vec::new(), 0);
         let mut extents = [Vec::new(), Vec::new()];
         for (side, (blocks, bytes)) in blocks.into_iter().zip([input_bytes, output_bytes]).enumerate() {
             let in_table = collective.is_vector() && blocks.is_some();
@@ -102,12 +102,12 @@ impl Operation {
             let hole = if is_free { self.displacement } else { 0 };
             let (placed, bytes) =
                 place(&blocks.unwrap_or(vec![bytes]), hole, (is_free && rng.bool()).then_some(rng));
-            windows[side] = Window { bytes, hole, at: end, access: access[side] };
+            windows[side] = BufferLayout { bytes, hole, at: end, access: access[side] };
             end += (bytes - hole) as usize;
             table.extend_from_slice(if in_table { placed.as_bytes() } else { &[] });
             extents[side] = placed;
         }
-        let range = |window: Window, extent: &Extent| {
+        let range = |window: BufferLayout, extent: &Extent| {
             let start = window.at + (extent.offset - window.hole) as usize;
             start..start + extent.bytes as usize
         };
@@ -117,10 +117,13 @@ impl Operation {
             let (outer, inner) = if has_blocks[1] { (1, 0) } else { (0, 1) };
             let own = &extents[outer][if has_blocks[outer] { rank as usize } else { 0 }];
             access[inner] = access[outer];
-            windows[inner] =
-                Window { at: range(windows[outer], own).start, access: access[inner], ..windows[inner] };
+            windows[inner] = BufferLayout {
+                at: range(windows[outer], own).start,
+                access: access[inner],
+                ..windows[inner]
+            };
         }
-        windows[2] = Window { bytes: table.len() as u64, hole: 0, at: end, access: access[2] };
+        windows[2] = BufferLayout { bytes: table.len() as u64, hole: 0, at: end, access: access[2] };
 
         let mut memory = vec![0xa5; end];
         memory.extend(table);
@@ -130,7 +133,10 @@ impl Operation {
                 .copy_from_slice(input.split_off(..extent.bytes as usize).expect("it fits"));
         }
         let results = extents[1].iter().map(|extent| range(windows[1], extent)).collect();
-        Part { call: Call { signature: self.signature, timeout_ms: 0, memory, windows, in_place }, results }
+        RankPart {
+            call: RankCall { signature: self.signature, timeout_ms: 0, memory, windows, in_place },
+            results,
+        }
     }
 }
 

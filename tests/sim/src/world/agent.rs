@@ -8,32 +8,32 @@ use outboard_proto::{Fault, Kind, Opcode};
 
 use super::fabric::{EndpointTable, SimFabric};
 use super::heartbeats::HeartbeatTimer;
-use super::network::{Notice, Parcel};
-use super::{AgentSetup, Call, Event, Outside, Request, RequestId, TeamIndex, Window};
+use super::network::{KernelNotice, SimFrame};
+use super::{AgentSetup, BufferLayout, Environment, RankCall, RequestIndex, SimEvent, SimRequest, TeamIndex};
 
 /// What a real agent keeps in its driver and its fabric.
-pub(super) struct Driver {
+pub(super) struct DriverState {
     pub setup: AgentSetup,
     /// The team behind each of the engine's keys.
     pub teams: BTreeMap<u32, TeamIndex>,
     /// The ranks that have joined a team, and have neither closed it nor died.
-    pub seats: BTreeSet<(TeamIndex, u32)>,
+    pub memberships: BTreeSet<(TeamIndex, u32)>,
     pub endpoints: EndpointTable,
     pub heartbeats: HeartbeatTimer,
-    turn_is_due: bool,
+    is_turn_scheduled: bool,
     /// When the earliest `Timer` event for the engine is due.
     timer: Option<Nanos>,
 }
 
-impl Driver {
+impl DriverState {
     pub fn new(setup: AgentSetup) -> Self {
         Self {
             setup,
             teams: BTreeMap::new(),
-            seats: BTreeSet::new(),
+            memberships: BTreeSet::new(),
             endpoints: EndpointTable::default(),
             heartbeats: HeartbeatTimer::default(),
-            turn_is_due: false,
+            is_turn_scheduled: false,
             timer: None,
         }
     }
@@ -46,15 +46,15 @@ impl Driver {
 }
 
 /// All that one agent's engine can act on, for the length of one event.
-pub(super) struct Agent<'a> {
+pub(super) struct SimAgent<'a> {
     pub id: u32,
     pub connections: &'a mut ConnectionTable,
-    pub outside: &'a mut Outside,
+    pub env: &'a mut Environment,
 }
 
-impl Agent<'_> {
-    pub fn driver(&mut self) -> &mut Driver {
-        &mut self.outside.agents[self.id as usize]
+impl SimAgent<'_> {
+    pub fn driver(&mut self) -> &mut DriverState {
+        &mut self.env.agents[self.id as usize]
     }
 
     pub fn fabric(&mut self) -> SimFabric<'_> {
@@ -62,21 +62,21 @@ impl Agent<'_> {
     }
 
     pub fn split(&mut self) -> (&mut ConnectionTable, SimFabric<'_>) {
-        (self.connections, SimFabric { id: self.id, outside: self.outside })
+        (self.connections, SimFabric { id: self.id, env: self.env })
     }
 
-    pub fn schedule(&mut self, time: Nanos, event: Event) {
-        self.outside.scheduled_heartbeats += usize::from(matches!(event, Event::HeartbeatTimer));
-        self.outside.clock.schedule(time, (self.id, event));
+    pub fn schedule(&mut self, time: Nanos, event: SimEvent) {
+        self.env.scheduled_heartbeats += usize::from(matches!(event, SimEvent::HeartbeatTimer));
+        self.env.queue.schedule(time, (self.id, event));
     }
 
-    pub fn on_event(&mut self, engine: &mut Engine, event: Event) {
-        engine.set_time(self.outside.clock.now);
-        let Some(event) = self.unless_hindered(event) else { return };
+    pub fn on_event(&mut self, engine: &mut Engine, event: SimEvent) {
+        engine.set_time(self.env.queue.now);
+        let Some(event) = self.defer_or_drop(event) else { return };
         // Whatever else the agent does leads to a turn, so a turn stands for any event other than a heartbeat.
-        let extends_heartbeats = matches!(event, Event::Turn);
+        let extends_heartbeats = matches!(event, SimEvent::Turn);
         if self.handle(engine, event) {
-            self.ask_for_turn();
+            self.schedule_turn();
         }
         if extends_heartbeats {
             self.extend_heartbeats();
@@ -84,48 +84,47 @@ impl Agent<'_> {
     }
 
     /// Adds a team to the engine, and joins all its ranks on this agent.
-    pub fn join(&mut self, engine: &mut Engine, team: TeamIndex, vertex: u32) -> Result<(), JoinError> {
-        let (layout, driver) = (self.outside.teams[team].clone(), self.driver());
-        let key = engine.add_team(layout.clone(), vertex, driver.setup.fabric_takes_any_memory)?;
+    pub fn join(&mut self, engine: &mut Engine, team: TeamIndex, node: u32) -> Result<(), JoinError> {
+        let (layout, driver) = (self.env.teams[team].clone(), self.driver());
+        let key = engine.add_team(layout.clone(), node, driver.setup.fabric_takes_any_memory)?;
         driver.teams.insert(key.0, team);
-        for &rank in layout.ranks_of(vertex) {
+        for &rank in layout.ranks_of(node) {
             engine.join(key, rank).expect("the rank is new");
-            driver.seats.insert((team, rank));
+            driver.memberships.insert((team, rank));
         }
-        self.connections.add_team(key, layout, vertex, 0);
+        self.connections.add_team(key, layout, node, 0);
         Ok(())
     }
 
-    fn ask_for_turn(&mut self) {
-        if !std::mem::replace(&mut self.driver().turn_is_due, true) {
-            let time = self.outside.pace.turn(self.id, self.outside.clock.now);
-            self.schedule(time, Event::Turn);
+    fn schedule_turn(&mut self) {
+        if !std::mem::replace(&mut self.driver().is_turn_scheduled, true) {
+            let time = self.env.timing.turn(self.id, self.env.queue.now);
+            self.schedule(time, SimEvent::Turn);
         }
     }
 
-    /// Puts an event off until an outage is over, or deals with one that a dead agent cannot.
-    fn unless_hindered(&mut self, event: Event) -> Option<Event> {
-        let (faults, now) = (&self.outside.faults, self.outside.clock.now);
+    /// Returns the event if the agent can handle it now. Otherwise it is deferred until the outage is over, or, if the
+    /// agent is dead, answered as the agent's kernel or a rank's library would answer it.
+    fn defer_or_drop(&mut self, event: SimEvent) -> Option<SimEvent> {
+        let (faults, now) = (&self.env.faults, self.env.queue.now);
         let is_dead = faults.dead_agents.contains(&self.id);
         let stall = faults.stalled_until(self.id, now).filter(|_| !is_dead);
         let until = match event {
-            // The kernel does these.
-            Event::PutReads { .. } | Event::Crashes => None,
-            Event::Arrives { from } => stall.max(faults.parted_until(from, self.id, now)),
+            // These do not need the agent's process to run.
+            SimEvent::PutReads { .. } | SimEvent::Crashes => None,
+            SimEvent::Arrives { from } => stall.max(faults.partitioned_until(from, self.id, now)),
             _ => stall,
         };
         match (event, until) {
             (event, Some(until)) => self.schedule(until, event),
             (event, None) if !is_dead => return Some(event),
-            (Event::Post(request, _), _)
-                if self.outside.memory.requests[request as usize].ended.is_none() =>
-            {
+            (SimEvent::Post(request, _), _) if self.env.memory.requests[request as usize].ended.is_none() => {
                 self.end_with_agent(request)
             }
-            (Event::Arrives { from }, _) => {
-                let parcel = self.outside.network.deliver(from, self.id);
-                if parcel.notice.is_none() {
-                    self.fabric().notify(from, Notice::Death);
+            (SimEvent::Arrives { from }, _) => {
+                let frame = self.env.network.deliver(from, self.id);
+                if frame.notice.is_none() {
+                    self.fabric().notify(from, KernelNotice::Death);
                 }
             }
             _ => {}
@@ -133,83 +132,83 @@ impl Agent<'_> {
         None
     }
 
-    /// Says whether the engine needs a turn.
-    fn handle(&mut self, engine: &mut Engine, event: Event) -> bool {
+    /// Handles an event, and returns whether the engine needs a turn.
+    fn handle(&mut self, engine: &mut Engine, event: SimEvent) -> bool {
         match event {
-            Event::Post(request, opcode) => self.post(engine, request, opcode),
-            Event::RankDies { team, rank } => self.rank_dies(engine, team, rank),
-            Event::JoinsLate { team, vertex } => {
-                if self.join(engine, team, vertex).is_err() {
-                    self.outside.faults.refused_joins.insert((team, self.id));
+            SimEvent::Post(request, opcode) => self.post(engine, request, opcode),
+            SimEvent::RankDies { team, rank } => self.on_rank_death(engine, team, rank),
+            SimEvent::JoinsLate { team, node } => {
+                if self.join(engine, team, node).is_err() {
+                    self.env.faults.refused_joins.insert((team, self.id));
                 }
             }
-            Event::Crashes => self.crashes(engine),
-            Event::OutageStarts => {}
-            Event::HeartbeatTimer => return self.on_heartbeat_timer(engine),
-            Event::Probe(team) => self.probe(team),
-            Event::Turn => return self.turn(engine),
-            Event::Timer => {
-                let now = self.outside.clock.now;
+            SimEvent::Crashes => self.on_crash(engine),
+            SimEvent::OutageStarts => {}
+            SimEvent::HeartbeatTimer => return self.on_heartbeat_timer(engine),
+            SimEvent::Probe(team) => self.probe(team),
+            SimEvent::Turn => return self.turn(engine),
+            SimEvent::Timer => {
+                let now = self.env.queue.now;
                 return self.driver().timer.take_if(|due| *due <= now).is_some();
             }
-            Event::TaskReads(mut task) => {
-                self.read_inputs(&mut task);
-                self.schedule(task.times.expect("it is pending").writes, Event::TaskWrites(task));
+            SimEvent::WorkReads(mut pending) => {
+                self.read_inputs(&mut pending);
+                self.schedule(pending.times.expect("it is pending").writes, SimEvent::WorkWrites(pending));
                 return false;
             }
-            Event::TaskWrites(task) => {
-                self.write_outputs(&task);
-                self.schedule(task.times.expect("it is pending").ends, Event::TaskEnds(task.ticket));
+            SimEvent::WorkWrites(pending) => {
+                self.write_outputs(&pending);
+                self.schedule(pending.times.expect("it is pending").ends, SimEvent::WorkEnds(pending.ticket));
                 return false;
             }
-            Event::TaskEnds(ticket) => engine.finished(ticket, Outcome::Done, self),
-            Event::PutReads { ticket, serial } | Event::PutEnds { ticket, serial }
-                if !self.outside.network.is_sending(self.id, ticket, serial) =>
+            SimEvent::WorkEnds(ticket) => engine.finished(ticket, Outcome::Done, self),
+            SimEvent::PutReads { ticket, serial } | SimEvent::PutEnds { ticket, serial }
+                if !self.env.network.is_put_open(self.id, ticket, serial) =>
             {
                 return false;
             }
-            Event::PutReads { ticket, .. } => {
+            SimEvent::PutReads { ticket, .. } => {
                 self.fabric().read_put(ticket);
                 return false;
             }
-            Event::PutEnds { ticket, .. } => {
+            SimEvent::PutEnds { ticket, .. } => {
                 self.fabric().end_put(ticket);
                 connections::on_put_sent(engine, self, ticket);
             }
-            Event::Arrives { from } => {
-                let parcel = self.outside.network.deliver(from, self.id);
-                return self.on_frame(engine, &parcel);
+            SimEvent::Arrives { from } => {
+                let frame = self.env.network.deliver(from, self.id);
+                return self.on_frame(engine, &frame);
             }
         }
         true
     }
 
     fn turn(&mut self, engine: &mut Engine) -> bool {
-        self.driver().turn_is_due = false;
+        self.driver().is_turn_scheduled = false;
         let more = engine.advance(self);
-        self.outside.counters.most_slots = self.outside.counters.most_slots.max(engine.slots_in_use());
+        self.env.counters.most_slots = self.env.counters.most_slots.max(engine.slots_in_use());
         if let Some(deadline) = engine.deadline()
             && self.driver().timer.is_none_or(|timer| deadline < timer)
         {
             self.driver().timer = Some(deadline);
-            self.schedule(deadline, Event::Timer);
+            self.schedule(deadline, SimEvent::Timer);
         }
         more
     }
 
-    fn post(&mut self, engine: &mut Engine, request: RequestId, opcode: Opcode) {
-        let Request { team, rank, ref call, .. } = self.outside.memory.requests[request as usize];
-        let Call { signature, timeout_ms, windows, in_place, .. } = *call;
-        if self.outside.faults.dead_ranks.contains(&self.outside.process_of(team, rank)) {
+    fn post(&mut self, engine: &mut Engine, request: RequestIndex, opcode: Opcode) {
+        let SimRequest { team, rank, ref call, .. } = self.env.memory.requests[request as usize];
+        let RankCall { signature, timeout_ms, windows, in_place, .. } = *call;
+        if self.env.faults.dead_ranks.contains(&self.env.process_of(team, rank)) {
             return self.end(request, Err(Fault::RankDied { rank }));
-        } else if self.outside.faults.refused_joins.contains(&(team, self.id)) {
+        } else if self.env.faults.refused_joins.contains(&(team, self.id)) {
             return self.end(request, Err(Fault::Excluded));
         }
         let key = self.driver().key(team);
-        let local = self.outside.teams[team].local_of(rank);
+        let local = self.env.teams[team].local_of(rank);
         match opcode {
             Opcode::Close => {
-                self.driver().seats.remove(&(team, rank));
+                self.driver().memberships.remove(&(team, rank));
                 engine.close(key, local, request, timeout_ms, self);
             }
             Opcode::Abort => {
@@ -221,14 +220,14 @@ impl Agent<'_> {
             }
             Opcode::Shrink => engine.shrink(key, local, request, timeout_ms, self),
             _ => {
-                let buffers = windows.map(|Window { bytes, access, .. }| Buffer { bytes, access });
+                let buffers = windows.map(|BufferLayout { bytes, access, .. }| Buffer { bytes, access });
                 engine.post(key, local, &Post { request, signature, timeout_ms, buffers, in_place }, self);
             }
         }
     }
 
     fn probe(&mut self, team: TeamIndex) {
-        let (key, id) = (self.driver().key(team), self.outside.teams[team].spec().id);
+        let (key, id) = (self.driver().key(team), self.env.teams[team].spec().id);
         let (connections, mut fabric) = self.split();
         if !connections.probe(key, &mut fabric) {
             fabric.probe_finished(id);
@@ -236,25 +235,25 @@ impl Agent<'_> {
     }
 
     /// Reports a frame to the connection table, as a fabric would. Returns whether the engine needs a turn.
-    fn on_frame(&mut self, engine: &mut Engine, parcel: &Parcel) -> bool {
-        let (from, epoch) = (parcel.from, self.outside.network.epoch(self.id, parcel.from));
-        let is_new_connection = parcel.epoch > epoch;
-        if parcel.notice == Some(Notice::Death) {
+    fn on_frame(&mut self, engine: &mut Engine, frame: &SimFrame) -> bool {
+        let (from, epoch) = (frame.from, self.env.network.epoch(self.id, frame.from));
+        let is_new_connection = frame.epoch > epoch;
+        if frame.notice == Some(KernelNotice::Death) {
             self.report_loss(engine, from, true);
         } else if is_new_connection {
-            self.outside.network.connections.entry((self.id, from)).or_default().epoch = parcel.epoch;
+            self.env.network.connections.entry((self.id, from)).or_default().epoch = frame.epoch;
             self.report_loss(engine, from, false);
         }
         // What was sent on a connection that this end has closed is dropped.
-        if parcel.notice.is_some() || parcel.epoch < epoch {
+        if frame.notice.is_some() || frame.epoch < epoch {
             return true;
         }
         let connection = self.driver().endpoints.set_connected(from, true);
-        if parcel.header.kind != Kind::Put as u8 {
-            let received = connections::on_message(engine, self, connection, &parcel.header, &parcel.payload);
+        if frame.header.kind != Kind::Put as u8 {
+            let received = connections::on_message(engine, self, connection, &frame.header, &frame.payload);
             return received == Received::TeamMessage || is_new_connection;
-        } else if self.write_put(parcel) {
-            connections::on_put_received(engine, self, connection, &parcel.header);
+        } else if self.write_put(frame) {
+            connections::on_put_received(engine, self, connection, &frame.header);
         }
         true
     }
@@ -267,21 +266,25 @@ impl Agent<'_> {
     }
 
     /// Writes the data of a put to memory. Returns whether a receive was posted for it.
-    fn write_put(&mut self, Parcel { from, header, payload, .. }: &Parcel) -> bool {
+    fn write_put(&mut self, SimFrame { from, header, payload, .. }: &SimFrame) -> bool {
         let key = (self.id, header.landing.ticket);
-        let expected = self.outside.network.expected.get(&key).copied();
-        let Some(expected) = expected.filter(|expected| expected.serial as u32 == header.landing.key) else {
-            // TCP drops a put that is not expected. An RDMA adapter writes it, whatever the slot now holds.
+        let receive = self.env.network.receives.get(&key).copied();
+        let Some(receive) = receive.filter(|receive| receive.serial as u32 == header.landing.key) else {
+            // TCP drops a put for which no receive is posted. An RDMA adapter writes it, whatever the slot now holds.
             if !self.driver().setup.fabric_takes_any_memory {
                 let slot = Place { space: Space::Pool, offset: header.landing.address };
-                self.outside.memory.write(self.id, slot, header.bytes as usize, payload);
-                self.outside.network.stray_puts.push((*from, self.id));
+                self.env.memory.write(self.id, slot, header.bytes as usize, payload);
+                self.env.network.stray_puts.push((*from, self.id));
             }
             return false;
         };
-        assert_eq!((expected.from, expected.bytes), (*from, header.bytes), "a put does not match its grant");
-        self.outside.network.expected.remove(&key);
-        self.outside.memory.write(self.id, expected.into, header.bytes as usize, payload);
+        assert_eq!(
+            (receive.from, receive.bytes),
+            (*from, header.bytes),
+            "a put does not match its clear-to-send"
+        );
+        self.env.network.receives.remove(&key);
+        self.env.memory.write(self.id, receive.into, header.bytes as usize, payload);
         true
     }
 }

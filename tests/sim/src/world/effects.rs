@@ -9,13 +9,13 @@ use outboard_engine::{
 use outboard_kernels::{Reduction, reduce_slices};
 use outboard_proto::{Fault, Header, Landing, MESSAGE_BYTES, TeamId, TeamSpec};
 
-use super::agent::Agent;
-use super::network::{Expected, Parcel, Sending};
-use super::{Event, Reply};
+use super::agent::SimAgent;
+use super::network::{SimFrame, SimPut, SimReceive};
+use super::{SimEvent, TeamReply};
 use crate::{Work, WorkTimes};
 
 /// A copy or a reduction. It takes all its inputs at one moment, and gives all its outputs at another.
-pub(super) struct Task {
+pub(super) struct PendingWork {
     pub ticket: Ticket,
     pub times: Option<WorkTimes>,
     how: Option<Reduction>,
@@ -25,22 +25,22 @@ pub(super) struct Task {
     result: Vec<u8>,
 }
 
-impl Agent<'_> {
+impl SimAgent<'_> {
     fn take(&mut self, place: Place, bytes: usize) -> Vec<u8> {
-        self.outside.memory.read(self.id, place, bytes).to_vec()
+        self.env.memory.read(self.id, place, bytes).to_vec()
     }
 
     fn assert_local(&self, place: Place) {
-        assert!(self.outside.memory.is_local(place), "agent {}: {place:?} is not local", self.id);
+        assert!(self.env.memory.is_local(place), "agent {}: {place:?} is not local", self.id);
     }
 
     fn takes_any_memory(&self) -> bool {
-        self.outside.agents[self.id as usize].setup.fabric_takes_any_memory
+        self.env.agents[self.id as usize].setup.fabric_takes_any_memory
     }
 
     fn assert_fabric_reaches(&self, place: Place, bytes: u32) {
         self.assert_local(place);
-        self.outside.memory.locate(self.id, place, bytes as usize);
+        self.env.memory.locate(self.id, place, bytes as usize);
         assert!(place.space == Space::Pool || self.takes_any_memory(), "the fabric cannot reach {place:?}");
     }
 
@@ -51,69 +51,81 @@ impl Agent<'_> {
         fabric.connect(connection)
     }
 
-    /// The task of a copy, or `None` if the two places are the same memory.
-    fn copying(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Option<Task> {
+    /// The work of a copy, or `None` if the two places are the same memory.
+    fn plan_copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Option<PendingWork> {
         let bytes = bytes as usize;
-        let [source, target] = [from, to].map(|place| self.outside.memory.locate(self.id, place, bytes));
+        let [source, target] = [from, to].map(|place| self.env.memory.locate(self.id, place, bytes));
         assert!(source.is_same_or_apart(&target), "a copy from {from:?} overlaps {to:?}");
         (source != target).then(|| {
-            self.outside.counters.copied_bytes += bytes as u64;
+            self.env.counters.copied_bytes += bytes as u64;
             let (inputs, outputs) = (vec![(from, bytes)], vec![to]);
-            Task { ticket, times: None, how: None, inputs, outputs, output_bytes: bytes, result: Vec::new() }
+            PendingWork {
+                ticket,
+                times: None,
+                how: None,
+                inputs,
+                outputs,
+                output_bytes: bytes,
+                result: Vec::new(),
+            }
         })
     }
 
-    fn start(&mut self, mut task: Task, work: Work) -> Outcome {
-        task.times = self.outside.pace.work(self.id, self.outside.clock.now, work);
-        let Some(times) = task.times else {
-            self.run_now(task);
+    fn start(&mut self, mut pending: PendingWork, work: Work) -> Outcome {
+        pending.times = self.env.timing.work(self.id, self.env.queue.now, work);
+        let Some(times) = pending.times else {
+            self.run_now(pending);
             return Outcome::Done;
         };
-        self.outside.clock.schedule(times.reads, (self.id, Event::TaskReads(task)));
+        self.env.queue.schedule(times.reads, (self.id, SimEvent::WorkReads(pending)));
         Outcome::Pending
     }
 
-    fn run_now(&mut self, mut task: Task) {
-        self.read_inputs(&mut task);
-        self.write_outputs(&task);
+    fn run_now(&mut self, mut pending: PendingWork) {
+        self.read_inputs(&mut pending);
+        self.write_outputs(&pending);
     }
 
-    pub fn read_inputs(&mut self, task: &mut Task) {
+    pub fn read_inputs(&mut self, pending: &mut PendingWork) {
         let mut inputs: Vec<Vec<u8>> =
-            task.inputs.iter().map(|&(place, bytes)| self.take(place, bytes)).collect();
-        match task.how {
-            Some(how) if !self.outside.memory.hollow => {
-                task.result = vec![0; task.output_bytes];
-                reduce_slices(&how, &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut task.result);
+            pending.inputs.iter().map(|&(place, bytes)| self.take(place, bytes)).collect();
+        match pending.how {
+            Some(how) if !self.env.memory.has_no_data => {
+                pending.result = vec![0; pending.output_bytes];
+                reduce_slices(
+                    &how,
+                    &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                    &mut pending.result,
+                );
             }
-            _ => task.result = inputs.swap_remove(0),
+            _ => pending.result = inputs.swap_remove(0),
         }
     }
 
-    pub fn write_outputs(&mut self, task: &Task) {
-        for &output in &task.outputs {
-            self.outside.memory.write(self.id, output, task.output_bytes, &task.result);
+    pub fn write_outputs(&mut self, pending: &PendingWork) {
+        for &output in &pending.outputs {
+            self.env.memory.write(self.id, output, pending.output_bytes, &pending.result);
         }
     }
 
     pub fn end(&mut self, id: u32, result: Result<(), Fault>) {
-        let request = &mut self.outside.memory.requests[id as usize];
+        let request = &mut self.env.memory.requests[id as usize];
         assert!(request.agent == self.id && request.ended.is_none(), "a request ended twice or elsewhere");
-        request.ended = Some((self.outside.clock.now, result));
-        self.outside.ended.push_back(id);
+        request.ended = Some((self.env.queue.now, result));
+        self.env.ended.push_back(id);
     }
 }
 
-impl ConnectedEffects for Agent<'_> {
+impl ConnectedEffects for SimAgent<'_> {
     fn with_connections<T>(&mut self, act: impl FnOnce(&mut ConnectionTable, &mut dyn Fabrics) -> T) -> T {
         let (connections, mut fabric) = self.split();
         act(connections, &mut fabric)
     }
 }
 
-impl Effects for Agent<'_> {
+impl Effects for SimAgent<'_> {
     fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome {
-        let memory = &self.outside.memory;
+        let memory = &self.env.memory;
         for (one, other) in [(from, to), (to, from)] {
             let reachable = match memory.access(one) {
                 Some(Access::Device) => other.space == Space::Pool,
@@ -124,14 +136,14 @@ impl Effects for Agent<'_> {
         }
         let work =
             if to.space == Space::Pool { Work::Fetch(bytes.into()) } else { Work::Store(bytes.into()) };
-        self.copying(ticket, from, to, bytes).map_or(Outcome::Done, |task| self.start(task, work))
+        self.plan_copy(ticket, from, to, bytes).map_or(Outcome::Done, |pending| self.start(pending, work))
     }
 
     fn copy_now(&mut self, from: Place, to: Place, bytes: u32) {
         self.assert_local(from);
         self.assert_local(to);
-        if let Some(task) = self.copying(0, from, to, bytes) {
-            self.run_now(task);
+        if let Some(pending) = self.plan_copy(0, from, to, bytes) {
+            self.run_now(pending);
         }
     }
 
@@ -149,28 +161,35 @@ impl Effects for Agent<'_> {
         let inputs: Vec<_> =
             (0..).zip(inputs).map(|(i, &place)| (place, elements as usize * how.input_bytes(i))).collect();
         for &output in outputs {
-            let locate = |place: Place, bytes: usize| self.outside.memory.locate(self.id, place, bytes);
+            let locate = |place: Place, bytes: usize| self.env.memory.locate(self.id, place, bytes);
             let fits = |&(input, bytes): &(Place, usize)| {
                 locate(input, bytes).is_same_or_apart(&locate(output, output_bytes))
             };
             assert!(inputs.iter().all(fits), "a reduction's output {output:?} overlaps part of an input");
         }
         let touched = inputs.iter().map(|input| input.1).sum::<usize>() + outputs.len() * output_bytes;
-        self.outside.counters.reductions += 1;
+        self.env.counters.reductions += 1;
         let outputs = outputs.to_vec();
-        let task =
-            Task { ticket, times: None, how: Some(*how), inputs, outputs, output_bytes, result: Vec::new() };
-        self.start(task, Work::Reduce(touched as u64))
+        let pending = PendingWork {
+            ticket,
+            times: None,
+            how: Some(*how),
+            inputs,
+            outputs,
+            output_bytes,
+            result: Vec::new(),
+        };
+        self.start(pending, Work::Reduce(touched as u64))
     }
 
     fn read(&mut self, from: Place, into: &mut [u8]) {
         self.assert_local(from);
-        into.copy_from_slice(self.outside.memory.read(self.id, from, into.len()));
+        into.copy_from_slice(self.env.memory.read(self.id, from, into.len()));
     }
 
     fn write(&mut self, to: Place, bytes: &[u8]) {
         self.assert_local(to);
-        self.outside.memory.write(self.id, to, bytes.len(), bytes);
+        self.env.memory.write(self.id, to, bytes.len(), bytes);
     }
 
     fn send(&mut self, to: Peer, header: &Header, payload: &[u8]) {
@@ -189,43 +208,43 @@ impl Effects for Agent<'_> {
 
     fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing {
         self.assert_fabric_reaches(into, bytes);
-        let expected = Expected {
-            serial: self.outside.network.serial(),
+        let receive = SimReceive {
+            serial: self.env.network.serial(),
             from: self.start_transfer(from, ticket),
             into,
             bytes,
         };
-        let earlier = self.outside.network.expected.insert((self.id, ticket), expected);
-        assert!(earlier.is_none(), "ticket {ticket} is in use");
-        Landing { address: into.offset, key: expected.serial as u32, ticket }
+        let earlier = self.env.network.receives.insert((self.id, ticket), receive);
+        assert!(earlier.is_none(), "work request {ticket} is in use");
+        Landing { address: into.offset, key: receive.serial as u32, ticket }
     }
 
     fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place) {
         self.assert_fabric_reaches(from, header.bytes);
-        self.outside.counters.puts += 1;
-        let (to, serial) = (self.start_transfer(to, ticket), self.outside.network.serial());
-        let transit = self.outside.pace.transfer(self.id, to, self.outside.clock.now, header.bytes.into());
-        self.outside.clock.schedule(transit.reads, (self.id, Event::PutReads { ticket, serial }));
-        self.outside.clock.schedule(transit.ends, (self.id, Event::PutEnds { ticket, serial }));
-        let parcel = Parcel::new(self.id, to, header);
-        let is_held_back = self.takes_any_memory() && self.outside.pace.lets_put_be_passed();
-        let parcel = if is_held_back {
-            self.outside.network.parcels.insert(parcel)
+        self.env.counters.puts += 1;
+        let (to, serial) = (self.start_transfer(to, ticket), self.env.network.serial());
+        let transit = self.env.timing.transfer(self.id, to, self.env.queue.now, header.bytes.into());
+        self.env.queue.schedule(transit.reads, (self.id, SimEvent::PutReads { ticket, serial }));
+        self.env.queue.schedule(transit.ends, (self.id, SimEvent::PutEnds { ticket, serial }));
+        let frame = SimFrame::new(self.id, to, header);
+        let is_held_back = self.takes_any_memory() && self.env.timing.lets_put_be_passed();
+        let frame = if is_held_back {
+            self.env.network.frames.insert(frame)
         } else {
-            self.fabric().transmit(parcel, transit.arrives)
+            self.fabric().transmit(frame, transit.arrives)
         };
-        let sending =
-            Sending { serial, to, unread: Some((from, parcel)), held_back: is_held_back.then_some(parcel) };
+        let put =
+            SimPut { serial, to, unread: Some((from, frame)), held_back: is_held_back.then_some(frame) };
         assert!(
-            self.outside.network.sending.insert((self.id, ticket), sending).is_none(),
-            "ticket {ticket} is in use"
+            self.env.network.puts.insert((self.id, ticket), put).is_none(),
+            "work request {ticket} is in use"
         );
     }
 
     fn withdraw(&mut self, _peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool {
-        let (key, network) = ((self.id, ticket), &self.outside.network);
-        let is_open = network.expected.contains_key(&key) || network.sending.contains_key(&key);
-        assert!(is_open, "transfer {ticket} is not open");
+        let (key, network) = ((self.id, ticket), &self.env.network);
+        let is_open = network.receives.contains_key(&key) || network.puts.contains_key(&key);
+        assert!(is_open, "work request {ticket} is not open");
         self.with_connections(|connections, fabric| connections.cancel_transfer(ticket, peer_is_done, fabric))
     }
 
@@ -235,22 +254,22 @@ impl Effects for Agent<'_> {
 
     fn answer(&mut self, request: u32, answer: Answer) {
         let reply = match answer {
-            Answer::Quiesced(report) => Reply::Quiesced(report),
+            Answer::Quiesced(report) => TeamReply::Quiesced(report),
             Answer::Shrunk { team, rank, .. } => {
                 let team = self.driver().teams[&team.0];
-                self.driver().seats.insert((team, rank));
-                let old = &self.outside.memory.requests[request as usize];
-                let process = self.outside.process_of(old.team, old.rank);
-                self.outside.processes.insert((team, rank), process);
-                Reply::Shrunk { team, rank }
+                self.driver().memberships.insert((team, rank));
+                let old = &self.env.memory.requests[request as usize];
+                let process = self.env.process_of(old.team, old.rank);
+                self.env.processes.insert((team, rank), process);
+                TeamReply::Shrunk { team, rank }
             }
         };
-        self.outside.memory.requests[request as usize].reply = Some(reply);
+        self.env.memory.requests[request as usize].reply = Some(reply);
         self.end(request, Ok(()));
     }
 
     fn layout(&mut self, id: TeamId, describe: impl FnOnce() -> TeamSpec) -> Arc<Layout> {
-        let teams = &mut self.outside.teams;
+        let teams = &mut self.env.teams;
         if let Some(known) = teams.iter().find(|team| team.spec().id == id) {
             // Comparing takes time that grows as the square of the team.
             assert!(
@@ -265,12 +284,11 @@ impl Effects for Agent<'_> {
         teams[teams.len() - 1].clone()
     }
 
-    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32) {
-        assert_eq!(layout.spec().vertices[vertex as usize].node.0, u64::from(self.id));
-        let team =
-            self.outside.teams.iter().position(|team| Arc::ptr_eq(team, &layout)).expect("it was indexed");
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, node: u32) {
+        assert_eq!(layout.spec().vertices[node as usize].node.0, u64::from(self.id));
+        let team = self.env.teams.iter().position(|team| Arc::ptr_eq(team, &layout)).expect("it was indexed");
         self.driver().teams.insert(new.0, team);
-        self.connections.add_shrunk_team(old, new, layout, vertex);
+        self.connections.add_shrunk_team(old, new, layout, node);
     }
 
     fn removed(&mut self, team: TeamKey) {

@@ -7,8 +7,8 @@ use outboard_engine::{Nanos, Ticket};
 use outboard_proto::{Header, Kind, TeamId, VertexSpec};
 use slab::Slab;
 
-use super::network::{Notice, Parcel};
-use super::{Event, Outside};
+use super::network::{KernelNotice, SimFrame};
+use super::{Environment, SimEvent};
 
 struct EndpointState {
     agent: u32,
@@ -47,12 +47,12 @@ impl EndpointTable {
 /// The network as the agent `id` sees it.
 pub(super) struct SimFabric<'a> {
     pub id: u32,
-    pub outside: &'a mut Outside,
+    pub env: &'a mut Environment,
 }
 
 impl SimFabric<'_> {
     pub fn endpoints(&mut self) -> &mut EndpointTable {
-        &mut self.outside.agents[self.id as usize].endpoints
+        &mut self.env.agents[self.id as usize].endpoints
     }
 
     /// Opens `connection` if it is not open, and returns the agent at its other end.
@@ -63,55 +63,58 @@ impl SimFabric<'_> {
     }
 
     /// Puts a frame on its connection, where it arrives at `earliest` unless earlier frames delay it. Returns its key.
-    pub fn transmit(&mut self, parcel: Parcel, earliest: Nanos) -> usize {
-        let (outside, Parcel { to, header, .. }) = (&mut *self.outside, &parcel);
+    pub fn transmit(&mut self, frame: SimFrame, earliest: Nanos) -> usize {
+        let (env, SimFrame { to, header, .. }) = (&mut *self.env, &frame);
         let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted | Kind::Put));
         let (to, data_bytes) = (*to, if is_data { header.bytes.into() } else { 0 });
-        outside.counters.transfers += u64::from(is_data);
-        let (key, arrives) = outside.network.accept(parcel, earliest, data_bytes);
-        outside.clock.schedule(arrives, (to, Event::Arrives { from: self.id }));
+        env.counters.transfers += u64::from(is_data);
+        let (key, arrives) = env.network.accept(frame, earliest, data_bytes);
+        env.queue.schedule(arrives, (to, SimEvent::Arrives { from: self.id }));
         key
     }
 
     /// Transmits a frame whose payload is in it already, with the delay of a transfer of `bytes`.
-    fn transmit_now(&mut self, parcel: Parcel, bytes: usize) {
-        let transit = self.outside.pace.transfer(self.id, parcel.to, self.outside.clock.now, bytes as u64);
-        self.transmit(parcel, transit.arrives);
+    fn transmit_now(&mut self, frame: SimFrame, bytes: usize) {
+        let transit = self.env.timing.transfer(self.id, frame.to, self.env.queue.now, bytes as u64);
+        self.transmit(frame, transit.arrives);
     }
 
     /// Sends what this agent's kernel tells the other end of a connection.
-    pub fn notify(&mut self, to: u32, notice: Notice) {
-        self.transmit_now(Parcel { notice: Some(notice), ..Parcel::new(self.id, to, &Header::default()) }, 0);
+    pub fn notify(&mut self, to: u32, notice: KernelNotice) {
+        self.transmit_now(
+            SimFrame { notice: Some(notice), ..SimFrame::new(self.id, to, &Header::default()) },
+            0,
+        );
     }
 
     /// Reads the source of a put into its frame, unless that has been done.
     pub fn read_put(&mut self, ticket: Ticket) {
-        let Outside { network, memory, .. } = &mut *self.outside;
-        let put = network.sending.get_mut(&(self.id, ticket)).expect("the put is open");
+        let Environment { network, memory, .. } = &mut *self.env;
+        let put = network.puts.get_mut(&(self.id, ticket)).expect("the put is open");
         if let Some((source, key)) = put.unread.take() {
-            let parcel = &mut network.parcels[key];
-            parcel.payload = memory.read(self.id, source, parcel.header.payload_bytes()).to_vec();
+            let frame = &mut network.frames[key];
+            frame.payload = memory.read(self.id, source, frame.header.payload_bytes()).to_vec();
         }
     }
 
     /// Ends a put whose source has been read. If it was held back, it now follows all that was sent meanwhile.
     pub fn end_put(&mut self, ticket: Ticket) {
-        let put = self.outside.network.sending.remove(&(self.id, ticket)).expect("the put is open");
+        let put = self.env.network.puts.remove(&(self.id, ticket)).expect("the put is open");
         if let Some(key) = put.held_back {
-            let parcel = self.outside.network.parcels.remove(key);
-            self.transmit_now(parcel, 0);
+            let frame = self.env.network.frames.remove(key);
+            self.transmit_now(frame, 0);
         }
     }
 
     /// Ends every put to `peer` and every receive that is posted for it. With `None` it does so for all agents.
     pub fn end_transfers(&mut self, peer: Option<u32>) {
-        let (id, network) = (self.id, &mut self.outside.network);
+        let (id, network) = (self.id, &mut self.env.network);
         let ends = |agent: u32, other: u32| agent == id && peer.is_none_or(|peer| peer == other);
-        network.expected.retain(|&(agent, _), expected| !ends(agent, expected.from));
-        let puts = network.sending.iter().filter(|(key, put)| ends(key.0, put.to));
+        network.receives.retain(|&(agent, _), receive| !ends(agent, receive.from));
+        let puts = network.puts.iter().filter(|(key, put)| ends(key.0, put.to));
         for ticket in puts.map(|(&(_, ticket), _)| ticket).collect::<Vec<_>>() {
             self.read_put(ticket);
-            self.outside.network.cancel_put(id, ticket);
+            self.env.network.cancel_put(id, ticket);
         }
     }
 }
@@ -130,41 +133,41 @@ impl Fabrics for SimFabric<'_> {
     }
 
     fn is_connected(&self, connection: ConnectionId) -> bool {
-        self.outside.agents[self.id as usize].endpoints.entries[connection.endpoint as usize].is_connected
+        self.env.agents[self.id as usize].endpoints.entries[connection.endpoint as usize].is_connected
     }
 
     fn send(&mut self, connection: ConnectionId, header: &Header, payload: &[u8]) {
         let to = self.connect(connection);
         if header.kind == Kind::Heartbeat as u8 {
-            self.outside.on_heartbeat_sent(self.id, to);
+            self.env.on_heartbeat_sent(self.id, to);
         }
-        let parcel = Parcel { payload: payload.to_vec(), ..Parcel::new(self.id, to, header) };
-        self.transmit_now(parcel, payload.len());
+        let frame = SimFrame { payload: payload.to_vec(), ..SimFrame::new(self.id, to, header) };
+        self.transmit_now(frame, payload.len());
     }
 
     fn disconnect(&mut self, connection: ConnectionId) {
         let peer = self.endpoints().agent(connection);
-        self.outside.network.connections.entry((self.id, peer)).or_default().epoch += 1;
-        self.notify(peer, Notice::Reset);
+        self.env.network.connections.entry((self.id, peer)).or_default().epoch += 1;
+        self.notify(peer, KernelNotice::Reset);
         self.endpoints().disconnected.push(peer);
     }
 
     /// TCP cancels anything. RDMA cancels only a receive that the peer has said it will not fill.
     fn cancel(&mut self, _connection: ConnectionId, ticket: Ticket, peer_is_done: bool) -> bool {
         let key = (self.id, ticket);
-        let is_tcp = self.outside.agents[self.id as usize].setup.fabric_takes_any_memory;
-        let network = &mut self.outside.network;
-        if network.expected.contains_key(&key) {
-            return (is_tcp || peer_is_done) && network.expected.remove(&key).is_some();
-        } else if is_tcp && network.sending.contains_key(&key) {
+        let is_tcp = self.env.agents[self.id as usize].setup.fabric_takes_any_memory;
+        let network = &mut self.env.network;
+        if network.receives.contains_key(&key) {
+            return (is_tcp || peer_is_done) && network.receives.remove(&key).is_some();
+        } else if is_tcp && network.puts.contains_key(&key) {
             self.read_put(ticket);
-            self.outside.network.cancel_put(self.id, ticket);
+            self.env.network.cancel_put(self.id, ticket);
         }
-        !self.outside.network.sending.contains_key(&key)
+        !self.env.network.puts.contains_key(&key)
     }
 
     fn probe_finished(&mut self, team: TeamId) {
-        let earlier = self.outside.finished_probes.insert((team.0, self.id), self.outside.clock.now);
+        let earlier = self.env.finished_probes.insert((team.0, self.id), self.env.queue.now);
         assert_eq!(earlier, None, "agent {} finished a probe twice", self.id);
     }
 }

@@ -7,9 +7,9 @@ use outboard_engine::connections::ConnectionTable;
 use outboard_engine::{Engine, Nanos};
 use outboard_proto::{Fault, Ranks};
 
-use super::agent::Agent;
-use super::network::Notice;
-use super::{Event, TeamIndex, World};
+use super::agent::SimAgent;
+use super::network::KernelNotice;
+use super::{SimEvent, TeamIndex, World};
 
 enum Outage {
     Stall(u32),
@@ -21,7 +21,7 @@ enum Outage {
 pub(super) struct Faults {
     outages: Vec<(Range<Nanos>, Outage)>,
     pub dead_agents: BTreeSet<u32>,
-    /// Each as it is numbered in a team that was added to the world.
+    /// Each dead rank is named by its original team and its rank there, and not by a shrunk team.
     pub dead_ranks: BTreeSet<(TeamIndex, u32)>,
     /// When an agent joins a team, if not at once.
     pub late_joins: BTreeMap<(TeamIndex, u32), Nanos>,
@@ -39,13 +39,13 @@ impl Faults {
         self.until(now, |outage| matches!(outage, Outage::Stall(stalled) if *stalled == agent))
     }
 
-    pub fn parted_until(&self, a: u32, b: u32, now: Nanos) -> Option<Nanos> {
+    pub fn partitioned_until(&self, a: u32, b: u32, now: Nanos) -> Option<Nanos> {
         self.until(now, |o| matches!(o, Outage::Partition(side) if side.contains(&a) != side.contains(&b)))
     }
 
     /// Whether an outage keeps `peer` from answering `agent`.
     pub fn is_silenced(&self, agent: u32, peer: u32, now: Nanos) -> bool {
-        self.stalled_until(peer, now).or(self.parted_until(agent, peer, now)).is_some()
+        self.stalled_until(peer, now).or(self.partitioned_until(agent, peer, now)).is_some()
     }
 
     /// Whether any agent has died, or any outage has been added.
@@ -57,18 +57,18 @@ impl Faults {
 impl World {
     /// Kills the process of `rank` at `time`. It dies in the shrunk teams of `team` too.
     pub fn kill(&mut self, time: Nanos, team: TeamIndex, rank: u32) {
-        self.outside.clock.schedule(time, (self.agent_of(team, rank), Event::RankDies { team, rank }));
+        self.env.queue.schedule(time, (self.agent_of(team, rank), SimEvent::RankDies { team, rank }));
     }
 
     /// Kills `agent` at `time`.
     pub fn crash(&mut self, time: Nanos, agent: u32) {
-        self.outside.clock.schedule(time, (agent, Event::Crashes));
+        self.env.queue.schedule(time, (agent, SimEvent::Crashes));
     }
 
     /// Has `agent` join the next team that is added only at `time`. Its ranks' calls wait until then, and end as
     /// `Excluded` if the engine refuses the team.
     pub fn join_next_team_late(&mut self, time: Nanos, agent: u32) {
-        self.outside.faults.late_joins.insert((self.outside.teams.len(), agent), time);
+        self.env.faults.late_joins.insert((self.env.teams.len(), agent), time);
     }
 
     /// Stops `agent` for a time.
@@ -85,27 +85,27 @@ impl World {
     fn add_outage(&mut self, time: Range<Nanos>, outage: Outage) {
         let start = time.start.max(self.now());
         for agent in 0..self.engines.len() as u32 {
-            self.outside.clock.schedule(start, (agent, Event::OutageStarts));
+            self.env.queue.schedule(start, (agent, SimEvent::OutageStarts));
         }
-        self.outside.faults.outages.push((start..time.end, outage));
+        self.env.faults.outages.push((start..time.end, outage));
     }
 }
 
-impl Agent<'_> {
-    pub fn crashes(&mut self, engine: &mut Engine) {
+impl SimAgent<'_> {
+    pub fn on_crash(&mut self, engine: &mut Engine) {
         self.fabric().end_transfers(None);
-        self.outside.faults.dead_agents.insert(self.id);
+        self.env.faults.dead_agents.insert(self.id);
         *engine = Engine::new(self.driver().setup.limits);
         *self.connections = ConnectionTable::new(None);
-        for peer in 0..self.outside.agents.len() as u32 {
-            if self.outside.network.connections.contains_key(&(self.id, peer))
-                || self.outside.network.connections.contains_key(&(peer, self.id))
+        for peer in 0..self.env.agents.len() as u32 {
+            if self.env.network.connections.contains_key(&(self.id, peer))
+                || self.env.network.connections.contains_key(&(peer, self.id))
             {
-                self.fabric().notify(peer, Notice::Death);
+                self.fabric().notify(peer, KernelNotice::Death);
             }
         }
-        for request in 0..self.outside.memory.requests.len() as u32 {
-            let request_at = &self.outside.memory.requests[request as usize];
+        for request in 0..self.env.memory.requests.len() as u32 {
+            let request_at = &self.env.memory.requests[request as usize];
             if request_at.agent == self.id && request_at.ended.is_none() {
                 self.end_with_agent(request);
             }
@@ -118,15 +118,20 @@ impl Agent<'_> {
         self.end(request, Err(Fault::AgentDied { agent, ranks: Ranks::default() }));
     }
 
-    pub fn rank_dies(&mut self, engine: &mut Engine, team: TeamIndex, rank: u32) {
-        self.outside.faults.dead_ranks.insert((team, rank));
-        let is_its = |seat: &(TeamIndex, u32)| self.outside.process_of(seat.0, seat.1) == (team, rank);
-        for (team, rank) in
-            self.outside.agents[self.id as usize].seats.iter().copied().filter(is_its).collect::<Vec<_>>()
+    pub fn on_rank_death(&mut self, engine: &mut Engine, team: TeamIndex, rank: u32) {
+        self.env.faults.dead_ranks.insert((team, rank));
+        let is_same_process =
+            |member: &(TeamIndex, u32)| self.env.process_of(member.0, member.1) == (team, rank);
+        for (team, rank) in self.env.agents[self.id as usize]
+            .memberships
+            .iter()
+            .copied()
+            .filter(is_same_process)
+            .collect::<Vec<_>>()
         {
-            self.driver().seats.remove(&(team, rank));
+            self.driver().memberships.remove(&(team, rank));
             let key = self.driver().key(team);
-            engine.rank_died(key, self.outside.teams[team].local_of(rank), self);
+            engine.rank_died(key, self.env.teams[team].local_of(rank), self);
         }
     }
 }

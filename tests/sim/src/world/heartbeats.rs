@@ -9,8 +9,8 @@
 use outboard_engine::connections::HEARTBEAT_PERIODS;
 use outboard_engine::{Engine, Nanos};
 
-use super::agent::Agent;
-use super::{Event, Outside};
+use super::agent::SimAgent;
+use super::{Environment, SimEvent};
 
 /// The silence after which an agent is unreachable. It is the default of a real agent.
 pub const SILENCE: Nanos = 4_000_000_000;
@@ -25,20 +25,20 @@ pub(super) struct HeartbeatTimer {
     is_scheduled: bool,
 }
 
-impl Outside {
+impl Environment {
     pub fn on_heartbeat_sent(&mut self, from: u32, to: u32) {
-        if self.faults.is_silenced(from, to, self.clock.now) {
+        if self.faults.is_silenced(from, to, self.queue.now) {
             self.agents[from as usize].heartbeats.periods_left = ACTIVE_PERIODS;
         }
     }
 
     /// Whether only heartbeats are due, in a world where they have no fault to find. A run stops there.
     pub fn is_idle(&self) -> bool {
-        self.clock.len() == self.scheduled_heartbeats && !self.faults.affects_agents()
+        self.queue.len() == self.scheduled_heartbeats && !self.faults.affects_agents()
     }
 }
 
-impl Agent<'_> {
+impl SimAgent<'_> {
     /// Keeps the heartbeats going after an event other than a heartbeat.
     pub fn extend_heartbeats(&mut self) {
         self.driver().heartbeats.periods_left = ACTIVE_PERIODS;
@@ -49,7 +49,7 @@ impl Agent<'_> {
     pub fn on_heartbeat_timer(&mut self, engine: &mut Engine) -> bool {
         let timer = &mut self.driver().heartbeats;
         (timer.is_scheduled, timer.periods_left) = (false, timer.periods_left - 1);
-        let local_time = self.outside.clock.now + self.driver().setup.clock_offset;
+        let local_time = self.env.queue.now + self.driver().setup.clock_offset;
         let (connections, mut fabric) = self.split();
         connections.on_time(local_time, &mut fabric);
         let disconnected = std::mem::take(&mut fabric.endpoints().disconnected);
@@ -59,12 +59,12 @@ impl Agent<'_> {
     }
 
     fn schedule_heartbeat(&mut self) {
-        let state = &mut self.outside.agents[self.id as usize];
+        let state = &mut self.env.agents[self.id as usize];
         let timer = &mut state.heartbeats;
         if !timer.is_scheduled && timer.periods_left > 0 && self.connections.is_monitoring() {
             timer.is_scheduled = true;
             let due = self.connections.deadline().saturating_sub(state.setup.clock_offset);
-            self.schedule(due, Event::HeartbeatTimer);
+            self.schedule(due, SimEvent::HeartbeatTimer);
         }
     }
 }

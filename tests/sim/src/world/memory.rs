@@ -8,58 +8,60 @@ use outboard_proto::{Fault, QuiesceReport, Signature};
 use super::TeamIndex;
 
 /// Names a request in its world.
-pub type RequestId = u32;
+pub type RequestIndex = u32;
 
-/// Where one buffer lies in the memory of its [`Call`].
+/// Where one buffer lies in the memory of its [`RankCall`].
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Window {
+pub struct BufferLayout {
     /// The buffer's length.
     pub bytes: u64,
-    /// This much at its start has no memory behind it, which makes a buffer of many gigabytes cheap.
+    /// This many bytes at the buffer's start have no memory behind it, which makes a buffer of many gigabytes cheap.
     pub hole: u64,
-    /// Where the rest starts.
+    /// The offset in the call's memory at which the rest of the buffer starts.
     pub at: usize,
-    /// How its agent reaches it.
+    /// How the agent reaches the buffer.
     pub access: Access,
 }
 
 /// One rank's part of a collective, with its memory.
 #[derive(Clone, Debug)]
-pub struct Call {
+pub struct RankCall {
     /// What to run.
     pub signature: Signature,
     /// How long it may take, or 0 for ever.
     pub timeout_ms: u32,
     /// Holds all three buffers, which may overlap.
     pub memory: Vec<u8>,
-    /// By `Side`.
-    pub windows: [Window; 3],
+    /// Where each buffer lies, indexed by `Side`.
+    pub windows: [BufferLayout; 3],
     /// Whether the input and the output share memory.
     pub in_place: bool,
 }
 
-impl Call {
-    /// A call with no memory: its buffers, if it has any, are for a [hollow](super::World::hollow) world.
-    pub fn hollow(signature: Signature, rank: u32, ranks: u32, access: Access) -> Self {
+impl RankCall {
+    /// A call with no memory behind its buffers. Unless they are empty, it needs a world that runs
+    /// [without data](super::World::without_data).
+    pub fn without_data(signature: Signature, rank: u32, ranks: u32, access: Access) -> Self {
         let (input, output) = signature.lengths(rank, ranks).expect("the signature gives the lengths");
-        let windows = [input, output, 0].map(|bytes| Window { bytes, access, ..Window::default() });
+        let windows =
+            [input, output, 0].map(|bytes| BufferLayout { bytes, access, ..BufferLayout::default() });
         Self { signature, timeout_ms: 0, memory: Vec::new(), windows, in_place: false }
     }
 }
 
-/// What a call on a team has given.
+/// The result of a quiesce or a shrink.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Reply {
+pub enum TeamReply {
     Quiesced(QuiesceReport),
     Shrunk { team: TeamIndex, rank: u32 },
 }
 
 /// A call that was given to a world.
 #[derive(Debug)]
-pub struct Request {
+pub struct SimRequest {
     /// The call, with its memory as it is now.
-    pub call: Call,
+    pub call: RankCall,
     /// The team.
     pub team: TeamIndex,
     /// The rank.
@@ -71,33 +73,33 @@ pub struct Request {
     /// When and how it ended.
     pub ended: Option<(Nanos, Result<(), Fault>)>,
     /// What a quiesce or a shrink gave.
-    pub reply: Option<Reply>,
+    pub reply: Option<TeamReply>,
     /// How many bytes were written to its output.
     pub written_bytes: u64,
-    /// The end of the furthest of them.
+    /// The offset just past the last byte of the output that was written.
     pub written_end: u64,
 }
 
-/// Bytes of real memory: a request's, or else the pool's.
+/// A range of the memory of a request, or with `None` of the pool.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Stretch(Option<RequestId>, Range<usize>);
+pub(super) struct ByteRange(Option<RequestIndex>, Range<usize>);
 
-impl Stretch {
+impl ByteRange {
     pub fn is_same_or_apart(&self, other: &Self) -> bool {
         self == other || self.0 != other.0 || self.1.end <= other.1.start || other.1.end <= self.1.start
     }
 }
 
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct SimMemory {
     /// Whether no data is kept, so that only the checks and the times remain.
-    pub hollow: bool,
+    pub has_no_data: bool,
     /// The size of each agent's pool, and as much of it as has been used.
     pub pools: Vec<(u64, Vec<u8>)>,
-    pub requests: Vec<Request>,
+    pub requests: Vec<SimRequest>,
 }
 
-impl Memory {
+impl SimMemory {
     /// How an agent reaches a place; `None` for its pool.
     pub fn access(&self, place: Place) -> Option<Access> {
         let Space::Host(request, side) = place.space else { return None };
@@ -108,11 +110,11 @@ impl Memory {
         matches!(self.access(place), None | Some(Access::Mapped))
     }
 
-    pub fn locate(&self, agent: u32, place: Place, bytes: usize) -> Stretch {
+    pub fn locate(&self, agent: u32, place: Place, bytes: usize) -> ByteRange {
         let (start, end) = (place.offset, place.offset + bytes as u64);
         let Space::Host(id, side) = place.space else {
             assert!(end <= self.pools[agent as usize].0, "agent {agent}: {place:?} is beyond the pool");
-            return Stretch(None, start as usize..end as usize);
+            return ByteRange(None, start as usize..end as usize);
         };
         let request = &self.requests[id as usize];
         let window = request.call.windows[side as usize];
@@ -122,14 +124,15 @@ impl Memory {
             window.hole <= start && end <= window.bytes,
             "agent {agent}: {place:?} + {bytes} is not in {window:?}"
         );
-        // Hollow buffers lie nowhere, so they are told apart by their sides.
-        let at = if self.hollow { (side as usize) << 62 } else { window.at } + (start - window.hole) as usize;
-        Stretch(Some(id), at..at + bytes)
+        // Without data a buffer has no real offset, so each side is given a range of its own.
+        let at =
+            if self.has_no_data { (side as usize) << 62 } else { window.at } + (start - window.hole) as usize;
+        ByteRange(Some(id), at..at + bytes)
     }
 
-    fn bytes(&mut self, agent: u32, Stretch(request, range): Stretch) -> &mut [u8] {
+    fn bytes(&mut self, agent: u32, ByteRange(request, range): ByteRange) -> &mut [u8] {
         match request {
-            _ if self.hollow => &mut [],
+            _ if self.has_no_data => &mut [],
             Some(id) => &mut self.requests[id as usize].call.memory[range],
             None => {
                 let pool = &mut self.pools[agent as usize].1;
@@ -139,12 +142,12 @@ impl Memory {
         }
     }
 
-    /// The bytes at a place, or none in a hollow world.
+    /// The bytes at a place, or none in a world without data.
     pub fn read(&mut self, agent: u32, place: Place, bytes: usize) -> &[u8] {
         if bytes == 0 { &[] } else { self.bytes(agent, self.locate(agent, place, bytes)) }
     }
 
-    /// Writes `bytes` bytes, which are `data` unless the world is hollow.
+    /// Writes `bytes` bytes, which are `data` unless the world keeps no data.
     pub fn write(&mut self, agent: u32, place: Place, bytes: usize, data: &[u8]) {
         if bytes == 0 {
             return;
@@ -155,7 +158,7 @@ impl Memory {
             request.written_bytes += bytes as u64;
             request.written_end = request.written_end.max(place.offset + bytes as u64);
         }
-        let data = if self.hollow { &[] } else { data };
+        let data = if self.has_no_data { &[] } else { data };
         self.bytes(agent, self.locate(agent, place, bytes)).copy_from_slice(data);
     }
 }

@@ -1,30 +1,32 @@
-//! Agents, their memory and their network, on one clock. It knows nothing of what a collective should give.
+//! Agents, their memory and their network, on one virtual clock.
+//!
+//! A world checks how the engines use memory and the network. It does not check the results of collectives.
 
 mod agent;
-mod clock;
 mod effects;
 mod fabric;
 mod faults;
 mod heartbeats;
 mod memory;
 mod network;
+mod queue;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use agent::{Agent, Driver};
-use clock::Clock;
-use effects::Task;
+use agent::{DriverState, SimAgent};
+use effects::PendingWork;
 use faults::Faults;
 pub use heartbeats::{HEARTBEAT_PERIOD, SILENCE};
-use memory::Memory;
-pub use memory::{Call, Reply, Request, RequestId, Window};
+use memory::SimMemory;
+pub use memory::{BufferLayout, RankCall, RequestIndex, SimRequest, TeamReply};
 use network::Network;
 use outboard_engine::connections::ConnectionTable;
 use outboard_engine::{Access, Engine, Layout, Limits, Nanos, Ticket};
 use outboard_proto::{Collective, Opcode, Signature, TeamSpec};
+use queue::EventQueue;
 
-use crate::Pace;
+use crate::Timing;
 
 /// Names a team in its world.
 pub type TeamIndex = usize;
@@ -56,13 +58,13 @@ pub struct Counters {
 }
 
 /// Something that happens at one agent.
-enum Event {
-    Post(RequestId, Opcode),
+enum SimEvent {
+    Post(RequestIndex, Opcode),
     Turn,
     Timer,
-    TaskReads(Task),
-    TaskWrites(Task),
-    TaskEnds(Ticket),
+    WorkReads(PendingWork),
+    WorkWrites(PendingWork),
+    WorkEnds(Ticket),
     PutReads {
         ticket: Ticket,
         serial: u64,
@@ -80,7 +82,7 @@ enum Event {
     },
     JoinsLate {
         team: TeamIndex,
-        vertex: u32,
+        node: u32,
     },
     Crashes,
     /// An outage starts somewhere. Every agent gets this event, so that its heartbeats run.
@@ -89,27 +91,27 @@ enum Event {
     Probe(TeamIndex),
 }
 
-/// Everything but the engines.
-struct Outside {
-    clock: Clock<(u32, Event)>,
-    pace: Box<dyn Pace>,
-    memory: Memory,
+/// All of a world but the engines and the connection tables, which are the code under test.
+struct Environment {
+    queue: EventQueue<(u32, SimEvent)>,
+    timing: Box<dyn Timing>,
+    memory: SimMemory,
     network: Network,
-    agents: Vec<Driver>,
+    agents: Vec<DriverState>,
     teams: Vec<Arc<Layout>>,
     counters: Counters,
     faults: Faults,
-    /// For each rank of a shrunk team, what it was in the team that was added to the world.
+    /// For each rank of a shrunk team, the original team and the rank that the same process has there.
     processes: BTreeMap<(TeamIndex, u32), (TeamIndex, u32)>,
     /// Requests that have ended and that `next_ended` has not returned.
-    ended: VecDeque<RequestId>,
+    ended: VecDeque<RequestIndex>,
     /// How many of the events that are due are `HeartbeatTimer`.
     scheduled_heartbeats: usize,
     /// When each probe finished, by the id of the team and the agent.
     finished_probes: BTreeMap<(u64, u32), Nanos>,
 }
 
-impl Outside {
+impl Environment {
     fn process_of(&self, team: TeamIndex, rank: u32) -> (TeamIndex, u32) {
         self.processes.get(&(team, rank)).copied().unwrap_or((team, rank))
     }
@@ -119,19 +121,19 @@ impl Outside {
 pub struct World {
     engines: Vec<Engine>,
     connections: Vec<ConnectionTable>,
-    outside: Outside,
+    env: Environment,
 }
 
 impl World {
     /// A world with these agents and no teams.
-    pub fn new(agents: &[AgentSetup], pace: impl Pace + 'static) -> Self {
+    pub fn new(agents: &[AgentSetup], timing: impl Timing + 'static) -> Self {
         let pools = agents.iter().map(|agent| (agent.limits.pool_bytes(), Vec::new())).collect();
-        let outside = Outside {
-            clock: Clock::new(),
-            pace: Box::new(pace),
-            memory: Memory { pools, ..Memory::default() },
+        let env = Environment {
+            queue: EventQueue::new(),
+            timing: Box::new(timing),
+            memory: SimMemory { pools, ..SimMemory::default() },
             network: Network::default(),
-            agents: agents.iter().copied().map(Driver::new).collect(),
+            agents: agents.iter().copied().map(DriverState::new).collect(),
             teams: Vec::new(),
             counters: Counters::default(),
             faults: Faults::default(),
@@ -142,26 +144,26 @@ impl World {
         };
         let engines = agents.iter().map(|agent| Engine::new(agent.limits)).collect();
         let connections = agents.iter().map(|_| ConnectionTable::new(Some(SILENCE))).collect();
-        Self { engines, connections, outside }
+        Self { engines, connections, env }
     }
 
-    /// Makes it keep no data, so that it can run any size. It still checks every access.
+    /// Makes the world keep no data, so that it can run collectives of any size. It still checks every access.
     #[must_use]
-    pub fn hollow(mut self) -> Self {
-        self.outside.memory.hollow = true;
+    pub fn without_data(mut self) -> Self {
+        self.env.memory.has_no_data = true;
         self
     }
 
     /// Forms a team on its agents, with every rank joined.
     pub fn add_team(&mut self, spec: TeamSpec) -> TeamIndex {
         spec.validate().expect("the team is valid");
-        let (layout, team) = (Arc::new(Layout::new(spec)), self.outside.teams.len());
-        self.outside.teams.push(layout.clone());
-        for (vertex, spec) in (0..).zip(&layout.spec().vertices) {
+        let (layout, team) = (Arc::new(Layout::new(spec)), self.env.teams.len());
+        self.env.teams.push(layout.clone());
+        for (node, spec) in (0..).zip(&layout.spec().vertices) {
             let (mut agent, engine) = self.agent(spec.node.0 as u32);
-            match agent.outside.faults.late_joins.get(&(team, agent.id)) {
-                Some(&time) => agent.schedule(time, Event::JoinsLate { team, vertex }),
-                None => agent.join(engine, team, vertex).expect("the agent takes the team"),
+            match agent.env.faults.late_joins.get(&(team, agent.id)) {
+                Some(&time) => agent.schedule(time, SimEvent::JoinsLate { team, node }),
+                None => agent.join(engine, team, node).expect("the agent takes the team"),
             }
         }
         team
@@ -169,42 +171,42 @@ impl World {
 
     /// Has every agent of a new team probe its open connections now, as a real agent does when a rank joins.
     pub fn probe_connections(&mut self, team: TeamIndex) {
-        for spec in &self.outside.teams[team].spec().vertices {
-            self.outside.clock.schedule(self.outside.clock.now, (spec.node.0 as u32, Event::Probe(team)));
+        for spec in &self.env.teams[team].spec().vertices {
+            self.env.queue.schedule(self.env.queue.now, (spec.node.0 as u32, SimEvent::Probe(team)));
         }
     }
 
     /// When `agent` finished [probing](Self::probe_connections) for `team`, if it has.
     pub fn probe_finished_at(&self, team: TeamIndex, agent: u32) -> Option<Nanos> {
-        self.outside.finished_probes.get(&(self.layout(team).spec().id.0, agent)).copied()
+        self.env.finished_probes.get(&(self.layout(team).spec().id.0, agent)).copied()
     }
 
     /// The layout of a team.
     pub fn layout(&self, team: TeamIndex) -> &Layout {
-        &self.outside.teams[team]
+        &self.env.teams[team]
     }
 
     /// Has `rank` post `call` at `time`.
-    pub fn post(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call) -> RequestId {
+    pub fn post(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: RankCall) -> RequestIndex {
         self.submit(time, team, rank, call, Opcode::Collective)
     }
 
     /// Has `rank` close the team at `time`.
-    pub fn close(&mut self, time: Nanos, team: TeamIndex, rank: u32) -> RequestId {
-        self.ask(time, team, rank, Opcode::Close, 0)
+    pub fn close(&mut self, time: Nanos, team: TeamIndex, rank: u32) -> RequestIndex {
+        self.post_control(time, team, rank, Opcode::Close, 0)
     }
 
     /// Has `rank` close, abort, quiesce, resume or shrink the team at `time`.
-    pub fn ask(
+    pub fn post_control(
         &mut self,
         time: Nanos,
         team: TeamIndex,
         rank: u32,
         opcode: Opcode,
         timeout_ms: u32,
-    ) -> RequestId {
-        let call = Call::hollow(Signature::new(Collective::Barrier, 0), 0, 1, Access::Mapped);
-        self.submit(time, team, rank, Call { timeout_ms, ..call }, opcode)
+    ) -> RequestIndex {
+        let call = RankCall::without_data(Signature::new(Collective::Barrier, 0), 0, 1, Access::Mapped);
+        self.submit(time, team, rank, RankCall { timeout_ms, ..call }, opcode)
     }
 
     /// The agent of `rank`.
@@ -213,13 +215,20 @@ impl World {
         layout.spec().vertices[layout.vertex_of(rank) as usize].node.0 as u32
     }
 
-    fn submit(&mut self, time: Nanos, team: TeamIndex, rank: u32, call: Call, opcode: Opcode) -> RequestId {
+    fn submit(
+        &mut self,
+        time: Nanos,
+        team: TeamIndex,
+        rank: u32,
+        call: RankCall,
+        opcode: Opcode,
+    ) -> RequestIndex {
         let agent = self.agent_of(team, rank);
-        let time = self.outside.faults.late_joins.get(&(team, agent)).map_or(time, |&joins| time.max(joins));
-        let (posted, requests) = (time.max(self.now()), &mut self.outside.memory.requests);
-        let request = requests.len() as RequestId;
+        let time = self.env.faults.late_joins.get(&(team, agent)).map_or(time, |&joins| time.max(joins));
+        let (posted, requests) = (time.max(self.now()), &mut self.env.memory.requests);
+        let request = requests.len() as RequestIndex;
         let (ended, reply) = (None, None);
-        requests.push(Request {
+        requests.push(SimRequest {
             call,
             team,
             rank,
@@ -230,35 +239,32 @@ impl World {
             written_bytes: 0,
             written_end: 0,
         });
-        self.outside.clock.schedule(posted, (agent, Event::Post(request, opcode)));
+        self.env.queue.schedule(posted, (agent, SimEvent::Post(request, opcode)));
         request
     }
 
-    /// A request as it stands.
-    pub fn request(&self, id: RequestId) -> &Request {
-        &self.outside.memory.requests[id as usize]
+    /// The present state of a request.
+    pub fn request(&self, id: RequestIndex) -> &SimRequest {
+        &self.env.memory.requests[id as usize]
     }
 
     /// The time of the latest event.
     pub fn now(&self) -> Nanos {
-        self.outside.clock.now
+        self.env.queue.now
     }
 
     /// What the agents have done.
     pub fn counters(&self) -> Counters {
-        self.outside.counters
+        self.env.counters
     }
 
-    /// The bytes of data that have gone over each connection that has carried anything: from, to and bytes.
+    /// For each direction of a connection that has carried anything: the sender, the receiver, and the bytes of
+    /// collectives' data.
     pub fn traffic(&self) -> impl Iterator<Item = (u32, u32, u64)> {
-        self.outside
-            .network
-            .connections
-            .iter()
-            .map(|(&(from, to), connection)| (from, to, connection.data_bytes))
+        self.env.network.connections.iter().map(|(&(from, to), connection)| (from, to, connection.data_bytes))
     }
 
-    /// Runs until nothing more will happen.
+    /// Runs until nothing more will happen, other than heartbeats that are answered.
     pub fn run(&mut self) {
         self.run_until(Nanos::MAX);
     }
@@ -268,37 +274,37 @@ impl World {
         while self.step(limit) {}
     }
 
-    /// Runs until a request has ended that this has not returned before, or until nothing more will happen.
-    pub fn next_ended(&mut self) -> Option<RequestId> {
-        while self.outside.ended.is_empty() && self.step(Nanos::MAX) {}
-        self.outside.ended.pop_front()
+    /// Runs until the next request ends, and returns it. Returns `None` once nothing more will happen.
+    pub fn next_ended(&mut self) -> Option<RequestIndex> {
+        while self.env.ended.is_empty() && self.step(Nanos::MAX) {}
+        self.env.ended.pop_front()
     }
 
     /// Handles the next event. Returns false if there is none up to `limit`.
     fn step(&mut self, limit: Nanos) -> bool {
-        if self.outside.is_idle() {
+        if self.env.is_idle() {
             return false;
         }
-        let Some((id, event)) = self.outside.clock.next(limit) else { return false };
-        self.outside.scheduled_heartbeats -= usize::from(matches!(event, Event::HeartbeatTimer));
+        let Some((id, event)) = self.env.queue.next(limit) else { return false };
+        self.env.scheduled_heartbeats -= usize::from(matches!(event, SimEvent::HeartbeatTimer));
         let (mut agent, engine) = self.agent(id);
         agent.on_event(engine, event);
         true
     }
 
-    fn agent(&mut self, id: u32) -> (Agent<'_>, &mut Engine) {
+    fn agent(&mut self, id: u32) -> (SimAgent<'_>, &mut Engine) {
         let connections = &mut self.connections[id as usize];
-        (Agent { id, connections, outside: &mut self.outside }, &mut self.engines[id as usize])
+        (SimAgent { id, connections, env: &mut self.env }, &mut self.engines[id as usize])
     }
 
-    /// Ends the world, and gives up its engines as they are.
+    /// Ends the world, and returns its engines as they are.
     pub fn into_engines(self) -> Vec<Engine> {
         self.engines
     }
 
-    /// Checks that every request has ended, and that no agent has a team, a slot or a ticket left.
+    /// Checks that every request has ended, and that no agent has a team, a slot, a transfer or a connection in use.
     pub fn assert_nothing_left(&self) {
-        let Outside { memory, network, .. } = &self.outside;
+        let Environment { memory, network, .. } = &self.env;
         assert_eq!(
             memory.requests.iter().position(|request| request.ended.is_none()),
             None,
@@ -307,6 +313,6 @@ impl World {
         assert_eq!(self.engines.iter().position(|engine| !engine.is_empty()), None, "an engine is not empty");
         let in_use = self.connections.iter().position(|connections| !connections.is_empty());
         assert_eq!(in_use, None, "a connection is still in use");
-        assert!(network.expected.is_empty() && network.sending.is_empty(), "a ticket is still on the wire");
+        assert!(network.receives.is_empty() && network.puts.is_empty(), "a transfer is still open");
     }
 }

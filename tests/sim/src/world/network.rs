@@ -6,18 +6,18 @@ use outboard_engine::{Nanos, Place, Ticket};
 use outboard_proto::Header;
 use slab::Slab;
 
-/// A message or a put on its way.
-pub(super) struct Parcel {
+/// A message or a put that is in flight.
+pub(super) struct SimFrame {
     pub from: u32,
     pub to: u32,
     pub header: Header,
     pub payload: Vec<u8>,
-    /// That of its connection when it was sent.
+    /// The epoch of its connection when it was sent.
     pub epoch: u32,
-    pub notice: Option<Notice>,
+    pub notice: Option<KernelNotice>,
 }
 
-impl Parcel {
+impl SimFrame {
     pub fn new(from: u32, to: u32, header: &Header) -> Self {
         Self { from, to, header: *header, payload: Vec::new(), epoch: 0, notice: None }
     }
@@ -25,50 +25,52 @@ impl Parcel {
 
 /// What a kernel tells the other end of a connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Notice {
+pub(super) enum KernelNotice {
+    /// The agent has closed the connection.
     Reset,
+    /// The agent's process is gone.
     Death,
 }
 
-/// A place that is set aside for a put.
+/// A receive that has been posted for a put.
 #[derive(Clone, Copy)]
-pub(super) struct Expected {
-    /// Tells it from other uses of its ticket. Its low half is the landing's key.
+pub(super) struct SimReceive {
+    /// Tells this receive from others with the same work-request id. Its low half is the remote descriptor's key.
     pub serial: u64,
     pub from: u32,
     pub into: Place,
     pub bytes: u32,
 }
 
-/// A put whose sender has not heard that it is over.
+/// A put that has not yet completed at its sender.
 #[derive(Clone, Copy)]
-pub(super) struct Sending {
+pub(super) struct SimPut {
     pub serial: u64,
     pub to: u32,
-    /// Its source and its parcel, until the one has been read into the other.
+    /// The put's source and the key of its frame, until the source has been read into the frame.
     pub unread: Option<(Place, usize)>,
-    /// Its parcel, if that goes on the connection only when the put ends.
+    /// The key of the put's frame, if that frame goes on the connection only when the put ends.
     pub held_back: Option<usize>,
 }
 
 #[derive(Default)]
-pub(super) struct Connection {
+pub(super) struct OneWayStream {
     pub last_arrival: Nanos,
     /// The payload of collectives, without headers and control messages.
     pub data_bytes: u64,
-    /// How often the sender knows it to have been cut.
+    /// How many times the connection has been closed, as far as the sender knows.
     pub epoch: u32,
     queue: VecDeque<usize>,
 }
 
 #[derive(Default)]
 pub(super) struct Network {
-    /// By sender and receiver.
-    pub connections: BTreeMap<(u32, u32), Connection>,
-    pub parcels: Slab<Parcel>,
-    /// By agent and ticket.
-    pub expected: BTreeMap<(u32, Ticket), Expected>,
-    pub sending: BTreeMap<(u32, Ticket), Sending>,
+    /// The two directions of each connection, by sender and receiver.
+    pub connections: BTreeMap<(u32, u32), OneWayStream>,
+    pub frames: Slab<SimFrame>,
+    /// The open transfers, by agent and work-request id.
+    pub receives: BTreeMap<(u32, Ticket), SimReceive>,
+    pub puts: BTreeMap<(u32, Ticket), SimPut>,
     /// The sender and the receiver of each put that was written to a slot that was no longer set aside for it.
     pub stray_puts: Vec<(u32, u32)>,
     serials: u64,
@@ -88,33 +90,33 @@ impl Network {
         self.serials
     }
 
-    /// Whether a put is still open, and has not been withdrawn.
-    pub fn is_sending(&self, agent: u32, ticket: Ticket, serial: u64) -> bool {
-        self.sending.get(&(agent, ticket)).is_some_and(|sending| sending.serial == serial)
+    /// Whether a put is still open, and has not been cancelled.
+    pub fn is_put_open(&self, agent: u32, ticket: Ticket, serial: u64) -> bool {
+        self.puts.get(&(agent, ticket)).is_some_and(|put| put.serial == serial)
     }
 
     /// Ends a put early. If it was held back, it never arrives.
     pub fn cancel_put(&mut self, agent: u32, ticket: Ticket) {
-        if let Some(parcel) = self.sending.remove(&(agent, ticket)).and_then(|put| put.held_back) {
-            self.parcels.remove(parcel);
+        if let Some(frame) = self.puts.remove(&(agent, ticket)).and_then(|put| put.held_back) {
+            self.frames.remove(frame);
         }
     }
 
-    /// Takes a parcel that alone would arrive at `earliest`, and returns its key and when it does arrive.
-    pub fn accept(&mut self, mut parcel: Parcel, earliest: Nanos, data_bytes: u64) -> (usize, Nanos) {
-        let connection = self.connections.entry((parcel.from, parcel.to)).or_default();
+    /// Queues a frame that would arrive at `earliest` on an idle connection. Returns its key and when it does arrive.
+    pub fn accept(&mut self, mut frame: SimFrame, earliest: Nanos, data_bytes: u64) -> (usize, Nanos) {
+        let connection = self.connections.entry((frame.from, frame.to)).or_default();
         connection.last_arrival = connection.last_arrival.max(earliest);
         connection.data_bytes += data_bytes;
-        parcel.epoch = connection.epoch;
-        let key = self.parcels.insert(parcel);
+        frame.epoch = connection.epoch;
+        let key = self.frames.insert(frame);
         connection.queue.push_back(key);
         (key, connection.last_arrival)
     }
 
-    /// The oldest parcel of a connection.
-    pub fn deliver(&mut self, from: u32, to: u32) -> Parcel {
+    /// Takes the oldest frame of a connection.
+    pub fn deliver(&mut self, from: u32, to: u32) -> SimFrame {
         let key = self.connections.get_mut(&(from, to)).and_then(|connection| connection.queue.pop_front());
-        self.parcels.remove(key.expect("each arrival has its parcel"))
+        self.frames.remove(key.expect("each arrival has its frame"))
     }
 
     pub fn epoch(&self, from: u32, to: u32) -> u32 {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use outboard_proto::Collective::{self, *};
 use outboard_proto::{Algorithm, DataType, Op, Signature};
-use outboard_sim::{Job, Operation, Setup, placement};
+use outboard_sim::{SimJob, TeamOperation, TeamSetup, placement};
 use zerocopy::IntoBytes;
 
 use crate::common::{each_algorithm, operation, signature, with_chunks};
@@ -11,9 +11,9 @@ use crate::common::{each_algorithm, operation, signature, with_chunks};
 const REDUCING: &[Collective] = &[Allreduce, Reduce, ReduceScatter, Scan];
 
 /// Every rank's output.
-fn run(setup: &Setup, seed: u64, operation: &Operation) -> Vec<Vec<u8>> {
+fn run(setup: &TeamSetup, seed: u64, operation: &TeamOperation) -> Vec<Vec<u8>> {
     let mut world = setup.world(seed);
-    let mut job = Job::new(&mut world, setup, seed);
+    let mut job = SimJob::new(&mut world, setup, seed);
     let posted = job.post(&mut world, operation);
     assert_eq!(job.close(&mut world), None);
     posted.outputs(&world)
@@ -30,8 +30,8 @@ fn assert_gives(dtype: DataType, op: Op, inputs: &[Vec<u8>], expected: &[u8]) {
         for (agents, in_place) in
             [1, 2, ranks].into_iter().flat_map(|agents| [(agents, false), (agents, true)])
         {
-            let operation = Operation { in_place, ..Operation::over(signature, inputs.clone()) };
-            let outputs = run(&Setup::roomy(placement::interleaved(agents, ranks)), seed, &operation);
+            let operation = TeamOperation { in_place, ..TeamOperation::over(signature, inputs.clone()) };
+            let outputs = run(&TeamSetup::roomy(placement::interleaved(agents, ranks)), seed, &operation);
             let whole = match collective {
                 Reduce => &outputs[..1],
                 Scan => &outputs[outputs.len() - 1..],
@@ -96,8 +96,8 @@ fn logical_results_are_zero_or_one_even_from_one_rank() {
         let signature =
             Signature { dtype: DataType::U16, op: Op::Lor, ..signature(collective, algorithm, 2) };
         for ranks in 1..=3 {
-            let operation = Operation::over(signature, each_rank(vec![0x700u16; ranks as usize]));
-            let outputs = run(&Setup::roomy(placement::blocked(ranks, 1)), seed, &operation);
+            let operation = TeamOperation::over(signature, each_rank(vec![0x700u16; ranks as usize]));
+            let outputs = run(&TeamSetup::roomy(placement::blocked(ranks, 1)), seed, &operation);
             assert!(outputs.iter().all(|output| output.is_empty() || output == &[1, 0]), "{signature:?}");
         }
     }
@@ -107,9 +107,9 @@ fn logical_results_are_zero_or_one_even_from_one_rank() {
 fn order_of_addition_ignores_arrival() {
     for (collective, algorithm) in each_algorithm(&[Allreduce]) {
         let signature = Signature { dtype: DataType::F32, ..signature(collective, algorithm, 4) };
-        let operation = Operation::over(signature, each_rank([1e8f32, 1.0, -1e8, 1.0]));
+        let operation = TeamOperation::over(signature, each_rank([1e8f32, 1.0, -1e8, 1.0]));
         for agents in 1..=4 {
-            let setup = Setup::roomy(placement::interleaved(agents, 4));
+            let setup = TeamSetup::roomy(placement::interleaved(agents, 4));
             let first = run(&setup, 0, &operation).swap_remove(0);
             for seed in 0..24 {
                 assert_eq!(run(&setup, seed, &operation), vec![first.clone(); 4], "{algorithm}, seed {seed}");
@@ -133,16 +133,16 @@ fn same_bits_whatever_the_seed_the_pool_and_the_chunk() {
             let words: Vec<u32> = (0..ranks * blocks * bytes / 4).map(word).collect();
             let inputs = words.as_bytes().chunks(blocks * bytes).map(<[u8]>::to_vec).collect();
             let signature = Signature { dtype, narrow, ..signature(collective, algorithm, bytes as u64) };
-            let operation = Operation::over(signature, inputs);
+            let operation = TeamOperation::over(signature, inputs);
 
-            let first = run(&Setup::roomy(placement.clone()), 0, &operation);
+            let first = run(&TeamSetup::roomy(placement.clone()), 0, &operation);
             assert!(
                 collective != Allreduce || first.iter().all(|output| *output == first[0]),
                 "{signature:?}"
             );
             for (seed, chunk_bytes) in [(1, 256), (2, 1088), (3, 4160)] {
-                let setup = if seed == 2 { Setup::tight } else { Setup::roomy }(placement.clone());
-                let operation = Operation { in_place: seed != 1, ..operation.clone() };
+                let setup = if seed == 2 { TeamSetup::tight } else { TeamSetup::roomy }(placement.clone());
+                let operation = TeamOperation { in_place: seed != 1, ..operation.clone() };
                 let again = run(&with_chunks(setup, chunk_bytes), seed, &operation);
                 assert!(again == first, "{signature:?} in chunks of {chunk_bytes} on {placement:?}");
             }
@@ -155,10 +155,10 @@ fn same_bits_whatever_the_seed_the_pool_and_the_chunk() {
 fn scan_keeps_rank_order_under_any_placement() {
     let rng = &mut Rng::with_seed(8);
     for (seed, collective) in (0..16).zip([Scan, Exscan].into_iter().cycle()) {
-        let setup = Setup::roomy(placement::shuffled(rng.u32(1..=6), 8, rng));
+        let setup = TeamSetup::roomy(placement::shuffled(rng.u32(1..=6), 8, rng));
         let inputs = each_rank((0..setup.ranks()).map(|_| [(); 32].map(|()| rng.f32() - 0.5)));
         let signature = Signature { dtype: DataType::F32, ..signature(collective, Algorithm::Ring, 128) };
-        Job::check(&setup, seed, &[Operation::over(signature, inputs)]);
+        SimJob::check(&setup, seed, &[TeamOperation::over(signature, inputs)]);
     }
 }
 
@@ -166,14 +166,14 @@ fn scan_keeps_rank_order_under_any_placement() {
 fn every_type_and_operator() {
     let rng = &mut Rng::with_seed(9);
     for (seed, (collective, algorithm)) in (0..).zip(each_algorithm(REDUCING)) {
-        let setup = with_chunks(Setup::roomy(placement::uneven(3, 4, rng)), 256);
+        let setup = with_chunks(TeamSetup::roomy(placement::uneven(3, 4, rng)), 256);
         let pairs = DataType::ALL.iter().flat_map(|&dtype| Op::ALL.iter().map(move |&op| (dtype, op)));
-        let operations: Vec<Operation> = pairs
+        let operations: Vec<TeamOperation> = pairs
             .filter(|(dtype, op)| dtype.supports(*op))
             .map(|(dtype, op)| {
                 operation(Signature { dtype, op, ..signature(collective, algorithm, 0) }, 7, 37, rng)
             })
             .collect();
-        Job::check(&setup, seed, &operations);
+        SimJob::check(&setup, seed, &operations);
     }
 }

@@ -6,14 +6,14 @@ use outboard_engine::schedule::{MIN_CHUNK_BYTES, Plan, algorithms, plan};
 use outboard_proto::Algorithm::*;
 use outboard_proto::Collective::{self, *};
 use outboard_proto::{Rule, Signature};
-use outboard_sim::{Job, Setup, placement};
+use outboard_sim::{SimJob, TeamSetup, placement};
 
 use crate::common::{operation, signature};
 
 const RULE: Rule = Rule { max_bytes: 1000, max_agents: 8, ..Rule::always(Bcast, Ring) };
 
-fn tuned(agents: u32, rules: &[Rule]) -> Setup {
-    let mut setup = Setup::roomy(placement::blocked(agents, 1));
+fn tuned(agents: u32, rules: &[Rule]) -> TeamSetup {
+    let mut setup = TeamSetup::roomy(placement::blocked(agents, 1));
     setup.tuning.rules = rules.to_vec();
     setup
 }
@@ -26,7 +26,7 @@ fn planned(agents: u32, rules: &[Rule], signature: Signature) -> Plan {
 fn a_rule_changes_what_runs() {
     let children_of_root = |rules: &[Rule]| {
         let operation = operation(Signature::new(Bcast, 0), 8, 1000, &mut Rng::with_seed(1));
-        let world = Job::check(&tuned(8, rules), 1, &[operation]);
+        let world = SimJob::check(&tuned(8, rules), 1, &[operation]);
         world.traffic().filter(|&(from, _, bytes)| from == 0 && bytes > 0).count()
     };
     assert_eq!(children_of_root(&[]), 4);
@@ -56,8 +56,8 @@ fn a_rule_is_clamped_to_what_can_run() {
         (plan.radix, plan.chunk_bytes)
     };
     assert_eq!(clamped(1, 1), (2, MIN_CHUNK_BYTES));
-    assert_eq!(clamped(255, u32::MAX), (64, Setup::SLOT_BYTES));
-    assert_eq!(clamped(0, 0), (4, Setup::SLOT_BYTES));
+    assert_eq!(clamped(255, u32::MAX), (64, TeamSetup::SLOT_BYTES));
+    assert_eq!(clamped(0, 0), (4, TeamSetup::SLOT_BYTES));
     assert_eq!(clamped(3, 1000), (3, 960));
 }
 
@@ -67,13 +67,16 @@ fn what_the_signature_names_stands() {
     let named = |algorithm, radix| planned(8, &rules, Signature { radix, ..signature(Bcast, algorithm, 8) });
     assert_eq!(named(Radix, 0), Plan { algorithm: Radix, radix: 5, chunk_bytes: 512 });
     assert_eq!(named(Radix, 3).radix, 3);
-    assert_eq!(named(Binomial, 3), Plan { algorithm: Binomial, radix: 2, chunk_bytes: Setup::SLOT_BYTES });
+    assert_eq!(
+        named(Binomial, 3),
+        Plan { algorithm: Binomial, radix: 2, chunk_bytes: TeamSetup::SLOT_BYTES }
+    );
 }
 
 #[test]
 fn the_built_in_table_chooses_only_what_a_collective_has() {
     for placement in [vec![0], vec![0, 1], placement::interleaved(3, 20), placement::blocked(64, 4)] {
-        let layout = Layout::new(Setup::roomy(placement).spec(1));
+        let layout = Layout::new(TeamSetup::roomy(placement).spec(1));
         for (&collective, bits) in Collective::ALL.iter().flat_map(|c| (0..54).map(move |bits| (c, bits))) {
             let plan = plan(&Signature::new(collective, (1 << bits) / 2), &layout);
             assert!(algorithms(collective).contains(&plan.algorithm), "{collective}: {plan:?}");

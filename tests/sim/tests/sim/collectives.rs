@@ -5,35 +5,36 @@ use std::ops::RangeInclusive;
 use fastrand::Rng;
 use outboard_proto::Collective::{self, *};
 use outboard_proto::{Algorithm, Signature};
-use outboard_sim::{Job, Operation, Setup, placement};
+use outboard_sim::{SimJob, TeamOperation, TeamSetup, placement};
 
 use crate::common::{draw_signature, each_algorithm, operation, signature, with_chunks};
 
-/// Small enough to be cheap. Such chunks travel as messages, and those of [`Setup::SLOT_BYTES`] as puts.
+/// A chunk size that makes tests quick. Such chunks travel as messages, and those of [`TeamSetup::SLOT_BYTES`] as puts.
 const SMALL_CHUNK: u32 = 256;
 
 fn draw_groups(agents: u32, rng: &mut Rng) -> Vec<u32> {
     let (odds, mut group) = ([1, 2, 5, u32::MAX, u32::MAX][rng.usize(..5)], 0);
-    let next = |vertex: u32| {
-        group += u32::from(vertex > 0 && rng.u32(..odds) == 0);
+    let next = |node: u32| {
+        group += u32::from(node > 0 && rng.u32(..odds) == 0);
         group
     };
     (0..agents).map(next).collect()
 }
 
 /// The even `variant`s have the tightest pool, and each four in a row have all the kinds of placement.
-fn draw_setup(agents: u32, variant: u32, rng: &mut Rng) -> Setup {
+fn draw_setup(agents: u32, variant: u32, rng: &mut Rng) -> TeamSetup {
     let placement = match variant / 2 % 4 {
         0 => placement::blocked(agents, 1),
         1 => placement::uneven(agents, rng.u32(1..=9), rng),
         2 => placement::interleaved(agents, agents + rng.u32(1..=agents.max(8))),
         _ => placement::shuffled(agents, rng.u32(1..=9), rng),
     };
-    let setup = if variant.is_multiple_of(2) { Setup::tight(placement) } else { Setup::roomy(placement) };
-    Setup { groups: draw_groups(agents, rng), ..setup }
+    let setup =
+        if variant.is_multiple_of(2) { TeamSetup::tight(placement) } else { TeamSetup::roomy(placement) };
+    TeamSetup { groups: draw_groups(agents, rng), ..setup }
 }
 
-/// Nothing, one element, and one either side of the lengths at which an algorithm needs another chunk.
+/// Draws a count: 0, 1, a few, or within one element of a length at which an algorithm needs another chunk.
 fn draw_elements(signature: &Signature, agents: u32, chunk_bytes: u32, rng: &mut Rng) -> u64 {
     let is_vector = matches!(signature.collective, Allreduce | Bcast | Reduce | Scan | Exscan);
     let chunks = match rng.u8(..8) {
@@ -61,10 +62,10 @@ fn sweep(collectives: &[Collective], sizes: RangeInclusive<u32>, chunk_bytes: u3
                 let signature = draw_signature(collective, algorithm, setup.ranks(), rng);
                 operation(signature, setup.ranks(), draw_elements(&signature, agents, chunk_bytes, rng), rng)
             };
-            let operations: Vec<Operation> = (0..3).map(draw).collect();
+            let operations: Vec<TeamOperation> = (0..3).map(draw).collect();
             let mut setup = setup.clone();
             setup.tuning.rules.retain(|_| algorithm != Algorithm::Auto);
-            Job::check(&setup, seed, &operations);
+            SimJob::check(&setup, seed, &operations);
         }
     }
 }
@@ -74,7 +75,7 @@ macro_rules! sweeps {
         #[test]
         fn $name() {
             sweep(&[$($collective),+], 1..=33, SMALL_CHUNK, 2);
-            sweep(&[$($collective),+], 1..=5, Setup::SLOT_BYTES, 8);
+            sweep(&[$($collective),+], 1..=5, TeamSetup::SLOT_BYTES, 8);
         }
     )+};
 }
@@ -96,7 +97,7 @@ sweeps! {
 #[ignore = "slow: run by cargo xtask full"]
 fn slow_every_collective_in_many_worlds() {
     sweep(Collective::ALL, 1..=33, SMALL_CHUNK, 16);
-    sweep(Collective::ALL, 1..=12, Setup::SLOT_BYTES, 16);
+    sweep(Collective::ALL, 1..=12, TeamSetup::SLOT_BYTES, 16);
 }
 
 fn every_root_of(collectives: &[Collective], sizes: impl Iterator<Item = u32> + Clone) {
@@ -109,7 +110,7 @@ fn every_root_of(collectives: &[Collective], sizes: impl Iterator<Item = u32> + 
                 let signature = Signature { root, ..signature(collective, algorithm, 0) };
                 operation(signature, setup.ranks(), if collective == Bcast { 600 } else { 9 }, rng)
             };
-            Job::check(&setup, seed, &(0..setup.ranks()).map(at).collect::<Vec<_>>());
+            SimJob::check(&setup, seed, &(0..setup.ranks()).map(at).collect::<Vec<_>>());
         }
     }
 }
@@ -120,7 +121,7 @@ fn every_root() {
     every_root_of(&[Reduce, Gather, Gatherv, Scatter, Scatterv, FanIn, FanOut], (1..=9).chain([16, 33]));
 }
 
-/// Unlike operations follow each other, so one's values and tables must not leak into the next.
+/// Different operations follow each other, and the values and tables of one must not leak into the next.
 #[test]
 fn mixed_sequences() {
     let all: Vec<_> = each_algorithm(Collective::ALL).collect();
@@ -133,22 +134,22 @@ fn mixed_sequences() {
             let signature = draw_signature(collective, algorithm, setup.ranks(), rng);
             operation(signature, setup.ranks(), draw_elements(&signature, agents, SMALL_CHUNK, rng), rng)
         };
-        Job::check(&setup, seed, &(0..24).map(draw).collect::<Vec<_>>());
+        SimJob::check(&setup, seed, &(0..24).map(draw).collect::<Vec<_>>());
     }
 }
 
-/// More blocks than one packet takes, and more table than one chunk.
+/// There are more blocks than fit one packet, and the tables are longer than one chunk.
 #[test]
 fn many_ranks_on_each_agent() {
     for (seed, (collective, algorithm)) in (0..).zip(each_algorithm(Collective::ALL)) {
         let rng = &mut Rng::with_seed(seed);
         let ranks = if matches!(collective, Alltoall | Alltoallv) { 40 } else { 150 };
         for setup in [
-            Setup::tight(placement::shuffled(3, ranks - 3, rng)),
-            Setup::roomy(placement::blocked(5, ranks / 5)),
+            TeamSetup::tight(placement::shuffled(3, ranks - 3, rng)),
+            TeamSetup::roomy(placement::blocked(5, ranks / 5)),
         ] {
             let operation = operation(draw_signature(collective, algorithm, ranks, rng), ranks, 2, rng);
-            Job::check(&with_chunks(setup, 1024), seed, &[operation]);
+            SimJob::check(&with_chunks(setup, 1024), seed, &[operation]);
         }
     }
 }
@@ -159,7 +160,7 @@ fn a_seed_replays_exactly() {
         let rng = &mut Rng::with_seed(1);
         let setup = draw_setup(6, 7, rng);
         let operation = operation(signature(Allreduce, Algorithm::Ring, 0), setup.ranks(), 100_000, rng);
-        let world = Job::check(&setup, seed, &[operation]);
+        let world = SimJob::check(&setup, seed, &[operation]);
         assert!(world.counters().puts > 0);
         (world.now(), world.counters())
     };

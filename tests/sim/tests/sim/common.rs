@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use outboard_engine::schedule::algorithms;
 use outboard_proto::{Algorithm, Collective, DataType, Op, Rule, Signature};
-use outboard_sim::{Operation, Setup};
+use outboard_sim::{TeamOperation, TeamSetup};
 
 /// Every algorithm of each of `collectives`.
 pub fn each_algorithm(collectives: &[Collective]) -> impl Iterator<Item = (Collective, Algorithm)> {
@@ -15,14 +15,14 @@ pub fn signature(collective: Collective, algorithm: Algorithm, bytes: u64) -> Si
 }
 
 /// Makes every named algorithm use chunks of `chunk_bytes`.
-pub fn with_chunks(mut setup: Setup, chunk_bytes: u32) -> Setup {
+pub fn with_chunks(mut setup: TeamSetup, chunk_bytes: u32) -> TeamSetup {
     let rule = |(collective, algorithm)| Rule { chunk_bytes, ..Rule::always(collective, algorithm) };
     setup.tuning.rules = each_algorithm(Collective::ALL).map(rule).collect();
     setup
 }
 
 /// An operation with `elements` in each block, or up to that many in the blocks of a `v` collective.
-pub fn operation(mut signature: Signature, ranks: u32, elements: u64, rng: &mut Rng) -> Operation {
+pub fn operation(mut signature: Signature, ranks: u32, elements: u64, rng: &mut Rng) -> TeamOperation {
     use Collective::*;
     let (collective, size) = (signature.collective, signature.dtype.bytes() as u64);
     let blocks = match collective {
@@ -34,7 +34,7 @@ pub fn operation(mut signature: Signature, ranks: u32, elements: u64, rng: &mut 
     let counts = (0..blocks).map(count).collect();
     let has_bytes = blocks == 0 && !matches!(collective, Barrier | FanIn | FanOut);
     signature.bytes = if has_bytes { elements * size } else { 0 };
-    Operation { in_place: rng.bool(), ..Operation::new(signature, counts, ranks, rng.u64(..)) }
+    TeamOperation { in_place: rng.bool(), ..TeamOperation::new(signature, counts, ranks, rng.u64(..)) }
 }
 
 /// Draws the root, the radix, the type and the operator, where the collective has them.

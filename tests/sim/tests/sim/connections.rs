@@ -2,7 +2,7 @@
 
 use outboard_engine::Nanos;
 use outboard_proto::Fault;
-use outboard_sim::{HEARTBEAT_PERIOD, Job, SILENCE, Setup, World, placement};
+use outboard_sim::{HEARTBEAT_PERIOD, SILENCE, SimJob, TeamSetup, World, placement};
 
 use crate::faults::{SECOND, SHORTEST_NOTICED_OUTAGE, sum};
 
@@ -10,10 +10,10 @@ use crate::faults::{SECOND, SHORTEST_NOTICED_OUTAGE, sum};
 const MILLISECOND: Nanos = 1_000_000;
 
 /// Two agents whose team has run an allreduce, so that each monitors its connection to the other.
-fn connected_pair(seed: u64) -> (Setup, World, Job) {
-    let setup = Setup::roomy(placement::blocked(2, 1));
+fn connected_pair(seed: u64) -> (TeamSetup, World, SimJob) {
+    let setup = TeamSetup::roomy(placement::blocked(2, 1));
     let mut world = setup.world(seed);
-    let mut job = Job::new(&mut world, &setup, seed);
+    let mut job = SimJob::new(&mut world, &setup, seed);
     job.pause_bits = 0;
     job.post(&mut world, &sum(2));
     world.run();
@@ -72,7 +72,7 @@ fn a_probe_waits_for_an_old_connection_and_its_loss_does_not_fail_the_new_team()
         if is_partitioned {
             world.partition(start..start + 2 * SILENCE, [0]);
         }
-        let mut job = Job::new(&mut world, &setup, 2);
+        let mut job = SimJob::new(&mut world, &setup, 2);
         world.probe_connections(job.team);
         world.run();
         let expected = match is_partitioned {

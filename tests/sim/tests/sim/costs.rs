@@ -7,21 +7,25 @@ use outboard_engine::{Access, Limits};
 use outboard_proto::Algorithm::{self, *};
 use outboard_proto::Collective::{self, *};
 use outboard_proto::{DataType, Signature};
-use outboard_sim::{Call, Job, Operation, Setup, World, placement};
+use outboard_sim::{RankCall, SimJob, TeamOperation, TeamSetup, World, placement};
 
 use crate::common::{each_algorithm, operation, signature};
 
-fn mapped(placement: Vec<u32>) -> Setup {
-    Setup { access: Some(Access::Mapped), fabric_takes_any_memory: Some(true), ..Setup::roomy(placement) }
+fn mapped(placement: Vec<u32>) -> TeamSetup {
+    TeamSetup {
+        access: Some(Access::Mapped),
+        fabric_takes_any_memory: Some(true),
+        ..TeamSetup::roomy(placement)
+    }
 }
 
-fn run(setup: &Setup, signature: Signature, elements: u64) -> (World, Operation) {
-    let operation = Operation {
+fn run(setup: &TeamSetup, signature: Signature, elements: u64) -> (World, TeamOperation) {
+    let operation = TeamOperation {
         in_place: false,
         ..operation(signature, setup.ranks(), elements, &mut Rng::with_seed(3))
     };
     let mut world = setup.world(1);
-    let mut job = Job::new(&mut world, setup, 1);
+    let mut job = SimJob::new(&mut world, setup, 1);
     job.pause_bits = 0;
     let posted = job.post(&mut world, &operation);
     world.run();
@@ -64,10 +68,10 @@ fn two_agents_send_each_byte_once_each_way_and_copy_none() {
 fn over_rdma_the_only_copies_are_the_host_link_s() {
     for (agents, each) in [(2, 1), (5, 1), (5, 3)] {
         let placement = placement::blocked(agents, each);
-        let setup = Setup {
+        let setup = TeamSetup {
             access: Some(Access::Device),
             fabric_takes_any_memory: Some(false),
-            ..Setup::roomy(placement)
+            ..TeamSetup::roomy(placement)
         };
         for (collective, each_rank) in [(Allreduce, 2), (Bcast, 1)] {
             let (world, operation) = run(&setup, signature(collective, Ring, 0), 120_000);
@@ -134,8 +138,8 @@ fn latency_algorithms_send_few_messages() {
 fn group_labels_cut_the_traffic_between_groups() {
     let groups = vec![0, 0, 0, 0, 0, 1, 1, 1, 2, 2, 2, 2, 2, 2, 3];
     let flat = mapped(placement::blocked(groups.len() as u32, 1));
-    let labelled = Setup { groups: groups.clone(), ..flat.clone() };
-    let crossing = |setup: &Setup, signature: Signature| -> u64 {
+    let labelled = TeamSetup { groups: groups.clone(), ..flat.clone() };
+    let crossing = |setup: &TeamSetup, signature: Signature| -> u64 {
         let (world, _) = run(setup, signature, 30_000);
         world
             .traffic()
@@ -164,14 +168,15 @@ fn group_labels_cut_the_traffic_between_groups() {
 fn lengths_past_4_gib_are_covered_once_with_the_same_memory() {
     const BYTES: u64 = (1 << 32) + 1000;
     let limits = Limits::smallest(1 << 28, 1);
-    let setup = Setup { limits, ..Setup::tight(placement::interleaved(3, 4)) };
+    let setup = TeamSetup { limits, ..TeamSetup::tight(placement::interleaved(3, 4)) };
     for (collective, algorithm) in
         each_algorithm(Collective::ALL).filter(|(collective, _)| !collective.is_vector())
     {
         let signature = signature(collective, algorithm, BYTES);
-        let mut world = setup.world(1).hollow();
+        let mut world = setup.world(1).without_data();
         let team = world.add_team(setup.spec(1));
-        let post = |rank| world.post(0, team, rank, Call::hollow(signature, rank, 4, Access::Device));
+        let post =
+            |rank| world.post(0, team, rank, RankCall::without_data(signature, rank, 4, Access::Device));
         let requests: Vec<_> = (0..4).map(post).collect();
         world.run();
         for request in requests.into_iter().map(|id| world.request(id)) {

@@ -4,14 +4,15 @@ use fastrand::Rng;
 use outboard_engine::{Access, Nanos};
 use outboard_proto::{Collective, Fault, Misuse, Opcode, QuiesceReport, Signature};
 use outboard_sim::{
-    Job, Operation, Pace, Part, Reply, RequestId, Setup, Transit, Work, WorkTimes, World, placement,
+    RankPart, RequestIndex, SimJob, TeamOperation, TeamReply, TeamSetup, Timing, Transit, Work, WorkTimes,
+    World, placement,
 };
 
 use crate::faults::{SECOND, draw_operation, draw_setup, sum};
 
-fn report(world: &World, id: RequestId) -> QuiesceReport {
+fn report(world: &World, id: RequestIndex) -> QuiesceReport {
     match world.request(id).reply {
-        Some(Reply::Quiesced(report)) => report,
+        Some(TeamReply::Quiesced(report)) => report,
         _ => panic!("a quiesce ended as {:?}", world.request(id).ended),
     }
 }
@@ -22,10 +23,10 @@ fn check_drawn_quiesce(seed: u64) {
     let rng = &mut Rng::with_seed(seed);
     let setup = draw_setup(rng);
     let (ranks, mut world) = (setup.ranks(), setup.world(seed));
-    let mut job = Job::new(&mut world, &setup, seed);
+    let mut job = SimJob::new(&mut world, &setup, seed);
     for before in [0, 3] {
         let operations = [(); 3].map(|()| draw_operation(ranks, rng));
-        let parts: [Vec<Part>; 3] = operations.each_ref().map(|operation| job.parts(operation));
+        let parts: [Vec<RankPart>; 3] = operations.each_ref().map(|operation| job.parts(operation));
         let least = rng.usize(..=3);
         let counts: Vec<usize> = (0..ranks).map(|_| rng.usize(least..=3)).collect();
         let post = |world: &mut World, time: Nanos, rank: u32, index: usize| {
@@ -37,7 +38,7 @@ fn check_drawn_quiesce(seed: u64) {
         for (rank, &count) in (0..).zip(&counts) {
             let time = world.now() + rng.u64(..1 << job.pause_bits);
             requests.extend((0..count).map(|index| post(&mut world, time, rank, index)));
-            calls.push(world.ask(time, job.team, rank, Opcode::Quiesce, 0));
+            calls.push(world.post_control(time, job.team, rank, Opcode::Quiesce, 0));
         }
 
         let state = |world: &World| -> Vec<_> {
@@ -60,7 +61,13 @@ fn check_drawn_quiesce(seed: u64) {
         let (last, mut later) = (rng.u32(..ranks), Vec::new());
         for (rank, &count) in (0..).zip(&counts) {
             later.extend((count..3).map(|index| post(&mut world, 0, rank, index)));
-            calls.push(world.ask(if rank == last { held } else { 0 }, job.team, rank, Opcode::Resume, 0));
+            calls.push(world.post_control(
+                if rank == last { held } else { 0 },
+                job.team,
+                rank,
+                Opcode::Resume,
+                0,
+            ));
         }
         world.run_until(held - 1);
         assert_eq!(state(&world), first, "seed {seed}: something moved");
@@ -96,7 +103,7 @@ struct Rounds;
 
 const ROUND: Nanos = 1000;
 
-impl Pace for Rounds {
+impl Timing for Rounds {
     fn work(&mut self, _: u32, _: Nanos, _: Work) -> Option<WorkTimes> {
         None
     }
@@ -113,7 +120,7 @@ impl Pace for Rounds {
 /// Messages pass every put, which takes 100 rounds to end. The connection from agent 1 to agent 2 is slow.
 struct PassedPuts;
 
-impl Pace for PassedPuts {
+impl Timing for PassedPuts {
     fn work(&mut self, _: u32, _: Nanos, _: Work) -> Option<WorkTimes> {
         None
     }
@@ -134,34 +141,35 @@ impl Pace for PassedPuts {
 
 #[test]
 fn a_quiesce_waits_for_a_put_that_messages_have_passed() {
-    let mut setup = Setup::roomy(placement::blocked(3, 1));
+    let mut setup = TeamSetup::roomy(placement::blocked(3, 1));
     (setup.fabric_takes_any_memory, setup.access) = (Some(true), Some(Access::Mapped));
     let mut world = World::new(&setup.agent_setups(1), PassedPuts);
-    let mut job = Job::new(&mut world, &setup, 1);
+    let mut job = SimJob::new(&mut world, &setup, 1);
     // Rank 0 has not posted the broadcast, so the quiesce does not drain it.
     (job.pause_bits, job.clocks[0]) = (0, SECOND);
-    let signature = Signature { root: 1, ..Signature::new(Collective::Bcast, Setup::SLOT_BYTES.into()) };
-    let receiver = job.post(&mut world, &Operation::new(signature, Vec::new(), 3, 1)).requests[2];
-    let calls = [0, 1, 2].map(|rank| world.ask(10 * ROUND, job.team, rank, Opcode::Quiesce, 0));
+    let signature = Signature { root: 1, ..Signature::new(Collective::Bcast, TeamSetup::SLOT_BYTES.into()) };
+    let receiver = job.post(&mut world, &TeamOperation::new(signature, Vec::new(), 3, 1)).requests[2];
+    let calls = [0, 1, 2].map(|rank| world.post_control(10 * ROUND, job.team, rank, Opcode::Quiesce, 0));
     while world.next_ended().expect("the quiesce ends") != calls[2] {}
     assert_eq!(report(&world, calls[2]).drained, 0);
-    assert_eq!(world.request(receiver).written_bytes, Setup::SLOT_BYTES.into());
+    assert_eq!(world.request(receiver).written_bytes, TeamSetup::SLOT_BYTES.into());
 }
 
-/// The rounds from the call of the last rank, which is a second late with it and with an allreduce, to the end.
+/// How many message delays a quiesce takes after the last rank has called it. That rank is a second late, both with
+/// the quiesce and with the allreduce before it.
 fn rounds_of_quiesce(placement: Vec<u32>) -> u64 {
-    let setup = Setup::roomy(placement);
+    let setup = TeamSetup::roomy(placement);
     let mut world = World::new(&setup.agent_setups(1), Rounds);
-    let mut job = Job::new(&mut world, &setup, 1);
+    let mut job = SimJob::new(&mut world, &setup, 1);
     (job.pause_bits, job.clocks[setup.ranks() as usize - 1]) = (0, SECOND);
     job.post(&mut world, &sum(setup.ranks()));
-    let call = |(rank, &time)| world.ask(time, job.team, rank, Opcode::Quiesce, 0);
+    let call = |(rank, &time)| world.post_control(time, job.team, rank, Opcode::Quiesce, 0);
     let calls: Vec<_> = (0..).zip(&job.clocks).map(call).collect();
     world.run();
     for request in calls.iter().map(|&id| world.request(id)) {
         let (report, took) = (request.reply, request.ended.as_ref().unwrap().0 - request.posted);
         assert!(
-            matches!(report, Some(Reply::Quiesced(r)) if r.drained == 1 && r.agree_ns + r.drain_ns == took)
+            matches!(report, Some(TeamReply::Quiesced(r)) if r.drained == 1 && r.agree_ns + r.drain_ns == took)
         );
     }
     let end = calls.iter().map(|&id| world.request(id).ended.as_ref().unwrap().0).max().unwrap();
@@ -180,10 +188,10 @@ fn a_quiesce_takes_the_late_rank_s_delay_and_log_n_rounds() {
 
 /// What the other ranks' calls of quiesce give when rank 6 does something else.
 fn faults_of_quiesce(instead: impl FnOnce(&mut World)) -> Vec<Fault> {
-    let setup = Setup::roomy(placement::blocked(7, 1));
+    let setup = TeamSetup::roomy(placement::blocked(7, 1));
     let mut world = setup.world(1);
     let team = world.add_team(setup.spec(1));
-    let calls: Vec<_> = (0..6).map(|rank| world.ask(0, team, rank, Opcode::Quiesce, 9000)).collect();
+    let calls: Vec<_> = (0..6).map(|rank| world.post_control(0, team, rank, Opcode::Quiesce, 9000)).collect();
     instead(&mut world);
     world.run();
     calls.iter().map(|&id| world.request(id).ended.clone().unwrap().1.unwrap_err()).collect()
@@ -204,10 +212,10 @@ fn a_quiesce_that_a_rank_does_not_join_names_it() {
 
 #[test]
 fn a_resume_out_of_turn_is_refused_and_harms_nothing() {
-    let setup = Setup::roomy(placement::blocked(2, 1));
+    let setup = TeamSetup::roomy(placement::blocked(2, 1));
     let mut world = setup.world(1);
-    let job = Job::new(&mut world, &setup, 1);
-    let call = world.ask(0, job.team, 1, Opcode::Resume, 0);
+    let job = SimJob::new(&mut world, &setup, 1);
+    let call = world.post_control(0, job.team, 1, Opcode::Resume, 0);
     assert_eq!(job.close(&mut world), None);
     let refusal = Fault::Misuse { rank: 1, misuse: Misuse::OutOfTurn };
     assert_eq!(world.request(call).ended.clone().unwrap().1, Err(refusal));

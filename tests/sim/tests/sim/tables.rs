@@ -4,7 +4,7 @@ use fastrand::Rng;
 use outboard_engine::Side;
 use outboard_proto::Collective::{self, *};
 use outboard_proto::{DataType, Extent, Fault, Field, Misuse, Signature};
-use outboard_sim::{Job, Operation, Part, Setup, placement};
+use outboard_sim::{RankPart, SimJob, TeamOperation, TeamSetup, placement};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::common::{each_algorithm, operation, signature};
@@ -12,18 +12,18 @@ use crate::common::{each_algorithm, operation, signature};
 const VECTOR: &[Collective] = &[Allgatherv, ReduceScatterv, Alltoallv, Gatherv, Scatterv];
 const RANKS: u32 = 6;
 
-fn setup(seed: u64) -> Setup {
+fn setup(seed: u64) -> TeamSetup {
     let placement = placement::interleaved([1, 4, 6][seed as usize % 3], RANKS);
-    if seed.is_multiple_of(2) { Setup::tight(placement) } else { Setup::roomy(placement) }
+    if seed.is_multiple_of(2) { TeamSetup::tight(placement) } else { TeamSetup::roomy(placement) }
 }
 
-/// Counts with `bytes` in every block.
-fn even(signature: Signature, bytes: u64) -> Operation {
+/// An operation with `bytes` in every block.
+fn even(signature: Signature, bytes: u64) -> TeamOperation {
     let blocks = if signature.collective == Alltoallv { RANKS * RANKS } else { RANKS };
-    Operation::new(signature, vec![bytes; blocks as usize], RANKS, 1)
+    TeamOperation::new(signature, vec![bytes; blocks as usize], RANKS, 1)
 }
 
-fn edit_entry(part: &mut Part, entry: usize, edit: impl FnOnce(&mut Extent)) {
+fn edit_entry(part: &mut RankPart, entry: usize, edit: impl FnOnce(&mut Extent)) {
     let at = part.call.windows[Side::Table as usize].at + entry * size_of::<Extent>();
     let bytes = &mut part.call.memory[at..][..size_of::<Extent>()];
     let mut extent = Extent::read_from_bytes(bytes).expect("it is one entry");
@@ -35,12 +35,12 @@ fn edit_entry(part: &mut Part, entry: usize, edit: impl FnOnce(&mut Extent)) {
 /// whether each rank that succeeded has the output of the unchanged operation.
 fn run_changed(
     seed: u64,
-    operation: &Operation,
-    change: impl FnOnce(&mut Job, &mut [Part]),
+    operation: &TeamOperation,
+    change: impl FnOnce(&mut SimJob, &mut [RankPart]),
 ) -> (Option<Fault>, Vec<bool>) {
     let setup = setup(seed);
     let mut world = setup.world(seed);
-    let mut job = Job::new(&mut world, &setup, seed);
+    let mut job = SimJob::new(&mut world, &setup, seed);
     let mut parts = job.parts(operation);
     change(&mut job, &mut parts);
     let posted = job.post_parts(&mut world, parts);
@@ -57,9 +57,9 @@ fn offsets_past_4_gib() {
     for (seed, (collective, algorithm)) in (0..).zip(each_algorithm(VECTOR)) {
         let operation =
             operation(signature(collective, algorithm, 0), RANKS, 20_000, &mut Rng::with_seed(seed));
-        let far =
-            [(1 << 32) - 30_000, 5 << 32].map(|displacement| Operation { displacement, ..operation.clone() });
-        (0..3).for_each(|variant| drop(Job::check(&setup(3 * seed + variant), seed, &far)));
+        let far = [(1 << 32) - 30_000, 5 << 32]
+            .map(|displacement| TeamOperation { displacement, ..operation.clone() });
+        (0..3).for_each(|variant| drop(SimJob::check(&setup(3 * seed + variant), seed, &far)));
     }
 }
 
@@ -73,11 +73,11 @@ fn one_rank_or_all_with_nothing() {
                 *count *=
                     u64::from(block % RANKS != rank && (collective != Alltoallv || block / RANKS != rank));
             }
-            Operation::new(signature, counts, RANKS, seed)
+            TeamOperation::new(signature, counts, RANKS, seed)
         };
         let operations: Vec<_> =
             (0..RANKS).map(without).chain([even(signature, 0), even(signature, 3)]).collect();
-        (0..3).for_each(|variant| drop(Job::check(&setup(3 * seed + variant), seed, &operations)));
+        (0..3).for_each(|variant| drop(SimJob::check(&setup(3 * seed + variant), seed, &operations)));
     }
 }
 
@@ -100,7 +100,7 @@ fn lengths_that_two_ranks_give_differently_name_both() {
             let [senders, receivers] = [sent, awaited].map(|bytes| {
                 let mut counts = even(signature, 50).counts;
                 counts[block as usize] = bytes;
-                Operation::new(signature, counts, RANKS, 1)
+                TeamOperation::new(signature, counts, RANKS, 1)
             });
             seed += 1;
             let (fault, right) = run_changed(seed, &senders, |job, parts| {
@@ -118,7 +118,7 @@ fn lengths_that_two_ranks_give_differently_name_both() {
 fn counts_that_differ_with_the_same_total_name_two_ranks() {
     for (seed, (collective, algorithm)) in (0..).zip(each_algorithm(&[Allgatherv, ReduceScatterv])) {
         let signature = signature(collective, algorithm, 0);
-        let odd = Operation::new(signature, vec![10, 9, 11, 10, 10, 10], RANKS, 1);
+        let odd = TeamOperation::new(signature, vec![10, 9, 11, 10, 10, 10], RANKS, 1);
         let (fault, right) =
             run_changed(seed, &even(signature, 10), |job, parts| parts[4] = job.parts(&odd).swap_remove(4));
         let is_named =
@@ -130,7 +130,7 @@ fn counts_that_differ_with_the_same_total_name_two_ranks() {
 #[test]
 fn a_bad_table_names_its_rank_and_the_cause() {
     let mut seed = 0;
-    let mut misuse = |operation: &Operation, entry: usize, edit: fn(&mut Extent)| {
+    let mut misuse = |operation: &TeamOperation, entry: usize, edit: fn(&mut Extent)| {
         seed += 1;
         match run_changed(seed, operation, |_, parts| edit_entry(&mut parts[0], entry, edit)).0 {
             Some(Fault::Misuse { rank: 0, misuse }) => misuse,
@@ -148,11 +148,11 @@ fn a_bad_table_names_its_rank_and_the_cause() {
         }
         if collective == ReduceScatterv {
             assert_eq!(misuse(&operation, 2, |extent| extent.offset -= 1), Misuse::Malformed);
-            let mut split = Operation::new(operation.signature, vec![8, 7, 9, 8, 8, 8], RANKS, 1);
+            let mut split = TeamOperation::new(operation.signature, vec![8, 7, 9, 8, 8, 8], RANKS, 1);
             split.signature.dtype = DataType::U16;
             let setup = setup(0);
             let mut world = setup.world(0);
-            let mut job = Job::new(&mut world, &setup, 0);
+            let mut job = SimJob::new(&mut world, &setup, 0);
             job.post(&mut world, &split);
             let fault = job.close(&mut world);
             assert!(matches!(

@@ -4,17 +4,17 @@ use fastrand::Rng;
 use outboard_engine::Nanos;
 use outboard_proto::Collective::{self, *};
 use outboard_proto::{Algorithm, Signature};
-use outboard_sim::{Job, Setup, placement};
+use outboard_sim::{SimJob, TeamSetup, placement};
 
 use crate::common::{each_algorithm, operation, signature};
 
 const LATE: Nanos = 1_000_000_000;
 
 /// The ranks whose part of an operation ends before rank `late` has posted it.
-fn leave_early(setup: &Setup, signature: Signature, elements: u64, late: u32) -> Vec<u32> {
+fn leave_early(setup: &TeamSetup, signature: Signature, elements: u64, late: u32) -> Vec<u32> {
     let (seed, rng) = (late.into(), &mut Rng::with_seed(1));
     let mut world = setup.world(seed);
-    let mut job = Job::new(&mut world, setup, seed);
+    let mut job = SimJob::new(&mut world, setup, seed);
     job.clocks[late as usize] = LATE;
     let operation = operation(signature, setup.ranks(), elements, rng);
     let posted = job.post(&mut world, &operation);
@@ -31,7 +31,7 @@ fn assert_nobody_leaves_early(collectives: &[Collective], most_ranks: u32) {
     for (collective, algorithm) in each_algorithm(collectives) {
         for (ranks, late) in (1..=most_ranks).flat_map(|ranks| (0..ranks).map(move |late| (ranks, late))) {
             for agents in [ranks, ranks.div_ceil(3)] {
-                let setup = Setup::roomy(placement::interleaved(agents, ranks));
+                let setup = TeamSetup::roomy(placement::interleaved(agents, ranks));
                 let early = leave_early(&setup, signature(collective, algorithm, 0), 0, late);
                 assert_eq!(
                     early,
@@ -57,7 +57,7 @@ fn a_count_of_zero_still_synchronises() {
 
 #[test]
 fn fans_wait_in_one_direction() {
-    let setup = Setup::roomy(placement::blocked(7, 1));
+    let setup = TeamSetup::roomy(placement::blocked(7, 1));
     for (collective, algorithm) in each_algorithm(&[FanIn, FanOut]) {
         for (root, late) in (0..7).flat_map(|root| (0..7).map(move |late| (root, late))) {
             let early =
@@ -72,7 +72,7 @@ fn fans_wait_in_one_direction() {
 
 #[test]
 fn a_broadcast_passes_through_the_agent_of_a_late_rank() {
-    let setup = Setup::roomy(placement::interleaved(6, 9));
+    let setup = TeamSetup::roomy(placement::interleaved(6, 9));
     for (_, algorithm) in each_algorithm(&[Bcast]) {
         for late in 1..9 {
             let early = leave_early(&setup, signature(Bcast, algorithm, 0), 40_000, late);
@@ -83,7 +83,7 @@ fn a_broadcast_passes_through_the_agent_of_a_late_rank() {
 
 #[test]
 fn a_broadcast_too_long_to_hold_for_a_late_rank_still_ends() {
-    for setup in [Setup::tight, Setup::roomy].map(|setup| setup(placement::blocked(4, 1))) {
+    for setup in [TeamSetup::tight, TeamSetup::roomy].map(|setup| setup(placement::blocked(4, 1))) {
         assert!(leave_early(&setup, signature(Bcast, Algorithm::Ring, 0), 600_000, 1).is_empty());
     }
 }
@@ -91,9 +91,9 @@ fn a_broadcast_too_long_to_hold_for_a_late_rank_still_ends() {
 #[test]
 fn only_so_many_empty_broadcasts_pass_a_late_rank() {
     // The root shares its agent with the late rank.
-    let setup = Setup::roomy(vec![0, 0, 1]);
+    let setup = TeamSetup::roomy(vec![0, 0, 1]);
     let mut world = setup.world(1);
-    let mut job = Job::new(&mut world, &setup, 1);
+    let mut job = SimJob::new(&mut world, &setup, 1);
     job.pause_bits = 0;
     job.clocks[1] = LATE;
     let empty = operation(signature(Bcast, Algorithm::Ring, 0), 3, 0, &mut Rng::with_seed(1));
@@ -108,7 +108,7 @@ fn only_so_many_empty_broadcasts_pass_a_late_rank() {
 #[test]
 fn a_close_waits_for_every_rank() {
     for (agents, late) in (1..=9).flat_map(|agents| (0..agents).map(move |late| (agents, late))) {
-        let setup = Setup::roomy(placement::blocked(agents, 1));
+        let setup = TeamSetup::roomy(placement::blocked(agents, 1));
         let mut world = setup.world(late.into());
         let team = world.add_team(setup.spec(1));
         let closes: Vec<_> =

@@ -9,22 +9,23 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 use outboard_proto::{Collective, Fault, Opcode, Signature};
-use outboard_sim::{Job, Operation, Reply, Setup, placement};
-use schedule::{Blow, Schedule};
+use outboard_sim::{SimJob, TeamOperation, TeamReply, TeamSetup, placement};
+use schedule::{FaultSchedule, InjectedFault};
 pub use schedule::{SECOND, SHORTEST_NOTICED_OUTAGE, draw_operation, sum};
 
-pub fn draw_setup(rng: &mut Rng) -> Setup {
+pub fn draw_setup(rng: &mut Rng) -> TeamSetup {
     let agents = if rng.u8(..8) == 0 { rng.u32(8..=26) } else { rng.u32(1..=7) };
     let more = rng.u32(..4);
-    [Setup::tight, Setup::roomy][rng.usize(..2)](placement::shuffled(agents, more, rng))
+    [TeamSetup::tight, TeamSetup::roomy][rng.usize(..2)](placement::shuffled(agents, more, rng))
 }
 
-fn draw_schedule(seed: u64) -> Schedule {
+fn draw_schedule(seed: u64) -> FaultSchedule {
     let rng = &mut Rng::with_seed(seed);
     let setup = draw_setup(rng);
     let operations = (0..rng.u8(1..=3)).map(|_| draw_operation(setup.ranks(), rng)).collect();
-    let (first, second) = (Blow::draw(&setup, true, rng), rng.bool().then(|| Blow::draw(&setup, false, rng)));
-    Schedule { setup, seed, operations, first, second }
+    let (first, second) =
+        (InjectedFault::draw(&setup, true, rng), rng.bool().then(|| InjectedFault::draw(&setup, false, rng)));
+    FaultSchedule { setup, seed, operations, first, second }
 }
 
 /// `SIM_SEED=N` replays one schedule in place of `seeds`, and `SIM_SEED=A..B` runs others.
@@ -37,7 +38,7 @@ fn run_schedules(seeds: Range<u64>) {
     let (mut seen, mut failed) = (BTreeSet::new(), Vec::new());
     for seed in replay.clone().unwrap_or(seeds) {
         let schedule = draw_schedule(seed);
-        let Schedule { setup, first, second, .. } = &schedule;
+        let FaultSchedule { setup, first, second, .. } = &schedule;
         let Ok((_, rare)) = catch_unwind(AssertUnwindSafe(|| schedule.run())) else {
             eprintln!("SIM_SEED={seed}: {first:?}, then {second:?}, on {:?}", setup.placement);
             failed.push(seed);
@@ -70,22 +71,23 @@ fn slow_100_000_schedules_with_faults() {
     run_schedules(0..100_000);
 }
 
-/// Each kind of fault in a large team. No agent may have dealt with more than `most_peers` others.
+/// Each kind of fault in a large team. No agent may have sent to more than `most_peers` others.
 fn run_at_scale(placement: Vec<u32>, most_peers: usize) {
-    let setup = Setup::roomy(placement);
+    let setup = TeamSetup::roomy(placement);
     let (agents, ranks, forever) = (setup.agents(), setup.ranks(), 1000 * SECOND);
-    let blows = [
-        (Blow::Kill(ranks / 2), None),
-        (Blow::Crash(0), None),
-        (Blow::Crash(agents / 5), Some(Blow::Crash(0))),
-        (Blow::Stall(1, forever), None),
-        (Blow::Partition((agents / 2..agents / 2 + 4).collect(), forever), None),
-        (Blow::Mismatch(ranks - 1), None),
-        (Blow::Late(ranks / 3), None),
+    let injected_faults = [
+        (InjectedFault::Kill(ranks / 2), None),
+        (InjectedFault::Crash(0), None),
+        (InjectedFault::Crash(agents / 5), Some(InjectedFault::Crash(0))),
+        (InjectedFault::Stall(1, forever), None),
+        (InjectedFault::Partition((agents / 2..agents / 2 + 4).collect(), forever), None),
+        (InjectedFault::Mismatch(ranks - 1), None),
+        (InjectedFault::Late(ranks / 3), None),
     ];
-    for (seed, (first, second)) in (0..).zip(blows) {
+    for (seed, (first, second)) in (0..).zip(injected_faults) {
         let cut_off: Vec<u32> = (0..agents).filter(|&agent| first.silences(agent)).collect();
-        let schedule = Schedule { setup: setup.clone(), seed, operations: vec![sum(ranks)], first, second };
+        let schedule =
+            FaultSchedule { setup: setup.clone(), seed, operations: vec![sum(ranks)], first, second };
         let (world, seen) = schedule.run();
         assert!(seen.iter().any(|what| what.starts_with("a shrunk team")), "{:?}", schedule.first);
         let mut peers = vec![0; agents as usize];
@@ -117,9 +119,9 @@ fn slow_faults_on_4096_agents() {
 
 #[test]
 fn a_timeout_names_the_late_ranks_of_every_agent_to_every_rank() {
-    let setup = Setup::roomy(placement::interleaved(23, 40));
+    let setup = TeamSetup::roomy(placement::interleaved(23, 40));
     let mut world = setup.world(1);
-    let mut job = Job::new(&mut world, &setup, 1);
+    let mut job = SimJob::new(&mut world, &setup, 1);
     [2, 22, 39].into_iter().for_each(|rank| job.clocks[rank] = 100 * SECOND);
     let mut parts = job.parts(&sum(40));
     parts[7].call.timeout_ms = 1000;
@@ -134,10 +136,10 @@ fn a_timeout_names_the_late_ranks_of_every_agent_to_every_rank() {
 
 #[test]
 fn a_root_that_is_done_learns_of_a_mismatch_when_it_closes() {
-    let setup = Setup::roomy(placement::blocked(3, 1));
+    let setup = TeamSetup::roomy(placement::blocked(3, 1));
     let mut world = setup.world(2);
-    let mut job = Job::new(&mut world, &setup, 2);
-    let bcast = |bytes| Operation::new(Signature::new(Collective::Bcast, bytes), Vec::new(), 3, 0);
+    let mut job = SimJob::new(&mut world, &setup, 2);
+    let bcast = |bytes| TeamOperation::new(Signature::new(Collective::Bcast, bytes), Vec::new(), 3, 0);
     job.post(&mut world, &bcast(8));
     job.clocks[2] = SECOND;
     let mut parts = job.parts(&bcast(8));
@@ -148,41 +150,44 @@ fn a_root_that_is_done_learns_of_a_mismatch_when_it_closes() {
     assert_eq!(posted.faults(&world), [None, None, fault]);
 }
 
-/// The ranks, one on each agent, that get a shrunk team when `dead` have crashed and `side` is cut off.
-fn shrinkers(agents: u32, dead: &[u32], side: &[u32]) -> Vec<u32> {
-    let setup = Setup::roomy(placement::blocked(agents, 1));
+/// With one rank on each agent, the ranks that get a shrunk team when `dead` have crashed and `side` is cut off.
+fn ranks_that_shrink(agents: u32, dead: &[u32], side: &[u32]) -> Vec<u32> {
+    let setup = TeamSetup::roomy(placement::blocked(agents, 1));
     let mut world = setup.world(3);
     let team = world.add_team(setup.spec(3));
     dead.iter().for_each(|&agent| world.crash(0, agent));
     world.partition(0..1000 * SECOND, side.iter().copied());
-    let calls: Vec<_> = (0..agents).map(|rank| world.ask(SECOND, team, rank, Opcode::Shrink, 0)).collect();
+    let calls: Vec<_> =
+        (0..agents).map(|rank| world.post_control(SECOND, team, rank, Opcode::Shrink, 0)).collect();
     world.run();
     assert!(calls.iter().all(|&id| world.request(id).ended.as_ref().is_some_and(|end| end.0 < 60 * SECOND)));
     let has_shrunk =
-        |rank: &u32| matches!(world.request(calls[*rank as usize]).reply, Some(Reply::Shrunk { .. }));
+        |rank: &u32| matches!(world.request(calls[*rank as usize]).reply, Some(TeamReply::Shrunk { .. }));
     (0..agents).filter(has_shrunk).collect()
 }
 
 #[test]
 fn a_shrink_takes_a_majority_or_confirmed_deaths() {
-    assert_eq!(shrinkers(5, &[], &[0, 1]), [2, 3, 4]);
-    assert_eq!(shrinkers(5, &[0, 1, 2, 3], &[]), [4]);
-    assert_eq!(shrinkers(4, &[], &[0, 1]), []);
-    assert_eq!(shrinkers(2, &[], &[0]), []);
+    assert_eq!(ranks_that_shrink(5, &[], &[0, 1]), [2, 3, 4]);
+    assert_eq!(ranks_that_shrink(5, &[0, 1, 2, 3], &[]), [4]);
+    assert_eq!(ranks_that_shrink(4, &[], &[0, 1]), []);
+    assert_eq!(ranks_that_shrink(2, &[], &[0]), []);
     // The dead might have voted with the one that is cut off.
-    assert_eq!(shrinkers(5, &[1, 2], &[0]), []);
+    assert_eq!(ranks_that_shrink(5, &[1, 2], &[0]), []);
 }
 
 #[test]
-fn the_shortest_patience_of_any_rank_holds_for_the_whole_team() {
-    let setup = Setup::roomy(placement::blocked(9, 1));
+fn the_shortest_shrink_timeout_of_any_rank_holds_for_the_whole_team() {
+    let setup = TeamSetup::roomy(placement::blocked(9, 1));
     let mut world = setup.world(5);
     let team = world.add_team(setup.spec(5));
-    let patient = world.ask(0, team, 0, Opcode::Shrink, 0);
-    world.ask(SECOND, team, 8, Opcode::Shrink, 1000);
+    let without_timeout = world.post_control(0, team, 0, Opcode::Shrink, 0);
+    world.post_control(SECOND, team, 8, Opcode::Shrink, 1000);
     world.run_until(3 * SECOND);
-    let Some(Reply::Shrunk { team: heir, .. }) = world.request(patient).reply else { panic!("no heir") };
-    assert_eq!(world.layout(heir).ranks(), 2);
+    let Some(TeamReply::Shrunk { team: shrunk, .. }) = world.request(without_timeout).reply else {
+        panic!("no shrunk team")
+    };
+    assert_eq!(world.layout(shrunk).ranks(), 2);
 }
 
 #[test]
@@ -197,20 +202,24 @@ fn slow_a_team_whose_ranks_do_not_fit_one_message_shrinks() {
 }
 
 fn shrink_twice(agents: u32, each: u32) {
-    let mut setup = Setup::tight(placement::blocked(agents, each));
+    let mut setup = TeamSetup::tight(placement::blocked(agents, each));
     setup.limits.teams = 1;
     let mut world = setup.world(4);
     let mut team = world.add_team(setup.spec(4));
     for ranks in [agents * each, agents * each - 1] {
         let (now, old) = (world.now(), team);
         world.close(now, old, 5);
-        let calls: Vec<_> =
-            (0..ranks).filter(|&rank| rank != 5).map(|r| world.ask(now, old, r, Opcode::Shrink, 0)).collect();
+        let calls: Vec<_> = (0..ranks)
+            .filter(|&rank| rank != 5)
+            .map(|r| world.post_control(now, old, r, Opcode::Shrink, 0))
+            .collect();
         world.run();
         for (expected, &id) in (0..).zip(&calls) {
-            let Some(Reply::Shrunk { team: heir, rank }) = world.request(id).reply else { panic!("no heir") };
-            assert_eq!((rank, world.layout(heir).ranks()), (expected, ranks - 1));
-            team = heir;
+            let Some(TeamReply::Shrunk { team: shrunk, rank }) = world.request(id).reply else {
+                panic!("no shrunk team")
+            };
+            assert_eq!((rank, world.layout(shrunk).ranks()), (expected, ranks - 1));
+            team = shrunk;
         }
     }
 }

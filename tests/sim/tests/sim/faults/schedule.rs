@@ -1,7 +1,7 @@
-//! One job's life under drawn faults, and all that must hold of it.
+//! Runs one job under drawn faults, and checks its results, its errors and its shrink.
 //!
 //! Each rank posts some collectives and a barrier. When that fails it shrinks the team, runs an allreduce on the new
-//! one, and closes both. One fault strikes during the collectives, and often another during the shrink.
+//! one, and closes both. One fault is injected during the collectives, and often another during the shrink.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,8 @@ use fastrand::Rng;
 use outboard_engine::{Access, Nanos};
 use outboard_proto::{Collective, DataType, Fault, Opcode, Signature};
 use outboard_sim::{
-    HEARTBEAT_PERIOD, Job, Operation, Part, Posted, Reply, RequestId, SILENCE, Setup, TeamIndex, World,
+    HEARTBEAT_PERIOD, Posted, RankPart, RequestIndex, SILENCE, SimJob, TeamIndex, TeamOperation, TeamReply,
+    TeamSetup, World,
 };
 
 use crate::common::{draw_signature, each_algorithm, operation};
@@ -19,18 +20,18 @@ pub const SECOND: Nanos = 1_000_000_000;
 /// outage starts. A millisecond more is allowed for the delays of the last ping and its pong.
 pub const SHORTEST_NOTICED_OUTAGE: Nanos = SILENCE - 2 * HEARTBEAT_PERIOD - 1_000_000;
 const TIMEOUT_MS: u32 = 20_000;
-const PATIENCE_MS: u32 = 10_000;
+const SHRINK_TIMEOUT_MS: u32 = 10_000;
 /// Later than any shrink ends.
 const LONG_AFTER: Nanos = 1000 * SECOND;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Blow {
+pub enum InjectedFault {
     Kill(u32),
     Crash(u32),
-    /// These last for a time.
+    /// A stall and a partition are outages, which last for the given time.
     Stall(u32, Nanos),
     Partition(Vec<u32>, Nanos),
-    /// These only come first.
+    /// This kind and those below are only injected as the first fault.
     Mismatch(u32),
     Late(u32),
     Abort(u32),
@@ -41,13 +42,14 @@ pub enum Blow {
     },
 }
 
-impl Blow {
-    pub fn draw(setup: &Setup, is_first: bool, rng: &mut Rng) -> Self {
+impl InjectedFault {
+    pub fn draw(setup: &TeamSetup, is_first: bool, rng: &mut Rng) -> Self {
         let (rank, agent) = (rng.u32(..setup.ranks()), rng.u32(..setup.agents()));
         // The root of the control tree is the most interesting victim.
         let agent = if rng.u8(..4) == 0 { 0 } else { agent };
-        let lasts =
-            [SILENCE / 2, SILENCE + rng.u64(1..1 << 25), rng.u64(..8 * SILENCE), LONG_AFTER, LONG_AFTER];
+        // In an outage of about the silence limit, some agents give up on a peer and others do not.
+        let borderline = rng.u64(SHORTEST_NOTICED_OUTAGE..SILENCE + (1 << 25));
+        let lasts = [SILENCE / 2, borderline, rng.u64(..8 * SILENCE), LONG_AFTER, LONG_AFTER];
         let lasts = lasts[rng.usize(..lasts.len())];
         match rng.u8(..if is_first { 10 } else { 6 }) {
             0 => Self::Kill(rank),
@@ -70,18 +72,18 @@ impl Blow {
         }
     }
 
-    fn strike(&self, world: &mut World, time: Nanos, team: TeamIndex) {
+    fn inject(&self, world: &mut World, time: Nanos, team: TeamIndex) {
         match self {
             Self::Kill(rank) => world.kill(time, team, *rank),
             Self::Crash(agent) => world.crash(time, *agent),
             Self::Stall(agent, lasts) => world.stall(time..time + lasts, *agent),
             Self::Partition(side, lasts) => world.partition(time..time + lasts, side.iter().copied()),
-            Self::Abort(rank) => drop(world.ask(time, team, *rank, Opcode::Abort, 0)),
+            Self::Abort(rank) => drop(world.post_control(time, team, *rank, Opcode::Abort, 0)),
             Self::Mismatch(_) | Self::Late(_) | Self::LateJoin { .. } => {}
         }
     }
 
-    /// How long its outage lasts, if it is one.
+    /// How long the fault lasts, if it is an outage.
     fn outage(&self) -> Option<Nanos> {
         match self {
             Self::Stall(_, lasts) | Self::Partition(_, lasts) => Some(*lasts),
@@ -122,64 +124,65 @@ impl Blow {
     }
 }
 
-pub struct Schedule {
-    pub setup: Setup,
+pub struct FaultSchedule {
+    pub setup: TeamSetup,
     pub seed: u64,
-    pub operations: Vec<Operation>,
-    pub first: Blow,
-    pub second: Option<Blow>,
+    pub operations: Vec<TeamOperation>,
+    pub first: InjectedFault,
+    pub second: Option<InjectedFault>,
 }
 
-/// What became of each rank.
+/// What became of one rank.
 #[derive(Default)]
-struct Fate {
+struct RankOutcome {
     /// The time and the result of its barrier.
     barrier: Option<(Nanos, Result<(), Fault>)>,
-    shrink: Option<RequestId>,
+    shrink: Option<RequestIndex>,
     /// Its allreduce on the shrunk team.
-    sum: Option<(RequestId, Part)>,
+    sum: Option<(RequestIndex, RankPart)>,
 }
 
-fn moment(rng: &mut Rng) -> Nanos {
+fn draw_delay(rng: &mut Rng) -> Nanos {
     let bits = rng.u32(0..=23);
     rng.u64(..1 << bits)
 }
 
-pub fn draw_operation(ranks: u32, rng: &mut Rng) -> Operation {
+pub fn draw_operation(ranks: u32, rng: &mut Rng) -> TeamOperation {
     let (collective, algorithm) = rng.choice(each_algorithm(Collective::ALL).collect::<Vec<_>>()).unwrap();
     let signature = draw_signature(collective, algorithm, ranks, rng);
     let bytes = [0, 8, 800, 40_000 / u64::from(ranks), 80_000 / u64::from(ranks * ranks)][rng.usize(..5)];
     operation(signature, ranks, bytes / signature.dtype.bytes() as u64, rng)
 }
 
-pub fn sum(ranks: u32) -> Operation {
+pub fn sum(ranks: u32) -> TeamOperation {
     let signature = Signature { dtype: DataType::I32, ..Signature::new(Collective::Allreduce, 16) };
-    Operation::new(signature, Vec::new(), ranks, 1)
+    TeamOperation::new(signature, Vec::new(), ranks, 1)
 }
 
-impl Schedule {
-    /// Runs and checks it. Returns the world, and the names of the rare things that happened.
+impl FaultSchedule {
+    /// Runs and checks the schedule. Returns the world, and the names of the rare things that happened.
     pub fn run(&self) -> (World, BTreeSet<&'static str>) {
         let (setup, rng) = (&self.setup, &mut Rng::with_seed(!self.seed));
         let mut world = setup.world(self.seed);
-        let struck = moment(rng);
-        if let Blow::LateJoin { agent, .. } = self.first {
-            world.join_next_team_late(struck, agent);
+        let injected_at = draw_delay(rng);
+        if let InjectedFault::LateJoin { agent, .. } = self.first {
+            world.join_next_team_late(injected_at, agent);
         }
-        let mut job = Job::new(&mut world, setup, self.seed);
+        let mut job = SimJob::new(&mut world, setup, self.seed);
         let team = job.team;
-        if let Blow::Late(rank) = self.first {
+        if let InjectedFault::Late(rank) = self.first {
             job.clocks[rank as usize] = LONG_AFTER;
         }
-        self.first.strike(&mut world, struck, team);
+        self.first.inject(&mut world, injected_at, team);
 
-        let barrier = Operation::new(Signature::new(Collective::Barrier, 0), Vec::new(), setup.ranks(), 0);
+        let barrier =
+            TeamOperation::new(Signature::new(Collective::Barrier, 0), Vec::new(), setup.ranks(), 0);
         let odd = rng.usize(..self.operations.len());
         let mut posted: Vec<Posted> = Vec::new();
         for (index, operation) in self.operations.iter().enumerate() {
             let mut parts = job.parts(operation);
-            if let (Blow::Mismatch(rank), true) = (&self.first, index == odd) {
-                // The reference for a drawn one would take long on a large team.
+            if let (InjectedFault::Mismatch(rank), true) = (&self.first, index == odd) {
+                // The reference for a drawn operation would take long on a large team.
                 let draw =
                     || if setup.ranks() > 64 { barrier.clone() } else { draw_operation(setup.ranks(), rng) };
                 let others = std::iter::repeat_with(draw);
@@ -189,73 +192,82 @@ impl Schedule {
             parts.iter_mut().for_each(|part| part.call.timeout_ms = TIMEOUT_MS);
             posted.push(job.post_parts(&mut world, parts));
         }
-        job.clocks.iter_mut().for_each(|clock| *clock = (struck + 1).max(*clock));
+        job.clocks.iter_mut().for_each(|clock| *clock = (injected_at + 1).max(*clock));
         let mut parts = job.parts(&barrier);
         parts.iter_mut().for_each(|part| part.call.timeout_ms = TIMEOUT_MS);
         let barriers = job.post_parts(&mut world, parts).requests;
 
-        let fates = self.live(&mut world, team, &barriers, rng);
+        let outcomes = self.play_ranks(&mut world, team, &barriers, rng);
         world.assert_nothing_left();
         for (index, (posted, operation)) in posted.iter().zip(&self.operations).enumerate() {
             let (faults, outputs) = (posted.faults(&world), operation.outputs());
-            let is_odd = |rank: usize| index == odd && self.first == Blow::Mismatch(rank as u32);
+            let is_odd = |rank: usize| index == odd && self.first == InjectedFault::Mismatch(rank as u32);
             for rank in (0..faults.len()).filter(|&rank| faults[rank].is_none() && !is_odd(rank)) {
                 assert_eq!(posted.compare_rank(&world, rank, &outputs[rank]), Ok(()));
             }
         }
-        self.check_culprit(&fates, odd as u64, struck);
-        let seen = self.check_shrink(&world, &fates);
+        self.check_culprit(&outcomes, odd as u64, injected_at);
+        let seen = self.check_shrink(&world, &outcomes);
         (world, seen)
     }
 
-    /// Plays the ranks until nothing more happens.
-    fn live(&self, world: &mut World, team: TeamIndex, barriers: &[RequestId], rng: &mut Rng) -> Vec<Fate> {
-        let mut fates: Vec<Fate> = barriers.iter().map(|_| Fate::default()).collect();
+    /// Makes each rank's next call as its earlier one ends, until nothing more happens.
+    fn play_ranks(
+        &self,
+        world: &mut World,
+        team: TeamIndex,
+        barriers: &[RequestIndex],
+        rng: &mut Rng,
+    ) -> Vec<RankOutcome> {
+        let mut outcomes: Vec<RankOutcome> = barriers.iter().map(|_| RankOutcome::default()).collect();
         let (mut second, mut sums) = (self.second.as_ref(), BTreeMap::new());
         while let Some(id) = world.next_ended() {
-            let (request, soon) = (world.request(id), world.now() + moment(rng));
+            let (request, soon) = (world.request(id), world.now() + draw_delay(rng));
             let (rank, reply, ended) = (request.rank, request.reply, request.ended.clone().unwrap());
-            let fate = &mut fates[rank as usize];
+            let outcome = &mut outcomes[rank as usize];
             if id == barriers[rank as usize] {
                 let is_hit = self.first.hits(rank, request.agent);
                 if ended.1.is_ok() {
                     world.close(soon, team, rank);
                 } else {
-                    fate.shrink = Some(world.ask(soon, team, rank, Opcode::Shrink, PATIENCE_MS));
-                    let later = if rng.u8(..8) == 0 { rng.u64(..3 * SILENCE) } else { moment(rng) };
-                    second.take_if(|_| !is_hit).inspect(|blow| blow.strike(world, soon + later, team));
+                    outcome.shrink =
+                        Some(world.post_control(soon, team, rank, Opcode::Shrink, SHRINK_TIMEOUT_MS));
+                    let later = if rng.u8(..8) == 0 { rng.u64(..3 * SILENCE) } else { draw_delay(rng) };
+                    second
+                        .take_if(|_| !is_hit)
+                        .inspect(|injected| injected.inject(world, soon + later, team));
                 }
-                fate.barrier = Some(ended);
-            } else if fate.shrink == Some(id) {
+                outcome.barrier = Some(ended);
+            } else if outcome.shrink == Some(id) {
                 world.close(soon, team, rank);
-                if let Some(Reply::Shrunk { team, rank }) = reply {
+                if let Some(TeamReply::Shrunk { team, rank }) = reply {
                     let sum = sums.entry(team).or_insert_with(|| sum(world.layout(team).ranks()));
                     let mut part = sum.part(rank, [Access::Mapped; 3], rng);
                     part.call.timeout_ms = TIMEOUT_MS;
-                    fate.sum = Some((world.post(world.now(), team, rank, part.call.clone()), part));
+                    outcome.sum = Some((world.post(world.now(), team, rank, part.call.clone()), part));
                     world.close(soon, team, rank);
                 }
             }
         }
-        fates
+        outcomes
     }
 
     fn is_hit(&self, rank: u32) -> bool {
-        self.blows().any(|blow| blow.hits(rank, self.setup.placement[rank as usize]))
+        self.injected_faults().any(|injected| injected.hits(rank, self.setup.placement[rank as usize]))
     }
 
     fn is_late_join(&self) -> bool {
-        matches!(self.first, Blow::LateJoin { .. })
+        matches!(self.first, InjectedFault::LateJoin { .. })
     }
 
-    fn blows(&self) -> impl Iterator<Item = &Blow> {
+    fn injected_faults(&self) -> impl Iterator<Item = &InjectedFault> {
         [&self.first].into_iter().chain(&self.second)
     }
 
-    fn check_culprit(&self, fates: &[Fate], odd: u64, struck: Nanos) {
+    fn check_culprit(&self, outcomes: &[RankOutcome], odd: u64, injected_at: Nanos) {
         let outage = self.first.outage();
-        for (rank, fate) in (0..).zip(fates).filter(|(rank, _)| !self.is_hit(*rank)) {
-            let (time, result) = fate.barrier.as_ref().unwrap();
+        for (rank, outcome) in (0..).zip(outcomes).filter(|(rank, _)| !self.is_hit(*rank)) {
+            let (time, result) = outcome.barrier.as_ref().unwrap();
             let Err(fault) = result else {
                 // A late join does no harm if it comes before the first message to its agent.
                 let is_harmless = self.is_late_join() || outage.is_some_and(|lasts| lasts < SILENCE + SECOND);
@@ -264,9 +276,9 @@ impl Schedule {
             };
             assert!(
                 outage.is_none_or(|lasts| lasts >= SHORTEST_NOTICED_OUTAGE),
-                "rank {rank} minded a short outage: {fault}"
+                "rank {rank} failed on a short outage: {fault}"
             );
-            // An agent that returns just as it is given up may have its own version believed.
+            // An agent that returns just as it is given up may accuse another first, and the ranks may be told that.
             if outage.is_some_and(|lasts| lasts < SILENCE + SECOND) || self.second.is_some() {
                 continue;
             }
@@ -276,19 +288,19 @@ impl Schedule {
                 Fault::Timeout { .. } => Nanos::from(TIMEOUT_MS) * 1_000_000 + SECOND,
                 _ => SECOND,
             };
-            assert!(*time < struck + limit, "rank {rank} was told only at {time}");
+            assert!(*time < injected_at + limit, "rank {rank} was told only at {time}");
             assert!(!matches!(fault, Fault::Mismatch { operation, .. } if *operation != odd), "{fault}");
         }
     }
 
-    fn check_shrink(&self, world: &World, fates: &[Fate]) -> BTreeSet<&'static str> {
+    fn check_shrink(&self, world: &World, outcomes: &[RankOutcome]) -> BTreeSet<&'static str> {
         let agent = |rank: u32| self.setup.placement[rank as usize];
-        let (mut heirs, mut seen, mut sums) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
-        for (rank, fate) in (0..).zip(fates) {
-            let Some((id, part)) = &fate.sum else { continue };
+        let (mut shrunk_teams, mut seen, mut sums) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
+        for (rank, outcome) in (0..).zip(outcomes) {
+            let Some((id, part)) = &outcome.sum else { continue };
             let request = world.request(*id);
-            if !self.blows().any(|blow| *blow == Blow::Crash(agent(rank))) {
-                heirs.insert(request.team);
+            if !self.injected_faults().any(|injected| *injected == InjectedFault::Crash(agent(rank))) {
+                shrunk_teams.insert(request.team);
             }
             if request.ended.as_ref().unwrap().1.is_ok() {
                 let ranks = world.layout(request.team).ranks();
@@ -299,29 +311,32 @@ impl Schedule {
                 seen.insert("a shrunk team failed");
             }
         }
-        assert!(heirs.len() <= 1, "one team became two");
+        assert!(shrunk_teams.len() <= 1, "one team became two");
 
-        let spared: Vec<u32> = (0..self.setup.ranks()).filter(|&rank| !self.is_hit(rank)).collect();
-        let voters = spared.iter().map(|&rank| agent(rank)).collect::<BTreeSet<_>>().len() as u32;
-        let outages: Vec<Nanos> = self.blows().filter_map(Blow::outage).collect();
+        let unaffected: Vec<u32> = (0..self.setup.ranks()).filter(|&rank| !self.is_hit(rank)).collect();
+        let voters = unaffected.iter().map(|&rank| agent(rank)).collect::<BTreeSet<_>>().len() as u32;
+        let outages: Vec<Nanos> = self.injected_faults().filter_map(InjectedFault::outage).collect();
         // An agent that does not know the team counts as unreachable, so the others need a majority.
         let must_succeed = (outages.is_empty() && !self.is_late_join())
             || (outages.iter().all(|&lasts| lasts == LONG_AFTER) && 2 * voters > self.setup.agents());
-        for (position, &rank) in (0..).zip(&spared) {
-            let Some(shrink) = fates[rank as usize].shrink.map(|id| world.request(id)) else { continue };
+        for (position, &rank) in (0..).zip(&unaffected) {
+            let Some(shrink) = outcomes[rank as usize].shrink.map(|id| world.request(id)) else { continue };
             match &shrink.ended.as_ref().unwrap().1 {
                 Err(fault) if must_succeed => panic!("rank {rank} could not shrink: {fault}"),
                 Err(Fault::NoQuorum { .. }) => drop(seen.insert("no quorum")),
                 Err(fault) => assert_eq!(*fault, Fault::Excluded),
                 Ok(()) if must_succeed && self.second.is_none() => {
-                    let sum = world.request(fates[rank as usize].sum.as_ref().unwrap().0);
-                    assert_eq!((sum.rank, world.layout(sum.team).ranks()), (position, spared.len() as u32));
+                    let sum = world.request(outcomes[rank as usize].sum.as_ref().unwrap().0);
+                    assert_eq!(
+                        (sum.rank, world.layout(sum.team).ranks()),
+                        (position, unaffected.len() as u32)
+                    );
                     assert_eq!(sum.ended.as_ref().unwrap().1, Ok(()));
                 }
                 Ok(()) => {}
             }
         }
-        let results = fates.iter().filter_map(|fate| world.request(fate.shrink?).ended.as_ref());
+        let results = outcomes.iter().filter_map(|outcome| world.request(outcome.shrink?).ended.as_ref());
         if results.into_iter().any(|(time, result)| *time >= LONG_AFTER && *result == Err(Fault::Excluded)) {
             seen.insert("a rank returned and was excluded");
         }

@@ -1,4 +1,4 @@
-//! The virtual clock, and what is due on it.
+//! The virtual clock, and the queue of the events that are due.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -6,15 +6,15 @@ use std::collections::BinaryHeap;
 use outboard_engine::Nanos;
 use slab::Slab;
 
-/// Events in the order of their times, and at one time in the order they were scheduled.
-pub(super) struct Clock<E> {
+/// Events in the order of their times, and those at the same time in the order in which they were scheduled.
+pub(super) struct EventQueue<E> {
     pub now: Nanos,
     scheduled: u64,
     due: BinaryHeap<Reverse<(Nanos, u64, usize)>>,
     events: Slab<E>,
 }
 
-impl<E> Clock<E> {
+impl<E> EventQueue<E> {
     pub fn new() -> Self {
         Self { now: 0, scheduled: 0, due: BinaryHeap::new(), events: Slab::new() }
     }

@@ -1,4 +1,4 @@
-//! How long things take.
+//! Decides how long the work and the transfers of a world take.
 
 use fastrand::Rng;
 use outboard_engine::Nanos;
@@ -26,20 +26,20 @@ pub struct WorkTimes {
 /// The times of a transfer. A connection delays an arrival further if that keeps it in order.
 #[derive(Clone, Copy, Debug)]
 pub struct Transit {
-    /// When a put reads its source. Not after the other two.
+    /// When a put reads its source. This must not be later than the other two times.
     pub reads: Nanos,
     /// When the sender of a put learns that the source is free.
     pub ends: Nanos,
-    /// When it reaches the other agent.
+    /// When the data reaches the other agent.
     pub arrives: Nanos,
 }
 
 /// Decides how long things take in a world.
-pub trait Pace {
+pub trait Timing {
     /// The times of work that `agent` starts, or `None` if it is done at once.
     fn work(&mut self, agent: u32, now: Nanos, work: Work) -> Option<WorkTimes>;
 
-    /// The times of `bytes` of payload from one agent to another.
+    /// The times of a transfer of `bytes` of payload from one agent to another.
     fn transfer(&mut self, from: u32, to: u32, now: Nanos, bytes: u64) -> Transit;
 
     /// Whether the next put joins its connection's order only when it ends, so that later messages and puts pass it.
@@ -53,17 +53,18 @@ pub trait Pace {
 }
 
 /// Delays drawn from a seed, over so many orders of magnitude that anything may overtake anything.
-pub struct Drawn {
+pub struct RandomTiming {
     rng: Rng,
-    /// Of every four pieces of work, how many are done at once.
+    /// How many of every four copies and reductions finish at once, on average.
     at_once: u8,
-    /// Delays are below two to these powers. Worlds differ in which is their slow part.
+    /// The delays of work, of the wire and of turns are each below 2 to the power of its field, in nanoseconds. The
+    /// fields are drawn, so that worlds differ in which part is slow.
     work: u32,
     wire: u32,
     turn: u32,
 }
 
-impl Drawn {
+impl RandomTiming {
     /// The delays of `seed`.
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
@@ -82,7 +83,7 @@ impl Drawn {
     }
 }
 
-impl Pace for Drawn {
+impl Timing for RandomTiming {
     fn work(&mut self, _agent: u32, now: Nanos, _work: Work) -> Option<WorkTimes> {
         (self.rng.u8(0..4) >= self.at_once).then(|| {
             let reads = self.after(now, self.work);
