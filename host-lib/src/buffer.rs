@@ -7,10 +7,10 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock, Weak};
 
+use outboard_transport::fork::ForkDetector;
 use outboard_transport::link::{Exposure, Region};
 use outboard_transport::{Mapping, Span};
 
-use crate::fork::Maker;
 use crate::session::Session;
 use crate::snapshot::Snapshot;
 use crate::{Context, Element, Error, Result};
@@ -27,12 +27,12 @@ pub(crate) struct Backing {
     pub exposure: Option<(u64, Exposure)>,
     /// Dropped after the exposure.
     owner: Option<Box<dyn Any + Send + Sync>>,
-    maker: Maker,
+    fork: ForkDetector,
 }
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        if self.maker.is_parent() {
+        if self.fork.is_forked_child() {
             std::mem::forget((self.snapshot.take(), self.exposure.take(), self.owner.take()));
         }
     }
@@ -47,7 +47,7 @@ struct Recycled {
 impl Drop for Recycled {
     fn drop(&mut self) {
         if let (Some(region), Some(session)) = (self.region.take(), self.session.upgrade()) {
-            session.return_scratch(region);
+            session.scratch.put_back(region);
         }
     }
 }
@@ -132,8 +132,8 @@ impl Context {
         owner: Option<Box<dyn Any + Send + Sync>>,
         is_library_buffer: bool,
     ) -> Buffer<T> {
-        let (context, maker, snapshot) = (self.0.id, self.0.maker, OnceLock::new());
-        let backing = Backing { span, context, snapshot, is_library_buffer, exposure, owner, maker };
+        let (context, fork, snapshot) = (self.0.id, self.0.fork, OnceLock::new());
+        let backing = Backing { span, context, snapshot, is_library_buffer, exposure, owner, fork };
         Buffer { backing: Arc::new(backing), elements: PhantomData }
     }
 }
@@ -152,8 +152,8 @@ impl<T: Element> Buffer<T> {
     /// Gives every child that is forked from now on its own copy of the elements, at the same address, as it would get
     /// of ordinary memory. Each fork then takes time to compare the buffer with the last copy, which this process keeps.
     pub fn copy_on_fork(&self) {
-        let Backing { span, snapshot, is_library_buffer, maker, .. } = &*self.backing;
-        if *is_library_buffer && !span.is_empty() && !maker.is_parent() {
+        let Backing { span, snapshot, is_library_buffer, fork, .. } = &*self.backing;
+        if *is_library_buffer && !span.is_empty() && !fork.is_forked_child() {
             // SAFETY: a library buffer starts a mapping of its own, which the backing drops after the snapshot.
             snapshot.get_or_init(|| unsafe { Snapshot::new(*span) });
         }
@@ -162,9 +162,9 @@ impl<T: Element> Buffer<T> {
     /// The elements, which must be mapped in this process.
     #[inline]
     fn as_mapped_slice(&self) -> *mut [T] {
-        let Backing { snapshot, is_library_buffer, maker, .. } = &*self.backing;
+        let Backing { snapshot, is_library_buffer, fork, .. } = &*self.backing;
         assert!(
-            !(maker.is_parent() && *is_library_buffer && snapshot.get().is_none()),
+            !(fork.is_forked_child() && *is_library_buffer && snapshot.get().is_none()),
             "a forked child does not have this library buffer; call `copy_on_fork` before forking"
         );
         self.as_raw_slice()

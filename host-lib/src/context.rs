@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use outboard_driver::Spin;
+use outboard_transport::fork::ForkDetector;
 
 use crate::control::Control;
-use crate::fork::Maker;
 use crate::form::{self, DriverInfo, Seat};
 use crate::future::Wakers;
 use crate::local::LocalDriver;
@@ -38,7 +38,7 @@ pub(crate) enum Mode {
 pub(crate) struct ContextState {
     pub id: u64,
     pub machine: u64,
-    pub maker: Maker,
+    pub fork: ForkDetector,
     pub settings: Settings,
     pub mode: Mode,
     pub wakers: Wakers,
@@ -91,8 +91,8 @@ impl Context {
             }
         };
         let id = getrandom::u64().map_err(Error::system("draw a random number"))?;
-        let (maker, wakers, local) = (Maker::this_process(), Wakers::default(), OnceLock::new());
-        Ok(Self(Arc::new(ContextState { id, machine, maker, settings, mode, wakers, local })))
+        let (fork, wakers, local) = (ForkDetector::for_this_process(), Wakers::default(), OnceLock::new());
+        Ok(Self(Arc::new(ContextState { id, machine, fork, settings, mode, wakers, local })))
     }
 
     /// Who runs its collectives.
@@ -103,7 +103,7 @@ impl Context {
     /// Whether it came through `fork`, so that all its handles give [`Error::Forked`].
     #[inline]
     pub fn is_inherited(&self) -> bool {
-        self.0.maker.is_parent()
+        self.0.fork.is_forked_child()
     }
 
     /// Whether it can still reach whatever runs its collectives. Once it cannot, make a new context.
@@ -160,7 +160,7 @@ impl fmt::Debug for Context {
 impl ContextState {
     #[inline]
     pub fn refuse_child(&self) -> Result<()> {
-        if self.maker.is_parent() { Err(Error::Forked) } else { Ok(()) }
+        if self.fork.is_forked_child() { Err(Error::Forked) } else { Ok(()) }
     }
 
     fn sessions(&self) -> Vec<Arc<Session>> {
@@ -174,7 +174,11 @@ impl ContextState {
 
     /// The session that buffers belong to.
     pub fn first_session(&self) -> Result<Option<Arc<Session>>> {
-        self.refuse_child().map(|()| self.sessions().into_iter().next())
+        self.refuse_child()?;
+        Ok(match &self.mode {
+            Mode::Offload { session, .. } => Some(session.clone()),
+            Mode::InRank { sessions, .. } => lock(sessions).first().map(|(_, session)| session.clone()),
+        })
     }
 
     pub fn local_driver(&self) -> Result<&LocalDriver> {
@@ -220,7 +224,7 @@ impl ContextState {
 
 impl Drop for ContextState {
     fn drop(&mut self) {
-        if self.maker.is_parent() {
+        if self.fork.is_forked_child() {
             let inert = Mode::InRank { place: 0, tuning: Vec::new(), sessions: Mutex::default() };
             return std::mem::forget((std::mem::replace(&mut self.mode, inert), self.local.take()));
         }

@@ -211,7 +211,7 @@ impl Operation {
         let mut started = None;
         loop {
             if let Some(ticket) =
-                self.ticket.filter(|_| self.result.is_none() && !self.team.context.maker.is_parent())
+                self.ticket.filter(|_| self.result.is_none() && !self.team.context.fork.is_forked_child())
             {
                 let session = &self.team.session;
                 if !session.is_complete(ticket) {
@@ -237,7 +237,7 @@ impl Operation {
 
     /// Whether the caller's memory is its own again: the agent has answered, has lost access, or never had it.
     pub fn is_released(&mut self) -> bool {
-        if self.ticket.is_none() || self.team.context.maker.is_parent() {
+        if self.ticket.is_none() || self.team.context.fork.is_forked_child() {
             return true;
         }
         self.team.context.lend_a_turn();
@@ -254,7 +254,7 @@ impl Drop for Operation {
     fn drop(&mut self) {
         let held = std::mem::take(&mut self.staged.held);
         match self.ticket {
-            _ if self.team.context.maker.is_parent() => std::mem::forget(held),
+            _ if self.team.context.fork.is_forked_child() => std::mem::forget(held),
             None => held.release(&self.team.session),
             Some(ticket) => {
                 let timeout_ms = if self.head.timeout_ms == 0 { u32::MAX } else { self.head.timeout_ms };

@@ -2,22 +2,19 @@
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use outboard_driver::Token;
 use outboard_proto::{Descriptor, Misuse, Opcode, REQUEST_SLOTS};
 use outboard_transport::link::{HostEnd, LinkError, Region};
 
+use crate::scratch::ScratchPool;
 use crate::staging::Held;
 use crate::{Error, Result, lock};
 
 /// Slots that collectives leave free, so that teams can still be aborted and closed.
 const SPARE_SLOTS: usize = 64;
-/// The smallest piece of scratch, and the most that is kept for reuse: pieces, and bytes beyond the newest two.
-const SCRATCH_BYTES: usize = 16 << 10;
-const KEPT_PIECES: usize = 256;
-const KEPT_BYTES: usize = 128 << 20;
 
 /// One use of a request slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +45,7 @@ pub(crate) struct Session {
     pub agent: String,
     pub link: Arc<dyn HostEnd>,
     slots: Mutex<Slots>,
-    scratch: Mutex<Vec<Region>>,
+    pub scratch: ScratchPool,
 }
 
 impl Session {
@@ -58,7 +55,14 @@ impl Session {
         let free =
             (0..REQUEST_SLOTS as u16).rev().map(|slot| Ticket { slot, generation: u32::MAX - 2 }).collect();
         let slots = Mutex::new(Slots { free, orphans: Vec::new() });
-        Arc::new(Self { id: IDS.fetch_add(1, Relaxed), token, agent, link, slots, scratch: Mutex::default() })
+        Arc::new(Self {
+            id: IDS.fetch_add(1, Relaxed),
+            token,
+            agent,
+            link,
+            slots,
+            scratch: ScratchPool::new(),
+        })
     }
 
     /// Posts on a team unless it is `closed`, which a close sets. The agent reuses a closed team's handle.
@@ -69,9 +73,7 @@ impl Session {
             (is(Opcode::Close), if is(Opcode::Collective) || is(Opcode::Inline) { SPARE_SLOTS } else { 0 });
         let mut slots = lock(&self.slots);
         if !slots.orphans.is_empty() {
-            let ended = self.reap(&mut slots);
-            // Dropping what they own runs the application's code, which may post.
-            drop((slots, ended));
+            self.reap(slots);
             slots = lock(&self.slots);
         }
         if closed.load(Relaxed) {
@@ -101,16 +103,17 @@ impl Session {
         lock(&self.slots).orphans.push(orphan);
     }
 
-    /// Frees the slots of the orphans that are complete, and returns what they owned.
+    /// Frees the slots of the detached requests that are complete, and then their memory. The lock is released first,
+    /// because freeing a region is slow, and dropping a request's buffers runs the application's code, which may post.
     #[cold]
-    fn reap(&self, slots: &mut Slots) -> Vec<Box<dyn Any + Send + Sync>> {
-        let mut owned = Vec::new();
-        for orphan in slots.orphans.extract_if(.., |orphan| self.is_complete(orphan.ticket)) {
-            slots.free.push(next_use(orphan.ticket));
+    fn reap(&self, mut slots: MutexGuard<'_, Slots>) {
+        let complete: Vec<_> =
+            slots.orphans.extract_if(.., |orphan| self.is_complete(orphan.ticket)).collect();
+        slots.free.extend(complete.iter().map(|orphan| next_use(orphan.ticket)));
+        drop(slots);
+        for orphan in complete {
             orphan.held.release(self);
-            owned.extend(orphan.owned);
         }
-        owned
     }
 
     /// An orphan that is still worth waiting for.
@@ -130,38 +133,19 @@ impl Session {
         Error::AgentLost { agent: self.agent.clone(), cause }
     }
 
+    /// Takes a region of at least `bytes` from the scratch pool, to which the caller must return it.
     pub fn take_scratch(&self, bytes: usize) -> Result<Region> {
-        let mut kept = lock(&self.scratch);
-        // Sizes go up in steps of at most an eighth, so that a growing call does not allocate each time.
-        let wanted = bytes.next_multiple_of(SCRATCH_BYTES.max(bytes.next_power_of_two() / 16));
-        let fits =
-            |region: &Region| (bytes..=wanted.max(64 << 10) * 2).contains(&region.mapping.span().len());
-        match kept.iter().rposition(fits) {
-            Some(index) => Ok(kept.remove(index)),
-            None => {
-                drop(kept);
-                self.allocate(wanted).map_err(Error::system("allocate a library buffer"))
-            }
-        }
+        self.scratch
+            .take(bytes, |bytes| self.allocate(bytes))
+            .map_err(Error::system("allocate a library buffer"))
     }
 
-    /// Makes a library buffer. Scratch that only waits for reuse gives way if the quota is short.
+    /// Makes a library buffer. If that fails, for example at the quota, it frees the idle scratch and tries again.
     pub fn allocate(&self, bytes: usize) -> std::io::Result<Region> {
         self.link.allocate(bytes).or_else(|_| {
-            lock(&self.scratch).clear();
+            self.scratch.clear();
             self.link.allocate(bytes)
         })
-    }
-
-    pub fn return_scratch(&self, region: Region) {
-        let mut kept = lock(&self.scratch);
-        kept.push(region);
-        let older_bytes = |kept: &[Region]| {
-            kept.iter().rev().skip(2).map(|region| region.mapping.span().len()).sum::<usize>()
-        };
-        while kept.len() > KEPT_PIECES || older_bytes(&kept) > KEPT_BYTES {
-            kept.remove(0);
-        }
     }
 }
 
@@ -172,8 +156,8 @@ fn next_use(ticket: Ticket) -> Ticket {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let mut slots = lock(&self.slots);
-        self.reap(&mut slots);
+        self.reap(lock(&self.slots));
+        let slots = self.slots.get_mut().unwrap_or_else(PoisonError::into_inner);
         slots
             .orphans
             .retain(|orphan| orphan.patience.is_some() || orphan.owned.is_some() || !orphan.held.is_empty());

@@ -36,8 +36,8 @@ impl Snapshot {
     /// `buffer` must start a mapping that children do not inherit, and must stay mapped until the result is dropped.
     pub unsafe fn new(buffer: Span) -> Self {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers call no code of the application, and the child's makes only system calls.
         HANDLERS.call_once(|| {
+            // SAFETY: the handlers call no code of the application, and the child's makes only system calls.
             _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
         });
         let pages = Span::new(buffer.start(), buffer.len().next_multiple_of(rustix::param::page_size()));

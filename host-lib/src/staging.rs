@@ -56,7 +56,7 @@ impl Held {
     #[inline]
     pub fn release(self, session: &Session) {
         if let Some(plain) = self.plain {
-            plain.scratch.into_iter().flatten().for_each(|region| session.return_scratch(region));
+            plain.scratch.into_iter().flatten().for_each(|region| session.scratch.put_back(region));
         }
     }
 }
@@ -101,7 +101,9 @@ impl Staged {
         };
         if signature.collective.is_vector() || input.span.len().max(output.span.len()) > INLINE_BYTES {
             // SAFETY: the caller's promise.
-            unsafe { staged.name(signature.collective, [&input, &output], &table, session, loan) }?;
+            let named =
+                unsafe { staged.name(signature.collective, [&input, &output], &table, session, loan) };
+            named.inspect_err(|_| std::mem::take(&mut staged.held).release(session))?;
         }
         staged.held.backings = [input.backing, output.backing];
         Ok(staged)

@@ -64,7 +64,7 @@ impl TeamState {
     fn tell(&self, opcode: Opcode) {
         let mut descriptor =
             Descriptor::new(Head { opcode: opcode as u8, team: self.handle, ..Head::default() }, &[]);
-        if !self.context.maker.is_parent()
+        if !self.context.fork.is_forked_child()
             && let Ok(ticket) = self.session.post(&mut descriptor, &self.closed)
         {
             self.session.adopt(Orphan { ticket, held: Default::default(), owned: None, patience: None });

@@ -3,6 +3,7 @@
 
 pub mod backoff;
 pub mod fabric;
+pub mod fork;
 pub mod link;
 mod memory;
 pub mod verbs;

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
-use rustix::process::Pid;
+
+use crate::fork::ForkDetector;
 
 /// With pages of 4 KiB. Larger pages gain little from huge ones.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -68,7 +69,7 @@ impl Span {
 #[derive(Debug)]
 pub struct Mapping {
     span: Span,
-    owner: Pid,
+    fork: ForkDetector,
 }
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
@@ -119,7 +120,7 @@ impl Mapping {
             unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), room, protection, MapFlags::PRIVATE) }?;
         let before = reserved.cast::<u8>().align_offset(slack.max(1));
         let start = reserved.wrapping_byte_add(before);
-        let mapping = Self { span: Span::new(start.cast(), len), owner: rustix::process::getpid() };
+        let mapping = Self { span: Span::new(start.cast(), len), fork: ForkDetector::for_this_process() };
         MAPPINGS.fetch_add(1, Relaxed);
         MAPPED_BYTES.fetch_add(len, Relaxed);
         // SAFETY: all three ranges lie in the reservation, which nothing else knows of. An empty one is refused.
@@ -181,7 +182,7 @@ impl Drop for Mapping {
         MAPPINGS.fetch_sub(1, Relaxed);
         MAPPED_BYTES.fetch_sub(self.span.len, Relaxed);
         // In a forked child these addresses are free, or hold something else by now.
-        if self.owner != rustix::process::getpid() {
+        if self.fork.is_forked_child() {
             return;
         }
         // SAFETY: the range is this mapping's own, and whoever uses its spans keeps the mapping alive.

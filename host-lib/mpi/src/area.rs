@@ -12,7 +12,7 @@ use crate::abi::{Comm, Datatype, MPI, SUCCESS, outboard_mpi_copy};
 use crate::arguments::{Block, Operand};
 use crate::datatype::Retained;
 use crate::memory;
-use crate::spare::{Spare, is_better_copied};
+use crate::pack_buffer::{PackBuffer, is_better_copied};
 
 /// Blocks that fill less than one part in this many of the memory that they span are packed. A link may have to
 /// register or copy the whole span, and a wide gap may not even be mapped.
@@ -28,7 +28,7 @@ pub struct Area {
 }
 
 struct Packed {
-    memory: Spare,
+    memory: PackBuffer,
     /// Each block in the caller's memory, and here.
     pairs: Vec<(Block, Block)>,
     types: Vec<Retained>,
@@ -118,14 +118,15 @@ impl Area {
 
     /// Memory that stands for none of the caller's.
     pub fn spare(bytes: usize) -> Result<Self, String> {
-        let mut copy = Box::new(Packed { memory: Spare::new(bytes)?, pairs: Vec::new(), types: Vec::new() });
+        let mut copy =
+            Box::new(Packed { memory: PackBuffer::new(bytes)?, pairs: Vec::new(), types: Vec::new() });
         Ok(Self { start: copy.memory.start_for(std::ptr::null()), bytes, copy: Some(copy), ..Self::EMPTY })
     }
 
     #[inline]
     pub fn name(&self) -> RawBuffer {
         let buffer = match &self.copy {
-            Some(copy) => copy.memory.name(self.start, self.bytes),
+            Some(copy) => copy.memory.raw_buffer(self.start, self.bytes),
             None => memory::within(self.start, self.bytes),
         };
         buffer.unwrap_or_else(|| RawBuffer::plain(self.start, self.bytes))

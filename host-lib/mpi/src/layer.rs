@@ -128,7 +128,6 @@ extern "C" fn end(_: Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
         teams.close();
         layer.requests.close();
         layer.communicators.close();
-        crate::spare::close();
     }
     if let Some(report) = &layer.report {
         say(report.text(layer.policy.min_bytes(), layer.teams.as_ref().and_then(Teams::refusal).as_deref()));

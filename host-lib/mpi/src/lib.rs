@@ -19,11 +19,11 @@ mod library;
 mod memory;
 mod operation;
 mod pace;
+mod pack_buffer;
 mod policy;
 mod report;
 mod requests;
 mod settings;
-mod spare;
 mod teams;
 
 use std::io::Write;

@@ -107,7 +107,7 @@ impl Requests {
 
     #[inline]
     fn recycle(&self, slot: &'static Slot) {
-        *lock(&slot.operation) = None;
+        slot.clear();
         lock(&self.table).unused.push(slot);
     }
 
@@ -160,13 +160,20 @@ impl Requests {
     pub fn close(&self) {
         let table = std::mem::take(&mut *lock(&self.table));
         for slot in table.slots.values().filter(|slot| !slot.is_active.load(Relaxed)) {
-            *lock(&slot.operation) = None;
+            slot.clear();
         }
         table.unused.iter().for_each(|slot| slot.handle.free());
     }
 }
 
 impl Slot {
+    /// Drops the operation. That may free a library buffer, so the lock is released first.
+    #[inline]
+    fn clear(&self) {
+        let operation = lock(&self.operation).take();
+        drop(operation);
+    }
+
     #[inline]
     fn with<T>(&self, act: impl FnOnce(&mut Operation) -> T) -> T {
         act(lock(&self.operation).as_mut().expect("a request in use has its operation"))

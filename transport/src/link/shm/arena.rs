@@ -13,10 +13,11 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use outboard_proto::{BufferRef, MemoryKind};
 use rustix::fs::FallocateFlags;
-use rustix::process::{Pid, Resource};
+use rustix::process::Resource;
 
 use super::layout::Shared;
 use crate::Mapping;
+use crate::fork::ForkDetector;
 use crate::link::{Exposure, MemoryQuota, Reach, Region};
 use crate::memory::{sealed_file, whole_pages};
 
@@ -65,7 +66,7 @@ pub(super) struct Allocator {
     file: OwnedFd,
     shared: Arc<Shared>,
     quota: MemoryQuota,
-    owner: Pid,
+    fork: ForkDetector,
     usage: Mutex<Usage>,
 }
 
@@ -79,7 +80,13 @@ struct Usage {
 
 impl Allocator {
     pub fn new(file: OwnedFd, shared: Arc<Shared>, quota: MemoryQuota) -> Arc<Self> {
-        Arc::new(Self { file, shared, quota, owner: rustix::process::getpid(), usage: Mutex::default() })
+        Arc::new(Self {
+            file,
+            shared,
+            quota,
+            fork: ForkDetector::for_this_process(),
+            usage: Mutex::default(),
+        })
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Region> {
@@ -123,7 +130,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let Self { allocator, listing } = self;
         // A forked child shares the file with its parent, whose buffer this still is.
-        if allocator.owner != rustix::process::getpid() {
+        if allocator.fork.is_forked_child() {
             return;
         }
         allocator.shared.regions()[listing.index()].store(0, Relaxed);

@@ -10,7 +10,6 @@ use std::time::Duration;
 use outboard_proto::{BufferRef, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL, Status};
 use rustix::event::PollFlags;
 use rustix::net::Shutdown;
-use rustix::process::Pid;
 use zerocopy::IntoBytes;
 
 use super::arena::Allocator;
@@ -18,6 +17,7 @@ use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
 use super::ring::FIRST_POSITION;
 use crate::Span;
+use crate::fork::ForkDetector;
 use crate::link::process::is_ready;
 use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
 
@@ -58,7 +58,7 @@ impl Dialing for ShmDialing {
             severed: AtomicBool::new(false),
             process_copy: answer.process_copy != 0,
             socket,
-            owner: rustix::process::getpid(),
+            fork: ForkDetector::for_this_process(),
         }))
     }
 }
@@ -74,7 +74,7 @@ struct ShmHost {
     socket: OwnedFd,
     /// The agent's pidfd, where the kernel has them.
     agent: Option<OwnedFd>,
-    owner: Pid,
+    fork: ForkDetector,
 }
 
 impl ShmHost {
@@ -159,7 +159,7 @@ impl HostEnd for ShmHost {
     }
 
     fn sever(&self) -> bool {
-        if self.owner != rustix::process::getpid() {
+        if self.fork.is_forked_child() {
             return false;
         }
         let dead = matches!(self.check(), Err(LinkError::Closed));
@@ -174,7 +174,7 @@ impl HostEnd for ShmHost {
 
 impl Drop for ShmHost {
     fn drop(&mut self) {
-        if self.owner == rustix::process::getpid() {
+        if !self.fork.is_forked_child() {
             self.hang_up();
         }
     }
