@@ -16,17 +16,22 @@ use crate::harness::{
 };
 use crate::offload::floats;
 
+/// Switches on every setting of a shipped config, and makes it look for its files in `folder`.
+pub fn uncomment_settings(config: &str, folder: &Path) -> String {
+    let lines = config
+        .lines()
+        .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
+    lines.collect::<Vec<_>>().join("\n").replace("/etc/outboard", folder.to_str().unwrap())
+}
+
 #[test]
 fn the_config_is_valid_as_shipped_and_with_every_setting_switched_on() {
     let folder = TempDir::new().unwrap();
     printed(Command::new(OUTBOARD).arg("credentials").arg(folder.path().join("keys")));
     fs::write(folder.path().join("keys/tuning.toml"), "version = 1").unwrap();
     let shipped = include_str!("../../deploy/agent.toml");
-    let switch_on =
-        |line: &'static str| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line);
-    let switched_on = shipped.lines().map(switch_on).collect::<Vec<_>>().join("\n");
+    let switched_on = uncomment_settings(shipped, &folder.path().join("keys"));
     assert!(switched_on.contains("\n[[fabric]]\n"));
-    let switched_on = switched_on.replace("/etc/outboard", folder.path().join("keys").to_str().unwrap());
     for text in [shipped, &switched_on] {
         let file = folder.path().join("agent.toml");
         fs::write(&file, text).unwrap();

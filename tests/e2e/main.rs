@@ -20,6 +20,8 @@ mod mistakes;
 mod offload;
 mod operators;
 mod quotas;
+#[path = "../release/mod.rs"]
+mod release;
 mod requests;
 mod security;
 mod soak;

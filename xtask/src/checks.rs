@@ -37,6 +37,7 @@ const QUICK: &[Check] = &[
 
 /// What is too slow for that.
 const SLOW: &[Check] = &[
+    ("release", crate::release::check),
     ("slow-tests", || run(cargo("test").args(["--release", "--no-fail-fast", "--", "--ignored", "slow_"]))),
     ("check-cost", crate::instructions::check_cost),
     ("c-installed", crate::package::trials::installed),

@@ -12,6 +12,7 @@ mod mpi;
 mod neon;
 mod package;
 mod peers;
+mod release;
 mod tools;
 
 use std::process::ExitCode;
