@@ -10,7 +10,7 @@ use outboard_proto::control::{
     JoinTeamReply, JoinTeamRequest, StatusReply, StatusRequest, TeamsReply, TeamsRequest, TraceReply,
     TraceRequest,
 };
-use outboard_proto::{PROTOCOL, TeamSpec};
+use outboard_proto::{OLDEST_PROTOCOL, PROTOCOL, TeamSpec};
 use tokio::sync::oneshot;
 use tonic::{Request, Response, Status};
 
@@ -40,7 +40,7 @@ impl Service {
         });
         let description = DescribeReply {
             version: env!("CARGO_PKG_VERSION").into(),
-            oldest_protocol: PROTOCOL,
+            oldest_protocol: OLDEST_PROTOCOL,
             newest_protocol: PROTOCOL,
             name: config.name.clone(),
             node: driver.node().0,
@@ -83,8 +83,16 @@ impl Control for Service {
 
     async fn attach(&self, request: Request<AttachRequest>) -> Reply<AttachReply> {
         let AttachRequest { protocol, link, offer, job } = request.into_inner();
+        if !self.description.supports_protocol(protocol) {
+            let DescribeReply { oldest_protocol, newest_protocol, .. } = *self.description;
+            return Err(refusal(format!(
+                "the library speaks protocol {protocol} and the agent speaks {oldest_protocol} to {newest_protocol}; \
+                 install the same release of both"
+            )));
+        }
+        // The driver has one set of layouts, which serves every version in the advertised range.
         let (token, answer) =
-            self.driver.attach(protocol, &link, &offer, self.peer.caller, &job).map_err(refusal)?;
+            self.driver.attach(PROTOCOL, &link, &offer, self.peer.caller, &job).map_err(refusal)?;
         metrics::counter!("outboard_attaches_total").increment(1);
         Ok(Response::new(AttachReply { token: token.into(), answer }))
     }
@@ -120,5 +128,30 @@ impl Control for Service {
     async fn trace(&self, request: Request<TraceRequest>) -> Reply<TraceReply> {
         self.peer.require_admin()?;
         operator::trace(self, request.into_inner()).await.map(Response::new)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outboard_transport::link::{self, LinkConfig};
+
+    use super::*;
+
+    /// Stands for a later agent, whose range has grown beyond one version.
+    #[tokio::test]
+    async fn attach_accepts_exactly_the_advertised_protocol_versions() {
+        let driver = Driver::new(&outboard_driver::Config::default()).unwrap();
+        let mut service = Service::new(driver.handle().clone(), &Config::default());
+        Arc::make_mut(&mut service.description).newest_protocol += 2;
+        for protocol in OLDEST_PROTOCOL - 1..=PROTOCOL + 3 {
+            let (offer, _dialing) = link::dial(&LinkConfig::Shm).unwrap();
+            let request = AttachRequest { protocol, link: "shm".into(), offer, job: String::new() };
+            let reply = service.attach(Request::new(request)).await;
+            if (OLDEST_PROTOCOL..=PROTOCOL + 2).contains(&protocol) {
+                reply.unwrap();
+            } else {
+                assert!(reply.unwrap_err().message().contains(&format!("speaks protocol {protocol} and")));
+            }
+        }
     }
 }

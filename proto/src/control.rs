@@ -27,6 +27,13 @@ pub const MAX_TRACE_OPERATIONS: u32 = 100_000;
 /// A connection to an agent.
 pub type Client = control_client::ControlClient<Channel>;
 
+impl DescribeReply {
+    /// Whether the agent serves a library that speaks this version of the protocol.
+    pub fn supports_protocol(&self, protocol: u32) -> bool {
+        (self.oldest_protocol..=self.newest_protocol).contains(&protocol)
+    }
+}
+
 /// Where an agent's control service is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {

@@ -33,5 +33,12 @@ pub use units::{SizeError, format_bytes, parse_bytes};
 /// The version of every layout in this crate, and of the schedules and the built-in table that agents must share.
 pub const PROTOCOL: u32 = 1;
 
+/// The oldest [`PROTOCOL`] of a library that an agent still serves.
+///
+/// Hosts and cards are upgraded on different days, so raising `PROTOCOL` does not raise this. The agent must then go on
+/// accepting the older layouts, which `cargo xtask full release` checks with the released library.
+pub const OLDEST_PROTOCOL: u32 = 1;
+const _: () = assert!(OLDEST_PROTOCOL <= PROTOCOL);
+
 // The layouts use native integers, and sizes are converted between `u64` and `usize` freely.
 const _: () = assert!(cfg!(target_endian = "little") && size_of::<usize>() == 8);

@@ -59,7 +59,7 @@ pub fn describe(report: &mut Report, check: &str, address: &str, args: &Args) ->
         about.name, about.version
     );
     let upgrade = "install the same release on the hosts and the cards";
-    if !(about.oldest_protocol..=about.newest_protocol).contains(&PROTOCOL) {
+    if !about.supports_protocol(PROTOCOL) {
         report.fail(check, format!("{detail}; it does not speak protocol {PROTOCOL}"), upgrade);
         return None;
     } else if about.version == env!("CARGO_PKG_VERSION") {
