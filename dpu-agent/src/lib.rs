@@ -1,5 +1,8 @@
 //! The daemon that runs collectives for the ranks of its host.
 //!
+//! This library is not an interface. It exists so that the `outboard` command can start agents without a second
+//! program, and it may change in any release.
+//!
 //! The main thread serves the control API. The driver has threads of its own, and is reached by its handle.
 
 mod access;

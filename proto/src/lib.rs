@@ -1,5 +1,8 @@
 //! The byte layouts and the control API of outboard.
 //!
+//! This crate is internal to outboard, and is published only because the crate `outboard` depends on it. Its Rust
+//! interface may change in any release, except for the items that `outboard` re-exports.
+//!
 //! Records on the path of a collective are fixed-size and little-endian. Records off that path (faults,
 //! team descriptions) are [postcard](https://postcard.jamesmunns.com/wire-format) encodings, whose enums
 //! only ever gain variants at the end. [`PROTOCOL`] versions both.
