@@ -67,16 +67,39 @@ fn large_vectors_complete_while_the_ranks_are_stopped() {
     completes_while_the_ranks_are_stopped(64 << 20);
 }
 
+fn thread_count(pid: u32) -> usize {
+    std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().count()
+}
+
+/// Rank 1 holds back its call, so rank 0's threads are counted while its request is certain to be open.
 #[test]
 fn a_rank_has_no_hidden_thread() {
-    crate::harness::run(2, 2, |rank| {
+    let agents = agents(2, &[]);
+    let job = Job::start(&agents, 2, &[], |rank| {
         let (context, team) = rank.join();
         let mut operation =
             Operation::new(&context, &team, floats(Collective::Allreduce, 1 << 20), Memory::Library, 1);
-        let request = operation.post(&team);
-        eventually("it has one thread", || std::fs::read_dir("/proc/self/task").unwrap().count() == 1);
+        // A control call runs on a thread, which the kernel may list for a moment after it has been joined.
+        eventually("the rank has one thread", || thread_count(std::process::id()) == 1);
+        if rank.rank == 1 {
+            rank.hear();
+            return operation.check(&team);
+        }
+        let mut request = operation.post(&team);
+        assert_eq!(thread_count(std::process::id()), 1, "posting has started a thread");
+        assert!(!request.test().unwrap());
+        rank.say("waiting");
         request.wait().unwrap();
+        operation.verify();
     });
+    assert_eq!(job.ranks[0].hear(), "waiting");
+    // This is long enough for `wait` to stop spinning and sleep.
+    for _ in 0..40 {
+        assert_eq!(thread_count(job.ranks[0].pid()), 1, "testing or waiting has started a thread");
+        sleep(Duration::from_millis(5));
+    }
+    job.ranks[1].tell("go");
+    job.finish();
 }
 
 #[test]
