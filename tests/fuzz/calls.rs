@@ -1,14 +1,13 @@
 //! Valid calls, as descriptors.
 
-use fastrand::Rng;
 use outboard_engine::schedule;
 use outboard_proto::{
     Algorithm, Collective, DataType, Descriptor, Extent, Head, INLINE_BYTES, Op, Opcode, Signature,
 };
 use zerocopy::IntoBytes;
 
-use crate::mutate::mutate;
-use crate::rig::{BUFFER_BYTES, Rank};
+use crate::cluster::{BUFFER_BYTES, Rank};
+use crate::input::Input;
 
 pub struct Call {
     signature: Signature,
@@ -17,8 +16,8 @@ pub struct Call {
     in_place: bool,
 }
 
-/// A descriptor with no signature and no body. A close has no timeout, like that of a team that is dropped.
-pub fn bare(rank: &Rank, opcode: u8) -> Descriptor {
+/// The descriptor of an operation on the team itself. A close has no timeout, as when the library drops a team.
+pub fn team_operation(rank: &Rank, opcode: u8) -> Descriptor {
     let timeout_ms = if opcode == Opcode::Close as u8 { 0 } else { 3 };
     Descriptor::new(Head { opcode, timeout_ms, ..rank.next_head() }, &[])
 }
@@ -28,38 +27,37 @@ impl Call {
         Self { signature, block: 0, in_place: false }
     }
 
-    pub fn random(rng: &mut Rng, ranks: u32) -> Self {
-        let collective = *rng.choice(Collective::ALL).unwrap();
-        loop {
-            let most = rng.choice([0, 3, 100, 600]).unwrap();
-            let block = 32 * rng.u64(..=most);
-            let mut signature = Signature::new(collective, 0);
-            match collective {
-                Collective::Allgatherv | Collective::ReduceScatterv => {
-                    signature = signature.with_blocks((0..ranks).map(|_| block));
-                }
-                Collective::Barrier | Collective::FanIn | Collective::FanOut => {}
-                _ if collective.is_vector() => {}
-                _ => signature.bytes = block,
+    pub fn choose(input: &mut Input, ranks: u32) -> Self {
+        let collective = input.choose(Collective::ALL);
+        let most = input.choose(&[0, 3, 100, 600]);
+        let block = 32 * input.in_range(0..=most);
+        let mut signature = Signature::new(collective, 0);
+        match collective {
+            Collective::Allgatherv | Collective::ReduceScatterv => {
+                signature = signature.with_blocks((0..ranks).map(|_| block));
             }
-            if collective.reduces() {
-                (signature.dtype, signature.op) =
-                    (*rng.choice(DataType::ALL).unwrap(), *rng.choice(Op::ALL).unwrap());
-            }
-            signature.root = if collective.is_rooted() { rng.u32(..ranks) } else { 0 };
-            signature.algorithm = *rng.choice(schedule::algorithms(collective)).unwrap();
-            if rng.bool() {
-                signature.algorithm = Algorithm::Auto;
-            }
-            if schedule::validate(&signature, ranks).is_ok() {
-                return Self { signature, block, in_place: rng.u8(..16) == 0 };
-            }
+            Collective::Barrier | Collective::FanIn | Collective::FanOut => {}
+            _ if collective.is_vector() => {}
+            _ => signature.bytes = block,
         }
+        if collective.reduces() {
+            signature.dtype = input.choose(DataType::ALL);
+            let ops: Vec<Op> = Op::ALL.iter().copied().filter(|&op| signature.dtype.supports(op)).collect();
+            signature.op = input.choose(&ops);
+        }
+        if collective.is_rooted() {
+            signature.root = input.in_range(0..=ranks - 1);
+        }
+        signature.algorithm = input.choose(schedule::algorithms(collective));
+        if input.one_in(2) || schedule::validate(&signature, ranks).is_err() {
+            signature.algorithm = Algorithm::Auto;
+        }
+        Self { signature, block, in_place: input.one_in(16) }
     }
 
-    pub fn mutate(&mut self, rng: &mut Rng) {
+    pub fn corrupt(&mut self, input: &mut Input) {
         let mut wire = self.signature.to_wire();
-        mutate(rng, wire.as_mut_bytes());
+        input.corrupt(wire.as_mut_bytes());
         self.signature = wire.decode().unwrap_or(self.signature);
     }
 

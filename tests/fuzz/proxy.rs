@@ -1,4 +1,4 @@
-//! Stands between the rig's own drivers, and changes, drops, repeats and reorders their frames.
+//! A TCP proxy that stands between the cluster's drivers, and changes, drops, repeats and reorders their frames.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -7,21 +7,30 @@ use fastrand::Rng;
 use outboard_proto::{Header, Kind, NodeId};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::mutate::{interesting, mutate};
+use crate::input::Input;
 
 const HELLO_BYTES: usize = 256;
 /// Where a hello names its sender and its receiver.
 const HELLO_NAMES: std::ops::Range<usize> = 16..32;
-/// Frames that are kept, to be sent again out of their turn.
+/// Frames that are kept, to be sent again out of order.
 const KEPT_FRAMES: usize = 64;
 
 type Names = [[u8; 8]; 2];
 
-/// One way of a connection.
+/// Chooses what happens to the frames of one case.
+struct Faults {
+    input: Input,
+    /// About one frame in this many is corrupted.
+    one_in: u8,
+    /// Chooses where the stream is split, which happens too often to spend the fuzzer's bytes on.
+    splits: Rng,
+}
+
+/// One direction of a connection.
 struct Flow {
     from: TcpStream,
     to: TcpStream,
-    has_greeted: bool,
+    has_sent_hello: bool,
     read: Vec<u8>,
     unwritten: Vec<u8>,
     earlier: Vec<(Header, Vec<u8>)>,
@@ -29,17 +38,17 @@ struct Flow {
 
 #[derive(Default)]
 pub struct Proxy {
-    /// With the fabric that each stands for.
+    /// Each listener, with the address of the fabric to which it forwards.
     listeners: Vec<(TcpListener, SocketAddr)>,
     names: Vec<Names>,
     connections: Vec<[Flow; 2]>,
-    /// One frame in this many is meddled with.
-    meddler: Option<(Rng, u32)>,
+    faults: Option<Faults>,
     /// Whether the next message with a collective's data is dropped.
-    pub loses_data_once: bool,
+    pub drops_next_data_frame: bool,
 }
 
-/// A fabric's name for a node depends on its address, so each driver has two: its own, and the one that its peers use.
+/// The id by which a fabric knows a driver. It depends on the address, so behind the proxy each driver has two: its
+/// own and the one that its peers use. The proxy translates between them in each hello.
 fn name(node: NodeId, address: SocketAddr) -> [u8; 8] {
     let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", node.0).as_bytes());
     *digest.as_ref().first_chunk().unwrap()
@@ -57,7 +66,8 @@ impl Proxy {
                 proxy.names.push([name(node, fabric), name(node, listener.local_addr().unwrap())]);
                 proxy.listeners.push((listener, fabric));
             }
-            // When two dial at once the lower name wins, and both must see it the same way.
+            // When two drivers connect to each other at once, the connection of the lower id is kept. Try other
+            // ports until the translated ids give both sides the same answer.
             let wins = |a: &Names, b: &Names| u64::from_le_bytes(a[0]) < u64::from_le_bytes(b[1]);
             if proxy.names.iter().all(|a| proxy.names.iter().all(|b| a == b || wins(a, b) != wins(b, a))) {
                 return (proxy, addresses);
@@ -65,14 +75,16 @@ impl Proxy {
         }
     }
 
-    pub fn meddle(&mut self, meddler: Option<(Rng, u32)>) {
-        self.meddler = meddler;
+    /// Corrupts frames as `input` chooses, until [`Self::reset`].
+    pub fn inject_faults(&mut self, mut input: Input) {
+        let (one_in, splits) = (input.in_range(2..=40), Rng::with_seed(input.in_range(0..=255)));
+        self.faults = Some(Faults { input, one_in, splits });
     }
 
-    /// Stops meddling, and cuts what it may have left out of step: with resets, so that thousands of cases leave no ports
-    /// waiting.
+    /// Stops corrupting, and closes the connections, whose streams may have lost their framing. They are closed with
+    /// TCP resets, so that thousands of cases leave no ports in TIME_WAIT.
     pub fn reset(&mut self) {
-        if self.meddler.take().is_none() {
+        if self.faults.take().is_none() {
             return;
         }
         for flow in self.connections.drain(..).flatten() {
@@ -80,63 +92,63 @@ impl Proxy {
         }
     }
 
-    /// True if anything moved.
-    pub fn turn(&mut self) -> bool {
+    /// Forwards what has arrived. Returns whether there was anything.
+    pub fn poll(&mut self) -> bool {
         for (listener, fabric) in &self.listeners {
             let Ok((caller, _)) = listener.accept() else { continue };
             let ends = [caller, TcpStream::connect(fabric).unwrap()];
             self.connections.push([0, 1].map(|side| {
                 let [from, to] = [side, 1 - side].map(|side| ends[side].try_clone().unwrap());
                 from.set_nonblocking(true).and_then(|()| from.set_nodelay(true)).unwrap();
-                Flow { from, to, has_greeted: false, read: vec![], unwritten: vec![], earlier: vec![] }
+                Flow { from, to, has_sent_hello: false, read: vec![], unwritten: vec![], earlier: vec![] }
             }));
         }
-        let (mut moved, meddler, loses) = (false, &mut self.meddler, &mut self.loses_data_once);
+        let (mut moved, faults, drops_data) = (false, &mut self.faults, &mut self.drops_next_data_frame);
         self.connections.retain_mut(|flows| {
-            flows.iter_mut().all(|flow| flow.turn(&self.names, meddler, loses, &mut moved))
+            flows.iter_mut().all(|flow| flow.poll(&self.names, faults, drops_data, &mut moved))
         });
         moved
     }
 }
 
 impl Flow {
-    /// False once it has ended.
-    fn turn(
+    /// Returns false once the sender has closed the connection.
+    fn poll(
         &mut self,
         names: &[Names],
-        meddler: &mut Option<(Rng, u32)>,
-        loses: &mut bool,
+        faults: &mut Option<Faults>,
+        drops_data: &mut bool,
         moved: &mut bool,
     ) -> bool {
         let before = self.read.len();
         let is_open =
             self.from.read_to_end(&mut self.read).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         *moved |= self.read.len() > before;
-        if !self.has_greeted && self.read.len() >= HELLO_BYTES {
+        if !self.has_sent_hello && self.read.len() >= HELLO_BYTES {
             for name in self.read[HELLO_NAMES].as_chunks_mut().0 {
                 if let Some(both) = names.iter().find(|both| both.contains(name)) {
                     *name = both[usize::from(both[0] == *name)];
                 }
             }
             self.unwritten.extend(self.read.drain(..HELLO_BYTES));
-            self.has_greeted = true;
+            self.has_sent_hello = true;
         }
-        while self.has_greeted
+        while self.has_sent_hello
             && let Ok((header, rest)) = Header::read_from_prefix(&self.read)
             && let Some(payload) = rest.get(..header.payload_bytes()).map(<[u8]>::to_vec)
         {
             self.read.drain(..size_of::<Header>() + payload.len());
             let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted));
-            match meddler {
-                _ if is_data && std::mem::take(loses) => {}
-                Some((rng, one_in)) => self.meddle(rng, *one_in, header, payload),
+            match faults {
+                _ if is_data && std::mem::take(drops_data) => {}
+                Some(faults) => self.queue_with_faults(faults, header, payload),
                 None => self.queue(&header, &payload),
             }
         }
         if !self.unwritten.is_empty() {
             // Frames arrive split anywhere.
             let all = self.unwritten.len();
-            let most = meddler.as_mut().map_or(all, |(rng, _)| rng.usize(1..=4 * all).min(all));
+            let most = faults.as_mut().map_or(all, |faults| faults.splits.usize(1..=4 * all).min(all));
             self.unwritten.drain(..self.to.write(&self.unwritten[..most]).unwrap_or(0));
             *moved = true;
         }
@@ -148,38 +160,37 @@ impl Flow {
         self.unwritten.extend_from_slice(payload);
     }
 
-    fn meddle(&mut self, rng: &mut Rng, one_in: u32, mut header: Header, mut payload: Vec<u8>) {
+    fn queue_with_faults(&mut self, faults: &mut Faults, mut header: Header, mut payload: Vec<u8>) {
+        let input = &mut faults.input;
         if self.earlier.len() < KEPT_FRAMES {
             self.earlier.push((header, payload.clone()));
         }
-        // Control messages are few, and have the most to decode.
+        // Control messages are rare and have the most to decode, so more of them are corrupted.
         let is_control = header.kind == Kind::Control as u8;
-        if rng.u32(..if is_control { one_in.min(4) } else { one_in }) != 0 {
+        if !input.one_in(if is_control { faults.one_in.min(4) } else { faults.one_in }) {
             return self.queue(&header, &payload);
         }
-        if rng.bool() {
+        if input.one_in(2) {
             self.queue(&header, &payload);
-            (header, payload) = rng.choice(&self.earlier).unwrap().clone();
+            (header, payload) = input.choose(&self.earlier);
         }
-        match rng.u8(..10) {
-            0 => return,
-            1 => {}
-            2 => header.kind = rng.u8(..12),
-            3 => header.credits = interesting(rng) as u8,
-            4 => header.bytes = interesting(rng) as u32 % 5000,
+        match input.in_range(0..=9) {
+            0 => {}
+            1 => return,
+            2 => header.kind = input.in_range(0..=11),
+            3 => header.credits = input.in_range(0..=u8::MAX),
+            4 => header.bytes = input.number() % 5000,
             5 => {
-                // Encoded messages are mostly small numbers.
-                payload = (0..rng.usize(..40))
-                    .map(|_| rng.choice([0, 1, 2, rng.clone().u8(..12), 255]).unwrap())
-                    .collect();
-                header.kind = rng.choice([Kind::Control, Kind::Control, Kind::Survey]).unwrap() as u8;
-                (header.tag, header.bytes) = (rng.u64(..4), payload.len() as u32);
+                payload = vec![0; input.in_range(0..=39)];
+                input.fill(&mut payload);
+                header.kind = input.choose(&[Kind::Control, Kind::Control, Kind::Survey]) as u8;
+                (header.tag, header.bytes) = (input.in_range(0..=3), payload.len() as u32);
             }
-            6 | 7 if is_control => mutate(rng, &mut payload),
-            _ => mutate(rng, header.as_mut_bytes()),
+            6 | 7 if is_control => input.corrupt(&mut payload),
+            _ => input.corrupt(header.as_mut_bytes()),
         }
-        // Mostly the stream stays in step, so that the engine sees the frame.
-        if rng.u8(..16) != 0 {
+        // The payload usually gets the length that the header now gives, so that the frame reaches the engine.
+        if !input.one_in(16) {
             payload.resize(header.payload_bytes().min(1 << 16), 0);
         }
         self.queue(&header, &payload);

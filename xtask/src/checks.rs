@@ -39,6 +39,7 @@ const QUICK: &[Check] = &[
 const SLOW: &[Check] = &[
     ("release", crate::release::check),
     ("slow-tests", || run(cargo("test").args(["--release", "--no-fail-fast", "--", "--ignored", "slow_"]))),
+    ("fuzz", crate::fuzz::check),
     ("check-cost", crate::instructions::check_cost),
     ("c-installed", crate::package::trials::installed),
     ("c-valgrind", crate::c::valgrind),

@@ -6,6 +6,7 @@ mod compare;
 mod cross;
 mod debian;
 mod doca;
+mod fuzz;
 mod instructions;
 mod lab;
 mod mpi;

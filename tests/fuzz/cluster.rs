@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fastrand::Rng;
 use outboard_driver::{Config, Driver};
 use outboard_proto::{BufferRef, Collective, Descriptor, Fault, Head, INLINE_BYTES, Signature, Status};
 use outboard_proto::{TeamId, TeamSpec};
@@ -12,17 +11,18 @@ use outboard_transport::link::{HostEnd, LinkConfig, Region};
 
 use crate::calls::Call;
 use crate::drivers;
+use crate::input::Input;
 use crate::proxy::Proxy;
 
 const DRIVERS: usize = 3;
-const MOST_RANKS: usize = 6;
+const MAX_RANKS: usize = 6;
 /// A rank's memory is an input and an output of this size, and then a table for each request.
 pub const BUFFER_BYTES: u64 = 128 << 10;
 const TABLE_BYTES: u64 = 256;
-const MOST_REQUESTS: u64 = 16;
-/// Longer than the engine's own delays.
-const QUIET: Duration = Duration::from_micros(2500);
-const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_REQUESTS: u64 = 16;
+/// The drivers count as idle when nothing has moved for this long, which is longer than the engine's own delays.
+const IDLE_TIME: Duration = Duration::from_micros(2500);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Rank {
     pub rank: u32,
@@ -59,7 +59,7 @@ impl Rank {
     }
 
     /// Edits the start of the tables of the last request and of the next.
-    pub fn edit_table(&self, mut edit: impl FnMut(&mut [u8])) {
+    pub fn edit_tables(&self, mut edit: impl FnMut(&mut [u8])) {
         for request in self.posted.len().saturating_sub(1)..=self.posted.len() {
             self.edit(Self::table_at(request), 32 * u64::from(self.ranks), &mut edit);
         }
@@ -67,11 +67,11 @@ impl Rank {
 
     pub fn post(&mut self, descriptor: Descriptor) {
         self.posted.push(descriptor.head);
-        // It fails once the driver has dropped this client.
+        // Posting fails once the driver has dropped this client.
         self.link.post(&descriptor).ok();
     }
 
-    fn is_answered(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         self.posted.iter().all(|head| self.link.is_complete(head.slot, head.generation))
     }
 
@@ -91,15 +91,17 @@ impl Rank {
     }
 }
 
-pub struct Rig {
-    /// With the proxy's address for each.
+pub struct Cluster {
+    /// Each driver, with the address of the proxy through which its peers reach it.
     drivers: Vec<(Driver, SocketAddr)>,
     pub proxy: Proxy,
     pub ranks: Vec<Rank>,
     pub outcomes: Vec<String>,
+    /// Gives each team a new id, so that no case meets what the drivers remember of an earlier one.
+    teams_made: u64,
 }
 
-impl Rig {
+impl Cluster {
     pub fn new() -> Self {
         let mut config = Config::default();
         (config.pool_bytes, config.chunk_bytes, config.silence) = (Some(1 << 20), Some(8 << 10), None);
@@ -114,78 +116,91 @@ impl Rig {
             proxy,
             ranks: Vec::new(),
             outcomes: Vec::new(),
+            teams_made: 0,
         }
     }
 
-    /// A valid team of at least `least` vertices.
-    pub fn spec(&self, rng: &mut Rng, least: usize) -> TeamSpec {
-        let (count, mut group) = (rng.usize(least..=DRIVERS), 0);
-        let mut placement: Vec<u32> =
-            (0..rng.usize(count..=MOST_RANKS)).map(|rank| (rank % count) as u32).collect();
-        rng.shuffle(&mut placement);
+    /// A valid team whose rank `r` is on the driver `placement[r]`.
+    pub fn spec(&mut self, placement: Vec<u32>) -> TeamSpec {
+        let count = *placement.iter().max().unwrap() as usize + 1;
         let mut spec = drivers::spec(self.drivers[..count].iter().map(|(driver, _)| driver), placement);
         for (vertex, (_, address)) in spec.vertices.iter_mut().zip(&self.drivers) {
-            (vertex.name, vertex.address, vertex.group) =
-                ("agent".try_into().unwrap(), address.to_string(), group);
-            group += rng.u32(..2);
+            (vertex.name, vertex.address) = ("agent".try_into().unwrap(), address.to_string());
         }
-        TeamSpec { id: TeamId(rng.u64(..)), ..spec }
+        self.teams_made += 1;
+        // The ids are far apart, so that a corrupt one is not that of the previous team.
+        TeamSpec { id: TeamId(fastrand::Rng::with_seed(self.teams_made).u64(..)), ..spec }
     }
 
-    /// Keeps a mutated description from sending a driver anywhere but to the proxy.
-    pub fn confine(&self, spec: &mut TeamSpec) {
+    /// A valid team on at least `min_drivers`, with the size, placement and racks that the input chooses.
+    pub fn choose_spec(&mut self, input: &mut Input, min_drivers: usize) -> TeamSpec {
+        let count = input.in_range(min_drivers..=DRIVERS);
+        let mut placement: Vec<u32> =
+            (0..input.in_range(count..=MAX_RANKS)).map(|rank| (rank % count) as u32).collect();
+        for rank in 1..placement.len() {
+            placement.swap(rank, input.in_range(0..=rank));
+        }
+        let (mut spec, mut group) = (self.spec(placement), 0);
+        for vertex in &mut spec.vertices {
+            vertex.group = group;
+            group += input.in_range(0..=1);
+        }
+        spec
+    }
+
+    /// Keeps a corrupt description from making a driver connect to anything but the proxy.
+    pub fn restrict_to_proxy(&self, spec: &mut TeamSpec) {
         for (vertex, (_, address)) in spec.vertices.iter_mut().zip(self.drivers.iter().cycle()) {
-            if vertex.address.parse::<SocketAddr>().is_ok() {
-                vertex.address = address.to_string();
-            }
+            let is_valid = vertex.address.parse::<SocketAddr>().is_ok();
+            vertex.address = if is_valid { address.to_string() } else { String::new() };
         }
     }
 
-    /// Attaches a client for each rank, and keeps those that may join.
+    /// Attaches a client for each rank, and keeps the clients that the drivers let join the team.
     pub fn form(&mut self, spec: &TeamSpec) {
-        self.form_in_part(spec, MOST_RANKS);
+        self.form_with_first_ranks(spec, MAX_RANKS);
     }
 
-    /// The same for only the first `ranks`.
-    pub fn form_in_part(&mut self, spec: &TeamSpec, ranks: usize) {
+    /// Like [`Self::form`], but only the first `ranks` ranks join.
+    pub fn form_with_first_ranks(&mut self, spec: &TeamSpec, ranks: usize) {
         for (rank, &vertex) in (0..).zip(&spec.placement).take(ranks) {
             let (driver, _) = &mut self.drivers[vertex as usize % DRIVERS];
             let Ok((link, team)) = drivers::join(driver, &LinkConfig::ShmSharedOnly, spec, rank) else {
                 self.outcomes.push("Refused".into());
                 continue;
             };
-            let region = link.allocate(Rank::table_at(MOST_REQUESTS as usize) as usize).unwrap();
-            let ranks = spec.placement.len().min(MOST_RANKS) as u32;
+            let region = link.allocate(Rank::table_at(MAX_REQUESTS as usize) as usize).unwrap();
+            let ranks = spec.placement.len().min(MAX_RANKS) as u32;
             self.ranks.push(Rank { rank, ranks, team, region, link, posted: Vec::new() });
         }
     }
 
-    /// True if anything happened in the last.
-    pub fn turn(&mut self, turns: usize) -> bool {
-        let mut turn =
-            || self.drivers.iter_mut().fold(self.proxy.turn(), |busy, (driver, _)| driver.turn() | busy);
-        (0..turns).fold(false, |_, _| turn())
+    /// Polls the proxy and every driver `times` times. Returns whether the last poll found any work.
+    pub fn poll(&mut self, times: usize) -> bool {
+        let mut poll =
+            || self.drivers.iter_mut().fold(self.proxy.poll(), |busy, (driver, _)| driver.turn() | busy);
+        (0..times).fold(false, |_, _| poll())
     }
 
     /// Runs until every request has ended or nothing moves. A peer that drops a frame may stall its team.
-    pub fn settle(&mut self) {
+    pub fn run_until_idle(&mut self) {
         let (started, mut moved) = (Instant::now(), Instant::now());
-        while !self.ranks.iter().all(Rank::is_answered) {
-            let is_late = moved.elapsed() > QUIET;
-            if self.turn(1) {
+        while !self.ranks.iter().all(Rank::is_complete) {
+            let is_late = moved.elapsed() > IDLE_TIME;
+            if self.poll(1) {
                 moved = Instant::now();
             } else if is_late {
                 break;
             }
-            assert!(started.elapsed() < PATIENCE, "the drivers never come to rest");
+            assert!(started.elapsed() < TIMEOUT, "the drivers never come to rest");
         }
     }
 
-    pub fn run_until_one_is_answered(&mut self) {
+    pub fn run_until(&mut self, what: &str, holds: impl Fn(&[Rank]) -> bool) {
         let started = Instant::now();
-        while !self.ranks.iter().any(Rank::is_answered) {
-            assert!(started.elapsed() < PATIENCE, "no rank is answered");
-            self.turn(1);
+        while !holds(&self.ranks) {
+            assert!(started.elapsed() < TIMEOUT, "gave up waiting until {what}");
+            self.poll(1);
         }
     }
 
@@ -196,43 +211,40 @@ impl Rig {
         self.proxy.reset();
         let (started, mut moved) = (Instant::now(), Instant::now());
         loop {
-            // The drivers must have seen a cut, and probed each other, or the next case would meet it.
-            let is_quiet = moved.elapsed() > QUIET / 10;
-            if self.turn(1) {
+            // The drivers must notice the reset connections now, or the next case would fail on them.
+            let is_quiet = moved.elapsed() > IDLE_TIME / 10;
+            if self.poll(1) {
                 moved = Instant::now();
-            } else if moved.elapsed() > QUIET {
+            } else if moved.elapsed() > IDLE_TIME {
                 // Only a grace period is left to wait for.
-                std::thread::sleep(QUIET);
+                std::thread::sleep(IDLE_TIME);
             }
             let held = self.drivers.iter().map(|(driver, _)| driver.stats());
             let held: Vec<_> = held.map(|stats| (stats.clients, stats.teams, stats.slots_in_use)).collect();
-            if is_quiet && moved.elapsed() > QUIET / 10 && held == [(0, 0, 0); DRIVERS] {
+            if is_quiet && moved.elapsed() > IDLE_TIME / 10 && held == [(0, 0, 0); DRIVERS] {
                 return std::mem::take(&mut self.outcomes);
             }
-            assert!(started.elapsed() < PATIENCE, "clients, teams and slots are still held: {held:?}");
+            assert!(started.elapsed() < TIMEOUT, "clients, teams and slots are still held: {held:?}");
         }
     }
 
     /// Requires a right sum across all the drivers.
-    pub fn computes(&mut self) {
+    pub fn assert_allreduce_works(&mut self) {
         const BYTES: u64 = 100_000;
         let started = Instant::now();
-        let spec = self.spec(&mut Rng::with_seed(u64::MAX), DRIVERS);
+        let spec = self.spec(vec![0, 1, 2, 0]);
         self.form(&spec);
         let checks = Arc::new(());
         self.drivers.iter_mut().for_each(|(driver, _)| driver.check_connections(spec.id, checks.clone()));
         while Arc::strong_count(&checks) > 1 {
-            assert!(started.elapsed() < PATIENCE, "a connection neither answers nor ends");
-            self.turn(1);
+            assert!(started.elapsed() < TIMEOUT, "a connection neither answers nor ends");
+            self.poll(1);
         }
         for rank in &mut self.ranks {
             rank.edit(0, BYTES, |input| input.fill(1));
             rank.post(Call::of(Signature::new(Collective::Allreduce, BYTES)).descriptor(rank));
         }
-        while !self.ranks.iter().all(Rank::is_answered) {
-            assert!(started.elapsed() < PATIENCE, "the allreduce hangs");
-            self.turn(1);
-        }
+        self.run_until("the allreduce completes", |ranks| ranks.iter().all(Rank::is_complete));
         for rank in &self.ranks {
             assert!(rank.outcomes().eq(["Done"]), "{:?}", rank.outcomes().next());
             rank.edit(BUFFER_BYTES, BYTES, |output| {
