@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use outboard::{Bootstrap, Buffer, Context, Op, Team, TeamOptions};
 
-/// Two threads that form a team.
-struct Meeting<'a> {
+/// The bootstrap by which two threads form a team.
+struct PairBootstrap<'a> {
     rank: usize,
     records: &'a Mutex<[Vec<u8>; 2]>,
     barrier: &'a Barrier,
 }
 
-impl Bootstrap for Meeting<'_> {
+impl Bootstrap for PairBootstrap<'_> {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -40,9 +40,9 @@ impl Bootstrap for Meeting<'_> {
 }
 
 /// An input and an output.
-type Buffers = (Buffer<f32>, Buffer<f32>);
+type BufferPair = (Buffer<f32>, Buffer<f32>);
 
-fn join(mut meeting: Meeting<'_>) -> Result<(Team, Buffers)> {
+fn join(mut meeting: PairBootstrap<'_>) -> Result<(Team, BufferPair)> {
     let context = Context::new()?;
     let team = context.team(&mut meeting, &TeamOptions::default())?;
     Ok((team, (context.buffer(2)?, context.buffer(2)?)))
@@ -57,7 +57,7 @@ fn main() -> Result<()> {
     let iterations: u32 = std::env::args().nth(1).map_or(Ok(200_000), |count| count.parse())?;
     let (records, barrier) = (&Mutex::default(), &Barrier::new(2));
     let [first, second] = thread::scope(|scope| {
-        let threads = [0, 1].map(|rank| scope.spawn(move || join(Meeting { rank, records, barrier })));
+        let threads = [0, 1].map(|rank| scope.spawn(move || join(PairBootstrap { rank, records, barrier })));
         threads.map(|thread| thread.join().expect("nobody panics"))
     });
     let ((first, mut a), (second, mut b)) = (first?, second?);

@@ -57,7 +57,7 @@ fn across_processes(bytes: usize) {
         (vectors, vec![0f32; 3 * PIECE])
     });
     let reduce = |([a, b, c, d], stage): &mut ([Vec<f32>; 4], Vec<f32>)| {
-        // A few lines into the block, as the pool's slots are.
+        // The data starts a few cache lines into the allocation, as the slots of the agent's pool do.
         let (sum, other) = stage[76..][..2 * PIECE].split_at_mut(PIECE);
         for at in (0..a.len()).step_by(PIECE) {
             copy_across(sum, &mut a[at..][..PIECE], true);
@@ -117,7 +117,7 @@ fn over_tcp(bytes: usize) -> io::Result<()> {
     Ok(())
 }
 
-/// A word to another core and one back.
+/// Times the round trip of one word between two cores.
 fn round_trip() {
     const REPEATS: u32 = 100;
     #[repr(align(128))]

@@ -191,7 +191,7 @@ static bool run(int count, char **words, FILE *to) {
 }
 
 /* Each rank calls the same rank of `outboard compare` at the abstract socket NAME-RANK, says the size of the job
- * and the library, and then answers command lines. Between them it takes no CPU from the other variants. */
+ * and the library, and then answers command lines. Between them it takes no CPU from the other configurations. */
 static void serve(const char *name) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%.80s-%d", name, rank);

@@ -17,13 +17,13 @@ const USES: [(Role, &str); 3] = [
 ];
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CredentialsArgs {
     /// The folder for agent.pem, client.pem and admin.pem.
     #[arg(value_name = "DIR")]
     folder: PathBuf,
 }
 
-pub fn main(Args { folder }: &Args) -> Result<ExitCode> {
+pub fn main(CredentialsArgs { folder }: &CredentialsArgs) -> Result<ExitCode> {
     let file = |role: Role| folder.join(format!("{role}.pem"));
     for (role, _) in USES {
         ensure!(!file(role).exists(), "{} exists; choose another folder", file(role).display());

@@ -12,8 +12,8 @@ use clap::value_parser;
 use outboard::Launch;
 use outboard_proto::format_bytes;
 
-use crate::local::{AgentArgs, Job, MAX_AGENTS, MAX_RANKS};
-use crate::measure::Case;
+use crate::local::{AgentArgs, LocalJob, MAX_AGENTS, MAX_RANKS};
+use crate::measure::BenchCase;
 use crate::system;
 
 /// The job that a command starts when it has no launcher.
@@ -43,7 +43,7 @@ impl JobArgs {
             "{agents} agents would not all have a rank; use -n {agents} or fewer agents"
         );
         let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)).collect();
-        Job { agents, agent_flags, pins_agents: self.agent.agent_config.is_none(), ranks, command }.run()
+        LocalJob { agents, agent_flags, pins_agents: self.agent.agent_config.is_none(), ranks, command }.run()
     }
 
     /// The number of ranks under a launcher, which the flags must not contradict.
@@ -92,13 +92,13 @@ pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
     kept
 }
 
-/// `asked`, with `all` in the place of each `None`.
+/// Replaces each `None` in `asked`, which stands for the word "all", with the values in `all`.
 pub fn expand<T: Copy + PartialEq>(asked: &[Option<T>], all: &[T]) -> Vec<T> {
     distinct(asked.iter().flat_map(|one| one.as_ref().map_or(all, std::slice::from_ref)).copied())
 }
 
-/// Refuses sizes whose buffers, for the `ranks` that are known to be on this machine, cannot fit its memory.
-pub fn check_memory(cases: &[Case], ranks: u32) -> Result<()> {
+/// Refuses sizes whose buffers cannot fit this machine's memory. `ranks` is the number of ranks known to run here.
+pub fn check_memory(cases: &[BenchCase], ranks: u32) -> Result<()> {
     let largest = cases.iter().map(|case| case.signature.bytes).max().unwrap_or(0);
     let memory = system::memory_bytes();
     ensure!(

@@ -5,7 +5,6 @@ mod compare;
 mod credentials;
 mod doctor;
 mod flags;
-mod lineup;
 mod local;
 mod manual;
 mod measure;
@@ -13,6 +12,7 @@ mod operator;
 mod report;
 mod run;
 mod system;
+mod testbed;
 mod tune;
 mod words;
 
@@ -26,31 +26,31 @@ use clap::{Parser, Subcommand};
 #[command(name = "outboard", version)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Measure and verify a collective.
-    Bench(bench::Args),
+    Bench(bench::BenchArgs),
     /// Compare host with offloaded progress and with MPI, on each fabric, and write a report.
-    Compare(compare::Args),
+    Compare(compare::CompareArgs),
     /// Find the fastest algorithms and chunk sizes, and write a tuning file.
-    Tune(tune::Args),
+    Tune(tune::TuneArgs),
     /// Start agents on this machine and run a command with them.
-    Run(run::Args),
+    Run(run::RunArgs),
     /// Show what each team of an agent waits in, for whom, and for how long.
-    Status(operator::status::Args),
+    Status(operator::status::StatusArgs),
     /// Watch agents, teams, rates and stragglers.
-    Top(operator::top::Args),
+    Top(operator::top::TopArgs),
     /// Capture a timeline of collectives, for Perfetto.
-    Trace(operator::trace::Args),
+    Trace(operator::trace::TraceArgs),
     /// Stop an agent taking new teams, and wait for those that it has.
-    Drain(operator::drain::Args),
+    Drain(operator::drain::DrainArgs),
     /// Check this machine and its agent, with real transfers.
-    Doctor(doctor::Args),
+    Doctor(doctor::DoctorArgs),
     /// Create the credentials of a cluster.
-    Credentials(credentials::Args),
+    Credentials(credentials::CredentialsArgs),
     /// Write the man pages and shell completions into a `share` folder.
     #[command(hide = true)]
     Manual { share: std::path::PathBuf },
@@ -64,18 +64,18 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Bench(args) => bench::main(&args),
-        Command::Compare(args) => compare::main(&args),
-        Command::Tune(args) => tune::main(&args),
-        Command::Run(args) => run::main(&args),
-        Command::Status(args) => operator::status::main(&args),
-        Command::Top(args) => operator::top::main(&args),
-        Command::Trace(args) => operator::trace::main(&args),
-        Command::Drain(args) => operator::drain::main(&args),
-        Command::Doctor(args) => doctor::main(&args),
-        Command::Credentials(args) => credentials::main(&args),
-        Command::Manual { share } => manual::main(&share),
-        Command::Agent { args } => {
+        CliCommand::Bench(args) => bench::main(&args),
+        CliCommand::Compare(args) => compare::main(&args),
+        CliCommand::Tune(args) => tune::main(&args),
+        CliCommand::Run(args) => run::main(&args),
+        CliCommand::Status(args) => operator::status::main(&args),
+        CliCommand::Top(args) => operator::top::main(&args),
+        CliCommand::Trace(args) => operator::trace::main(&args),
+        CliCommand::Drain(args) => operator::drain::main(&args),
+        CliCommand::Doctor(args) => doctor::main(&args),
+        CliCommand::Credentials(args) => credentials::main(&args),
+        CliCommand::Manual { share } => manual::main(&share),
+        CliCommand::Agent { args } => {
             Ok(outboard_agent::main(["outboard agent".into()].into_iter().chain(args)))
         }
     };

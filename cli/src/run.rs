@@ -5,10 +5,10 @@ use std::process::ExitCode;
 
 use clap::value_parser;
 
-use crate::local::{AgentArgs, Job, MAX_AGENTS, MAX_RANKS};
+use crate::local::{AgentArgs, LocalJob, MAX_AGENTS, MAX_RANKS};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunArgs {
     /// How many agents to start.
     #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
     agents: u32,
@@ -28,11 +28,12 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
-    let Args { agents, ranks, .. } = *args;
+pub fn main(args: &RunArgs) -> anyhow::Result<ExitCode> {
+    let RunArgs { agents, ranks, .. } = *args;
     let (link, fabric) = (args.link.as_deref(), args.fabric.as_deref());
     let variables = [("OUTBOARD_LINK", link), ("OUTBOARD_FABRIC", fabric)];
     let variables: Vec<_> = variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
     let agent_flags = args.agent.flags_offering(link, fabric);
-    Job { agents, agent_flags, pins_agents: false, ranks, command: args.command.clone() }.run_with(&variables)
+    LocalJob { agents, agent_flags, pins_agents: false, ranks, command: args.command.clone() }
+        .run_with(&variables)
 }

@@ -13,7 +13,7 @@ pub fn die_with_parent(command: &mut Command) {
     let parent = getpid();
     let arrange = move || {
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        // The parent may have died just before that.
+        // The parent may have died before the signal was requested.
         if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor locks.
@@ -45,7 +45,8 @@ pub fn memory_bytes() -> u64 {
     (pages as u64).saturating_mul(rustix::param::page_size() as u64)
 }
 
-/// Takes the C library's place for the report's dashed lines. Its `hypotf` needs glibc 2.35, which EL9 lacks.
+/// Replaces the C library's `hypotf`, which the charts need for dashed lines. The C library's version needs glibc 2.35,
+/// which EL9 lacks.
 // SAFETY: it has that function's signature and meaning, and no square of an `f32` overflows an `f64`.
 #[unsafe(no_mangle)]
 extern "C" fn hypotf(x: f32, y: f32) -> f32 {

@@ -1,6 +1,7 @@
 //! Phrases that tables and reports share.
 
-/// Names come from users, and must neither steer the terminal nor reorder the line.
+/// Removes the effect of control and text-direction characters, because names come from users and are printed on a
+/// terminal.
 pub fn printable(text: &str) -> String {
     let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.into() }).collect()

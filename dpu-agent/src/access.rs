@@ -8,18 +8,18 @@ use outboard_proto::{Credentials, Role};
 use outboard_transport::link::Caller;
 use tonic::Status;
 
-/// The other end of a control connection.
+/// Who is at the other end of a control connection.
 #[derive(Clone, Copy, Debug)]
-pub struct Peer {
+pub struct Identity {
     pub caller: Caller,
     pub is_admin: bool,
 }
 
-impl Peer {
-    /// One of whom nothing is known but that it could connect.
-    pub const STRANGER: Self = Self { caller: Caller::Remote, is_admin: false };
+impl Identity {
+    /// A caller that has not been authenticated.
+    pub const ANONYMOUS: Self = Self { caller: Caller::Remote, is_admin: false };
 
-    /// Root and the agent's own user could stop the agent anyway.
+    /// A caller on a Unix socket. Root and the agent's own user are admins, because they could stop the agent anyway.
     pub fn local(pid: i32, uid: u32) -> Self {
         Self {
             caller: Caller::Local { pid, uid },

@@ -1,7 +1,7 @@
-//! The control connections of one listener, bounded so that nobody can crowd the others out.
+//! The control connections of one listener. Their number is bounded, so that no caller can crowd out the others.
 //!
-//! A rank connects only for the length of a call. So when there are too many connections, the oldest one of whoever
-//! holds the most is dropped.
+//! A rank connects only for the length of a call. So when there are too many connections, the origin that holds the
+//! most loses its oldest one.
 
 use std::collections::HashMap;
 use std::io;
@@ -16,18 +16,18 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::access::Peer;
+use crate::access::Identity;
 use crate::service::Service;
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_CALLS_EACH: u32 = 2;
-/// The description of the largest team fits.
+/// This is enough for the description of the largest team.
 const MAX_MESSAGE_BYTES: usize = 2 << 20;
-/// A connection has this long for its call however many others wait, as they do when a large job starts.
+/// A connection is not dropped before it is this old, even if many others are waiting, as when a large job starts.
 const GRACE: Duration = Duration::from_millis(500);
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Whom a connection counts against.
+/// Where a connection comes from, for the purpose of sharing the limit fairly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
     User(u32),
@@ -36,7 +36,7 @@ pub enum Origin {
     Host,
 }
 
-/// Dropping it ends them all.
+/// The open connections. Dropping this closes them all.
 pub struct Connections {
     service: Service,
     tasks: JoinSet<()>,
@@ -49,17 +49,17 @@ impl Connections {
         Self { service, tasks: JoinSet::new(), open: Vec::new() }
     }
 
-    /// Makes room, and starts to serve the stream that `opening` gives.
+    /// Drops an old connection if the limit is reached, and starts to serve the stream that `opening` gives.
     pub async fn serve<S: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
         &mut self,
         origin: Origin,
-        opening: impl Future<Output = io::Result<(S, Peer)>> + Send + 'static,
+        opening: impl Future<Output = io::Result<(S, Identity)>> + Send + 'static,
     ) {
         self.make_room().await;
         let mut service = self.service.clone();
         let task = self.tasks.spawn(async move {
             let stream;
-            (stream, service.peer) =
+            (stream, service.identity) =
                 match timeout(OPENING_TIMEOUT, opening).await.unwrap_or_else(|e| Err(e.into())) {
                     Ok(opened) => opened,
                     Err(error) => return tracing::info!(?origin, %error, "refused a connection"),

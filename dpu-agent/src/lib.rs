@@ -30,7 +30,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use self::config::Config;
+use self::config::AgentConfig;
 pub use self::flags::Flags;
 use self::listen::Listeners;
 use self::monitor::{Monitor, STUCK_AFTER};
@@ -48,7 +48,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 }
 
 fn run(flags: &Flags) -> Result<()> {
-    let config = Config::load(flags.check_config.as_deref().or(flags.config.as_deref()), &flags.settings()?)?;
+    let config =
+        AgentConfig::load(flags.check_config.as_deref().or(flags.config.as_deref()), &flags.settings()?)?;
     let credentials = config.credentials.as_deref().map(access::load_credentials).transpose()?;
     if let Some(file) = &flags.check_config {
         return Ok(writeln!(io::stdout(), "{} is valid", file.display())?);
@@ -65,7 +66,8 @@ fn run(flags: &Flags) -> Result<()> {
     ))
 }
 
-/// An agent whose progress thread had died would hang its ranks, while one that is gone fails them at once.
+/// Makes a panic on any thread end the process. If only the progress thread died, the ranks would hang, whereas they
+/// notice an agent's exit at once.
 fn abort_on_panic() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
@@ -74,7 +76,7 @@ fn abort_on_panic() {
     }));
 }
 
-async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>) -> Result<()> {
+async fn serve(flags: &Flags, config: &AgentConfig, credentials: Option<Credentials>) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut driver = config.driver();
     let key = credentials.as_ref().and_then(Credentials::fabric_key).map(FabricKey::new);
@@ -110,7 +112,9 @@ async fn serve(flags: &Flags, config: &Config, credentials: Option<Credentials>)
         () = end_of_input(), if flags.exit_with_stdin => {}
     }
     tracing::info!("stopping");
-    timeout(STUCK_AFTER, service.ask(Driver::stop)).await.context("the progress thread is stuck")??;
+    timeout(STUCK_AFTER, service.call_driver(Driver::stop))
+        .await
+        .context("the progress thread is stuck")??;
     progress.join().expect("a panic aborts");
     Ok(())
 }

@@ -15,20 +15,20 @@ use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::access::Peer;
+use crate::access::Identity;
 use crate::connections::{Connections, Origin};
 use crate::service::Service;
 
-enum Listener {
+enum ControlListener {
     Unix(UnixListener),
     Tcp(TcpListener),
     Doca(mpsc::UnboundedReceiver<std::os::unix::net::UnixStream>),
 }
 
-/// Dropping it removes the sockets' files.
+/// The listening sockets. Dropping this removes their files.
 #[derive(Default)]
 pub struct Listeners {
-    sockets: Vec<(String, Listener)>,
+    sockets: Vec<(String, ControlListener)>,
     files: Vec<PathBuf>,
 }
 
@@ -44,29 +44,29 @@ impl Listeners {
     async fn add(&mut self, text: &str, config: &DocaConfig) -> Result<()> {
         let socket = match Address::from(text) {
             Address::Abstract(name) => {
-                (text.into(), Listener::Unix(UnixListener::bind(format!("\0{name}"))?))
+                (text.into(), ControlListener::Unix(UnixListener::bind(format!("\0{name}"))?))
             }
             Address::Path(path) => {
                 let listener = bind_file(&path).await?;
                 self.files.push(path);
-                (text.into(), Listener::Unix(listener))
+                (text.into(), ControlListener::Unix(listener))
             }
             Address::Doca(name) => {
-                // The device bounds the number of clients.
+                // The channel needs no bound, because the device limits the number of clients.
                 let (accepted, streams) = mpsc::unbounded_channel();
                 doca::listen(config, &name, move |stream| drop(accepted.send(stream)))?;
-                (text.into(), Listener::Doca(streams))
+                (text.into(), ControlListener::Doca(streams))
             }
             Address::Tcp(address) => {
                 let listener = TcpListener::bind(address).await?;
-                (listener.local_addr()?.to_string(), Listener::Tcp(listener))
+                (listener.local_addr()?.to_string(), ControlListener::Tcp(listener))
             }
         };
         self.sockets.push(socket);
         Ok(())
     }
 
-    /// As a rank would write them, with the ports that were chosen.
+    /// The addresses in the form that `OUTBOARD_AGENT` takes, with the ports that the system has chosen.
     pub fn addresses(&self) -> Vec<&str> {
         self.sockets.iter().map(|(address, _)| address.as_str()).collect()
     }
@@ -81,7 +81,8 @@ impl Listeners {
                 loop {
                     if let Err(error) = listener.accept(&mut connections, credentials.clone()).await {
                         tracing::warn!(%error, "cannot accept a connection");
-                        // It would otherwise fail again at once, for as long as files are short.
+                        // Wait before the next accept, which would fail at once for as long as no file descriptor is
+                        // free.
                         tokio::time::sleep(Duration::from_millis(100)).await;
                     }
                 }
@@ -91,7 +92,7 @@ impl Listeners {
     }
 }
 
-impl Listener {
+impl ControlListener {
     async fn accept(
         &mut self,
         connections: &mut Connections,
@@ -101,24 +102,24 @@ impl Listener {
             Self::Unix(listener) => {
                 let (stream, _) = listener.accept().await?;
                 let process = stream.peer_cred()?;
-                let peer = Peer::local(process.pid().unwrap_or(0), process.uid());
-                connections.serve(Origin::User(process.uid()), ready(Ok((stream, peer)))).await;
+                let identity = Identity::local(process.pid().unwrap_or(0), process.uid());
+                connections.serve(Origin::User(process.uid()), ready(Ok((stream, identity)))).await;
             }
             Self::Doca(streams) => {
                 let stream = UnixStream::from_std(streams.recv().await.ok_or(ErrorKind::BrokenPipe)?)?;
-                connections.serve(Origin::Host, ready(Ok((stream, Peer::STRANGER)))).await;
+                connections.serve(Origin::Host, ready(Ok((stream, Identity::ANONYMOUS)))).await;
             }
             Self::Tcp(listener) => {
                 let (stream, address) = listener.accept().await?;
                 let origin = Origin::Machine(address.ip());
                 stream.set_nodelay(true)?;
                 let Some(credentials) = credentials else {
-                    connections.serve(origin, ready(Ok((stream, Peer::STRANGER)))).await;
+                    connections.serve(origin, ready(Ok((stream, Identity::ANONYMOUS)))).await;
                     return Ok(());
                 };
                 let opening = async move {
                     let (stream, role) = credentials.answer(stream).await?;
-                    Ok((stream, Peer::remote(role)))
+                    Ok((stream, Identity::remote(role)))
                 };
                 connections.serve(origin, opening).await;
             }

@@ -13,7 +13,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::config::Config;
+use crate::config::AgentConfig;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,7 +22,7 @@ pub enum Format {
     Json,
 }
 
-pub fn start(config: &Config) {
+pub fn start(config: &AgentConfig) {
     let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(&config.log)).with_writer(io::stderr);
     match config.log_format.0 {
         Format::Text => logs.with_ansi(io::stderr().is_terminal()).with_target(false).init(),
@@ -89,7 +89,7 @@ impl Visit for Fields {
     }
 
     fn record_u64(&mut self, field: &Field, value: u64) {
-        // An id is no quantity, and need not fit Elasticsearch's signed integers.
+        // An id is logged as text, because it may not fit Elasticsearch's signed integers.
         let is_id = matches!(field.name(), "team" | "node");
         self.0.insert(field.name().into(), if is_id { format!("{value:016x}").into() } else { value.into() });
     }

@@ -14,25 +14,26 @@ use outboard_proto::{OLDEST_PROTOCOL, PROTOCOL, TeamSpec};
 use tokio::sync::oneshot;
 use tonic::{Request, Response, Status};
 
-use crate::access::Peer;
-use crate::config::Config;
+use crate::access::Identity;
+use crate::config::AgentConfig;
 use crate::operator;
 
-type Reply<T> = Result<Response<T>, Status>;
+type RpcResult<T> = Result<Response<T>, Status>;
 
-/// The longest that a join waits for a silent connection, where `silence` is longer. The library allows a call 30 s.
-const CHECK_PATIENCE: Duration = Duration::from_secs(20);
+/// A join waits until the team's existing connections have answered a probe or timed out. This bounds that wait if
+/// `silence` is set longer, because the library gives up on a call after 30 s.
+const CONNECTION_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Each connection has a copy.
+/// The gRPC service. Each connection has a copy, with the identity of its caller.
 #[derive(Clone)]
 pub struct Service {
-    pub peer: Peer,
+    pub identity: Identity,
     driver: Handle,
     description: Arc<DescribeReply>,
 }
 
 impl Service {
-    pub fn new(driver: Handle, config: &Config) -> Self {
+    pub fn new(driver: Handle, config: &AgentConfig) -> Self {
         let fabrics = driver.fabrics().iter().map(|offer| FabricOffer {
             name: offer.name.clone(),
             kind: offer.kind.into(),
@@ -50,7 +51,7 @@ impl Service {
             chunk_bytes: driver.chunk_bytes(),
             tuning: config.tuning.encode(),
         };
-        Self { peer: Peer::STRANGER, driver, description: Arc::new(description) }
+        Self { identity: Identity::ANONYMOUS, driver, description: Arc::new(description) }
     }
 
     pub fn driver(&self) -> &Handle {
@@ -58,7 +59,7 @@ impl Service {
     }
 
     /// Has the progress thread run `command`.
-    pub async fn ask<T: Send + 'static>(
+    pub async fn call_driver<T: Send + 'static>(
         &self,
         command: impl FnOnce(&mut Driver) -> T + Send + 'static,
     ) -> Result<T, Status> {
@@ -77,11 +78,11 @@ fn refusal(error: impl ToString) -> Status {
 
 #[tonic::async_trait]
 impl Control for Service {
-    async fn describe(&self, _: Request<DescribeRequest>) -> Reply<DescribeReply> {
+    async fn describe(&self, _: Request<DescribeRequest>) -> RpcResult<DescribeReply> {
         Ok(Response::new((*self.description).clone()))
     }
 
-    async fn attach(&self, request: Request<AttachRequest>) -> Reply<AttachReply> {
+    async fn attach(&self, request: Request<AttachRequest>) -> RpcResult<AttachReply> {
         let AttachRequest { protocol, link, offer, job } = request.into_inner();
         if !self.description.supports_protocol(protocol) {
             let DescribeReply { oldest_protocol, newest_protocol, .. } = *self.description;
@@ -92,12 +93,12 @@ impl Control for Service {
         }
         // The driver has one set of layouts, which serves every version in the advertised range.
         let (token, answer) =
-            self.driver.attach(PROTOCOL, &link, &offer, self.peer.caller, &job).map_err(refusal)?;
+            self.driver.attach(PROTOCOL, &link, &offer, self.identity.caller, &job).map_err(refusal)?;
         metrics::counter!("outboard_attaches_total").increment(1);
         Ok(Response::new(AttachReply { token: token.into(), answer }))
     }
 
-    async fn join_team(&self, request: Request<JoinTeamRequest>) -> Reply<JoinTeamReply> {
+    async fn join_team(&self, request: Request<JoinTeamRequest>) -> RpcResult<JoinTeamReply> {
         let JoinTeamRequest { token, team, rank } = request.into_inner();
         let token = Token::try_from(token).map_err(|_| refusal("the token is malformed"))?;
         let spec = TeamSpec::decode(&team).map_err(refusal)?;
@@ -105,28 +106,28 @@ impl Control for Service {
         let join = move |driver: &mut Driver| {
             driver.join(&token, spec, rank).inspect(|_| driver.check_connections(id, done))
         };
-        let handle = self.ask(join).await?.map_err(refusal)?;
-        tokio::time::timeout(CHECK_PATIENCE, checked).await.ok();
+        let handle = self.call_driver(join).await?.map_err(refusal)?;
+        tokio::time::timeout(CONNECTION_CHECK_TIMEOUT, checked).await.ok();
         Ok(Response::new(JoinTeamReply { handle }))
     }
 
-    async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusReply> {
-        self.ask(operator::figures).await.map(Response::new)
+    async fn status(&self, _: Request<StatusRequest>) -> RpcResult<StatusReply> {
+        self.call_driver(operator::figures).await.map(Response::new)
     }
 
-    async fn teams(&self, request: Request<TeamsRequest>) -> Reply<TeamsReply> {
+    async fn teams(&self, request: Request<TeamsRequest>) -> RpcResult<TeamsReply> {
         operator::teams(self, request.into_inner()).await.map(Response::new)
     }
 
-    async fn drain(&self, request: Request<DrainRequest>) -> Reply<DrainReply> {
-        self.peer.require_admin()?;
+    async fn drain(&self, request: Request<DrainRequest>) -> RpcResult<DrainReply> {
+        self.identity.require_admin()?;
         let draining = !request.get_ref().cancel;
-        self.ask(move |driver| driver.set_draining(draining)).await?;
+        self.call_driver(move |driver| driver.set_draining(draining)).await?;
         Ok(Response::new(DrainReply {}))
     }
 
-    async fn trace(&self, request: Request<TraceRequest>) -> Reply<TraceReply> {
-        self.peer.require_admin()?;
+    async fn trace(&self, request: Request<TraceRequest>) -> RpcResult<TraceReply> {
+        self.identity.require_admin()?;
         operator::trace(self, request.into_inner()).await.map(Response::new)
     }
 }
@@ -141,7 +142,7 @@ mod tests {
     #[tokio::test]
     async fn attach_accepts_exactly_the_advertised_protocol_versions() {
         let driver = Driver::new(&outboard_driver::Config::default()).unwrap();
-        let mut service = Service::new(driver.handle().clone(), &Config::default());
+        let mut service = Service::new(driver.handle().clone(), &AgentConfig::default());
         Arc::make_mut(&mut service.description).newest_protocol += 2;
         for protocol in OLDEST_PROTOCOL - 1..=PROTOCOL + 3 {
             let (offer, _dialing) = link::dial(&LinkConfig::Shm).unwrap();

@@ -47,7 +47,7 @@ impl Notifier {
     }
 }
 
-/// Calls `feed` after each answer from the progress thread, so it stops if either that thread or this one hangs.
+/// Calls `feed` after each answer from the progress thread, so feeding stops if that thread or this one hangs.
 async fn while_alive(driver: Handle, pause: Duration, feed: impl Fn()) {
     loop {
         let (answer, answered) = tokio::sync::oneshot::channel();

@@ -12,9 +12,9 @@ pub struct QuiesceReport {
     pub most_posted: u64,
     /// One more than the last operation that is complete on any rank.
     pub most_completed: u64,
-    /// From this rank's call until its agent knew what to drain.
+    /// The time from this rank's call until its agent knew which operations to drain.
     pub agree_ns: u64,
-    /// From then until nothing moved anywhere.
+    /// The time from then until every agent had drained them.
     pub drain_ns: u64,
 }
 
@@ -24,9 +24,9 @@ pub struct QuiesceReport {
 pub struct ShrinkReport {
     /// The id of the shrunk team.
     pub id: u64,
-    /// Names it in this client's descriptors.
+    /// The handle that names the shrunk team in this client's descriptors.
     pub handle: u32,
-    /// This rank's number in it.
+    /// This rank's number in the shrunk team.
     pub rank: u32,
 }
 

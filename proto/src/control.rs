@@ -94,7 +94,7 @@ impl Address {
         })
     }
 
-    /// Why a connection that was made may not have worked.
+    /// Words the error for a connection that opened but then failed, with a hint at the likely cause.
     pub fn explain(&self, cause: impl fmt::Display) -> String {
         let hint = match self {
             Self::Tcp(_) => "; if it has credentials, OUTBOARD_CREDENTIALS must name a file of the same set",
@@ -110,7 +110,7 @@ impl Address {
         self.connect_with(|_| Err(io::Error::other(REFUSAL))).await
     }
 
-    /// The same, for a caller that can use Comch.
+    /// Like [`Self::connect`], for a caller that can open a DOCA Comch channel.
     pub async fn connect_with(&self, comch: Comch) -> io::Result<Client> {
         let mut stream = Some(TokioIo::new(self.open(comch).await?));
         let connector = tower::service_fn(move |_| {

@@ -20,7 +20,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 pub const FABRIC_KEY_LABEL: &str = "OUTBOARD FABRIC KEY";
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// Stands in for the PEM parsers' own errors, which quote the file, keys included.
+/// Replaces the PEM parsers' own error messages, which would quote the file and so its keys.
 const BAD_PEM: &str = "it is not well-formed PEM (were its line breaks changed?)";
 
 /// What the holder of a certificate may do.
@@ -28,11 +28,11 @@ const BAD_PEM: &str = "it is not well-formed PEM (were its line breaks changed?)
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Role {
-    /// Answer ranks.
+    /// May serve ranks.
     Agent,
-    /// Run collectives.
+    /// May run collectives.
     Client,
-    /// That, and see and drain all jobs.
+    /// May run collectives, and may also see and drain all jobs.
     Admin,
 }
 
@@ -134,7 +134,7 @@ impl Credentials {
         })
     }
 
-    /// Secures a connection from a member of the same cluster, and says what it is.
+    /// Secures a connection from a member of the same cluster, and returns the member's role with it.
     pub async fn answer<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,

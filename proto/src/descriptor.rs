@@ -33,8 +33,9 @@ pub enum Opcode {
     Resume,
     /// Join the team of the survivors. The timeout is the wait for live ranks, and the reply is a `ShrinkReport`.
     Shrink,
-    /// After a shrink, which ranks of the old team are in the new: rank `r` is bit `r % 8` of byte `r / 8`. The
-    /// body is a `u32`, the first byte wanted, and the reply is as many bytes as there are and as fit.
+    /// After a shrink, asks which ranks of the old team are in the new one. The answer is a bit map, in which rank `r`
+    /// is bit `r % 8` of byte `r / 8`. The body is a `u32`, the index of the first byte wanted, and the reply has as
+    /// many bytes from there on as fit.
     Survivors,
 }
 
@@ -46,9 +47,9 @@ pub struct Head {
     pub opcode: u8,
     /// How many bytes of the body are in use.
     pub body_bytes: u8,
-    /// The entry of the completion table that answers it.
+    /// The entry of the completion table in which the agent reports this request.
     pub slot: u16,
-    /// The value that the completion's word will carry; it tells this use of the slot from the last.
+    /// The value that the completion's word will carry. It distinguishes this use of the slot from the previous one.
     pub generation: u32,
     /// The handle that joining the team returned.
     pub team: u32,
@@ -117,7 +118,7 @@ pub struct BufferRef {
     pub address: u64,
     /// Its length.
     pub bytes: u64,
-    /// Grants access, so it stays out of logs.
+    /// The key of the region or the RDMA remote key. It gives access to the memory, so it is never logged.
     pub key: u32,
     /// A [`MemoryKind`].
     pub kind: u32,

@@ -5,16 +5,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::WireSignature;
 
-/// The most payload in a message. Longer data is put into a place that the receiver has granted.
+/// The largest payload of a message. Longer data is written to a buffer that the receiver has named in a clear-to-send.
 pub const MESSAGE_BYTES: usize = 4096;
 
-/// An operation's position in its team, as it travels: 32 bits that wrap.
+/// An operation's sequence number within its team, as it is sent: 32 bits that wrap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]
 pub struct Seq(u32);
 
 impl Seq {
-    /// Teams start just below the limit, so that every run crosses it.
+    /// Teams start just below the 32-bit limit, so that every run exercises the wrap.
     const FIRST: u32 = u32::MAX - 3;
 
     /// The sequence number of a team's operation `number`, counted from 0.
@@ -23,7 +23,7 @@ impl Seq {
         Self(Self::FIRST.wrapping_add(number as u32))
     }
 
-    /// The operation nearest to `near` that has this sequence number.
+    /// Recovers the full operation number: the one nearest to `near` that has this sequence number.
     #[inline]
     pub fn number(self, near: u64) -> u64 {
         near.wrapping_add_signed((self.0.wrapping_sub(Self::of(near).0) as i32).into())
@@ -35,27 +35,27 @@ impl Seq {
 #[repr(u8)]
 #[non_exhaustive]
 pub enum Kind {
-    /// Data in the message itself, paid for with a standing credit.
+    /// Eager data, carried in the message. It uses one of the sender's eager credits.
     Eager = 1,
-    /// The receiver is ready for one piece of data.
+    /// Clear-to-send: the receiver has a buffer ready for one piece of data.
     Grant,
-    /// Data in the message itself, in answer to a grant.
+    /// Data carried in the message, in answer to a clear-to-send.
     Granted,
-    /// Data that was put where a grant said.
+    /// Data that was written to the buffer which a clear-to-send named.
     Put,
-    /// Only standing credits.
+    /// Carries eager credits and nothing else.
     Credit,
     /// A team's control message.
     Control,
-    /// The sender no longer knows the team, and will write nothing more for it.
+    /// A leave notice: the sender does not have the team, and will write nothing more for it.
     Gone,
     /// The sender is alive. It belongs to no team.
     Heartbeat,
-    /// A question about how a team stands, or an answer. `tag` names the survey.
+    /// A query about a team's state, or its reply. `tag` identifies the survey.
     Survey,
 }
 
-/// Where granted data goes, in the terms of the receiver's fabric.
+/// A remote descriptor: names the receiver's buffer for one transfer, in the terms of the fabric.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Landing {
@@ -63,7 +63,7 @@ pub struct Landing {
     pub address: u64,
     /// The remote key, on a fabric that writes memory.
     pub key: u32,
-    /// The receiver's name for the transfer.
+    /// The receiver's id for the transfer.
     pub ticket: u32,
 }
 
@@ -73,27 +73,27 @@ pub struct Landing {
 pub struct Header {
     /// A [`Kind`].
     pub kind: u8,
-    /// Standing credits that the sender hands over with it.
+    /// The eager credits that the sender gives to the receiver with this message.
     pub credits: u8,
-    /// For a fabric that makes a put in several frames; otherwise zero.
+    /// Which frame of a put this is, on a fabric that sends a put as several frames. Otherwise it is zero.
     pub stage: u16,
-    /// The length of the payload; for `Grant`, of the data in question.
+    /// The length of the payload. In a clear-to-send, it is the length of the data that the receiver expects.
     pub bytes: u32,
     /// The team's id.
     pub team: u64,
-    /// The sender's vertex in that team.
+    /// The index of the sender's node in that team.
     pub from: u32,
     /// The operation.
     pub seq: Seq,
-    /// Tells apart the transfers of one operation from one vertex to another.
+    /// Distinguishes the transfers of one operation between the same two nodes.
     pub tag: u64,
     /// The length of the whole block that the data belongs to, where ranks give their own lengths.
     pub extent: u64,
-    /// Stands for the signatures of this operation and all before it.
+    /// A digest of the signatures of this operation and all earlier ones.
     pub digest: u64,
     /// The operation's signature.
     pub signature: WireSignature,
-    /// For `Grant` and `Put`.
+    /// The receiver's buffer, in a clear-to-send and in the put that answers it.
     pub landing: Landing,
 }
 

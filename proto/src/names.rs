@@ -176,13 +176,13 @@ named! {
         Radix,
         /// Two binary trees that carry half the data each.
         DoubleTree,
-        /// Each vertex sends to the next.
+        /// Each node sends to the next.
         Ring,
         /// Exchanges over distances 1, 2, 4 and so on.
         RecursiveDoubling,
         /// Scatters or reduce-scatters, then allgathers.
         ScatterGather,
-        /// Each block goes straight to the vertex that wants it.
+        /// Each block goes straight to the node that wants it.
         Direct,
         /// Blocks are forwarded over distances that are powers of two.
         Bruck,

@@ -34,7 +34,7 @@ pub struct Signature {
     pub bytes: u64,
 }
 
-/// A [`Signature`] as it travels.
+/// A [`Signature`] in the fixed layout that descriptors and headers carry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct WireSignature([u64; 3]);
@@ -140,7 +140,7 @@ impl Signature {
         pairs.find(|(a, b)| a != b).map(|((field, a), (_, b))| (field, [a, b]))
     }
 
-    /// The form that travels.
+    /// Encodes the signature for a descriptor or a header.
     #[inline]
     pub fn to_wire(&self) -> WireSignature {
         let codes = [
@@ -179,10 +179,11 @@ impl WireSignature {
         })
     }
 
-    /// Extends `digest`, which stands for all earlier operations of a team, by this one.
+    /// Adds this signature to `digest`, which covers all earlier operations of a team.
     #[inline]
     pub fn chain(&self, digest: u64) -> u64 {
-        // Each step is a bijection of the digest, so two histories that differ in one word never meet.
+        // Each step is a bijection of the digest, so two histories that differ in a single word never get the same
+        // digest.
         self.0
             .iter()
             .fold(digest, |digest, word| (digest ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))

@@ -1,4 +1,4 @@
-//! What every rank and agent of a team knows about it. Fixed when the team forms.
+//! The description of a team, which all its ranks and agents share. It is fixed when the team forms.
 
 use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use crate::{MESSAGE_BYTES, Tuning};
 /// The largest team.
 pub const MAX_RANKS: u32 = 1 << 18;
 
-/// One run of one driver. Random, so an agent that restarts is a different node.
+/// Identifies a driver from its start to its exit. It is random, so an agent that restarts gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
@@ -26,32 +26,32 @@ impl std::fmt::Display for TeamId {
 /// One agent of a team.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VertexSpec {
-    /// Its driver.
+    /// The id of the agent's driver.
     pub node: NodeId,
     /// What error messages call it.
     pub name: ArrayString<64>,
     /// Where it listens on the team's fabric, as IP:PORT.
     pub address: String,
-    /// Its rack or switch, numbered from 0. The vertices of a group are adjacent.
+    /// The agent's rack or switch, numbered from 0. The agents of a group are adjacent in the team's list.
     pub group: u32,
 }
 
-/// What every rank and agent of a team knows about it.
+/// The description of a team, which all its ranks and agents share.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TeamSpec {
     /// Names the team on the fabric.
     pub id: TeamId,
-    /// Joining takes this, so it stays out of logs.
+    /// A rank must present this to join the team, so it is never logged.
     pub secret: [u8; 16],
     /// The name of the fabric.
     pub fabric: String,
     /// The agents.
     pub vertices: Vec<VertexSpec>,
-    /// The vertex of each rank.
+    /// For each rank, the index of its agent in the list above.
     pub placement: Vec<u32>,
     /// The largest chunk that every agent can hold.
     pub chunk_bytes: u32,
-    /// How `auto` chooses.
+    /// The tuning table, by which the algorithm `auto` is resolved.
     pub tuning: Tuning,
 }
 
@@ -61,7 +61,7 @@ pub struct TeamSpec {
 pub struct SpecError(&'static str);
 
 impl TeamSpec {
-    /// The form that travels.
+    /// Encodes the description for the control API.
     pub fn encode(&self) -> Vec<u8> {
         postcard::to_stdvec(self).expect("a vector can grow")
     }
@@ -72,7 +72,7 @@ impl TeamSpec {
         spec.validate().map(|()| spec)
     }
 
-    /// The team of the ranks that `stay`, which keep their order, as do their agents.
+    /// Describes the team of the ranks for which `stays` is true. The ranks and their agents keep their order.
     #[must_use]
     pub fn shrunk(&self, id: TeamId, stays: impl Fn(u32) -> bool) -> Self {
         let stayers = (0..).zip(&self.placement).filter(|(rank, _)| stays(*rank));

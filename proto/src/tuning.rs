@@ -1,4 +1,4 @@
-//! The table by which `auto` chooses.
+//! The tuning table, which says what algorithm a call with `auto` gets.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,11 +9,11 @@ use crate::{Algorithm, Collective};
 pub struct Rule {
     /// The collective.
     pub collective: Collective,
-    /// It covers signatures of up to this many bytes.
+    /// The rule covers signatures of up to this many bytes.
     pub max_bytes: u64,
-    /// It covers teams of at least this many agents,
+    /// The rule covers teams of at least this many agents.
     pub min_agents: u32,
-    /// and of up to this many.
+    /// The rule covers teams of at most this many agents.
     pub max_agents: u32,
     /// The algorithm to use.
     pub algorithm: Algorithm,
@@ -48,7 +48,7 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    /// The form that travels.
+    /// Encodes the table for the control API.
     pub fn encode(&self) -> Vec<u8> {
         postcard::to_stdvec(self).expect("a vector can grow")
     }

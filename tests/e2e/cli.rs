@@ -13,9 +13,9 @@ use tempfile::TempDir;
 use crate::harness::{OUTBOARD, eventually};
 
 /// An empty directory to work in, by which the processes of one command are also recognised.
-struct Site(TempDir);
+struct WorkDir(TempDir);
 
-impl Site {
+impl WorkDir {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -44,10 +44,10 @@ impl Site {
 /// Runs a command to its end, which must leave nothing behind.
 #[track_caller]
 fn outboard(words: &str, script: Option<&str>) -> (Option<i32>, String, String) {
-    let site = Site::new();
+    let folder = WorkDir::new();
     let script = script.into_iter().flat_map(|script| ["--", "sh", "-c", script, OUTBOARD]);
-    let Output { status, stdout, stderr } = site.command(words).args(script).output().unwrap();
-    site.assert_clean();
+    let Output { status, stdout, stderr } = folder.command(words).args(script).output().unwrap();
+    folder.assert_clean();
     (status.code(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
 }
 
@@ -101,20 +101,20 @@ fn nothing_is_left_after_a_signal() {
     for (signal, whole_group) in
         [(Signal::INT, true), (Signal::INT, false), (Signal::TERM, false), (Signal::KILL, false)]
     {
-        let site = Site::new();
-        let mut command = site.command("bench --json --iters 1 --sizes 8:64M --progress offload");
+        let folder = WorkDir::new();
+        let mut command = folder.command("bench --json --iters 1 --sizes 8:64M --progress offload");
         command.stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn().unwrap();
         let mut stdout = BufReader::new(child.stdout.take().unwrap());
         assert!(stdout.read_line(&mut String::new()).unwrap() > 0);
-        assert_eq!(site.processes().len(), 5, "the command, two agents and two ranks");
+        assert_eq!(folder.processes().len(), 5, "the command, two agents and two ranks");
 
         let send = if whole_group { kill_process_group } else { kill_process };
         send(Pid::from_child(&child), signal).unwrap();
         let status = child.wait().unwrap();
         assert_eq!(status.code().or(status.signal().map(|signal| 128 + signal)), Some(128 + signal.as_raw()));
-        eventually("its processes are gone", || site.processes().is_empty());
-        site.assert_clean();
+        eventually("its processes are gone", || folder.processes().is_empty());
+        folder.assert_clean();
     }
 }
 

@@ -6,7 +6,8 @@ use outboard_proto::Signature;
 use crate::harness::{Job, MODES, Memory, Operation, Rank, agents, run, run_in_every_mode};
 use crate::offload::floats;
 
-/// Nothing, inline, a message, and either side of a chunk and of several.
+/// No data, inline payloads, the largest eager message and just over it, one chunk and just over it, and several
+/// chunks.
 const SIZES: [u64; 8] = [0, 4, 208, 4096, 4100, 16 << 10, (16 << 10) + 4, 200_004];
 
 fn every_algorithm(rank: &Rank) {

@@ -11,9 +11,7 @@ use outboard::Collective;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::harness::{
-    Agent, Job, Memory, OUTBOARD, Operation, PATIENCE, eventually, printed, unique_address,
-};
+use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, TIMEOUT, eventually, printed, unique_address};
 use crate::offload::floats;
 
 /// Switches on every setting of a shipped config, and makes it look for its files in `folder`.
@@ -47,7 +45,7 @@ fn the_agent_tells_systemd_that_it_is_ready_alive_and_stopping() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("notify");
     let manager = UnixDatagram::bind(&path).unwrap();
-    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    manager.set_read_timeout(Some(TIMEOUT)).unwrap();
     let hear = || {
         let mut message = [0; 512];
         let length = manager.recv(&mut message).unwrap();

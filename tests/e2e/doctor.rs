@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::harness::{Agent, OUTBOARD, agents, unique_address};
-use crate::security::Cluster;
+use crate::security::CredentialSet;
 
 pub struct Report(Vec<Value>);
 
@@ -70,7 +70,7 @@ fn each_failure_is_named() {
         .has("rdma", "failed", "OUTBOARD_RDMA_PORT");
 
     let (own, stopped) = (Agent::start("own", &[]), Agent::start("stopped", &[]));
-    let (other, keyed) = (Agent::start("other", &["--fabric", "other=tcp"]), Cluster::new());
+    let (other, keyed) = (Agent::start("other", &["--fabric", "other=tcp"]), CredentialSet::new());
     let keyed = Agent::start("keyed", &["--set", &format!("credentials={}", keyed.file("agent"))]);
     let peers = [&own, &other, &keyed].map(|peer| ["--peer", peer.address.as_str()]).concat();
     Report::of(&own.address, &peers, &[])
@@ -86,7 +86,7 @@ fn each_failure_is_named() {
 
 #[test]
 fn a_secured_agent_needs_credentials() {
-    let cluster = Cluster::new();
+    let cluster = CredentialSet::new();
     let agent = cluster.agent("a0");
     Report::of(&agent.address, &[], &[]).has("agent", "failed", "OUTBOARD_CREDENTIALS");
     Report::of(&agent.address, &[], &[("OUTBOARD_CREDENTIALS", &cluster.file("client"))])

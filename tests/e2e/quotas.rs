@@ -110,7 +110,7 @@ fn all_that_a_killed_job_held_is_released() {
     }
 }
 
-/// More than a process has room for, each within its client's quota.
+/// The clients together share more memory than a process can map, although each stays within its quota.
 #[test]
 #[ignore = "slow"]
 fn slow_clients_cannot_use_up_the_agent_s_mappings() {

@@ -15,9 +15,9 @@ use tempfile::TempDir;
 
 use crate::harness::{Agent, Job, OUTBOARD, Rank, agents, printed};
 
-pub struct Cluster(TempDir);
+pub struct CredentialSet(TempDir);
 
-impl Cluster {
+impl CredentialSet {
     pub fn new() -> Self {
         let folder = TempDir::new().unwrap();
         printed(Command::new(OUTBOARD).arg("credentials").arg(folder.path()));
@@ -44,7 +44,7 @@ fn sums(rank: &Rank) {
 
 #[test]
 fn only_the_cluster_s_credentials_get_in() {
-    let (cluster, other) = (Cluster::new(), Cluster::new());
+    let (cluster, other) = (CredentialSet::new(), CredentialSet::new());
     let agents = [cluster.agent("a0"), cluster.agent("a1")];
     // As an editor on another system would save it.
     let saved = cluster.file("saved");
@@ -72,7 +72,7 @@ fn only_the_cluster_s_credentials_get_in() {
 
 #[test]
 fn an_agent_needs_its_own_file_kept_private() {
-    let cluster = Cluster::new();
+    let cluster = CredentialSet::new();
     let refusal = |role| {
         let setting = format!("credentials={}", cluster.file(role));
         let output =
@@ -93,8 +93,8 @@ fn an_agent_needs_its_own_file_kept_private() {
 
 #[test]
 fn agents_with_a_wrong_or_no_fabric_key_get_no_connection() {
-    let (cluster, other) = (Cluster::new(), Cluster::new());
-    let start = |name, cluster: &Cluster| {
+    let (cluster, other) = (CredentialSet::new(), CredentialSet::new());
+    let start = |name, cluster: &CredentialSet| {
         Agent::start(name, &["--set", &format!("credentials={}", cluster.file("agent"))])
     };
     for outsider in [start("a1", &other), Agent::start("a1", &[])] {
@@ -182,9 +182,9 @@ fn idle_and_oversized_connections_do_not_starve_real_clients() {
     }
 }
 
-struct Alone;
+struct SingleRank;
 
-impl Bootstrap for Alone {
+impl Bootstrap for SingleRank {
     fn rank(&self) -> usize {
         0
     }
@@ -208,7 +208,7 @@ fn a_crowd_of_real_clients_is_served() {
     let agent = Agent::start("a0", &["--set", "pool=512M", "--set", "chunk=4K"]);
     let join = || {
         let context = Context::builder().agent(&agent.address).build().unwrap();
-        context.team(&mut Alone, &TeamOptions::default()).unwrap().close().unwrap();
+        context.team(&mut SingleRank, &TeamOptions::default()).unwrap().close().unwrap();
     };
     std::thread::scope(|scope| (0..64).for_each(|_| drop(scope.spawn(join))));
     assert_eq!(agent.figures().requests_done, 64);

@@ -6,10 +6,10 @@ use outboard_proto::{
 };
 use zerocopy::IntoBytes;
 
-use crate::cluster::{BUFFER_BYTES, Rank};
+use crate::cluster::{BUFFER_BYTES, RawRank};
 use crate::input::Input;
 
-pub struct Call {
+pub struct ValidCall {
     signature: Signature,
     /// The length of each block of a `v` collective.
     block: u64,
@@ -17,12 +17,12 @@ pub struct Call {
 }
 
 /// The descriptor of an operation on the team itself. A close has no timeout, as when the library drops a team.
-pub fn team_operation(rank: &Rank, opcode: u8) -> Descriptor {
+pub fn team_operation(rank: &RawRank, opcode: u8) -> Descriptor {
     let timeout_ms = if opcode == Opcode::Close as u8 { 0 } else { 3 };
     Descriptor::new(Head { opcode, timeout_ms, ..rank.next_head() }, &[])
 }
 
-impl Call {
+impl ValidCall {
     pub fn of(signature: Signature) -> Self {
         Self { signature, block: 0, in_place: false }
     }
@@ -61,7 +61,7 @@ impl Call {
         self.signature = wire.decode().unwrap_or(self.signature);
     }
 
-    pub fn descriptor(&self, rank: &Rank) -> Descriptor {
+    pub fn descriptor(&self, rank: &RawRank) -> Descriptor {
         let (signature, ranks) = (self.signature, rank.ranks);
         let (one, all) = (self.block, self.block * u64::from(ranks));
         let at_root = if rank.rank == signature.root { all } else { 0 };

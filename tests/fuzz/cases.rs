@@ -3,15 +3,15 @@
 use outboard_proto::{Algorithm, Collective, Opcode, Rule, TeamSpec};
 use zerocopy::IntoBytes;
 
-use crate::calls::{self, Call};
+use crate::calls::{self, ValidCall};
 use crate::cluster::Cluster;
 use crate::input::Input;
 
-type Case = fn(&mut Cluster, &mut Input);
+type FuzzCase = fn(&mut Cluster, &mut Input);
 
 /// Runs the kind of case that the input's first byte selects. Returns how its requests ended.
 pub fn run_any(cluster: &mut Cluster, input: &mut Input) -> Vec<String> {
-    let case = input.choose::<Case>(&[descriptors, team_specs, peer_messages]);
+    let case = input.choose::<FuzzCase>(&[descriptors, team_specs, peer_messages]);
     case(cluster, input);
     cluster.clear()
 }
@@ -19,7 +19,7 @@ pub fn run_any(cluster: &mut Cluster, input: &mut Input) -> Vec<String> {
 /// Valid calls that every rank posts.
 struct Workload {
     /// Each call, with the number of times to poll the drivers after posting it.
-    calls: Vec<(Call, usize)>,
+    calls: Vec<(ValidCall, usize)>,
     /// An operation on the team itself that follows, such as close or shrink.
     last_opcode: Option<u8>,
 }
@@ -27,7 +27,8 @@ struct Workload {
 impl Workload {
     fn choose(input: &mut Input, cluster: &Cluster) -> Self {
         let ranks = cluster.ranks.len() as u32;
-        let calls = (0..input.in_range(1..=4)).map(|_| (Call::choose(input, ranks), input.in_range(0..=7)));
+        let calls =
+            (0..input.in_range(1..=4)).map(|_| (ValidCall::choose(input, ranks), input.in_range(0..=7)));
         let opcodes: Vec<u8> =
             (Opcode::Close as u8..).take_while(|&code| Opcode::from_repr(code).is_some()).collect();
         Self { calls: calls.collect(), last_opcode: input.one_in(2).then(|| input.choose(&opcodes)) }
@@ -50,7 +51,7 @@ fn descriptors(cluster: &mut Cluster, input: &mut Input) {
     let spec = cluster.choose_spec(input, 1);
     cluster.form(&spec);
     for _ in 0..input.in_range(1..=5) {
-        let mut call = Call::choose(input, cluster.ranks.len() as u32);
+        let mut call = ValidCall::choose(input, cluster.ranks.len() as u32);
         // All ranks agree on this mistake, so it gets past the comparison of signatures.
         if input.one_in(6) {
             call.corrupt(input);

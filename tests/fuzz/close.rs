@@ -3,7 +3,7 @@
 use outboard_proto::Opcode;
 
 use crate::calls;
-use crate::cluster::{Cluster, Rank};
+use crate::cluster::{Cluster, RawRank};
 
 fn post_closes(cluster: &mut Cluster) {
     cluster.ranks.iter_mut().for_each(|rank| rank.post(calls::team_operation(rank, Opcode::Close as u8)));
@@ -29,7 +29,7 @@ fn a_close_does_not_wait_for_ranks_that_never_joined() {
         assert_eq!(cluster.ranks.len(), joined);
         post_closes(&mut cluster);
         cluster.run_until(&format!("the closes of {placement:?} complete"), |ranks| {
-            ranks.iter().all(Rank::is_complete)
+            ranks.iter().all(RawRank::is_complete)
         });
         assert_eq!(cluster.clear(), vec![fault; joined], "{placement:?}");
     }
@@ -42,7 +42,7 @@ fn a_close_that_a_faulty_peer_has_stalled_ends_after_its_ranks() {
     cluster.form(&spec);
     cluster.proxy.drops_next_data_frame = true;
     post_closes(&mut cluster);
-    cluster.run_until("one close completes", |ranks| ranks.iter().any(Rank::is_complete));
+    cluster.run_until("one close completes", |ranks| ranks.iter().any(RawRank::is_complete));
     let mut outcomes = cluster.clear();
     outcomes.sort();
     assert_eq!(outcomes, ["Done", "Open"]);

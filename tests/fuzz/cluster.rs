@@ -9,7 +9,7 @@ use outboard_proto::{BufferRef, Collective, Descriptor, Fault, Head, INLINE_BYTE
 use outboard_proto::{TeamId, TeamSpec};
 use outboard_transport::link::{HostEnd, LinkConfig, Region};
 
-use crate::calls::Call;
+use crate::calls::ValidCall;
 use crate::drivers;
 use crate::input::Input;
 use crate::proxy::Proxy;
@@ -24,7 +24,7 @@ const MAX_REQUESTS: u64 = 16;
 const IDLE_TIME: Duration = Duration::from_micros(2500);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Rank {
+pub struct RawRank {
     pub rank: u32,
     pub ranks: u32,
     team: u32,
@@ -33,7 +33,7 @@ pub struct Rank {
     posted: Vec<Head>,
 }
 
-impl Rank {
+impl RawRank {
     pub fn next_head(&self) -> Head {
         Head { slot: self.posted.len() as u16, generation: 1, team: self.team, ..Head::default() }
     }
@@ -95,7 +95,7 @@ pub struct Cluster {
     /// Each driver, with the address of the proxy through which its peers reach it.
     drivers: Vec<(Driver, SocketAddr)>,
     pub proxy: Proxy,
-    pub ranks: Vec<Rank>,
+    pub ranks: Vec<RawRank>,
     pub outcomes: Vec<String>,
     /// Gives each team a new id, so that no case meets what the drivers remember of an earlier one.
     teams_made: u64,
@@ -169,9 +169,9 @@ impl Cluster {
                 self.outcomes.push("Refused".into());
                 continue;
             };
-            let region = link.allocate(Rank::table_at(MAX_REQUESTS as usize) as usize).unwrap();
+            let region = link.allocate(RawRank::table_at(MAX_REQUESTS as usize) as usize).unwrap();
             let ranks = spec.placement.len().min(MAX_RANKS) as u32;
-            self.ranks.push(Rank { rank, ranks, team, region, link, posted: Vec::new() });
+            self.ranks.push(RawRank { rank, ranks, team, region, link, posted: Vec::new() });
         }
     }
 
@@ -185,7 +185,7 @@ impl Cluster {
     /// Runs until every request has ended or nothing moves. A peer that drops a frame may stall its team.
     pub fn run_until_idle(&mut self) {
         let (started, mut moved) = (Instant::now(), Instant::now());
-        while !self.ranks.iter().all(Rank::is_complete) {
+        while !self.ranks.iter().all(RawRank::is_complete) {
             let is_late = moved.elapsed() > IDLE_TIME;
             if self.poll(1) {
                 moved = Instant::now();
@@ -196,7 +196,7 @@ impl Cluster {
         }
     }
 
-    pub fn run_until(&mut self, what: &str, holds: impl Fn(&[Rank]) -> bool) {
+    pub fn run_until(&mut self, what: &str, holds: impl Fn(&[RawRank]) -> bool) {
         let started = Instant::now();
         while !holds(&self.ranks) {
             assert!(started.elapsed() < TIMEOUT, "gave up waiting until {what}");
@@ -206,7 +206,7 @@ impl Cluster {
 
     /// Ends the clients, waits until the drivers hold nothing, and returns the case's outcomes.
     pub fn clear(&mut self) -> Vec<String> {
-        self.outcomes.extend(self.ranks.iter().flat_map(Rank::outcomes));
+        self.outcomes.extend(self.ranks.iter().flat_map(RawRank::outcomes));
         self.ranks.clear();
         self.proxy.reset();
         let (started, mut moved) = (Instant::now(), Instant::now());
@@ -242,9 +242,9 @@ impl Cluster {
         }
         for rank in &mut self.ranks {
             rank.edit(0, BYTES, |input| input.fill(1));
-            rank.post(Call::of(Signature::new(Collective::Allreduce, BYTES)).descriptor(rank));
+            rank.post(ValidCall::of(Signature::new(Collective::Allreduce, BYTES)).descriptor(rank));
         }
-        self.run_until("the allreduce completes", |ranks| ranks.iter().all(Rank::is_complete));
+        self.run_until("the allreduce completes", |ranks| ranks.iter().all(RawRank::is_complete));
         for rank in &self.ranks {
             assert!(rank.outcomes().eq(["Done"]), "{:?}", rank.outcomes().next());
             rank.edit(BUFFER_BYTES, BYTES, |output| {

@@ -18,7 +18,7 @@ const KEPT_FRAMES: usize = 64;
 type Names = [[u8; 8]; 2];
 
 /// Chooses what happens to the frames of one case.
-struct Faults {
+struct FaultChoices {
     input: Input,
     /// About one frame in this many is corrupted.
     one_in: u8,
@@ -27,7 +27,7 @@ struct Faults {
 }
 
 /// One direction of a connection.
-struct Flow {
+struct OneWayStream {
     from: TcpStream,
     to: TcpStream,
     has_sent_hello: bool,
@@ -41,8 +41,8 @@ pub struct Proxy {
     /// Each listener, with the address of the fabric to which it forwards.
     listeners: Vec<(TcpListener, SocketAddr)>,
     names: Vec<Names>,
-    connections: Vec<[Flow; 2]>,
-    faults: Option<Faults>,
+    connections: Vec<[OneWayStream; 2]>,
+    faults: Option<FaultChoices>,
     /// Whether the next message with a collective's data is dropped.
     pub drops_next_data_frame: bool,
 }
@@ -78,7 +78,7 @@ impl Proxy {
     /// Corrupts frames as `input` chooses, until [`Self::reset`].
     pub fn inject_faults(&mut self, mut input: Input) {
         let (one_in, splits) = (input.in_range(2..=40), Rng::with_seed(input.in_range(0..=255)));
-        self.faults = Some(Faults { input, one_in, splits });
+        self.faults = Some(FaultChoices { input, one_in, splits });
     }
 
     /// Stops corrupting, and closes the connections, whose streams may have lost their framing. They are closed with
@@ -100,7 +100,14 @@ impl Proxy {
             self.connections.push([0, 1].map(|side| {
                 let [from, to] = [side, 1 - side].map(|side| ends[side].try_clone().unwrap());
                 from.set_nonblocking(true).and_then(|()| from.set_nodelay(true)).unwrap();
-                Flow { from, to, has_sent_hello: false, read: vec![], unwritten: vec![], earlier: vec![] }
+                OneWayStream {
+                    from,
+                    to,
+                    has_sent_hello: false,
+                    read: vec![],
+                    unwritten: vec![],
+                    earlier: vec![],
+                }
             }));
         }
         let (mut moved, faults, drops_data) = (false, &mut self.faults, &mut self.drops_next_data_frame);
@@ -111,12 +118,12 @@ impl Proxy {
     }
 }
 
-impl Flow {
+impl OneWayStream {
     /// Returns false once the sender has closed the connection.
     fn poll(
         &mut self,
         names: &[Names],
-        faults: &mut Option<Faults>,
+        faults: &mut Option<FaultChoices>,
         drops_data: &mut bool,
         moved: &mut bool,
     ) -> bool {
@@ -160,7 +167,7 @@ impl Flow {
         self.unwritten.extend_from_slice(payload);
     }
 
-    fn queue_with_faults(&mut self, faults: &mut Faults, mut header: Header, mut payload: Vec<u8>) {
+    fn queue_with_faults(&mut self, faults: &mut FaultChoices, mut header: Header, mut payload: Vec<u8>) {
         let input = &mut faults.input;
         if self.earlier.len() < KEPT_FRAMES {
             self.earlier.push((header, payload.clone()));

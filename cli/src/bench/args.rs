@@ -9,10 +9,10 @@ use outboard_engine::schedule;
 use outboard_proto::{Algorithm, Collective, DataType, MAX_RADIX, Op, Signature};
 
 use crate::flags::{JobArgs, distinct, expand, names, one_of};
-use crate::measure::{Buffers, Case, Plan, Sizes};
+use crate::measure::{BenchCase, BufferKind, MeasurePlan, Sizes};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct BenchArgs {
     /// What to measure: one, a comma-separated list, or all.
     #[arg(value_name = "COLLECTIVE", default_value = "allreduce", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = names(Collective::ALL, &["all"]))]
@@ -47,7 +47,7 @@ pub struct Args {
     root: u32,
     /// The kind of memory: a list.
     #[arg(long, default_value = "library", value_delimiter = ',', ignore_case = true)]
-    buffers: Vec<Buffers>,
+    buffers: Vec<BufferKind>,
     /// The host link: shm, rdma or doca [default: the agent's choice].
     #[arg(long)]
     pub link: Option<String>,
@@ -71,14 +71,14 @@ pub struct Args {
     pub json: bool,
 }
 
-impl Args {
-    pub fn plan(&self) -> Plan {
-        Plan {
+impl BenchArgs {
+    pub fn plan(&self) -> MeasurePlan {
+        MeasurePlan {
             iterations: self.iters,
             sweeps: self.work,
             time_only: self.time_only,
             late: self.late,
-            ..Plan::default()
+            ..MeasurePlan::default()
         }
     }
 
@@ -92,19 +92,19 @@ impl Args {
     }
 
     /// Every case for a team of `ranks`, checked.
-    pub fn cases(&self, ranks: u32) -> Result<Vec<Case>> {
+    pub fn cases(&self, ranks: u32) -> Result<Vec<BenchCase>> {
         let collectives = expand(&self.collectives, Collective::ALL);
         let mut cases = Vec::new();
         for &collective in &collectives {
-            let variants = self.variants(collective, collectives.len() > 1);
-            for &signature in &variants {
+            let signatures = self.signatures(collective, collectives.len() > 1);
+            for &signature in &signatures {
                 schedule::validate(&signature, ranks)?;
             }
-            let has_data = Case::moves_data(collective);
-            for &buffers in if has_data { &self.buffers[..] } else { &[Buffers::Library] } {
+            let has_data = BenchCase::moves_data(collective);
+            for &buffers in if has_data { &self.buffers[..] } else { &[BufferKind::Library] } {
                 for &bytes in if has_data { &self.sizes.0[..] } else { &[0] } {
-                    for &variant in &variants {
-                        let mut case = Case { signature: Signature { bytes, ..variant }, buffers };
+                    for &base in &signatures {
+                        let mut case = BenchCase { signature: Signature { bytes, ..base }, buffers };
                         case.signature.bytes = case.bytes(ranks);
                         cases.push(case);
                     }
@@ -118,10 +118,11 @@ impl Args {
         Ok(distinct(cases))
     }
 
-    /// The signatures of `collective`, with no length yet. Among several, each runs the algorithms that it has.
-    fn variants(&self, collective: Collective, among_several: bool) -> Vec<Signature> {
+    /// The signatures to measure for `collective`, with no length yet. With `among_several`, an algorithm that this
+    /// collective does not have is skipped instead of being an error.
+    fn signatures(&self, collective: Collective, among_several: bool) -> Vec<Signature> {
         let mut base = Signature::new(collective, 0);
-        if Case::moves_data(collective) {
+        if BenchCase::moves_data(collective) {
             base.dtype = self.dtype;
             base.op = if self.dtype.supports(Op::Sum) { Op::Sum } else { Op::Minloc };
         }
@@ -132,14 +133,14 @@ impl Args {
             base.root = self.root;
         }
         let own = schedule::algorithms(collective);
-        let mut variants = Vec::new();
+        let mut signatures = Vec::new();
         for algorithm in expand(&self.algorithm, own) {
             let has_radix = matches!(algorithm, Algorithm::Knomial | Algorithm::Radix | Algorithm::Auto);
             let radixes = if has_radix && !self.radix.is_empty() { &self.radix[..] } else { &[0] };
             if !among_several || algorithm == Algorithm::Auto || own.contains(&algorithm) {
-                variants.extend(radixes.iter().map(|&radix| Signature { algorithm, radix, ..base }));
+                signatures.extend(radixes.iter().map(|&radix| Signature { algorithm, radix, ..base }));
             }
         }
-        variants
+        signatures
     }
 }

@@ -12,24 +12,24 @@ use indicatif::ProgressBar;
 use outboard::{Launch, Progress};
 use outboard_proto::format_bytes;
 
-pub use args::Args;
+pub use args::BenchArgs;
 
 use crate::flags::check_memory;
-use crate::measure::{Case, Group, Method, Row, progress_bar};
+use crate::measure::{BenchCase, BenchGroup, Method, Row, progress_bar};
 
-pub fn main(args: &Args) -> Result<ExitCode> {
+pub fn main(args: &BenchArgs) -> Result<ExitCode> {
     match Launch::detect()? {
         Some(launch) => as_rank(args, &launch).with_context(|| format!("rank {}", launch.rank)),
         None => alone(args),
     }
 }
 
-fn alone(args: &Args) -> Result<ExitCode> {
+fn alone(args: &BenchArgs) -> Result<ExitCode> {
     check_memory(&args.cases(args.job.ranks())?, args.job.ranks())?;
     args.job.start(args.agent_flags())
 }
 
-fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
+fn as_rank(args: &BenchArgs, launch: &Launch) -> Result<ExitCode> {
     let (ranks, prints) = (args.job.ranks_under(launch)?, launch.rank == 0);
     let cases = args.cases(ranks)?;
     check_memory(&cases, 1)?;
@@ -45,7 +45,8 @@ fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
         if prints {
             let text = if args.json { json(&rows)? } else { text(&rows, &mut heading, method.one_clock) };
             match bar.suspend(|| writeln!(io::stdout(), "{text}")) {
-                // The reader has had enough. Closing the teams would be reported as a fault by the others.
+                // The reader of the output has gone. Exit at once: the other ranks would report a close in mid-run as a
+                // fault.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                     bar.finish_and_clear();
                     std::process::exit(128 + libc::SIGPIPE)
@@ -55,18 +56,19 @@ fn as_rank(args: &Args, launch: &Launch) -> Result<ExitCode> {
         }
     }
     drop(bar);
-    // This also keeps a rank from failing, and so ending the job, before rank 0 has printed all.
+    // Closing waits for all ranks, so no rank exits with a failure, which ends the job, before rank 0 has printed
+    // everything.
     groups.into_iter().try_for_each(|group| group.team.close())?;
     Ok(if verified { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// A group for each progress mode. All choose their algorithms as the agents do.
-fn join(args: &Args) -> Result<Vec<Group>> {
-    let join = |progress: Progress, like: Option<&Group>| {
+/// Forms a group for each progress mode. All use the agents' tuning table, so that they run the same algorithms.
+fn join(args: &BenchArgs) -> Result<Vec<BenchGroup>> {
+    let join = |progress: Progress, like: Option<&BenchGroup>| {
         let builder = outboard::Context::builder().progress(progress);
         let builder = args.link.iter().fold(builder, |builder, link| builder.link(link));
         let builder = args.fabric.iter().fold(builder, |builder, fabric| builder.fabric(fabric));
-        Group::join(builder, like).with_context(|| format!("{progress} progress"))
+        BenchGroup::join(builder, like).with_context(|| format!("{progress} progress"))
     };
     let modes = args.modes();
     let column = modes.iter().position(|&mode| mode == Progress::Offload);
@@ -79,9 +81,15 @@ fn join(args: &Args) -> Result<Vec<Group>> {
     Ok(groups)
 }
 
-/// A row for each group.
-fn measure(method: &mut Method, groups: &[Group], case: &Case, bar: &ProgressBar) -> Result<Vec<Row>> {
-    // The first time that is taken at a size sets the work in its steps, and that should be the host's.
+/// Measures `case` on each group, and returns the rows in the order of `groups`.
+fn measure(
+    method: &mut Method,
+    groups: &[BenchGroup],
+    case: &BenchCase,
+    bar: &ProgressBar,
+) -> Result<Vec<Row>> {
+    // The first measurement of a size fixes how much the ranks compute in a step, and host progress is the reference
+    // for that, so it goes first.
     let mut order: Vec<_> = groups.iter().enumerate().collect();
     order.sort_by_key(|(_, group)| group.context.progress() != Progress::Host);
     let mut rows = BTreeMap::new();

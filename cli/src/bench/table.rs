@@ -4,13 +4,13 @@ use std::fmt::Write;
 
 use outboard_proto::format_bytes;
 
-use crate::measure::{Case, Figures, Row};
+use crate::measure::{BenchCase, Figures, Row};
 use crate::words::{cores, plural};
 
 const CELL: usize = 8;
 
-type Figure = (&'static str, fn(&Figures) -> Option<String>);
-const FIGURES: [Figure; 6] = [
+type Column = (&'static str, fn(&Figures) -> Option<String>);
+const FIGURES: [Column; 6] = [
     ("time, µs", |figures| Some(number(figures.time_us))),
     ("bus GB/s", |figures| Some(number(figures.busbw_gb_per_s))),
     ("overlap, %", |figures| figures.overlap_pct.map(|overlap| format!("{:.0}", overlap.floor()))),
@@ -19,18 +19,18 @@ const FIGURES: [Figure; 6] = [
     ("one late, µs", |figures| figures.late_step_us.map(number)),
 ];
 
-/// The figures that were measured.
-fn columns(row: &Row) -> impl Iterator<Item = Figure> {
+/// The columns for the figures that `row` has.
+fn columns(row: &Row) -> impl Iterator<Item = Column> {
     FIGURES.into_iter().filter(|(_, figure)| figure(&row.figures).is_some())
 }
 
-/// At least three significant digits, down to 0.01.
+/// Formats a figure with at least three significant digits, but no more than two decimals.
 fn number(value: f64) -> String {
     let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
     format!("{value:.decimals$}")
 }
 
-/// What holds for the whole run. `rows` are those of one line.
+/// Describes the set-up of the whole run. `rows` are the rows of any one line of the table.
 pub fn setup(rows: &[Row], one_machine: bool) -> String {
     let mut text = String::new();
     for row in rows {
@@ -69,7 +69,7 @@ pub fn setup(rows: &[Row], one_machine: bool) -> String {
 pub fn heading(rows: &[Row]) -> String {
     let first = &rows[0];
     let mut title = format!("\n{}", first.collective);
-    if Case::moves_data(first.collective) {
+    if BenchCase::moves_data(first.collective) {
         let op = first.op.map(|op| format!(" {op}")).unwrap_or_default();
         let _ = write!(title, ", {}{op}, {} buffers", first.dtype, first.buffers);
     }
@@ -80,7 +80,7 @@ pub fn heading(rows: &[Row]) -> String {
     format!("{title}\n{:9}{names}\n{:>9}{modes} {:>CELL$}  verified  algorithm", "", "size", "work")
 }
 
-/// One size and algorithm, with a row for each progress mode.
+/// Formats the line for one size and algorithm. `rows` has a row for each progress mode.
 pub fn line(rows: &[Row]) -> String {
     let first = &rows[0];
     let width = (CELL * rows.len()).max(12);

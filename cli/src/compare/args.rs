@@ -6,15 +6,15 @@ use clap::value_parser;
 use outboard_proto::Collective;
 
 use crate::flags::{JobArgs, distinct, expand, names};
-use crate::lineup::{Fabric, MpiArgs, Request};
-use crate::measure::{Buffers, Case, Plan, Sizes};
-use crate::report::Mode;
+use crate::measure::{BenchCase, BufferKind, MeasurePlan, Sizes};
+use crate::report::BenchMode;
+use crate::testbed::{FabricChoice, MpiArgs, Selection};
 
 /// Less than `bench` gives a figure, since the repeats add up.
 const BUDGET_MS: u32 = 30;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CompareArgs {
     /// What to measure: one, a comma-separated list, or all.
     #[arg(
         value_name = "COLLECTIVE",
@@ -35,17 +35,17 @@ pub struct Args {
     sizes: Sizes,
     /// Who runs the collective: a list [default: all].
     #[arg(long, value_delimiter = ',', ignore_case = true)]
-    progress: Vec<Mode>,
+    progress: Vec<BenchMode>,
     /// The fabrics, each as the agents call it, and with a KIND (tcp, verbs, roce, infiniband) unless the name is
     /// one [default: those that the agents offer].
     #[arg(long, value_name = "NAME[=KIND]", value_delimiter = ',')]
-    fabric: Vec<Fabric>,
+    fabric: Vec<FabricChoice>,
     /// The host link: shm, rdma or doca [default: the agent's choice].
     #[arg(long)]
     link: Option<String>,
     /// The kind of memory. MPI gets MPI_Alloc_mem for library, and malloc for the others.
     #[arg(long, default_value = "library", ignore_case = true)]
-    pub buffers: Buffers,
+    pub buffers: BufferKind,
     /// How often to repeat the sweep; a verdict needs 3 [default: 3, and up to 5 while there is time].
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
     pub repeats: Option<u32>,
@@ -68,20 +68,25 @@ pub struct Args {
     pub job: JobArgs,
 }
 
-impl Args {
-    pub fn cases(&self, ranks: u32) -> Vec<Case> {
-        Case::sweep(&expand(&self.collectives, Collective::ALL), &self.sizes.0, self.buffers, ranks)
+impl CompareArgs {
+    pub fn cases(&self, ranks: u32) -> Vec<BenchCase> {
+        BenchCase::sweep(&expand(&self.collectives, Collective::ALL), &self.sizes.0, self.buffers, ranks)
     }
 
-    pub fn request(&self) -> Request<'_> {
-        let all = <Mode as clap::ValueEnum>::value_variants().iter().copied();
-        Request {
+    pub fn selection(&self) -> Selection<'_> {
+        let all = <BenchMode as clap::ValueEnum>::value_variants().iter().copied();
+        Selection {
             modes: all.filter(|mode| self.progress.is_empty() || self.progress.contains(mode)).collect(),
             fabrics: distinct(self.fabric.iter().cloned()),
             link: self.link.as_deref(),
             agent_flags: self.job.agent.flags(),
             mpi: &self.mpi,
-            plan: Plan { budget_ms: BUDGET_MS, iterations: self.iters, late: true, ..Plan::default() },
+            plan: MeasurePlan {
+                budget_ms: BUDGET_MS,
+                iterations: self.iters,
+                late: true,
+                ..MeasurePlan::default()
+            },
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `outboard compare`: measures the variants in turn, or merges saved runs, and writes a report.
+//! `outboard compare`: measures the configurations in turn, or merges saved runs, and writes a report.
 
 mod args;
 mod hosts;
@@ -13,24 +13,24 @@ use indicatif::ProgressBar;
 use outboard::Launch;
 use outboard_proto::format_bytes;
 
-pub use args::Args;
+pub use args::CompareArgs;
 
 use crate::flags::check_memory;
-use crate::lineup::Lineup;
-use crate::measure::{Case, progress_bar};
-use crate::report::{self, Folder, Measurement, Run, regression};
+use crate::measure::{BenchCase, progress_bar};
+use crate::report::{self, Folder, Measurement, SavedRun, regression};
+use crate::testbed::Testbed;
 use crate::words::plural;
 
 /// The exit status when every result was right but some figure is worse than the baseline's.
 const REGRESSED: u8 = 3;
-/// Without `--repeats`, those after the third are made only if they will end within this time.
+/// Without `--repeats`, a fourth and a fifth repeat run only if the whole run will still end within this time.
 const USUAL_TIME: Duration = Duration::from_secs(140);
 const USUAL_REPEATS: [u32; 2] = [3, 5];
 
-pub fn main(args: &Args) -> Result<ExitCode> {
+pub fn main(args: &CompareArgs) -> Result<ExitCode> {
     let launch = Launch::detect()?;
     let is_first = launch.as_ref().is_none_or(|launch| launch.rank == 0);
-    // It is read before anything is written, since it may be in the same folder.
+    // The baseline is read before anything is written, because it may be in the output folder.
     let baseline = args.baseline.as_deref().filter(|_| is_first).map(report::load).transpose();
     match launch {
         _ if !args.merge.is_empty() && is_first => merge(args, baseline?),
@@ -44,53 +44,55 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
 }
 
-fn merge(args: &Args, baseline: Option<Vec<Run>>) -> Result<ExitCode> {
+fn merge(args: &CompareArgs, baseline: Option<Vec<SavedRun>>) -> Result<ExitCode> {
     let runs = args.merge.iter().map(|path| report::load(path)).collect::<Result<Vec<_>>>()?;
     let runs = crate::flags::distinct(runs.into_iter().flatten());
     let folder = Folder::create(&args.out)?;
     folder.save(&runs)?;
-    conclude(args, &runs, &folder, baseline)
+    print_verdict(args, &runs, &folder, baseline)
 }
 
-fn as_rank(args: &Args, launch: &Launch, baseline: Result<Option<Vec<Run>>>) -> Result<ExitCode> {
+fn as_rank(args: &CompareArgs, launch: &Launch, baseline: Result<Option<Vec<SavedRun>>>) -> Result<ExitCode> {
     let (started, cases) = (Instant::now(), args.cases(args.job.ranks_under(launch)?));
     check_memory(&cases, 1)?;
-    let mut lineup = Lineup::new(launch, &args.request())?;
+    let mut testbed = Testbed::new(launch, &args.selection())?;
     let prepare = || {
-        args.job.check_agents(launch, lineup.control.team.agents())?;
-        let reasons: Option<Vec<String>> = lineup
-            .variants
+        args.job.check_agents(launch, testbed.control.team.agents())?;
+        let reasons: Option<Vec<String>> = testbed
+            .configurations
             .iter()
-            .map(|variant| Some(format!("\n  {}: {}", variant.name(), variant.missing.as_ref()?)))
+            .map(|configuration| {
+                Some(format!("\n  {}: {}", configuration.name(), configuration.missing.as_ref()?))
+            })
             .collect();
         ensure!(reasons.is_none(), "nothing can be measured:{}", reasons.unwrap_or_default().concat());
         Ok((baseline?, (launch.rank == 0).then(|| Folder::create(&args.out)).transpose()?))
     };
-    let (baseline, folder) = match lineup.control.agree(prepare()) {
+    let (baseline, folder) = match testbed.control.agree(prepare()) {
         Ok(prepared) => prepared,
-        Err(error) => return lineup.give_up(error),
+        Err(error) => return testbed.give_up(error),
     };
-    let run = describe(args, launch, &lineup)?;
+    let run = describe(args, launch, &testbed)?;
     let [fewest_repeats, most_repeats] = args.repeats.map_or(USUAL_REPEATS, |repeats| [repeats; 2]);
     let mut sweep = Sweep {
-        bar: progress_bar(&lineup.control, cases.len() * most_repeats as usize),
-        lineup: &mut lineup,
+        bar: progress_bar(&testbed.control, cases.len() * most_repeats as usize),
+        testbed: &mut testbed,
         run,
         folder,
-        told: Vec::new(),
+        reported_missing: Vec::new(),
     };
     sweep.all([fewest_repeats, most_repeats], &cases, started)?;
 
     let Sweep { run, folder, bar, .. } = sweep;
     drop(bar);
-    lineup.close()?;
-    folder.map_or(Ok(ExitCode::SUCCESS), |folder| conclude(args, &[run], &folder, baseline))
+    testbed.close()?;
+    folder.map_or(Ok(ExitCode::SUCCESS), |folder| print_verdict(args, &[run], &folder, baseline))
 }
 
-fn describe(args: &Args, launch: &Launch, lineup: &Lineup) -> Result<Run> {
-    let hosts = hosts::gather(&lineup.control)?;
+fn describe(args: &CompareArgs, launch: &Launch, testbed: &Testbed) -> Result<SavedRun> {
+    let hosts = hosts::gather(&testbed.control)?;
     let job = ["OUTBOARD_JOB", "SLURM_JOB_NAME"].into_iter().find_map(|name| env::var(name).ok());
-    Ok(Run {
+    Ok(SavedRun {
         label: args.label.clone().or(job).unwrap_or_default(),
         started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         release: env!("CARGO_PKG_VERSION").into(),
@@ -100,12 +102,12 @@ fn describe(args: &Args, launch: &Launch, lineup: &Lineup) -> Result<Run> {
             .chain(env::args_os().skip(1).map(|word| word.to_string_lossy().into()))
             .collect(),
         launcher: launch.launcher.into(),
-        ranks: lineup.control.ranks(),
-        emulated: hosts::emulation(&hosts, lineup.uses_rdma),
+        ranks: testbed.control.ranks(),
+        emulated: hosts::emulation(&hosts, testbed.uses_rdma),
         hosts,
         buffers: args.buffers,
-        step_cores: lineup.method.cores.clone(),
-        variants: lineup.variants.clone(),
+        step_cores: testbed.method.cores.clone(),
+        configurations: testbed.configurations.clone(),
         complete: false,
         measurements: Vec::new(),
     })
@@ -113,23 +115,23 @@ fn describe(args: &Args, launch: &Launch, lineup: &Lineup) -> Result<Run> {
 
 /// A run under way.
 struct Sweep<'a> {
-    lineup: &'a mut Lineup,
-    run: Run,
-    /// At rank 0.
+    testbed: &'a mut Testbed,
+    run: SavedRun,
+    /// The output folder. Only rank 0 has one.
     folder: Option<Folder>,
     bar: ProgressBar,
-    /// The variants that are known to the user as missing.
-    told: Vec<usize>,
+    /// The configurations whose absence has already been reported to the user.
+    reported_missing: Vec<usize>,
 }
 
 impl Sweep<'_> {
     /// Each repeat covers every case, so a run that is cut short has something at every size.
-    fn all(&mut self, [fewest, most]: [u32; 2], cases: &[Case], started: Instant) -> Result<()> {
+    fn all(&mut self, [fewest, most]: [u32; 2], cases: &[BenchCase], started: Instant) -> Result<()> {
         self.save()?;
         for repeat in 0..most {
             let left = USUAL_TIME.saturating_sub(started.elapsed());
             if repeat >= fewest
-                && self.lineup.control.max([(left < started.elapsed() / repeat).into()])? == [1]
+                && self.testbed.control.max([(left < started.elapsed() / repeat).into()])? == [1]
             {
                 break;
             }
@@ -146,16 +148,16 @@ impl Sweep<'_> {
         self.save()
     }
 
-    /// Each repeat starts with another variant, so that none always follows the same one.
-    fn one(&mut self, case: &Case, repeat: u32) -> Result<()> {
+    /// Each repeat starts with another configuration, so that none always follows the same one.
+    fn one(&mut self, case: &BenchCase, repeat: u32) -> Result<()> {
         let (collective, bytes, count) =
-            (case.signature.collective, case.signature.bytes, self.run.variants.len());
-        for variant in (0..count).map(|turn| (turn + repeat as usize) % count) {
-            let name = self.run.variants[variant].name();
+            (case.signature.collective, case.signature.bytes, self.run.configurations.len());
+        for configuration in (0..count).map(|turn| (turn + repeat as usize) % count) {
+            let name = self.run.configurations[configuration].name();
             self.bar.set_message(format!("{collective} of {}, {name}", format_bytes(bytes)));
-            if let Some((figures, algorithm)) = self.lineup.measure(variant, case) {
+            if let Some((figures, algorithm)) = self.testbed.measure(configuration, case) {
                 self.run.measurements.push(Measurement {
-                    variant,
+                    configuration,
                     collective,
                     bytes,
                     repeat,
@@ -169,29 +171,38 @@ impl Sweep<'_> {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.run.variants.clone_from(&self.lineup.variants);
-        for (index, variant) in self.run.variants.iter().enumerate().filter(|_| self.folder.is_some()) {
-            if let Some(reason) = variant.missing.as_ref().filter(|_| !self.told.contains(&index)) {
-                self.bar.suspend(|| eprintln!("outboard: {} is missing: {reason}", variant.name()));
-                self.told.push(index);
+        self.run.configurations.clone_from(&self.testbed.configurations);
+        for (index, configuration) in
+            self.run.configurations.iter().enumerate().filter(|_| self.folder.is_some())
+        {
+            if let Some(reason) =
+                configuration.missing.as_ref().filter(|_| !self.reported_missing.contains(&index))
+            {
+                self.bar.suspend(|| eprintln!("outboard: {} is missing: {reason}", configuration.name()));
+                self.reported_missing.push(index);
             }
         }
         let saved =
             self.folder.as_ref().map_or(Ok(()), |folder| folder.save(std::slice::from_ref(&self.run)));
-        self.lineup.control.agree(saved)
+        self.testbed.control.agree(saved)
     }
 }
 
 /// Prints the verdict, and gives the exit status.
-fn conclude(args: &Args, runs: &[Run], folder: &Folder, baseline: Option<Vec<Run>>) -> Result<ExitCode> {
-    // The files are what counts, so a reader that has gone changes nothing.
-    let say = |text: String| drop(writeln!(io::stdout(), "{text}"));
-    say(format!("{}The report is {}", report::summary(runs), folder.page().display()));
+fn print_verdict(
+    args: &CompareArgs,
+    runs: &[SavedRun],
+    folder: &Folder,
+    baseline: Option<Vec<SavedRun>>,
+) -> Result<ExitCode> {
+    // The results are in the files, so a closed standard output is not an error.
+    let print = |text: String| drop(writeln!(io::stdout(), "{text}"));
+    print(format!("{}The report is {}", report::summary(runs), folder.page().display()));
     ensure!(runs.iter().all(|run| run.wrong().next().is_none()), "some results were wrong");
     if let Some(baseline) = baseline {
         let found = regression::check(runs, &baseline, args.tolerance)?;
-        found.regressions.iter().for_each(|regression| say(format!("Regression: {regression}")));
-        say(format!(
+        found.regressions.iter().for_each(|regression| print(format!("Regression: {regression}")));
+        print(format!(
             "{} in {} against the baseline.",
             plural(found.regressions.len(), "regression"),
             plural(found.compared, "figure")

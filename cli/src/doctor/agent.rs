@@ -7,16 +7,16 @@ use outboard_proto::control::{Address, DescribeReply, DescribeRequest};
 use outboard_transport::link::doca::{self, DocaConfig};
 use tokio::time::timeout;
 
-use super::report::Report;
-use super::{Args, transfer};
+use super::report::Checklist;
+use super::{DoctorArgs, transfer};
 use crate::operator::block_on;
 
-pub struct Agent {
+pub struct DescribedAgent {
     address: String,
     about: DescribeReply,
 }
 
-impl Agent {
+impl DescribedAgent {
     fn context(&self, link: &str) -> outboard::Result<Context> {
         Context::builder().agent(&self.address).progress(Progress::Offload).link(link).build()
     }
@@ -33,7 +33,7 @@ impl Agent {
     }
 }
 
-fn ask(address: &Address, args: &Args) -> anyhow::Result<DescribeReply> {
+fn call_describe(address: &Address, args: &DoctorArgs) -> anyhow::Result<DescribeReply> {
     let call = async {
         let mut client = address.connect_with(|name| doca::connect(&DocaConfig::from_env(), name)).await?;
         let reply = client.describe(DescribeRequest {}).await;
@@ -44,11 +44,17 @@ fn ask(address: &Address, args: &Args) -> anyhow::Result<DescribeReply> {
     })
 }
 
-/// The agent, if this release can work with it.
-pub fn describe(report: &mut Report, check: &str, address: &str, args: &Args) -> Option<Agent> {
+/// Asks the agent to describe itself. Returns `None` if it cannot be reached, or does not speak this release's
+/// protocol.
+pub fn describe(
+    report: &mut Checklist,
+    check: &str,
+    address: &str,
+    args: &DoctorArgs,
+) -> Option<DescribedAgent> {
     let remedy =
         "start it (`systemctl status outboard-agent` on its machine), and give an address from its `listen`";
-    let about = ask(&address.into(), args)
+    let about = call_describe(&address.into(), args)
         .inspect_err(|error| report.fail(check, format!("cannot reach {address}: {error:#}"), remedy))
         .ok()?;
     let fabrics =
@@ -67,11 +73,16 @@ pub fn describe(report: &mut Report, check: &str, address: &str, args: &Args) ->
     } else {
         report.warn(check, detail, upgrade);
     }
-    Some(Agent { address: address.into(), about })
+    Some(DescribedAgent { address: address.into(), about })
 }
 
-/// Returns the first link that works.
-pub fn check_links(report: &mut Report, agent: &Agent, is_on_card: bool, args: &Args) -> Option<String> {
+/// Runs transfers over each of the agent's host links, and returns the first link that works.
+pub fn check_links(
+    report: &mut Checklist,
+    agent: &DescribedAgent,
+    is_on_card: bool,
+    args: &DoctorArgs,
+) -> Option<String> {
     let (mut working, mut failed) = (None, false);
     for link in &agent.about.links {
         let check = format!("link {link}");
@@ -118,8 +129,15 @@ pub fn check_links(report: &mut Report, agent: &Agent, is_on_card: bool, args: &
     working
 }
 
-/// This process joins both agents, and is both ranks of a team.
-pub fn check_fabrics(report: &mut Report, own: &Agent, link: Option<&str>, peer: &Agent, args: &Args) {
+/// Runs transfers over each fabric that two agents share. This process attaches to both, and acts as both ranks of a
+/// team.
+pub fn check_fabrics(
+    report: &mut Checklist,
+    own: &DescribedAgent,
+    link: Option<&str>,
+    peer: &DescribedAgent,
+    args: &DoctorArgs,
+) {
     let name = &peer.about.name;
     if own.about.node == peer.about.node {
         return report.fail("peer", format!("{name} is this host's own agent"), "name another agent");

@@ -1,4 +1,4 @@
-//! The checks that need no agent. What is absent is only noted, since no link needs all of it.
+//! The checks that need no agent. Missing hardware or software is only noted, because no host link needs all of it.
 
 use std::path::Path;
 use std::process::Command;
@@ -10,21 +10,21 @@ use outboard_transport::verbs::{self, LinkLayer, RdmaConfig};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
-use super::Args;
-use super::report::Report;
+use super::DoctorArgs;
+use super::report::Checklist;
 
 const DEFAULT_CONFIG: &str = "/etc/outboard/agent.toml";
 /// The PCI device ids of the network function of BlueField-1, -2 and -3.
 const BLUEFIELDS: [&str; 3] = ["0xa2d2", "0xa2d6", "0xa2dc"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub enum MachineRole {
     Host,
     Card,
 }
 
 /// `root` is where `sys` and `etc` are.
-pub fn check(report: &mut Report, root: &Path, args: &Args) -> Side {
+pub fn check(report: &mut Checklist, root: &Path, args: &DoctorArgs) -> MachineRole {
     let (system, version) = (rustix::system::uname(), env!("CARGO_PKG_VERSION"));
     let features = [("verbs", cfg!(feature = "verbs")), ("doca", cfg!(feature = "doca"))];
     let features = features.map(|(name, built)| format!("{} {name}", if built { "with" } else { "without" }));
@@ -52,13 +52,13 @@ pub fn check(report: &mut Report, root: &Path, args: &Args) -> Side {
 }
 
 /// `settings` gives what mlxconfig says of a PCI address.
-fn check_mode(report: &mut Report, root: &Path, settings: impl Fn(&str) -> Option<String>) -> Side {
+fn check_mode(report: &mut Checklist, root: &Path, settings: impl Fn(&str) -> Option<String>) -> MachineRole {
     let read = |file: &Path| fs::read_to_string(root.join(file)).unwrap_or_default().trim().to_owned();
     let [product, image] =
         ["sys/class/dmi/id/product_name", "etc/mlnx-release"].map(|file| read(file.as_ref()));
     if product.contains("BlueField") || !image.is_empty() {
         report.ok("mode", format!("this is a BlueField's Arm side: {}", [product, image].join(" ").trim()));
-        return Side::Card;
+        return MachineRole::Card;
     }
     let devices = fs::read_dir(root.join("sys/bus/pci/devices")).into_iter().flatten().flatten();
     let mut cards: Vec<(String, usize)> = devices
@@ -89,11 +89,11 @@ fn check_mode(report: &mut Report, root: &Path, settings: impl Fn(&str) -> Optio
             }
         }
     }
-    Side::Host
+    MachineRole::Host
 }
 
-/// True if there is a device.
-fn check_rdma(report: &mut Report) -> bool {
+/// Checks the RDMA devices, and returns whether there is one.
+fn check_rdma(report: &mut Checklist) -> bool {
     let config = RdmaConfig::from_env().unwrap_or_else(|error| {
         report.fail("rdma", error, "correct the variable, or unset it");
         RdmaConfig::default()
@@ -132,11 +132,12 @@ fn check_rdma(report: &mut Report) -> bool {
     true
 }
 
-/// True if there is a device.
-fn check_doca(report: &mut Report, side: Side) -> bool {
+/// Checks the DOCA devices, and returns whether there is one.
+fn check_doca(report: &mut Checklist, side: MachineRole) -> bool {
     let Ok(found) = doca::describe().inspect_err(|error| report.note("doca", error)) else { return false };
-    let suits =
-        |device: &&doca::DocaDevice| if side == Side::Card { device.suits_card } else { device.suits_host };
+    let suits = |device: &&doca::DocaDevice| {
+        if side == MachineRole::Card { device.suits_card } else { device.suits_host }
+    };
     let names =
         found.devices.iter().filter(suits).map(|device| format!("{} ({})", device.address, device.name));
     match names.collect::<Vec<_>>().join(", ").as_str() {
@@ -150,7 +151,7 @@ fn check_doca(report: &mut Report, side: Side) -> bool {
     !found.devices.is_empty()
 }
 
-fn check_locked_memory(report: &mut Report, is_needed: bool) {
+fn check_locked_memory(report: &mut Checklist, is_needed: bool) {
     let is_exempt =
         rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     match getrlimit(Resource::Memlock).current.filter(|_| !is_exempt).map(format_bytes) {
@@ -164,7 +165,7 @@ fn check_locked_memory(report: &mut Report, is_needed: bool) {
     }
 }
 
-fn check_config(report: &mut Report, named: Option<&Path>) {
+fn check_config(report: &mut Checklist, named: Option<&Path>) {
     let file = named.unwrap_or(DEFAULT_CONFIG.as_ref());
     if named.is_none() && !file.exists() {
         return;
@@ -187,7 +188,7 @@ fn check_config(report: &mut Report, named: Option<&Path>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::doctor::report::Status;
+    use crate::doctor::report::Severity;
 
     #[test]
     fn the_side_and_the_mode_are_told_from_the_system_s_files() {
@@ -198,13 +199,25 @@ mod tests {
         let adapter = [card[0], (card[1].0, "0x1021\n")];
         let arm = [card[0], card[1], ("etc/mlnx-release", "bf-bundle-2.9.1\n")];
         for (files, settings, side, status, words) in [
-            (&adapter[..], None, Side::Host, Status::Note, "no BlueField"),
-            (&card, None, Side::Host, Status::Note, "BlueField-3 at 0000:b1:00.0"),
-            (&card, Some("INTERNAL_CPU_OFFLOAD_ENGINE  ENABLED(0)"), Side::Host, Status::Ok, "DPU mode"),
-            (&card, Some("INTERNAL_CPU_OFFLOAD_ENGINE  DISABLED(1)"), Side::Host, Status::Failed, "NIC mode"),
-            (&arm, None, Side::Card, Status::Ok, "bf-bundle-2.9.1"),
+            (&adapter[..], None, MachineRole::Host, Severity::Note, "no BlueField"),
+            (&card, None, MachineRole::Host, Severity::Note, "BlueField-3 at 0000:b1:00.0"),
+            (
+                &card,
+                Some("INTERNAL_CPU_OFFLOAD_ENGINE  ENABLED(0)"),
+                MachineRole::Host,
+                Severity::Ok,
+                "DPU mode",
+            ),
+            (
+                &card,
+                Some("INTERNAL_CPU_OFFLOAD_ENGINE  DISABLED(1)"),
+                MachineRole::Host,
+                Severity::Failed,
+                "NIC mode",
+            ),
+            (&arm, None, MachineRole::Card, Severity::Ok, "bf-bundle-2.9.1"),
         ] {
-            let (root, mut report) = (tempfile::tempdir().unwrap(), Report::new(true));
+            let (root, mut report) = (tempfile::tempdir().unwrap(), Checklist::new(true));
             for (name, text) in files {
                 let file = root.path().join(name);
                 fs::create_dir_all(file.parent().unwrap()).unwrap();

@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use self::machine::Side;
-use self::report::Report;
+use self::machine::MachineRole;
+use self::report::Checklist;
 use crate::operator::Agents;
 
 const MOST_BYTES: u64 = 4 << 30;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DoctorArgs {
     #[command(flatten)]
     agents: Agents,
     /// Another agent, to which each common fabric is tested. May be repeated.
@@ -42,12 +42,12 @@ fn size(text: &str) -> anyhow::Result<u64> {
     Ok(bytes)
 }
 
-pub fn main(args: &Args) -> anyhow::Result<ExitCode> {
-    let mut report = Report::new(args.json);
+pub fn main(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
+    let mut report = Checklist::new(args.json);
     let side = machine::check(&mut report, Path::new("/"), args);
     for address in &args.agents.addresses() {
         let Some(own) = agent::describe(&mut report, "agent", address, args) else { continue };
-        let link = agent::check_links(&mut report, &own, side == Side::Card, args);
+        let link = agent::check_links(&mut report, &own, side == MachineRole::Card, args);
         for peer in &args.peer {
             if let Some(peer) = agent::describe(&mut report, "peer", peer.trim(), args) {
                 agent::check_fabrics(&mut report, &own, link.as_deref(), &peer, args);

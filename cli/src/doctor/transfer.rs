@@ -1,4 +1,5 @@
-//! Real allreduces, with every element checked. Even a rank alone has its input fetched and its output stored.
+//! Real allreduces, with every element checked. Even in a team of one rank, the agent fetches the input and stores the
+//! output.
 
 use std::error::Error;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -9,20 +10,20 @@ use anyhow::{Context as _, Result, ensure};
 use outboard::{Bootstrap, Context, Memory, Op, Team, TeamOptions};
 use outboard_proto::format_bytes;
 
-use super::Args;
+use super::DoctorArgs;
 
-/// Past an inline payload, a packet and a chunk, since each can fail alone.
+/// An inline payload, an eager message and several chunks take different paths, and each path can fail alone.
 const SMALLER_BYTES: [u64; 3] = [8, 4000, 300_000];
 
-/// The bootstrap of ranks that are threads. A rank that gives up ends the others' wait.
-struct Threads {
+/// The bootstrap of ranks that are threads of this process. If a rank gives up, the others stop waiting for it.
+struct ChannelBootstrap {
     rank: usize,
-    /// By rank.
+    /// A channel to each rank.
     to: Vec<Sender<Vec<u8>>>,
     from: Vec<Receiver<Vec<u8>>>,
 }
 
-impl Bootstrap for Threads {
+impl Bootstrap for ChannelBootstrap {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -39,11 +40,11 @@ impl Bootstrap for Threads {
 }
 
 /// Forms a team with a rank on each context, and says what it has moved.
-pub fn run(contexts: &[Context], fabric: Option<&str>, args: &Args) -> Result<String> {
+pub fn run(contexts: &[Context], fabric: Option<&str>, args: &DoctorArgs) -> Result<String> {
     let options = TeamOptions::default().timeout(args.timeout);
     let options = fabric.into_iter().fold(options, TeamOptions::fabric);
     let mut ranks: Vec<_> =
-        (0..contexts.len()).map(|rank| Threads { rank, to: vec![], from: vec![] }).collect();
+        (0..contexts.len()).map(|rank| ChannelBootstrap { rank, to: vec![], from: vec![] }).collect();
     for (from, to) in (0..ranks.len()).flat_map(|from| (0..contexts.len()).map(move |to| (from, to))) {
         let (sender, receiver) = channel();
         ranks[from].to.push(sender);
@@ -64,8 +65,13 @@ pub fn run(contexts: &[Context], fabric: Option<&str>, args: &Args) -> Result<St
     ))
 }
 
-/// The time of the largest allreduce in library buffers.
-fn be_rank(context: &Context, rank: &mut Threads, options: &TeamOptions, largest: u64) -> Result<Duration> {
+/// Runs one rank's allreduces. Returns the time of the largest one in library buffers.
+fn be_rank(
+    context: &Context,
+    rank: &mut ChannelBootstrap,
+    options: &TeamOptions,
+    largest: u64,
+) -> Result<Duration> {
     let (team, mut time) = (context.team(rank, options)?, Duration::ZERO);
     for bytes in SMALLER_BYTES.into_iter().filter(|&bytes| bytes < largest).chain([largest]) {
         let count = bytes as usize / size_of::<u64>();
@@ -81,7 +87,7 @@ fn be_rank(context: &Context, rank: &mut Threads, options: &TeamOptions, largest
 }
 
 fn allreduce<M: Memory<Element = u64>>(team: &Team, mut input: M, output: M) -> Result<Duration> {
-    // No two are alike, in this call or the ones before it.
+    // Every element differs from all others, in this call and in the earlier ones.
     let (count, ranks) = (input.len() as u64, team.size() as u64);
     let value = |index: u64| (count << 32 | index).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     for (index, element) in (0..).zip(input.iter_mut()) {

@@ -19,15 +19,15 @@ const GRACE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
-pub enum Role {
+pub enum ChildRole {
     Agent(u32),
     Rank(u32),
 }
 
-/// All children of this process, with the orphans that they leave. Dropping it ends them.
+/// All children of this process, including the orphans that it inherits from them. Dropping this ends them.
 pub struct Children {
-    /// Those that were started here and are not yet reaped, so that their ids cannot have been reused.
-    live: HashMap<Pid, Role>,
+    /// The children that were started here and have not been waited for, so their process ids cannot have been reused.
+    live: HashMap<Pid, ChildRole>,
 }
 
 impl Children {
@@ -36,7 +36,11 @@ impl Children {
         Ok(Self { live: HashMap::new() })
     }
 
-    pub fn start(&mut self, role: Role, command: &mut Command) -> io::Result<(Pid, Option<ChildStdout>)> {
+    pub fn start(
+        &mut self,
+        role: ChildRole,
+        command: &mut Command,
+    ) -> io::Result<(Pid, Option<ChildStdout>)> {
         system::die_with_parent(command);
         let child = command.spawn()?;
         let pid = Pid::from_child(&child);
@@ -50,12 +54,12 @@ impl Children {
         loop {
             while let Some((role, status)) = self.reap() {
                 match (role, code(status)) {
-                    (Role::Rank(_), 0) => {}
-                    (Role::Agent(index), _) => eprintln!("outboard: agent {index} {}", describe(status)),
-                    (Role::Rank(rank), code) => {
+                    (ChildRole::Rank(_), 0) => {}
+                    (ChildRole::Agent(index), _) => eprintln!("outboard: agent {index} {}", describe(status)),
+                    (ChildRole::Rank(rank), code) => {
                         let signal = status.terminating_signal();
                         if signal == Some(SIGINT) {
-                            // The others had the same Ctrl-C, and may be tidying up.
+                            // The other ranks got the same Ctrl-C, and may still be cleaning up.
                             self.await_ranks();
                         } else if i32::from(code) != 128 + SIGPIPE && (signal.is_some() || self.has_ranks()) {
                             eprintln!("outboard: rank {rank} {}", describe(status));
@@ -67,7 +71,7 @@ impl Children {
             if !self.has_ranks() {
                 return Ok(0);
             }
-            // The terminal sends its signal to the ranks too, and what it means is up to them.
+            // A signal from the terminal reaches the ranks directly, so only a signal from a process is passed on.
             let from_a_process = |info: &libc::siginfo_t| info.si_signo != SIGCHLD && info.si_code <= 0;
             if let Some(info) = signals.wait().find(from_a_process) {
                 self.end_ranks(if info.si_signo == SIGINT { Signal::INT } else { Signal::TERM });
@@ -77,11 +81,11 @@ impl Children {
     }
 
     fn has_ranks(&self) -> bool {
-        self.live.values().any(|role| matches!(role, Role::Rank(_)))
+        self.live.values().any(|role| matches!(role, ChildRole::Rank(_)))
     }
 
     /// The next rank or agent that has ended.
-    fn reap(&mut self) -> Option<(Role, WaitStatus)> {
+    fn reap(&mut self) -> Option<(ChildRole, WaitStatus)> {
         loop {
             let (pid, status) = wait(WaitOptions::NOHANG).ok()??;
             if let Some(role) = self.live.remove(&pid) {
@@ -99,10 +103,10 @@ impl Children {
         }
     }
 
-    /// Sends `signal`, and after the grace kills those that are left.
+    /// Sends `signal` to the ranks, and kills those that are still running after [`GRACE`].
     fn end_ranks(&mut self, signal: Signal) {
         for signal in [signal, Signal::KILL] {
-            for (&pid, _) in self.live.iter().filter(|(_, role)| matches!(role, Role::Rank(_))) {
+            for (&pid, _) in self.live.iter().filter(|(_, role)| matches!(role, ChildRole::Rank(_))) {
                 let _ = kill_process(pid, signal);
                 let _ = kill_process(pid, Signal::CONT);
             }
@@ -114,7 +118,8 @@ impl Children {
 impl Drop for Children {
     fn drop(&mut self) {
         self.end_ranks(Signal::TERM);
-        // Agents hold nothing once their ranks are gone. Killing an orphan makes orphans of its children.
+        // Agents have nothing to clean up once their ranks are gone, so they can be killed. Killing a process makes its
+        // children ours, so this repeats until none is left.
         let list = format!("/proc/self/task/{}/children", getpid().as_raw_pid());
         let start = Instant::now();
         while start.elapsed() < GRACE {

@@ -16,7 +16,7 @@ use anyhow::{Context, ensure};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use children::{Children, Role};
+use children::{ChildRole, Children};
 
 pub const MAX_AGENTS: i64 = 256;
 pub const MAX_RANKS: i64 = 4096;
@@ -35,7 +35,7 @@ pub struct AgentArgs {
 }
 
 impl AgentArgs {
-    /// The same in the agent's own flags.
+    /// These options, as flags of `outboard-agent`.
     pub fn flags(&self) -> Vec<OsString> {
         let config = self.agent_config.iter().flat_map(|file| ["--config".into(), file.into()]);
         config.chain(self.agent_set.iter().flat_map(|setting| ["--set".into(), setting.clone()])).collect()
@@ -44,7 +44,7 @@ impl AgentArgs {
     /// The flags of agents whose ranks will ask for this link and this fabric.
     pub fn flags_offering(&self, link: Option<&str>, fabric: Option<&str>) -> Vec<OsString> {
         let mut flags = self.flags();
-        // A config file has its own, from which the ranks then choose.
+        // A config file names its own links and fabrics, and the ranks choose among those.
         for (flag, value) in [("--link", link), ("--fabric", fabric)] {
             if let Some(value) = value.filter(|_| self.agent_config.is_none()) {
                 flags.extend([flag.into(), value.into()]);
@@ -55,7 +55,7 @@ impl AgentArgs {
 }
 
 /// Copies of a command, and the agents that serve them.
-pub struct Job {
+pub struct LocalJob {
     pub agents: u32,
     pub agent_flags: Vec<OsString>,
     /// Whether the agents' threads get a core each, as far as the cores go and unless their flags name others.
@@ -65,14 +65,14 @@ pub struct Job {
     pub command: Vec<OsString>,
 }
 
-impl Job {
+impl LocalJob {
     /// Runs the job to its end, and gives the status of the first copy that failed. Call it on the main
     /// thread of a process that has no other children.
     pub fn run(&self) -> anyhow::Result<ExitCode> {
         self.run_with(&[])
     }
 
-    /// The same, with more variables for the copies.
+    /// Like [`Self::run`], with more environment variables for the ranks.
     pub fn run_with(&self, variables: &[(&str, &str)]) -> anyhow::Result<ExitCode> {
         let mut children = Children::new()?;
         let name = format!("@outboard-{:016x}", getrandom::u64().map_err(anyhow::Error::msg)?);
@@ -85,7 +85,7 @@ impl Job {
             }
             command.args(&self.agent_flags);
             let (pid, output) =
-                children.start(Role::Agent(index), &mut command).context("cannot start an agent")?;
+                children.start(ChildRole::Agent(index), &mut command).context("cannot start an agent")?;
             announcements.extend(output);
             pids.push(pid.as_raw_pid().to_string());
         }
@@ -110,9 +110,9 @@ impl Job {
             if rank > 0 {
                 command.stdin(Stdio::null());
             }
-            if let Err(error) = children.start(Role::Rank(rank), &mut command) {
+            if let Err(error) = children.start(ChildRole::Rank(rank), &mut command) {
                 eprintln!("outboard: cannot run {}: {error}", program.display());
-                // As a shell does.
+                // These are the statuses that a shell gives.
                 return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
             }
         }
@@ -120,20 +120,20 @@ impl Job {
     }
 }
 
-/// One agent's share of the cores, the last first. It has none if there are too few for all.
+/// The cores for agent `index`, taken from the highest down. The list is empty if there are fewer cores than agents.
 fn cores_of(index: u32, agents: u32) -> std::io::Result<Vec<usize>> {
     let allowed = sched_getaffinity(None)?;
     let cores = (0..CpuSet::MAX_CPU).rev().filter(|&core| allowed.is_set(core) && agents <= allowed.count());
     Ok(cores.skip(index as usize).step_by(agents as usize).collect())
 }
 
-/// An agent that says `ready` on a pipe.
+/// The command for an agent that prints `ready` on a pipe once ranks can connect.
 pub fn agent_command(name: &str, address: &str) -> std::io::Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.args(["agent", "--ready", "--name", name, "--listen", address, "--log", &log_filter()]);
-    // A service that runs this command is not stopping when its agents are.
+    // If this command runs under systemd, its agents must not report their own stop as that of the service.
     command.env_remove("NOTIFY_SOCKET");
-    // In a group of its own, an agent is spared Ctrl-C and outlives the ranks that it serves.
+    // In its own process group the agent does not get Ctrl-C, so it outlives the ranks that it serves.
     command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
     Ok(command)
 }
@@ -143,7 +143,7 @@ fn log_filter() -> String {
     env::var("OUTBOARD_LOG").unwrap_or_else(|_| "warn".into())
 }
 
-/// The agents of the [`Job`] that this process is part of, if there is one.
+/// The agents of the [`LocalJob`] that this process is part of, if there is one.
 pub fn agent_pids() -> Vec<Pid> {
     let list = env::var(AGENT_PIDS).unwrap_or_default();
     list.split(',').filter_map(|pid| Pid::from_raw(pid.parse().ok().filter(|&pid| pid > 0)?)).collect()

@@ -2,10 +2,10 @@
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::Group;
+use super::BenchGroup;
 
-/// Only rank 0 draws it, only on a terminal, and only between cases, so it takes no time from them.
-pub fn progress_bar(group: &Group, cases: usize) -> ProgressBar {
+/// A bar that only rank 0 draws, on a terminal and between cases, so that it does not disturb a measurement.
+pub fn progress_bar(group: &BenchGroup, cases: usize) -> ProgressBar {
     if group.rank() != 0 {
         return ProgressBar::hidden();
     }

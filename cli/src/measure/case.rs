@@ -11,7 +11,7 @@ use crate::flags::distinct;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
-pub enum Buffers {
+pub enum BufferKind {
     /// Allocated by the library.
     Library,
     /// The program's own, registered once.
@@ -22,15 +22,16 @@ pub enum Buffers {
 
 /// What one row measures, on a group that gives the progress mode and the fabric.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Case {
+pub struct BenchCase {
     /// The operation. Its `bytes` are those of the longest buffer of any rank, before rounding.
     pub signature: Signature,
-    pub buffers: Buffers,
+    pub buffers: BufferKind,
 }
 
-impl Case {
-    /// Sums of f32 with root 0: each collective at each size that is distinct in a team of `ranks`.
-    pub fn sweep(collectives: &[Collective], sizes: &[u64], buffers: Buffers, ranks: u32) -> Vec<Self> {
+impl BenchCase {
+    /// The cases for each collective at each size, on f32 with sum and root 0. Sizes that round to the same length in a
+    /// team of `ranks` give one case.
+    pub fn sweep(collectives: &[Collective], sizes: &[u64], buffers: BufferKind, ranks: u32) -> Vec<Self> {
         let mut cases = Vec::new();
         for &collective in collectives {
             for &bytes in if Self::moves_data(collective) { sizes } else { &[0] } {
@@ -91,9 +92,9 @@ impl Case {
         }
     }
 
-    /// The operation as it is posted, with its inputs and right outputs.
+    /// The operation as the reference model sees it, which gives its inputs and its expected outputs.
     ///
-    /// The blocks of a `v` collective are in turn half as long again, and half as long, as an equal share.
+    /// The blocks of a `v` collective alternate between 1.5 and 0.5 times an equal share.
     pub fn reference(&self, ranks: u32, seed: u64) -> outboard_reference::Case {
         let block = self.bytes(ranks) / self.blocks(ranks);
         let element = self.signature.dtype.bytes() as u64;

@@ -6,17 +6,17 @@ use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use super::Group;
+use super::BenchGroup;
 use crate::{local, system};
 
 /// How the cores of one machine are divided.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Division {
+pub struct CoreSplit {
     pub ranks: Vec<usize>,
     pub agents: Vec<usize>,
 }
 
-impl Division {
+impl CoreSplit {
     /// Gives the local agents a core each, but at most half. `None` if the agents are not this job's own
     /// or there is only one core.
     pub fn find() -> Option<Self> {
@@ -29,7 +29,7 @@ impl Division {
     }
 
     /// Pins this rank's threads and those of an agent that it has started, and for rank 0 the local agents' too.
-    pub fn pin(&self, group: &Group) -> io::Result<Pinned> {
+    pub fn pin(&self, group: &BenchGroup) -> io::Result<Pinned> {
         let mut pinned = Pinned(Vec::new());
         pinned.add(getpid(), &self.ranks)?;
         if let Some(agent) = group.own_agent {

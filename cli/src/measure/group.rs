@@ -7,25 +7,26 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// A team of all ranks, with the context that makes its buffers.
-pub struct Group {
+pub struct BenchGroup {
     pub team: Team,
     pub context: Context,
-    /// The agent, if this rank has started it.
+    /// The process id of the agent, if this rank has started one.
     pub own_agent: Option<Pid>,
 }
 
-/// Gives a team the tuning table and the rack labels of the agents of `model`, so that both run the same schedules.
-pub fn choosing_like(builder: ContextBuilder, model: Option<&Group>) -> (ContextBuilder, TeamOptions) {
+/// Returns settings that give a new team the tuning table and rack labels of the team `model`, so that both run the
+/// same schedules.
+pub fn with_tuning_of(builder: ContextBuilder, model: Option<&BenchGroup>) -> (ContextBuilder, TeamOptions) {
     match model.and_then(|model| Some((model.context.agent()?, model.team.layout().spec()))) {
         Some((agent, spec)) => (builder.group(&agent.group), TeamOptions::default().tuning(&spec.tuning)),
         None => (builder, TeamOptions::default()),
     }
 }
 
-impl Group {
+impl BenchGroup {
     /// Forms the team at the launcher's rendezvous.
     pub fn join(builder: ContextBuilder, like: Option<&Self>) -> Result<Self> {
-        let (builder, options) = choosing_like(builder, like);
+        let (builder, options) = with_tuning_of(builder, like);
         let context = builder.build()?;
         Ok(Self { team: context.team_from_env_with(&options)?, context, own_agent: None })
     }
@@ -54,7 +55,7 @@ impl Group {
         Ok(all.chunks(mine.len()).map(serde_json::from_slice).collect::<Result<_, _>>()?)
     }
 
-    /// Rank 0's bytes.
+    /// Broadcasts rank 0's bytes.
     pub fn share(&self, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
         let [length] = self.max([if self.rank() == 0 { bytes.len() as i64 } else { 0 }])?;
         bytes.resize(length as usize, 0);
@@ -62,7 +63,7 @@ impl Group {
         Ok(bytes)
     }
 
-    /// Makes a failure of any rank the failure of all, with the lowest such rank's reason.
+    /// Returns an error on every rank if `mine` is an error on any. The message is that of the lowest such rank.
     pub fn agree<T>(&self, mine: Result<T>) -> Result<T> {
         let reasons = self.gather(&mine.as_ref().err().map(|error| format!("{error:#}")))?;
         match reasons.iter().enumerate().find_map(|(rank, reason)| Some((rank, reason.as_ref()?))) {
@@ -78,7 +79,7 @@ impl Group {
     }
 }
 
-impl Bootstrap for &Group {
+impl Bootstrap for &BenchGroup {
     fn rank(&self) -> usize {
         self.team.rank()
     }

@@ -12,32 +12,34 @@ use rustix::process::getpid;
 use rustix::thread::{gettid, set_current_timer_slack};
 use rustix::time::ClockId;
 
-use super::cores::Division;
-use super::operation::Operation;
+use super::cores::CoreSplit;
+use super::operation::BenchOperation;
 use super::work::{self, ns};
-use super::{Case, Group};
+use super::{BenchCase, BenchGroup};
 use crate::system;
 
 const FEWEST_ITERATIONS: i64 = 9;
 const MOST_ITERATIONS: i64 = 400;
-/// How far ahead the start of an iteration is set: long enough for all ranks to learn it, and short
-/// enough that the agents are still polling, as they are between the collectives of a busy program.
+/// How far in the future the ranks schedule the start of an iteration. It is long enough for every rank to learn the
+/// time, and short enough that the agents are still polling, as they are between the collectives of a busy program.
 const LEAD_NS: i64 = 200_000;
 
 /// What a job measures, and for how long.
 #[derive(Clone, Copy, Debug)]
-pub struct Plan {
-    /// Each figure gets about this long, within the bounds on iterations, unless their number is given.
+pub struct MeasurePlan {
+    /// The time to spend on each figure. It sets the number of iterations, within fixed bounds, unless `iterations` is
+    /// given.
     pub budget_ms: u32,
     pub iterations: Option<u32>,
-    /// The work in a step. Without it, that lasts as long as the first case of its collective and size took.
+    /// How much a rank computes in a step, in sweeps of the grid. By default the computing lasts as long as the first
+    /// measurement of the same collective and size.
     pub sweeps: Option<u64>,
     pub time_only: bool,
     /// Whether to measure the step with one rank late too.
     pub late: bool,
 }
 
-impl Default for Plan {
+impl Default for MeasurePlan {
     fn default() -> Self {
         Self { budget_ms: 80, iterations: None, sweeps: None, time_only: false, late: false }
     }
@@ -46,19 +48,20 @@ impl Default for Plan {
 /// One case's measurements, in nanoseconds, with one entry for each iteration of those that were taken.
 #[derive(Clone, Debug, Default)]
 pub struct Samples {
-    /// Post, then wait at once: the slowest rank.
+    /// The slowest rank's time to post and then wait at once.
     pub time: Vec<i64>,
-    /// How long the ranks really stayed away between post and wait: the longest.
+    /// The longest time that a rank spent outside the library between post and wait.
     pub away: Vec<i64>,
-    /// What post and wait took around that absence: the slowest rank.
+    /// The slowest rank's time inside post and wait in those iterations.
     pub exposed: Vec<i64>,
-    /// The CPU time for that collective: the busiest rank.
+    /// The busiest rank's CPU time in those iterations.
     pub host_cpu: Vec<i64>,
-    /// Post, work, wait.
+    /// The time of a step: post, compute, wait.
     pub step: Vec<i64>,
-    /// The same while the last rank does the work once more before it posts: the slowest of the others.
+    /// The time of a step while the last rank is late, because it computes once more before it posts. This is the
+    /// slowest of the other ranks.
     pub late_step: Vec<i64>,
-    /// The work alone.
+    /// The time of the step's computing, with no collective.
     pub work: Vec<i64>,
     pub sweeps: Option<u64>,
     /// Whether every rank's output was right every time that it was checked.
@@ -68,25 +71,25 @@ pub struct Samples {
 /// How a job measures.
 pub struct Method {
     /// The cores during the step, if they can be divided.
-    pub cores: Option<Division>,
+    pub cores: Option<CoreSplit>,
     /// Whether all ranks read one clock, as on one machine.
     pub one_clock: bool,
-    pub plan: Plan,
+    pub plan: MeasurePlan,
     sweeps_per_second: i64,
-    /// The work in a step, for each collective and size.
+    /// How much a rank computes in a step, for each collective and size.
     sweeps: HashMap<(Collective, u64), u64>,
     cases: u64,
 }
 
 impl Method {
     /// Prepares the calling thread.
-    pub fn new(group: &Group, plan: Plan) -> Result<Self> {
+    pub fn new(group: &BenchGroup, plan: MeasurePlan) -> Result<Self> {
         set_current_timer_slack(NonZero::new(1))?;
         let mut clock = DefaultHasher::new();
         (fs::read("/proc/sys/kernel/random/boot_id")?, fs::read_link("/proc/self/ns/time").ok())
             .hash(&mut clock);
         let clock = clock.finish() as i64;
-        let cores = Division::find();
+        let cores = CoreSplit::find();
         let [greatest, not_least, sweeps_per_second, undivided] =
             group.max([clock, !clock, work::sweeps_per_second(), cores.is_none().into()])?;
         let one_clock = greatest == !not_least;
@@ -99,20 +102,20 @@ impl Method {
         self.cores.as_ref().map_or(1, |cores| (ranks as usize).div_ceil(cores.ranks.len()))
     }
 
-    pub fn measure(&mut self, group: &Group, case: &Case) -> Result<Samples> {
-        // New data for each case, so that nothing left over from the last can pass as a result.
+    pub fn measure(&mut self, group: &BenchGroup, case: &BenchCase) -> Result<Samples> {
+        // Each case gets new data, so that the previous case's output cannot pass as a result.
         self.cases += 1;
-        let operation = Operation::new(group, case, self.cases)?;
-        let mut run = Run { group, operation, one_clock: self.one_clock, iterations: 1, wrong: false };
+        let operation = BenchOperation::new(group, case, self.cases)?;
+        let mut run = CaseRun { group, operation, one_clock: self.one_clock, iterations: 1, wrong: false };
 
-        run.phase(Run::time)?;
+        run.phase(CaseRun::time)?;
         run.iterations = 3;
-        let pilot = median(&run.repeat(Run::time)?[0]);
+        let pilot = median(&run.repeat(CaseRun::time)?[0]);
         let budget_ns = i64::from(self.plan.budget_ms) * 1_000_000;
         let fitting = (budget_ns / (pilot as i64 + LEAD_NS)).clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
         run.iterations = self.plan.iterations.unwrap_or(fitting as u32);
 
-        let [time] = run.phase(Run::time)?;
+        let [time] = run.phase(CaseRun::time)?;
         let mut samples = Samples { time, ..Samples::default() };
         if !self.plan.time_only {
             self.overlap_and_step(&mut run, case, &mut samples)?;
@@ -121,7 +124,7 @@ impl Method {
         Ok(Samples { verified: wrong == 0 && !run.wrong, ..samples })
     }
 
-    fn overlap_and_step(&mut self, run: &mut Run, case: &Case, samples: &mut Samples) -> Result<()> {
+    fn overlap_and_step(&mut self, run: &mut CaseRun, case: &BenchCase, samples: &mut Samples) -> Result<()> {
         let (group, time_ns) = (run.group, median(&samples.time));
         [samples.away, samples.exposed, samples.host_cpu] =
             run.overlap(Duration::from_nanos(time_ns as u64))?;
@@ -135,7 +138,7 @@ impl Method {
         let pinned = pinned.context("cannot pin the ranks and the agents to their cores")?;
         let compute = || {
             if sharing > 1 {
-                // Let the others on this core post before it is taken up.
+                // Let the other ranks on this core post before the computing occupies it.
                 thread::yield_now();
             }
             work::compute(sweeps);
@@ -165,7 +168,8 @@ impl Method {
         Ok(())
     }
 
-    /// From the first start to the last end, since ranks that share a core cannot start together.
+    /// The duration of each iteration. With one clock it runs from the first rank's start to the last rank's end,
+    /// because ranks that share a core cannot start together.
     fn lengths(&self, [slowest, minus_first_start, last_end]: [Vec<i64>; 3]) -> Vec<i64> {
         if self.one_clock {
             minus_first_start.iter().zip(last_end).map(|(a, b)| a + b).collect()
@@ -176,16 +180,16 @@ impl Method {
 }
 
 /// One case under way.
-struct Run<'a> {
-    group: &'a Group,
-    operation: Operation<'a>,
+struct CaseRun<'a> {
+    group: &'a BenchGroup,
+    operation: BenchOperation<'a>,
     one_clock: bool,
     iterations: u32,
     /// Whether this rank has had a wrong result.
     wrong: bool,
 }
 
-impl Run<'_> {
+impl CaseRun<'_> {
     fn time(&mut self) -> Result<[i64; 1]> {
         let start = now();
         self.operation.run(|| {})?;
@@ -196,7 +200,7 @@ impl Run<'_> {
         let mut others = system::threads(getpid())?;
         others.retain(|&thread| thread != gettid());
         let others_cpu = || others.iter().filter_map(|&thread| system::thread_cpu_ns(thread)).sum::<i64>();
-        // Reading a CPU clock is a system call, so each reading lies outside the stretches that are timed.
+        // Reading a CPU clock is a system call, so each reading lies outside the timed intervals.
         self.phase(|run| {
             let (mut away, mut away_cpu) = (0, 0);
             let cpu_start = others_cpu() + ns(ClockId::ThreadCPUTime);
@@ -228,7 +232,8 @@ impl Run<'_> {
         Ok(samples)
     }
 
-    /// For each of the figures that `once` gives, the greatest over the ranks in each iteration.
+    /// Runs `once` in each iteration. For each figure that it returns, gives the maximum over the ranks in each
+    /// iteration.
     fn repeat<const N: usize>(
         &mut self,
         mut once: impl FnMut(&mut Self) -> Result<[i64; N]>,
@@ -253,8 +258,8 @@ impl Run<'_> {
         Ok(std::array::from_fn(|figure| samples.iter().map(|sample| sample[figure]).collect()))
     }
 
-    /// Ranks leave a barrier as far apart as it takes to wake them, and the early ones would be charged
-    /// for that. So where they have one clock they agree on an instant, and are all awake for it.
+    /// Synchronises the start of an iteration. Ranks leave a barrier at different times, and the early ones would be
+    /// charged for waiting. So ranks that share a clock agree on an instant instead, and are all awake for it.
     fn start_together(&self) -> Result<()> {
         let [last_arrival] = self.group.max([now()])?;
         while self.one_clock && now() < last_arrival + LEAD_NS {
@@ -268,7 +273,8 @@ fn now() -> i64 {
     ns(ClockId::Monotonic)
 }
 
-/// How long `body` took, minus its start, and its end.
+/// Returns the duration of `body`, its start time negated, and its end time. The negation lets a maximum over the ranks
+/// find the earliest start.
 fn span(body: impl FnOnce() -> Result<()>) -> Result<[i64; 3]> {
     let start = now();
     body()?;

@@ -1,4 +1,4 @@
-//! Measuring collectives: a [`Case`] gives [`Samples`], and those give a [`Row`].
+//! Measuring collectives: a [`BenchCase`] gives [`Samples`], and those give a [`Row`].
 //!
 //! Every rank of a job makes the same calls in the same order, and gets the same samples.
 
@@ -13,9 +13,9 @@ mod sizes;
 mod work;
 
 pub use bar::progress_bar;
-pub use case::{Buffers, Case};
-pub use cores::Division;
-pub use group::{Group, choosing_like};
-pub use method::{Method, Plan};
+pub use case::{BenchCase, BufferKind};
+pub use cores::CoreSplit;
+pub use group::{BenchGroup, with_tuning_of};
+pub use method::{MeasurePlan, Method};
 pub use row::{Figures, Row};
 pub use sizes::Sizes;

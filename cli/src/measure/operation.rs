@@ -8,15 +8,15 @@ use anyhow::{Context, Result};
 use outboard::{Blocks, Buffer, Call, Collective, RawBuffer, RawBuffers};
 use outboard_reference::Mismatch;
 
-use super::{Buffers, Case, Group};
+use super::{BenchCase, BenchGroup, BufferKind};
 
-enum Memory {
+enum CaseBuffer {
     Known(Buffer<u8>),
     Plain(Vec<u8>),
 }
 
-impl Memory {
-    fn new(group: &Group, kind: Buffers, bytes: u64) -> Result<Self> {
+impl CaseBuffer {
+    fn new(group: &BenchGroup, kind: BufferKind, bytes: u64) -> Result<Self> {
         let bytes = bytes as usize;
         let own = || {
             let mut memory = Vec::new();
@@ -26,11 +26,11 @@ impl Memory {
         };
         Ok(match kind {
             _ if bytes == 0 => Self::Plain(Vec::new()),
-            Buffers::Library => Self::Known(group.context.buffer(bytes)?),
-            Buffers::Registered => {
+            BufferKind::Library => Self::Known(group.context.buffer(bytes)?),
+            BufferKind::Registered => {
                 Self::Known(group.context.register(own()?).map_err(outboard::Error::from)?)
             }
-            Buffers::Plain => Self::Plain(own()?),
+            BufferKind::Plain => Self::Plain(own()?),
         })
     }
 
@@ -44,7 +44,7 @@ impl Memory {
     }
 }
 
-impl Deref for Memory {
+impl Deref for CaseBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -55,7 +55,7 @@ impl Deref for Memory {
     }
 }
 
-impl DerefMut for Memory {
+impl DerefMut for CaseBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         match self {
             Self::Known(buffer) => buffer,
@@ -65,24 +65,24 @@ impl DerefMut for Memory {
 }
 
 /// An out-of-place collective that can be run again and again.
-pub struct Operation<'a> {
-    group: &'a Group,
+pub struct BenchOperation<'a> {
+    group: &'a BenchGroup,
     call: Call<'static>,
     reference: outboard_reference::Case,
     /// The elements in each block of the input and of the output, for a `v` collective.
     counts: [Vec<usize>; 2],
     /// The input and the output. Empty after a failure.
-    memory: [Memory; 2],
+    memory: [CaseBuffer; 2],
     poison: u8,
 }
 
-impl<'a> Operation<'a> {
-    pub fn new(group: &'a Group, case: &Case, seed: u64) -> Result<Self> {
+impl<'a> BenchOperation<'a> {
+    pub fn new(group: &'a BenchGroup, case: &BenchCase, seed: u64) -> Result<Self> {
         let (rank, ranks) = (group.rank(), group.ranks());
         let reference = case.reference(ranks, seed);
         let (input, output) = reference.lengths(rank);
         let mut memory =
-            [Memory::new(group, case.buffers, input)?, Memory::new(group, case.buffers, output)?];
+            [CaseBuffer::new(group, case.buffers, input)?, CaseBuffer::new(group, case.buffers, output)?];
         reference.input(rank, 0, &mut memory[0]);
 
         let elements = reference.counts.iter().map(|&bytes| bytes as usize / case.signature.dtype.bytes());
@@ -108,13 +108,14 @@ impl<'a> Operation<'a> {
         request.wait().map_err(|failed| {
             std::mem::forget(std::mem::replace(
                 &mut self.memory,
-                [(); 2].map(|()| Memory::Plain(Vec::new())),
+                [(); 2].map(|()| CaseBuffer::Plain(Vec::new())),
             ));
             outboard::Error::from(failed).into()
         })
     }
 
-    /// Overwrites the output, with other bits each time, so that no byte is right by luck throughout.
+    /// Overwrites the output with a different pattern each time, so that a byte which the collective never writes
+    /// cannot keep passing by luck.
     pub fn poison(&mut self) {
         self.poison = !self.poison;
         self.memory[1].fill(self.poison);

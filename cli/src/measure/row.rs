@@ -3,9 +3,9 @@
 use outboard_proto::{Algorithm, Collective, DataType, Op};
 use serde::{Deserialize, Serialize};
 
-use super::cores::Division;
+use super::cores::CoreSplit;
 use super::method::{Samples, median};
-use super::{Buffers, Case, Group, Method};
+use super::{BenchCase, BenchGroup, BufferKind, Method};
 
 /// What was measured, by this program or by the MPI one. Saved runs hold these, so fields are only ever added.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,18 +61,23 @@ pub struct Row {
     pub progress: String,
     pub algorithm: Algorithm,
     pub radix: Option<u8>,
-    pub buffers: Buffers,
+    pub buffers: BufferKind,
     pub link: String,
     pub fabric: String,
     #[serde(flatten)]
     pub figures: Figures,
     pub away: &'static str,
     pub local_agents: bool,
-    pub step_cores: Option<Division>,
+    pub step_cores: Option<CoreSplit>,
 }
 
 impl Row {
-    pub fn new(method: &Method, group: &Group, case: &Case, samples: &Samples) -> anyhow::Result<Self> {
+    pub fn new(
+        method: &Method,
+        group: &BenchGroup,
+        case: &BenchCase,
+        samples: &Samples,
+    ) -> anyhow::Result<Self> {
         let (signature, ranks) = (&case.signature, group.ranks());
         let bytes = case.bytes(ranks);
         let algorithm = group.team.algorithm(case.call(), signature.dtype, case.signature_bytes(ranks))?;

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use outboard_proto::control::{DescribeRequest, DrainRequest, StatusRequest};
 
-use super::{Agents, PATIENCE, all, call, print};
+use super::{Agents, REPLY_TIMEOUT, all, call, print};
 use crate::words::{plural, printable};
 
 const POLL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DrainArgs {
     #[command(flatten)]
     agents: Agents,
     /// Fail if teams remain after this long. The agent goes on draining [default: no limit].
@@ -26,8 +26,8 @@ pub struct Args {
     cancel: bool,
 }
 
-pub fn main(args: &Args) -> Result<ExitCode> {
-    let Args { timeout, no_wait, cancel, .. } = *args;
+pub fn main(args: &DrainArgs) -> Result<ExitCode> {
+    let DrainArgs { timeout, no_wait, cancel, .. } = *args;
     let jobs = args.agents.addresses().into_iter().map(|address| async move {
         let result = drain(&address, cancel, no_wait, timeout).await;
         result.inspect_err(|error| eprintln!("outboard: {error:#}")).is_ok()
@@ -37,7 +37,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 async fn drain(address: &str, cancel: bool, no_wait: bool, timeout: Option<Duration>) -> Result<()> {
-    let about = call(address, PATIENCE, |mut client| async move {
+    let about = call(address, REPLY_TIMEOUT, |mut client| async move {
         client.drain(DrainRequest { cancel }).await?;
         client.describe(DescribeRequest {}).await
     });
@@ -46,10 +46,10 @@ async fn drain(address: &str, cancel: bool, no_wait: bool, timeout: Option<Durat
     if cancel {
         return say("takes new teams");
     }
-    let mut told = 0;
+    let mut reported_missing = 0;
     loop {
         let figures =
-            call(address, PATIENCE, |mut client| async move { client.status(StatusRequest {}).await });
+            call(address, REPLY_TIMEOUT, |mut client| async move { client.status(StatusRequest {}).await });
         let figures = figures.await?.into_inner();
         let teams = plural(figures.team_count, "team");
         if !figures.draining {
@@ -60,7 +60,7 @@ async fn drain(address: &str, cancel: bool, no_wait: bool, timeout: Option<Durat
             return say(&format!("is draining, and has {teams}"));
         } else if timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
             bail!("agent {name} still has {teams}, and goes on draining; `outboard status` shows them");
-        } else if std::mem::replace(&mut told, figures.team_count) != figures.team_count {
+        } else if std::mem::replace(&mut reported_missing, figures.team_count) != figures.team_count {
             say(&format!("is draining; waiting for {teams}"))?;
         }
         tokio::time::sleep(POLL).await;

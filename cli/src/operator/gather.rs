@@ -1,4 +1,4 @@
-//! One look at some agents, and through them at their teams' other agents.
+//! Takes a snapshot of some agents and their teams. The agents query the other agents of each team.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -12,17 +12,17 @@ use super::{all, call};
 const FORMAT: u32 = 1;
 
 #[derive(Serialize)]
-pub struct Look {
+pub struct StatusSnapshot {
     format: u32,
-    pub agents: Vec<Agent>,
-    /// Each team once, job-wide.
+    pub agents: Vec<AgentSnapshot>,
+    /// Each team once, with the state of all its agents.
     pub teams: Vec<TeamStatus>,
 }
 
 #[derive(Default, Serialize)]
-pub struct Agent {
+pub struct AgentSnapshot {
     pub address: String,
-    /// Why it gave no answer.
+    /// Why the agent did not answer.
     pub error: Option<String>,
     pub name: String,
     pub version: String,
@@ -31,9 +31,9 @@ pub struct Agent {
     pub ended_teams: Vec<TeamStatus>,
 }
 
-/// The agent, and its teams as it alone knows them.
-async fn ask(address: String, recent: u32, patience: Duration) -> (Agent, Vec<TeamStatus>) {
-    let calls = call(&address, patience, |mut client| async move {
+/// Queries one agent. Its teams come with that agent's own state only.
+async fn query_agent(address: String, recent: u32, time_limit: Duration) -> (AgentSnapshot, Vec<TeamStatus>) {
+    let calls = call(&address, time_limit, |mut client| async move {
         let about = client.describe(DescribeRequest {}).await?.into_inner();
         let figures = client.status(StatusRequest {}).await?.into_inner();
         let teams = client.teams(TeamsRequest { recent, ..TeamsRequest::default() }).await?.into_inner();
@@ -43,37 +43,48 @@ async fn ask(address: String, recent: u32, patience: Duration) -> (Agent, Vec<Te
         Ok((about, figures, teams)) => {
             let (name, version, hidden_teams, ended_teams) =
                 (about.name, about.version, teams.hidden, teams.ended);
-            (Agent { address, error: None, name, version, figures, hidden_teams, ended_teams }, teams.teams)
+            (
+                AgentSnapshot { address, error: None, name, version, figures, hidden_teams, ended_teams },
+                teams.teams,
+            )
         }
-        Err(error) => (Agent { address, error: Some(error.to_string()), ..Agent::default() }, Vec::new()),
+        Err(error) => (
+            AgentSnapshot { address, error: Some(error.to_string()), ..AgentSnapshot::default() },
+            Vec::new(),
+        ),
     }
 }
 
-/// The same teams job-wide. Those that have ended meanwhile are left out.
+/// Has an agent query the other agents of these teams. Teams that have ended in the meantime are left out.
 async fn survey(
     address: String,
     teams: Vec<TeamStatus>,
     request: TeamsRequest,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Vec<TeamStatus> {
     if teams.is_empty() {
         return teams;
     }
     let request = TeamsRequest { survey: teams.iter().map(|team| team.id.clone()).collect(), ..request };
-    let reply = call(&address, patience, |mut client| async move { client.teams(request).await }).await;
+    let reply = call(&address, time_limit, |mut client| async move { client.teams(request).await }).await;
     reply.map_or(teams, |reply| reply.into_inner().teams)
 }
 
-/// Only one agent surveys each team, so the fabric carries the same however many are asked.
-pub async fn look(addresses: &[String], recent: u32, wait: Duration, patience: Duration) -> Look {
-    let answers = all(addresses.iter().map(|address| ask(address.clone(), recent, patience))).await;
-    let (agents, teams): (Vec<Agent>, Vec<Vec<TeamStatus>>) = answers.into_iter().unzip();
+/// Takes the snapshot. Only one agent surveys each team, so the traffic on the fabric does not grow with `addresses`.
+pub async fn snapshot(
+    addresses: &[String],
+    recent: u32,
+    wait: Duration,
+    time_limit: Duration,
+) -> StatusSnapshot {
+    let answers = all(addresses.iter().map(|address| query_agent(address.clone(), recent, time_limit))).await;
+    let (agents, teams): (Vec<AgentSnapshot>, Vec<Vec<TeamStatus>>) = answers.into_iter().unzip();
     let mut seen = HashSet::new();
     let surveys = agents.iter().zip(teams).map(|(agent, mut teams)| {
         teams.retain(|team| seen.insert(team.id.clone()));
         let request = TeamsRequest { survey: Vec::new(), wait_ms: wait.as_millis() as u32, recent };
-        survey(agent.address.clone(), teams, request, wait + patience)
+        survey(agent.address.clone(), teams, request, wait + time_limit)
     });
     let teams = all(surveys).await.concat();
-    Look { format: FORMAT, agents, teams }
+    StatusSnapshot { format: FORMAT, agents, teams }
 }

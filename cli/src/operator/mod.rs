@@ -19,9 +19,9 @@ use tokio::time::timeout;
 
 use crate::words::printable;
 
-/// How long an agent has to answer, beyond what it was asked to wait.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// The largest trace fits.
+/// How long an agent has to answer, in addition to any time that the request tells it to wait.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
+/// This is enough for the largest trace.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 
 /// Which agents to ask.
@@ -45,10 +45,10 @@ impl Agents {
     }
 }
 
-/// Makes calls to one agent, and words whatever goes wrong.
+/// Makes calls to one agent, and turns any failure into a message for the user.
 async fn call<T, F: Future<Output = Result<T, tonic::Status>>>(
     address: &str,
-    patience: Duration,
+    time_limit: Duration,
     calls: impl FnOnce(Client) -> F,
 ) -> Result<T> {
     let agent = Address::from(address);
@@ -61,11 +61,12 @@ async fn call<T, F: Future<Output = Result<T, tonic::Status>>>(
             None => anyhow!("the agent at {address} refuses: {}", printable(status.message())),
         })
     };
-    let stuck = |_| absent(format!("no answer in {patience:?}; it may be stopped or stuck, so ask another"));
-    timeout(patience, all).await.map_err(stuck)?
+    let stuck =
+        |_| absent(format!("no answer in {time_limit:?}; it may be stopped or stuck, so ask another"));
+    timeout(time_limit, all).await.map_err(stuck)?
 }
 
-/// Runs them at once, and gives their results in order.
+/// Runs the futures concurrently, and returns their results in order.
 async fn all<T: Send + 'static>(
     jobs: impl Iterator<Item = impl Future<Output = T> + Send + 'static>,
 ) -> Vec<T> {
@@ -80,7 +81,7 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
-/// False if nobody reads any more, as after `| head`.
+/// Prints `text`. Returns false if the reader has gone, as after `| head`.
 fn print(text: &str) -> io::Result<bool> {
     let mut output = io::stdout().lock();
     match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {

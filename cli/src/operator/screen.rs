@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::print;
 
-/// The alternate screen, with no cursor; and back.
+/// The escape codes that switch to the alternate screen and hide the cursor, and that undo both.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l";
 const LEAVE: &str = "\x1b[?25h\x1b[?1049l";
 
@@ -19,7 +19,7 @@ pub struct Screen {
 }
 
 impl Screen {
-    /// Also gives what ends when `q` is pressed.
+    /// Takes over the terminal. Also returns a future that completes when `q` is pressed.
     pub fn open() -> io::Result<(Self, impl Future<Output = ()>)> {
         let screen =
             Self { keyboard: io::stdin().is_terminal().then(|| tcgetattr(io::stdin())).transpose()? };
@@ -48,7 +48,7 @@ impl Screen {
 
     /// Replaces what is shown.
     pub fn draw(&self, lines: &[String]) -> io::Result<bool> {
-        // Clearing to the end of a line would take the last column's character with it.
+        // The last column stays empty, because clearing to the end of a line would erase a character there.
         let columns = usize::from(Term::stdout().size().1).saturating_sub(1).max(1);
         let lines: Vec<_> =
             lines.iter().take(self.rows()).map(|line| truncate_str(line, columns, "…")).collect();

@@ -1,4 +1,4 @@
-//! `outboard status`: how agents and their teams stand.
+//! `outboard status`: the state of agents and their teams.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -6,16 +6,16 @@ use std::time::Duration;
 use anyhow::Result;
 use outboard_proto::control::{AgentStatus, Operation, TeamStatus};
 
-use super::gather::{self, Agent, Look};
+use super::gather::{self, AgentSnapshot, StatusSnapshot};
 use super::text::{self, time};
-use super::{Agents, PATIENCE};
+use super::{Agents, REPLY_TIMEOUT};
 use crate::words::{plural, printable};
 
 /// Without `--all`, the most agents listed for a team, and the most ended teams for an agent.
 const ROWS: usize = 8;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     #[command(flatten)]
     agents: Agents,
     /// Print one JSON object, with nothing left out.
@@ -35,26 +35,26 @@ pub struct Args {
     wait: Duration,
 }
 
-pub fn main(args: &Args) -> Result<ExitCode> {
+pub fn main(args: &StatusArgs) -> Result<ExitCode> {
     let (addresses, recent) = (args.agents.addresses(), args.recent.unwrap_or(3));
-    let mut look =
-        super::block_on(async { Ok(gather::look(&addresses, recent, args.wait, PATIENCE).await) })?;
+    let mut snapshot =
+        super::block_on(async { Ok(gather::snapshot(&addresses, recent, args.wait, REPLY_TIMEOUT).await) })?;
     let is_wanted = |team: &TeamStatus| args.job.as_ref().is_none_or(|job| team.job == *job);
-    look.teams.retain(is_wanted);
-    look.agents.iter_mut().for_each(|agent| agent.ended_teams.retain(is_wanted));
-    let lines = if args.json { vec![serde_json::to_string(&look)?] } else { args.describe(&look) };
+    snapshot.teams.retain(is_wanted);
+    snapshot.agents.iter_mut().for_each(|agent| agent.ended_teams.retain(is_wanted));
+    let lines = if args.json { vec![serde_json::to_string(&snapshot)?] } else { args.describe(&snapshot) };
     super::print(&lines.iter().map(|line| format!("{line}\n")).collect::<String>())?;
-    let errors: Vec<&String> = look.agents.iter().filter_map(|agent| agent.error.as_ref()).collect();
+    let errors: Vec<&String> = snapshot.agents.iter().filter_map(|agent| agent.error.as_ref()).collect();
     errors.iter().for_each(|error| eprintln!("outboard: {error}"));
     Ok(u8::from(!errors.is_empty()).into())
 }
 
-impl Args {
-    fn describe(&self, look: &Look) -> Vec<String> {
-        let answered = || look.agents.iter().filter(|agent| agent.error.is_none());
+impl StatusArgs {
+    fn describe(&self, snapshot: &StatusSnapshot) -> Vec<String> {
+        let answered = || snapshot.agents.iter().filter(|agent| agent.error.is_none());
         let mut lines: Vec<String> = answered().map(summary).collect();
-        lines.extend(look.teams.iter().flat_map(|team| self.team(team)));
-        let mut seen: Vec<&str> = look.teams.iter().map(|team| team.id.as_str()).collect();
+        lines.extend(snapshot.teams.iter().flat_map(|team| self.team(team)));
+        let mut seen: Vec<&str> = snapshot.teams.iter().map(|team| team.id.as_str()).collect();
         for agent in answered() {
             let ended = agent.ended_teams.iter().rev().filter(|team| self.all || team.fault.is_some());
             for team in ended.take(if self.all { usize::MAX } else { ROWS }) {
@@ -78,8 +78,11 @@ impl Args {
             lines.push(match team.fault {
                 Some(_) => format!("operation {number}, {what}, had been open for {}", time(wait.waited_ns)),
                 None => {
-                    let culprits = text::culprits(team, wait);
-                    format!("operation {number}, {what}, has waited {} for {culprits}", time(wait.waited_ns))
+                    let waited_for = text::waited_for(team, wait);
+                    format!(
+                        "operation {number}, {what}, has waited {} for {waited_for}",
+                        time(wait.waited_ns)
+                    )
                 }
             });
         }
@@ -91,7 +94,7 @@ impl Args {
         [String::new(), title].into_iter().chain(lines.iter().map(|line| format!("  {line}"))).collect()
     }
 
-    /// Those that are silent or behind come first.
+    /// The table of a team's agents. Agents that are silent or behind come first.
     fn agents(&self, team: &TeamStatus) -> Vec<String> {
         // Only the agent that was asked remembers a team that has ended.
         let is_listed = |agent: &&AgentStatus| team.ended_ago_ns.is_none() || agent.state == "answered";
@@ -106,8 +109,8 @@ impl Args {
     }
 }
 
-fn summary(agent: &Agent) -> String {
-    let Agent { name, version, figures, hidden_teams, .. } = agent;
+fn summary(agent: &AgentSnapshot) -> String {
+    let AgentSnapshot { name, version, figures, hidden_teams, .. } = agent;
     let hidden = if *hidden_teams > 0 { format!(" ({hidden_teams} only for admins)") } else { String::new() };
     format!(
         "agent {name}: release {version}, up {}, {}, {}{hidden}, {} of {} slots in use{}",

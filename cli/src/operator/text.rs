@@ -49,25 +49,25 @@ fn agents_that(team: &TeamStatus, holds: impl Fn(&AgentStatus) -> bool) -> Vec<S
     team.agents.iter().filter(|agent| holds(agent)).map(|agent| agent.name.clone()).collect()
 }
 
-/// Whom a team's oldest operation waits for.
-pub fn culprits(team: &TeamStatus, wait: &Wait) -> String {
-    let mut culprits = Vec::new();
+/// Names the ranks and agents for which a team's oldest operation waits.
+pub fn waited_for(team: &TeamStatus, wait: &Wait) -> String {
+    let mut waited_for = Vec::new();
     if !wait.late_ranks.is_empty() {
         let is_late = |rank: u32| wait.late_ranks.binary_search(&rank).is_ok();
         let hosts = agents_that(team, |agent| agent.ranks.iter().any(|rank| is_late(rank.rank)));
         let noun = if wait.late_ranks.len() == 1 { "rank" } else { "ranks" };
-        culprits.push(format!("{noun} {} on {} to post it", ranks(&wait.late_ranks), names(&hosts)));
+        waited_for.push(format!("{noun} {} on {} to post it", ranks(&wait.late_ranks), names(&hosts)));
     }
     let silent = agents_that(team, |agent| agent.state == "silent");
     if !silent.is_empty() {
-        culprits.push(format!(
+        waited_for.push(format!(
             "silent {} {}",
             if silent.len() == 1 { "agent" } else { "agents" },
             names(&silent)
         ));
     }
-    match (culprits.is_empty(), wait.peers.is_empty()) {
-        (false, _) => culprits.join(", and "),
+    match (waited_for.is_empty(), wait.peers.is_empty()) {
+        (false, _) => waited_for.join(", and "),
         (true, false) => format!("transfers with {}", names(&wait.peers)),
         (true, true) => "its data to move".into(),
     }

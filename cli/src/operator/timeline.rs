@@ -22,7 +22,7 @@ struct Slice {
     phases: Vec<(&'static str, u64)>,
 }
 
-/// The slices of each team, by 0 for operations and then by activity.
+/// The slices, by team and track. Track 0 holds the operations, and the others follow [`ACTIVITIES`].
 fn slices(reply: &TraceReply) -> BTreeMap<(&str, usize), Vec<Slice>> {
     let mut tracks: BTreeMap<_, Vec<Slice>> = BTreeMap::new();
     for op in &reply.operations {
@@ -55,17 +55,20 @@ fn slices(reply: &TraceReply) -> BTreeMap<(&str, usize), Vec<Slice>> {
     tracks
 }
 
-/// Deals the slices into as few lanes as keep them apart.
-fn lanes(mut slices: Vec<Slice>) -> Vec<Vec<Slice>> {
+/// Distributes the slices over as few tracks as possible, so that no two on a track overlap.
+fn split_into_tracks(mut slices: Vec<Slice>) -> Vec<Vec<Slice>> {
     slices.sort_by_key(|slice| slice.start);
-    let mut lanes: Vec<Vec<Slice>> = Vec::new();
+    let mut split_into_tracks: Vec<Vec<Slice>> = Vec::new();
     for slice in slices {
-        match lanes.iter_mut().find(|lane| lane.last().is_some_and(|last| last.end <= slice.start)) {
+        match split_into_tracks
+            .iter_mut()
+            .find(|lane| lane.last().is_some_and(|last| last.end <= slice.start))
+        {
             Some(lane) => lane.push(slice),
-            None => lanes.push(vec![slice]),
+            None => split_into_tracks.push(vec![slice]),
         }
     }
-    lanes
+    split_into_tracks
 }
 
 /// `captures` has each agent's name and reply. Times count from the first slice, since microseconds from 1970
@@ -80,7 +83,8 @@ pub fn write(captures: &[(String, TraceReply)], output: &mut impl Write) -> io::
     write!(output, r#"{{"displayTimeUnit":"ns","otherData":{{"start_unix_ns":"{origin}"}},"traceEvents":["#)?;
     let mut separator = "";
     let mut emit = |event: Value| write!(output, "{}\n{event}", std::mem::replace(&mut separator, ","));
-    // Viewers take a thread that has its process's number for a main thread, and move it.
+    // Trace viewers treat a thread whose id equals its process id as a main thread and reorder it, so thread ids start
+    // above the process ids.
     let mut tid = captures.len();
     for (pid, (agent, reply)) in (1..).zip(captures) {
         emit(
@@ -90,7 +94,7 @@ pub fn write(captures: &[(String, TraceReply)], output: &mut impl Write) -> io::
             let job = reply.jobs.get(team).map_or("", String::as_str);
             let what = kind.checked_sub(1).map_or("operations", |kind| ACTIVITIES[kind]);
             let name = format!("{job} {} {what}", team.get(..8).unwrap_or(team));
-            for lane in lanes(slices) {
+            for lane in split_into_tracks(slices) {
                 tid += 1;
                 let args = json!({ "name": name.trim_start() });
                 emit(json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args }))?;

@@ -11,22 +11,22 @@ use outboard_proto::control::{StatusReply, TeamStatus, Wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
-use super::gather::{self, Agent, Look};
+use super::gather::{self, AgentSnapshot, StatusSnapshot};
 use super::screen::Screen;
 use super::text;
-use super::{Agents, PATIENCE, print};
+use super::{Agents, REPLY_TIMEOUT, print};
 use crate::words::{plural, printable};
 
-/// An agent that takes longer is shown as not answering, so that the others stay live.
-const LIVE_PATIENCE: Duration = Duration::from_secs(3);
+/// An agent that takes longer than this is shown as not answering, so that the display of the others keeps updating.
+const LIVE_REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 const SURVEY_WAIT: Duration = Duration::from_secs(2);
 /// A rank is listed if its team waits for it this share of the time.
 const STRAGGLING: f64 = 0.01;
-/// An operation is worth a mention when it is this old.
+/// An open operation is reported as stalled once it is this old.
 const STALLED_NS: u64 = 500_000_000;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TopArgs {
     #[command(flatten)]
     agents: Agents,
     /// The time between updates, over which rates are taken.
@@ -37,7 +37,7 @@ pub struct Args {
     once: bool,
 }
 
-pub fn main(args: &Args) -> Result<ExitCode> {
+pub fn main(args: &TopArgs) -> Result<ExitCode> {
     ensure!(args.interval >= Duration::from_millis(100), "the shortest --interval is 100ms");
     super::block_on(async {
         let (mut interrupt, mut terminate) =
@@ -50,23 +50,23 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     })
 }
 
-impl Args {
-    async fn look(&self) -> Look {
-        let patience = if self.once { PATIENCE } else { LIVE_PATIENCE };
-        gather::look(&self.agents.addresses(), 0, SURVEY_WAIT, patience).await
+impl TopArgs {
+    async fn snapshot(&self) -> StatusSnapshot {
+        let time_limit = if self.once { REPLY_TIMEOUT } else { LIVE_REPLY_TIMEOUT };
+        gather::snapshot(&self.agents.addresses(), 0, SURVEY_WAIT, time_limit).await
     }
 
     /// Shows an update after each interval, until `show` says to stop.
     async fn repeat(
         &self,
-        mut before: Look,
-        mut show: impl FnMut(&Look, &Look) -> io::Result<bool>,
+        mut before: StatusSnapshot,
+        mut show: impl FnMut(&StatusSnapshot, &StatusSnapshot) -> io::Result<bool>,
     ) -> Result<()> {
         let mut due = Instant::now() + self.interval;
         loop {
             sleep_until(due).await;
             due = Instant::now() + self.interval;
-            let mut now = self.look().await;
+            let mut now = self.snapshot().await;
             for (agent, old) in
                 now.agents.iter_mut().zip(&before.agents).filter(|(agent, _)| agent.error.is_some())
             {
@@ -80,13 +80,13 @@ impl Args {
     }
 
     async fn watch(&self) -> Result<()> {
-        let first = self.look().await;
+        let first = self.snapshot().await;
         if let Some(errors) = first.agents.iter().map(|agent| agent.error.clone()).collect::<Option<Vec<_>>>()
         {
             bail!("{}", errors[0]);
         }
         if self.once || !io::stdout().is_terminal() {
-            let show = |before: &Look, now: &Look| {
+            let show = |before: &StatusSnapshot, now: &StatusSnapshot| {
                 let gap = if self.once { "\n" } else { "\n\n" };
                 Ok(print(&(frame(before, now, usize::MAX, "").join("\n") + gap))? && !self.once)
             };
@@ -94,7 +94,9 @@ impl Args {
         }
         let (screen, quit) = Screen::open()?;
         let hint = format!("; every {}; q quits", humantime::format_duration(self.interval));
-        let show = |before: &Look, now: &Look| screen.draw(&frame(before, now, screen.rows(), &hint));
+        let show = |before: &StatusSnapshot, now: &StatusSnapshot| {
+            screen.draw(&frame(before, now, screen.rows(), &hint))
+        };
         show(&first, &first)?;
         tokio::select! {
             result = self.repeat(first, show) => result,
@@ -128,7 +130,7 @@ fn id(team: &TeamStatus) -> String {
     team.id.chars().take(8).collect()
 }
 
-fn stragglers(before: &Look, now: &Look) -> Vec<Vec<String>> {
+fn stragglers(before: &StatusSnapshot, now: &StatusSnapshot) -> Vec<Vec<String>> {
     let mut rows = Vec::new();
     for team in &now.teams {
         let Some(old) = before.teams.iter().find(|old| old.id == team.id) else { continue };
@@ -157,13 +159,13 @@ fn stall(team: &TeamStatus) -> Option<&Wait> {
 /// Why a team has failed or stalled, which takes a line of its own.
 fn trouble(team: &TeamStatus) -> Option<String> {
     let stalled = |wait: &Wait| {
-        let (time, culprits) = (text::time(wait.waited_ns), text::culprits(team, wait));
-        format!("{} has waited {time} for {culprits}", wait.collective)
+        let (time, waited_for) = (text::time(wait.waited_ns), text::waited_for(team, wait));
+        format!("{} has waited {time} for {waited_for}", wait.collective)
     };
     Some(format!("  {}", printable(&team.fault.clone().or_else(|| stall(team).map(stalled))?)))
 }
 
-fn teams(before: &Look, now: &Look) -> Vec<String> {
+fn teams(before: &StatusSnapshot, now: &StatusSnapshot) -> Vec<String> {
     let mut teams: Vec<&TeamStatus> = now.teams.iter().collect();
     teams.sort_by_key(|team| Reverse((team.fault.is_some(), stall(team).map(|wait| wait.waited_ns))));
     let rows = teams.iter().map(|new| team(before.teams.iter().find(|old| old.id == new.id), new));
@@ -194,7 +196,7 @@ fn team(old: Option<&TeamStatus>, team: &TeamStatus) -> Vec<String> {
     ]
 }
 
-fn agent(old: &Agent, agent: &Agent) -> Vec<String> {
+fn agent(old: &AgentSnapshot, agent: &AgentSnapshot) -> Vec<String> {
     if agent.error.is_some() {
         let name = if agent.name.is_empty() { &agent.address } else { &agent.name };
         let blanks = std::iter::repeat_n("-".into(), 7);
@@ -220,9 +222,9 @@ fn agent(old: &Agent, agent: &Agent) -> Vec<String> {
     ]
 }
 
-/// One update, in at most `height` lines if that leaves each table a row.
-fn frame(before: &Look, now: &Look, height: usize, hint: &str) -> Vec<String> {
-    let mut agents: Vec<(&Agent, &Agent)> = before.agents.iter().zip(&now.agents).collect();
+/// Renders one update. It fits in `height` lines, unless that would leave a table with no row.
+fn frame(before: &StatusSnapshot, now: &StatusSnapshot, height: usize, hint: &str) -> Vec<String> {
+    let mut agents: Vec<(&AgentSnapshot, &AgentSnapshot)> = before.agents.iter().zip(&now.agents).collect();
     agents.sort_by_key(|(_, agent)| (agent.error.is_none(), !agent.figures.draining));
     let mut tables = [
         text::table(&["STRAGGLER", "AGENT", "JOB", "TEAM", ">LATE", ">IN ALL"], stragglers(before, now)),
@@ -233,7 +235,7 @@ fn frame(before: &Look, now: &Look, height: usize, hint: &str) -> Vec<String> {
         ),
     ];
     tables.iter_mut().filter(|table| table.len() == 1).for_each(|table| table.push("none".into()));
-    // The longest tables give way.
+    // The longest tables are cut first.
     let fits = |most: &usize| tables.iter().map(|table| table.len().min(*most) + 1).sum::<usize>() < height;
     let most = (3..=tables.iter().map(Vec::len).max().unwrap_or(0)).rev().find(fits).unwrap_or(3);
 

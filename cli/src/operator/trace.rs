@@ -10,11 +10,11 @@ use outboard_proto::control::{
     DescribeRequest, MAX_TRACE_MS, MAX_TRACE_OPERATIONS, TraceReply, TraceRequest,
 };
 
-use super::{Agents, PATIENCE, all, call, timeline};
+use super::{Agents, REPLY_TIMEOUT, all, call, timeline};
 use crate::words::{plural, printable};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TraceArgs {
     #[command(flatten)]
     agents: Agents,
     /// The file to write, in Trace Event JSON.
@@ -33,16 +33,17 @@ pub struct Args {
 }
 
 async fn capture(address: String, request: TraceRequest) -> Result<(String, TraceReply)> {
-    let patience = Duration::from_millis(request.duration_ms.into()) + 3 * PATIENCE;
-    let calls = call(&address, patience, |mut client| async move {
+    let time_limit = Duration::from_millis(request.duration_ms.into()) + 3 * REPLY_TIMEOUT;
+    let calls = call(&address, time_limit, |mut client| async move {
         let name = client.describe(DescribeRequest {}).await?.into_inner().name;
         Ok((name, client.trace(request).await?.into_inner()))
     });
     calls.await
 }
 
-pub fn main(args: &Args) -> Result<ExitCode> {
-    // Made first, so that no capture is lost to a bad path; and renamed last, so that no older trace is either.
+pub fn main(args: &TraceArgs) -> Result<ExitCode> {
+    // The temporary file is created before the capture, so that a bad path wastes no capture. It is renamed at the end,
+    // so that a failure keeps an older trace.
     let cannot = || format!("cannot write {}; choose another file with --out", args.out.display());
     let is_file = args.out.metadata().map_or(true, |found| found.is_file());
     ensure!(is_file, "{} is not a plain file; choose another with --out", args.out.display());

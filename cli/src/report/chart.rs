@@ -7,33 +7,33 @@ use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
 use plotters::prelude::*;
 
 use super::series::{Metric, Unit};
-use super::{Mode, Series, Spread};
+use super::{BenchMode, Series, Spread};
 
-/// Twice the size on a page, since the library rounds to whole units.
+/// Twice the displayed size, because `plotters` rounds coordinates to whole numbers.
 const SIZE: (u32, u32) = (1080, 560);
 const MOST_SIZE_LABELS: usize = 7;
 
 /// How a series is drawn: the colour gives the progress mode, and the dashes the run and the fabric.
 #[derive(Clone, Copy)]
 pub struct Pen {
-    mode: Mode,
+    mode: BenchMode,
     setting: usize,
 }
 
 impl Pen {
-    pub fn new(mode: Mode, setting: usize) -> Self {
+    pub fn new(mode: BenchMode, setting: usize) -> Self {
         Self { mode, setting }
     }
 
     /// Offload is blue, host modes are warm and plain MPI is grey, which colour-blind readers can tell apart too.
     fn style(self) -> ShapeStyle {
         let (colour, width) = match self.mode {
-            Mode::Offload => (RGBColor(0x0b, 0x5c, 0xd5), 6),
-            Mode::MpiLayer => (RGBColor(0x2b, 0xb3, 0xc9), 4),
-            Mode::Host => (RGBColor(0xd5, 0x4a, 0x10), 4),
-            Mode::Thread => (RGBColor(0xe8, 0xae, 0x1c), 4),
-            Mode::Mpi => (RGBColor(0x37, 0x3d, 0x49), 4),
-            Mode::MpiBlocking => (RGBColor(0x9a, 0xa1, 0xad), 4),
+            BenchMode::Offload => (RGBColor(0x0b, 0x5c, 0xd5), 6),
+            BenchMode::MpiLayer => (RGBColor(0x2b, 0xb3, 0xc9), 4),
+            BenchMode::Host => (RGBColor(0xd5, 0x4a, 0x10), 4),
+            BenchMode::Thread => (RGBColor(0xe8, 0xae, 0x1c), 4),
+            BenchMode::Mpi => (RGBColor(0x37, 0x3d, 0x49), 4),
+            BenchMode::MpiBlocking => (RGBColor(0x9a, 0xa1, 0xad), 4),
         };
         colour.stroke_width(width)
     }
@@ -87,7 +87,8 @@ impl Ranged for Axis {
     }
 }
 
-/// A barrier has no size, and a logarithm no zero.
+/// The place of a size on the logarithmic axis. A barrier's size of 0 needs special handling, because it has no
+/// logarithm.
 fn position(bytes: u64) -> f64 {
     (bytes as f64).max(0.5)
 }
@@ -127,8 +128,8 @@ impl Axis {
 /// Lines through the medians, in bands from the least repeat to the greatest. `None` if there is nothing to draw.
 pub fn draw(metric: &Metric, lines: &[(Pen, &Series)]) -> Option<String> {
     let mut lines: Vec<_> = lines.iter().map(|(pen, series)| (*pen, series.points(metric))).collect();
-    // The last is on top.
-    lines.sort_by_key(|(pen, _)| pen.mode == Mode::Offload);
+    // The line that is drawn last lies on top, and that should be offload's.
+    lines.sort_by_key(|(pen, _)| pen.mode == BenchMode::Offload);
     let points = || lines.iter().flat_map(|(_, points)| points);
     // One slow repeat must not squeeze all the lines together, so bands may be cut off.
     let medians = Spread::of(points().map(|(_, spread)| spread.median).collect())?;

@@ -12,8 +12,8 @@ mod store;
 mod tests;
 mod verdict;
 
-pub use results::{Host, Measurement, Mode, Port, Run, Variant};
+pub use results::{BenchMode, Configuration, HostInfo, Measurement, PortInfo, SavedRun};
 use series::Series;
-pub use series::{Outcome, Spread};
+pub use series::{Comparison, Spread};
 pub use store::{Folder, load};
 pub use verdict::summary;

@@ -7,15 +7,15 @@ use super::chart::{self, Pen};
 use super::series::{
     self, BANDWIDTH, HOST_CPU, LATE_STEP, LATENCY, Metric, OVERLAP, STEP, STEP_OVER_WORK, TAIL,
 };
-use super::verdict::{Cell, Verdict, times, verdicts};
-use super::{Outcome, Run, Series, setup};
+use super::verdict::{SizeResult, Verdict, times, verdicts};
+use super::{Comparison, SavedRun, Series, setup};
 use crate::flags::distinct;
-use crate::measure::Case;
+use crate::measure::BenchCase;
 
 pub const CHARTS: [&Metric; 8] =
     [&LATENCY, &BANDWIDTH, &OVERLAP, &HOST_CPU, &STEP, &STEP_OVER_WORK, &LATE_STEP, &TAIL];
 
-pub fn html(runs: &[Run]) -> String {
+pub fn html(runs: &[SavedRun]) -> String {
     let (collectives, verdicts) = (series::collectives(runs), verdicts(runs));
     let labels =
         distinct(runs.iter().map(|run| run.label.as_str()).filter(|label| !label.is_empty())).join(", ");
@@ -45,14 +45,14 @@ pub fn html(runs: &[Run]) -> String {
                 }
                 main {
                     section #verdict aria-label="Verdict" {
-                        ul.notices {
-                            @for notice in setup::notices(runs) {
-                                li.grave[notice.is_grave] { b { (notice.label) "." } " " (notice.text) }
+                        ul.caveats {
+                            @for caveat in setup::caveats(runs) {
+                                li.grave[caveat.is_grave] { b { (caveat.label) "." } " " (caveat.text) }
                             }
                         }
                         div.pairs { @for verdict in &verdicts { (card(verdict)) } }
                         @if verdicts.is_empty() {
-                            p.card { "There is no verdict, since offload was not measured beside another variant." }
+                            p.card { "There is no verdict, since offload was not measured beside another configuration." }
                         } @else {
                             p.key {
                                 span.win { "2.0×" } " twice as good " span.loss { "0.50×" } " half as good "
@@ -73,8 +73,8 @@ pub fn html(runs: &[Run]) -> String {
     page.into_string()
 }
 
-fn cell(cell: Option<&Cell>) -> Markup {
-    let Some(&Cell { outcome, gain }) = cell else { return html! { td { "–" } } };
+fn cell(cell: Option<&SizeResult>) -> Markup {
+    let Some(&SizeResult { outcome, gain }) = cell else { return html! { td { "–" } } };
     let ratio = if gain >= 1.0 {
         format!("{}×", times(gain))
     } else {
@@ -82,10 +82,10 @@ fn cell(cell: Option<&Cell>) -> Markup {
     };
     html! {
         @match outcome {
-            Outcome::Win => td.win { (ratio) },
-            Outcome::Loss => td.loss { (ratio) },
-            Outcome::Noise => td.noise title={ (ratio) ", within noise" } { "≈" },
-            Outcome::Unknown => td.noise title="too few repeats" { (ratio) "?" },
+            Comparison::Win => td.win { (ratio) },
+            Comparison::Loss => td.loss { (ratio) },
+            Comparison::Noise => td.noise title={ (ratio) ", within noise" } { "≈" },
+            Comparison::Unknown => td.noise title="too few repeats" { (ratio) "?" },
         }
     }
 }
@@ -112,28 +112,29 @@ fn card(verdict: &Verdict) -> Markup {
     }
 }
 
-fn name(runs: &[Run], series: &Series, says_place: bool) -> Markup {
+fn name(runs: &[SavedRun], series: &Series, says_place: bool) -> Markup {
     let place = series.place(runs);
     html! {
-        (series.variant.progress.describe())
+        (series.configuration.progress.describe())
         @if says_place && !place.is_empty() { span.faint { " · " (place) } }
-        @if series.variant.agent_on_host { span.faint { " · no DPU" } }
+        @if series.configuration.agent_on_host { span.faint { " · no DPU" } }
     }
 }
 
-fn charts(runs: &[Run], collective: Collective) -> Markup {
+fn charts(runs: &[SavedRun], collective: Collective) -> Markup {
     let all = Series::all(runs, collective);
     let settings = distinct(all.iter().map(Series::setting).filter(|(_, fabric)| fabric.is_some()));
     let pen = |series: &Series| {
-        // MPI has no fabric of ours, so it takes the dashes of its run's first.
+        // An MPI library uses none of outboard's fabrics, so its line gets the dashes of the first fabric of its run.
         let own = settings.iter().position(|&setting| setting == series.setting());
         let first = settings.iter().position(|&(run, _)| run == series.run_index);
-        Pen::new(series.variant.progress, own.or(first).unwrap_or(series.run_index))
+        Pen::new(series.configuration.progress, own.or(first).unwrap_or(series.run_index))
     };
     let lines: Vec<(Pen, &Series)> = all.iter().map(|series| (pen(series), series)).collect();
     let says_place = settings.len() > 1 || runs.len() > 1;
-    let metrics =
-        CHARTS.into_iter().filter(|metric| Case::moves_data(collective) || metric.name != BANDWIDTH.name);
+    let metrics = CHARTS
+        .into_iter()
+        .filter(|metric| BenchCase::moves_data(collective) || metric.name != BANDWIDTH.name);
     html! {
         section id=(collective) {
             div.heading {
@@ -160,12 +161,12 @@ fn charts(runs: &[Run], collective: Collective) -> Markup {
     }
 }
 
-fn figures(runs: &[Run], all: &[Series], says_place: bool) -> Markup {
+fn figures(runs: &[SavedRun], all: &[Series], says_place: bool) -> Markup {
     let mut sizes = distinct(all.iter().flat_map(|series| series.sizes.keys().copied()));
     sizes.sort_unstable();
     html! {
         table.figures {
-            thead { tr { th { "Size" } th { "Variant" } @for metric in CHARTS { th { (metric.name) } } th { "Algorithm" } } }
+            thead { tr { th { "Size" } th { "Configuration" } @for metric in CHARTS { th { (metric.name) } } th { "Algorithm" } } }
             @for bytes in sizes {
                 tbody {
                     @for (row, series) in all.iter().filter(|series| series.sizes.contains_key(&bytes)).enumerate() {
@@ -188,20 +189,20 @@ fn figures(runs: &[Run], all: &[Series], says_place: bool) -> Markup {
 }
 
 fn method() -> Markup {
-    let (least_pct, repeats) = (((series::LEAST_RATIO - 1.0) * 100.0).round(), series::FEWEST_REPEATS);
+    let (least_pct, repeats) = (((series::MIN_RATIO - 1.0) * 100.0).round(), series::MIN_REPEATS);
     html! {
         section #method {
             h2 { "Method" }
             ul.card.method {
-                li { b { "Repeats. " } "The variants take turns at each size, and the whole sweep is repeated. A point is \
+                li { b { "Repeats. " } "The configurations take turns at each size, and the whole sweep is repeated. A point is \
                     the median of the repeats, and its band runs from the least to the greatest. Within a repeat, a figure \
                     is the median over the iterations of the slowest rank. With under 100 iterations, as at large sizes, the \
                     99th percentile is the slowest one." }
-                li { b { "Noise. " } "A variant wins only if its median is at least " (least_pct) "% better and each of its "
+                li { b { "Noise. " } "A configuration wins only if its median is at least " (least_pct) "% better and each of its "
                     (repeats) " or more repeats beats each of the other's. Against MPI, the rival is the better of the \
                     blocking and the non-blocking call." }
-                li { b { "The step " } "decides whether offload wins. Its work is the same in every variant of a run, and \
-                    lasts about as long as the first variant's collective. A program with nothing to overlap should go by the latency." }
+                li { b { "The step " } "decides whether offload wins. Its work is the same in every configuration of a run, and \
+                    lasts about as long as the first configuration's collective. A program with nothing to overlap should go by the latency." }
                 li { b { "Overlap and host CPU " } "are taken while the ranks sleep between post and wait." }
                 li { b { "Results " } "are compared with a reference, whole, after every loop." }
             }

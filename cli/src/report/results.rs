@@ -4,11 +4,11 @@ use clap::ValueEnum;
 use outboard_proto::Collective;
 use serde::{Deserialize, Serialize};
 
-use crate::measure::{Buffers, Division, Figures};
+use crate::measure::{BufferKind, CoreSplit, Figures};
 
 /// One use of `outboard compare`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Run {
+pub struct SavedRun {
     /// What the user, or else the launcher, called it. It may be empty.
     pub label: String,
     /// In RFC 3339, UTC.
@@ -18,33 +18,34 @@ pub struct Run {
     pub command: Vec<String>,
     pub launcher: String,
     pub ranks: u32,
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<HostInfo>,
     /// What was emulated, if anything.
     pub emulated: Option<String>,
-    pub buffers: Buffers,
-    pub step_cores: Option<Division>,
-    pub variants: Vec<Variant>,
+    pub buffers: BufferKind,
+    pub step_cores: Option<CoreSplit>,
+    #[serde(rename = "variants")]
+    pub configurations: Vec<Configuration>,
     /// False until the last repeat has ended.
     pub complete: bool,
     pub measurements: Vec<Measurement>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Host {
+pub struct HostInfo {
     pub name: String,
     pub cpu: String,
     pub cores: usize,
     pub kernel: String,
-    pub ports: Vec<Port>,
+    pub ports: Vec<PortInfo>,
 }
 
 /// An active RDMA port.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Port {
+pub struct PortInfo {
     pub name: String,
     pub link_layer: String,
     pub rate: String,
-    /// Whether a kernel driver stands in for an adapter.
+    /// Whether the port is emulated by a kernel driver, such as Soft-RoCE.
     pub software: bool,
 }
 
@@ -54,7 +55,7 @@ pub struct Port {
 )]
 #[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
-pub enum Mode {
+pub enum BenchMode {
     /// A rank, inside its calls.
     Host,
     /// A thread in a rank.
@@ -69,7 +70,7 @@ pub enum Mode {
     MpiLayer,
 }
 
-impl Mode {
+impl BenchMode {
     pub fn is_mpi(self) -> bool {
         matches!(self, Self::Mpi | Self::MpiBlocking | Self::MpiLayer)
     }
@@ -88,12 +89,12 @@ impl Mode {
 
 /// A progress mode on a fabric.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Variant {
-    pub progress: Mode,
+pub struct Configuration {
+    pub progress: BenchMode,
     /// None for an MPI library, which chooses its own transport.
     pub fabric: Option<String>,
     pub link: Option<String>,
-    /// The agents, or the ranks that stand in for them.
+    /// The number of agents, or of ranks that run a driver in their place.
     pub agents: Option<u32>,
     /// Whether some agent is a process on a host, which is no DPU.
     pub agent_on_host: bool,
@@ -101,16 +102,16 @@ pub struct Variant {
     pub library: Option<String>,
     /// The tuning file in force, unless that is the built-in table.
     pub tuning: Option<String>,
-    /// Whether ranks were kept to `Run::step_cores` in the step.
+    /// Whether ranks were kept to `SavedRun::step_cores` in the step.
     pub pinned: bool,
     /// Why `outboard compare` started the agents itself.
     pub note: Option<String>,
-    /// Why it could not run, or could not go on.
+    /// Why the configuration could not run, or could not go on.
     pub missing: Option<String>,
 }
 
-impl Variant {
-    pub fn new(progress: Mode, fabric: Option<&str>) -> Self {
+impl Configuration {
+    pub fn new(progress: BenchMode, fabric: Option<&str>) -> Self {
         Self {
             progress,
             fabric: fabric.map(Into::into),
@@ -125,18 +126,19 @@ impl Variant {
         }
     }
 
-    /// As the flags name it.
+    /// The configuration's name, in the words of the flags, such as "offload on tcp".
     pub fn name(&self) -> String {
         let fabric = self.fabric.as_ref().map(|fabric| format!(" on {fabric}"));
         format!("{}{}", self.progress, fabric.unwrap_or_default())
     }
 }
 
-/// One repeat of one variant at one size.
+/// One repeat of one configuration at one size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
-    /// An index into `Run::variants`.
-    pub variant: usize,
+    /// An index into `SavedRun::configurations`.
+    #[serde(rename = "variant")]
+    pub configuration: usize,
     pub collective: Collective,
     pub bytes: u64,
     pub repeat: u32,
@@ -145,7 +147,7 @@ pub struct Measurement {
     pub figures: Figures,
 }
 
-impl Run {
+impl SavedRun {
     /// Its label, or else when it started.
     pub fn title(&self) -> String {
         if self.label.is_empty() { self.when() } else { self.label.clone() }

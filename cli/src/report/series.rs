@@ -1,16 +1,16 @@
-//! The repeats of a variant, summed up at each size, and when two of them differ.
+//! Summarises the repeats of a configuration at each size, and decides when two configurations differ.
 
 use std::collections::BTreeMap;
 
 use outboard_proto::Collective;
 
-use super::{Measurement, Run, Variant};
+use super::{Configuration, Measurement, SavedRun};
 use crate::measure::Figures;
 
 /// A difference under this counts as noise, however well it repeats.
-pub const LEAST_RATIO: f64 = 1.05;
+pub const MIN_RATIO: f64 = 1.05;
 /// With fewer repeats, their ranges would often miss each other by chance.
-pub const FEWEST_REPEATS: usize = 3;
+pub const MIN_REPEATS: usize = 3;
 
 /// One of the figures.
 pub struct Metric {
@@ -54,7 +54,7 @@ pub const BANDWIDTH: Metric = Metric {
 };
 pub const OVERLAP: Metric = Metric {
     name: "Overlap",
-    meaning: "How much went on while the ranks slept. A slow variant can score 100%.",
+    meaning: "How much went on while the ranks slept. A slow configuration can score 100%.",
     unit: Unit::Percent,
     read: |f| f.overlap_pct,
 };
@@ -96,9 +96,9 @@ pub struct Spread {
     pub repeats: usize,
 }
 
-/// How one time or cost stands to another.
+/// How one time or cost compares with another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum Comparison {
     Win,
     Loss,
     Noise,
@@ -113,42 +113,43 @@ impl Spread {
         Some(Self { least, median: (values[(repeats - 1) / 2] + values[repeats / 2]) / 2.0, most, repeats })
     }
 
-    /// How many times lower it is than `other`.
+    /// The speed-up of this figure over `other`.
     pub fn gain_over(&self, other: &Self) -> f64 {
         const NANOSECOND: f64 = 1e-3;
         other.median.max(NANOSECOND) / self.median.max(NANOSECOND)
     }
 
-    /// It wins if its median is clearly lower, and each of its repeats is lower than each of the other's.
-    pub fn against(&self, other: &Self) -> Outcome {
+    /// Compares two figures. One wins if its median is clearly lower and each of its repeats is below all of the
+    /// other's.
+    pub fn against(&self, other: &Self) -> Comparison {
         match self.gain_over(other) {
-            _ if self.repeats.min(other.repeats) < FEWEST_REPEATS => Outcome::Unknown,
-            gain if gain >= LEAST_RATIO && self.most < other.least => Outcome::Win,
-            gain if gain <= 1.0 / LEAST_RATIO && self.least > other.most => Outcome::Loss,
-            _ => Outcome::Noise,
+            _ if self.repeats.min(other.repeats) < MIN_REPEATS => Comparison::Unknown,
+            gain if gain >= MIN_RATIO && self.most < other.least => Comparison::Win,
+            gain if gain <= 1.0 / MIN_RATIO && self.least > other.most => Comparison::Loss,
+            _ => Comparison::Noise,
         }
     }
 }
 
-/// The right results of one variant for one collective.
+/// The verified results of one configuration for one collective.
 pub struct Series<'a> {
-    pub run: &'a Run,
+    pub run: &'a SavedRun,
     pub run_index: usize,
-    pub variant: &'a Variant,
+    pub configuration: &'a Configuration,
     pub sizes: BTreeMap<u64, Vec<&'a Measurement>>,
 }
 
 impl<'a> Series<'a> {
-    /// Those that have a result, in the order of the runs and their variants.
-    pub fn all(runs: &'a [Run], collective: Collective) -> Vec<Self> {
+    /// The series that have at least one result, in the order of the runs and their configurations.
+    pub fn all(runs: &'a [SavedRun], collective: Collective) -> Vec<Self> {
         let mut all = Vec::new();
         for (run_index, run) in runs.iter().enumerate() {
-            let empty = |variant| Self { run, run_index, variant, sizes: BTreeMap::new() };
-            let mut own: Vec<Self> = run.variants.iter().map(empty).collect();
+            let empty = |configuration| Self { run, run_index, configuration, sizes: BTreeMap::new() };
+            let mut own: Vec<Self> = run.configurations.iter().map(empty).collect();
             for one in
                 run.measurements.iter().filter(|one| one.collective == collective && one.figures.verified)
             {
-                own[one.variant].sizes.entry(one.bytes).or_default().push(one);
+                own[one.configuration].sizes.entry(one.bytes).or_default().push(one);
             }
             all.extend(own.into_iter().filter(|series| !series.sizes.is_empty()));
         }
@@ -165,13 +166,13 @@ impl<'a> Series<'a> {
 
     /// The run and the fabric. Progress modes are compared within one setting.
     pub fn setting(&self) -> (usize, Option<&'a str>) {
-        (self.run_index, self.variant.fabric.as_deref())
+        (self.run_index, self.configuration.fabric.as_deref())
     }
 
     /// Its fabric, and its run if there are several.
-    pub fn place(&self, runs: &[Run]) -> String {
+    pub fn place(&self, runs: &[SavedRun]) -> String {
         let run = (runs.len() > 1).then(|| run_name(runs, self.run_index));
-        match (&self.variant.fabric, run) {
+        match (&self.configuration.fabric, run) {
             (Some(fabric), Some(run)) => format!("{fabric} ({run})"),
             (fabric, run) => fabric.clone().or(run).unwrap_or_default(),
         }
@@ -179,7 +180,7 @@ impl<'a> Series<'a> {
 }
 
 /// A name that no other run has.
-pub fn run_name(runs: &[Run], index: usize) -> String {
+pub fn run_name(runs: &[SavedRun], index: usize) -> String {
     let title = runs[index].title();
     if runs.iter().filter(|run| run.title() == title).count() > 1 {
         format!("{title} #{}", index + 1)
@@ -189,6 +190,6 @@ pub fn run_name(runs: &[Run], index: usize) -> String {
 }
 
 /// In the order in which they were measured.
-pub fn collectives(runs: &[Run]) -> Vec<Collective> {
+pub fn collectives(runs: &[SavedRun]) -> Vec<Collective> {
     crate::flags::distinct(runs.iter().flat_map(|run| &run.measurements).map(|one| one.collective))
 }

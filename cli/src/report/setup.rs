@@ -1,16 +1,16 @@
-//! The part of the page that says what was measured, and what a reader must not take it for.
+//! The part of the page that describes the set-up and the caveats of the figures.
 
 use maud::{Markup, html};
 use outboard_proto::format_bytes;
 
 use super::series::run_name;
-use super::{Host, Mode, Run, Variant};
+use super::{BenchMode, Configuration, HostInfo, SavedRun};
 use crate::flags::distinct;
 use crate::words::{cores, plural};
 
-/// Something that qualifies every figure of a run.
+/// A caveat that applies to every figure of a run.
 #[derive(PartialEq)]
-pub struct Notice {
+pub struct Caveat {
     pub label: &'static str,
     pub text: String,
     pub is_grave: bool,
@@ -20,19 +20,19 @@ fn list(names: impl Iterator<Item = String>) -> Option<String> {
     Some(distinct(names).join(", ")).filter(|list| !list.is_empty())
 }
 
-pub fn notices(runs: &[Run]) -> Vec<Notice> {
-    let mut notices = Vec::new();
+pub fn caveats(runs: &[SavedRun]) -> Vec<Caveat> {
+    let mut caveats = Vec::new();
     for (index, run) in runs.iter().enumerate() {
         let whose = if runs.len() > 1 { format!("{}: ", run_name(runs, index)) } else { String::new() };
         let mut add = |label, is_grave, text: Option<String>| {
-            notices.extend(text.map(|text| Notice { label, text: format!("{whose}{text}"), is_grave }));
+            caveats.extend(text.map(|text| Caveat { label, text: format!("{whose}{text}"), is_grave }));
         };
         let wrong = run.wrong().map(|one| {
             format!(
                 "{} of {} by {}",
                 one.collective,
                 format_bytes(one.bytes),
-                run.variants[one.variant].name()
+                run.configurations[one.configuration].name()
             )
         });
         add(
@@ -53,37 +53,48 @@ pub fn notices(runs: &[Run]) -> Vec<Notice> {
             false,
             (!run.complete).then(|| format!("The run had taken {taken} when this was saved.")),
         );
-        let on_host = run.variants.iter().filter(|variant| variant.agent_on_host);
+        let on_host = run.configurations.iter().filter(|configuration| configuration.agent_on_host);
         let no_dpu =
             |fabrics| format!("On {fabrics} the agents ran on host cores, which a DPU would have left free.");
-        add("No DPU", false, list(on_host.filter_map(|variant| variant.fabric.clone())).map(no_dpu));
-        let has_mpi = run.measurements.iter().any(|one| run.variants[one.variant].progress == Mode::Mpi);
-        let has_wire = run.variants.iter().any(|variant| variant.agents > Some(1));
+        add(
+            "No DPU",
+            false,
+            list(on_host.filter_map(|configuration| configuration.fabric.clone())).map(no_dpu),
+        );
+        let has_mpi = run
+            .measurements
+            .iter()
+            .any(|one| run.configurations[one.configuration].progress == BenchMode::Mpi);
+        let has_wire = run.configurations.iter().any(|configuration| configuration.agents > Some(1));
         let shared = "MPI is free to use shared memory, while outboard sends every byte through its fabric.";
         add("One machine", false, (has_mpi && has_wire && run.hosts.len() == 1).then(|| shared.into()));
-        let missing = run.variants.iter().filter(|variant| variant.missing.is_some()).map(Variant::name);
+        let missing = run
+            .configurations
+            .iter()
+            .filter(|configuration| configuration.missing.is_some())
+            .map(Configuration::name);
         add(
             "Missing",
             false,
             list(missing).map(|names| format!("Could not run: {names}. The set-up says why.")),
         );
     }
-    notices
+    caveats
 }
 
 /// The scale of a run, in a line.
-pub fn outline(run: &Run) -> String {
+pub fn outline(run: &SavedRun) -> String {
     let hosts = match &run.hosts[..] {
         [only] => format!("one machine with {}", plural(only.cores, "core")),
         hosts => plural(hosts.len(), "host"),
     };
-    let fabrics = list(run.variants.iter().filter_map(|variant| variant.fabric.clone()));
+    let fabrics = list(run.configurations.iter().filter_map(|configuration| configuration.fabric.clone()));
     let (ranks, repeats) = (plural(run.ranks, "rank"), plural(run.repeats(), "repeat"));
     let parts = [Some(format!("{ranks} on {hosts}")), fabrics, Some(repeats), Some(run.when())];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
 }
 
-fn hardware(host: &Host) -> String {
+fn hardware(host: &HostInfo) -> String {
     let ports = host.ports.iter().map(|port| {
         format!(
             "; {} ({}, {})",
@@ -101,40 +112,44 @@ fn hardware(host: &Host) -> String {
     )
 }
 
-fn driver(variant: &Variant) -> String {
-    let count = |noun| plural(variant.agents.unwrap_or(0), noun);
-    let (link, library) =
-        (variant.link.as_deref().unwrap_or_default(), variant.library.as_deref().unwrap_or_default());
-    let agents = match variant.agent_on_host {
+fn driver(configuration: &Configuration) -> String {
+    let count = |noun| plural(configuration.agents.unwrap_or(0), noun);
+    let (link, library) = (
+        configuration.link.as_deref().unwrap_or_default(),
+        configuration.library.as_deref().unwrap_or_default(),
+    );
+    let agents = match configuration.agent_on_host {
         true => format!("{} on host cores", count("agent")),
         false => format!("{} across the {link} link", count("agent")),
     };
-    match variant.progress {
-        Mode::Host => format!("{}, inside wait", count("rank")),
-        Mode::Thread => count("progress thread"),
-        Mode::Offload => agents,
-        Mode::MpiLayer => format!("{agents}, under {library}"),
-        Mode::Mpi | Mode::MpiBlocking => library.into(),
+    match configuration.progress {
+        BenchMode::Host => format!("{}, inside wait", count("rank")),
+        BenchMode::Thread => count("progress thread"),
+        BenchMode::Offload => agents,
+        BenchMode::MpiLayer => format!("{agents}, under {library}"),
+        BenchMode::Mpi | BenchMode::MpiBlocking => library.into(),
     }
 }
 
-fn step(run: &Run) -> String {
+fn step(run: &SavedRun) -> String {
     let Some(division) = &run.step_cores else {
         return "Ranks and agents stayed where they were started.".into();
     };
     let mut text =
         format!("Ranks were pinned to {} and agents to {}.", cores(&division.ranks), cores(&division.agents));
-    if run.variants.iter().any(|variant| variant.missing.is_none() && !variant.pinned) {
+    if run.configurations.iter().any(|configuration| configuration.missing.is_none() && !configuration.pinned)
+    {
         text += " MPI's ranks, which spin and so cannot share a core, had all the cores for the same work.";
     }
     text
 }
 
-pub fn section(runs: &[Run], index: usize) -> Markup {
+pub fn section(runs: &[SavedRun], index: usize) -> Markup {
     let run = &runs[index];
-    let tunings = distinct(
-        run.variants.iter().filter_map(|variant| Some((variant.fabric.as_ref()?, variant.tuning.as_ref()?))),
-    );
+    let tunings =
+        distinct(run.configurations.iter().filter_map(|configuration| {
+            Some((configuration.fabric.as_ref()?, configuration.tuning.as_ref()?))
+        }));
     html! {
         article.card.setup {
             @if runs.len() > 1 { h3 { (run_name(runs, index)) } }
@@ -160,17 +175,17 @@ pub fn section(runs: &[Run], index: usize) -> Markup {
                 dt { "Command" }
                 dd { code { (run.command.join(" ")) } " (release " (run.release) ")" }
             }
-            table.variants {
-                thead { tr { th { "Variant" } th { "Fabric" } th { "Run by" } } }
+            table.configurations {
+                thead { tr { th { "Configuration" } th { "Fabric" } th { "Run by" } } }
                 tbody {
-                    @for variant in &run.variants {
+                    @for configuration in &run.configurations {
                         tr {
-                            th scope="row" { (variant.progress.describe()) }
-                            td { (variant.fabric.as_deref().unwrap_or("its own choice")) }
+                            th scope="row" { (configuration.progress.describe()) }
+                            td { (configuration.fabric.as_deref().unwrap_or("its own choice")) }
                             td {
-                                @if let Some(reason) = &variant.missing { span.missing { "Missing" } " " (reason) }
-                                @else { (driver(variant)) }
-                                @if let Some(note) = &variant.note { div.faint { "Started for this run: " (note) } }
+                                @if let Some(reason) = &configuration.missing { span.missing { "Missing" } " " (reason) }
+                                @else { (driver(configuration)) }
+                                @if let Some(note) = &configuration.note { div.faint { "Started for this run: " (note) } }
                             }
                         }
                     }

@@ -3,7 +3,7 @@
 use outboard_proto::Collective;
 use serde::Serialize;
 
-use super::{Mode, Run};
+use super::{BenchMode, SavedRun};
 
 #[derive(Serialize)]
 struct Keys {
@@ -15,7 +15,7 @@ struct Keys {
     ranks: u32,
     agents: Option<u32>,
     agent_on_host: bool,
-    progress: Mode,
+    progress: BenchMode,
     fabric: Option<String>,
     link: Option<String>,
     library: Option<String>,
@@ -31,11 +31,11 @@ fn text(text: &str) -> String {
     format!("{}{text}", if is_formula { "'" } else { "" })
 }
 
-pub fn csv(runs: &[Run]) -> anyhow::Result<Vec<u8>> {
+pub fn csv(runs: &[SavedRun]) -> anyhow::Result<Vec<u8>> {
     let mut sheet = csv::Writer::from_writer(Vec::new());
     for run in runs {
         for measurement in &run.measurements {
-            let variant = &run.variants[measurement.variant];
+            let configuration = &run.configurations[measurement.configuration];
             let keys = Keys {
                 run: text(&run.label),
                 started: text(&run.started),
@@ -43,12 +43,12 @@ pub fn csv(runs: &[Run]) -> anyhow::Result<Vec<u8>> {
                 hosts: run.hosts.len(),
                 emulated: run.emulated.is_some(),
                 ranks: run.ranks,
-                agents: variant.agents,
-                agent_on_host: variant.agent_on_host,
-                progress: variant.progress,
-                fabric: variant.fabric.as_deref().map(text),
-                link: variant.link.as_deref().map(text),
-                library: variant.library.as_deref().map(text),
+                agents: configuration.agents,
+                agent_on_host: configuration.agent_on_host,
+                progress: configuration.progress,
+                fabric: configuration.fabric.as_deref().map(text),
+                link: configuration.link.as_deref().map(text),
+                library: configuration.library.as_deref().map(text),
                 collective: measurement.collective,
                 bytes: measurement.bytes,
                 algorithm: measurement.algorithm.as_deref().map(text),

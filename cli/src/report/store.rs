@@ -7,24 +7,24 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Run, page, sheet};
+use super::{SavedRun, page, sheet};
 
 const FORMAT: &str = "outboard-compare";
 const VERSION: u64 = 1;
 const RESULTS: &str = "results.json";
 const MAX_FILE_BYTES: u64 = 256 << 20;
-/// No figure comes near this, and an axis can still be drawn up to it.
+/// A larger figure marks a file as damaged. No real figure comes near it, and an axis can still be drawn up to it.
 const MAX_FIGURE: f64 = 1e15;
 
 #[derive(Serialize, Deserialize)]
-struct Document<Runs> {
+struct ResultsFile<Runs> {
     format: String,
     version: u64,
     runs: Runs,
 }
 
 /// The runs in a `results.json`, or in the one in a folder.
-pub fn load(path: &Path) -> Result<Vec<Run>> {
+pub fn load(path: &Path) -> Result<Vec<SavedRun>> {
     let file = if path.is_dir() { path.join(RESULTS) } else { path.into() };
     let read = || {
         let mut text = String::new();
@@ -35,16 +35,19 @@ pub fn load(path: &Path) -> Result<Vec<Run>> {
     read().with_context(|| format!("cannot read {} as the results of outboard compare", file.display()))
 }
 
-pub(super) fn parse(text: &str) -> Result<Vec<Run>> {
+pub(super) fn parse(text: &str) -> Result<Vec<SavedRun>> {
     let text = text.trim_start_matches('\u{feff}');
-    let Document::<serde::de::IgnoredAny> { format, version, .. } = serde_json::from_str(text)?;
+    let ResultsFile::<serde::de::IgnoredAny> { format, version, .. } = serde_json::from_str(text)?;
     ensure!(format == FORMAT, "its format is {format:?}");
     ensure!(version == VERSION, "this release reads version {VERSION}, not {version}; use a newer outboard");
-    let Document::<Vec<Run>> { runs, .. } = serde_json::from_str(text)?;
+    let ResultsFile::<Vec<SavedRun>> { runs, .. } = serde_json::from_str(text)?;
     ensure!(!runs.is_empty(), "it holds no run");
     for run in &runs {
         for (index, measurement) in run.measurements.iter().enumerate() {
-            ensure!(measurement.variant < run.variants.len(), "measurement {index} has no variant");
+            ensure!(
+                measurement.configuration < run.configurations.len(),
+                "measurement {index} has no variant"
+            );
             let mut figures = page::CHARTS.iter().filter_map(|metric| (metric.read)(&measurement.figures));
             let are_possible = figures.all(|figure| figure.abs() < MAX_FIGURE);
             ensure!(are_possible && measurement.figures.time_us > 0.0, "measurement {index} is impossible");
@@ -78,8 +81,8 @@ impl Folder {
     }
 
     /// Each file is replaced whole, so a run may be killed at any time.
-    pub fn save(&self, runs: &[Run]) -> Result<()> {
-        let document = Document { format: FORMAT.into(), version: VERSION, runs };
+    pub fn save(&self, runs: &[SavedRun]) -> Result<()> {
+        let document = ResultsFile { format: FORMAT.into(), version: VERSION, runs };
         replace(&self.0.join(RESULTS), &serde_json::to_vec_pretty(&document)?)?;
         replace(&self.0.join("results.csv"), &sheet::csv(runs)?)?;
         replace(&self.page(), page::html(runs).as_bytes())

@@ -1,15 +1,15 @@
 use outboard_proto::Collective;
 
 use super::*;
-use crate::measure::{Buffers, Figures};
+use crate::measure::{BufferKind, Figures};
 
 /// A run in which the host's steps take 100, 101 and 102 µs at 1 KiB, 2 KiB and so on, and offload's take `steps`.
-fn run(steps: &[&[f64]]) -> Run {
+fn run(steps: &[&[f64]]) -> SavedRun {
     let mut measurements = Vec::new();
     for (bytes, offloaded) in (0..).map(|doublings| 1024 << doublings).zip(steps) {
-        for (variant, times) in [&[100.0, 101.0, 102.0][..], offloaded].into_iter().enumerate() {
+        for (configuration, times) in [&[100.0, 101.0, 102.0][..], offloaded].into_iter().enumerate() {
             measurements.extend((0..).zip(times).map(|(repeat, &time_us)| Measurement {
-                variant,
+                configuration,
                 collective: Collective::Allreduce,
                 bytes,
                 repeat,
@@ -18,7 +18,7 @@ fn run(steps: &[&[f64]]) -> Run {
             }));
         }
     }
-    Run {
+    SavedRun {
         label: String::new(),
         started: "2026-01-02T03:04:05Z".into(),
         release: "0".into(),
@@ -28,15 +28,17 @@ fn run(steps: &[&[f64]]) -> Run {
         ranks: 2,
         hosts: Vec::new(),
         emulated: None,
-        buffers: Buffers::Library,
+        buffers: BufferKind::Library,
         step_cores: None,
-        variants: [Mode::Host, Mode::Offload].map(|mode| Variant::new(mode, Some("roce"))).into(),
+        configurations: [BenchMode::Host, BenchMode::Offload]
+            .map(|mode| Configuration::new(mode, Some("roce")))
+            .into(),
         complete: true,
         measurements,
     }
 }
 
-fn verdict(run: Run) -> String {
+fn verdict(run: SavedRun) -> String {
     let (headline, rest) = verdict::verdicts(&[run])[0].sentences();
     [vec![headline], rest].concat().join(" ")
 }
@@ -73,13 +75,13 @@ fn repeats_that_overlap_or_are_too_few_give_no_win() {
 fn fabrics_of_different_runs_are_set_against_each_other() {
     let (mut roce, mut ib) = (run(&[SLOW, SLOW]), run(&[FAST, FAST]));
     (roce.label, ib.label) = ("last week".into(), "today".into());
-    ib.variants.iter_mut().for_each(|variant| variant.fabric = Some("ib".into()));
+    ib.configurations.iter_mut().for_each(|configuration| configuration.fabric = Some("ib".into()));
     let text = summary(&[roce.clone(), ib.clone()]);
     assert!(
         text.contains("Fabric ib (today) wins at every size: the collective is 4.0 times as fast."),
         "{text}"
     );
-    assert!(!summary(&[roce, Run { ranks: 4, ..ib }]).contains("against roce"));
+    assert!(!summary(&[roce, SavedRun { ranks: 4, ..ib }]).contains("against roce"));
 }
 
 #[test]

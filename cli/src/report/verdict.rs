@@ -1,4 +1,5 @@
-//! Which variants are set against which, and the outcome in words.
+//! Chooses which configurations to compare, and puts the result into words. The subject of a comparison is the
+//! configuration being judged, and its rivals are the baselines.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -6,46 +7,47 @@ use std::fmt::Write;
 use outboard_proto::{Collective, format_bytes};
 
 use super::series::{self, HOST_CPU, LATE_STEP, LATENCY, Metric, STEP, TAIL};
-use super::{Mode, Outcome, Run, Series, setup};
+use super::{BenchMode, Comparison, SavedRun, Series, setup};
 use crate::words::printable;
 
-/// Steps of different runs hold different work, so only these can be compared between settings.
+/// The figures that can be compared across runs and fabrics. Step times cannot, because each run chooses its own amount
+/// of computing.
 const BETWEEN_SETTINGS: &[&Metric] = &[&LATENCY, &TAIL];
 const WITHIN_A_SETTING: &[&Metric] = &[&STEP, &LATE_STEP, &LATENCY, &HOST_CPU];
 
 /// How the subject did at one size.
 #[derive(Clone, Copy)]
-pub struct Cell {
-    pub outcome: Outcome,
+pub struct SizeResult {
+    pub outcome: Comparison,
     /// The rival's figure over the subject's.
     pub gain: f64,
 }
 
-/// One variant against another, for one collective.
+/// One configuration against another, for one collective.
 pub struct Verdict {
     pub collective: Collective,
-    /// Who is set against whom, and where.
+    /// Names the two configurations and where they ran.
     pub title: String,
     subject: String,
-    /// The first figure decides.
-    pub figures: Vec<(&'static Metric, BTreeMap<u64, Cell>)>,
+    /// The result at each size, for each metric. The first metric decides the verdict.
+    pub figures: Vec<(&'static Metric, BTreeMap<u64, SizeResult>)>,
 }
 
 /// The subject against whichever of `rivals` is best at each size.
-fn cells(subject: &Series, rivals: &[&Series], metric: &Metric) -> BTreeMap<u64, Cell> {
+fn cells(subject: &Series, rivals: &[&Series], metric: &Metric) -> BTreeMap<u64, SizeResult> {
     let cell = |(bytes, own): (u64, series::Spread)| {
         let rivals = rivals.iter().filter_map(|rival| rival.at(bytes, metric));
         let best = rivals.min_by(|a, b| a.median.total_cmp(&b.median))?;
-        Some((bytes, Cell { outcome: own.against(&best), gain: own.gain_over(&best) }))
+        Some((bytes, SizeResult { outcome: own.against(&best), gain: own.gain_over(&best) }))
     };
     subject.points(metric).into_iter().filter_map(cell).collect()
 }
 
-pub fn verdicts(runs: &[Run]) -> Vec<Verdict> {
+pub fn verdicts(runs: &[SavedRun]) -> Vec<Verdict> {
     let mut verdicts = Vec::new();
     for collective in series::collectives(runs) {
         let all = Series::all(runs, collective);
-        let of = |mode: Mode| all.iter().filter(move |series| series.variant.progress == mode);
+        let of = |mode: BenchMode| all.iter().filter(move |series| series.configuration.progress == mode);
         let mut add =
             |title: String, name: &str, subject, rivals: &[&Series], metrics: &[&'static Metric]| {
                 let mut figures: Vec<_> =
@@ -56,12 +58,12 @@ pub fn verdicts(runs: &[Run]) -> Vec<Verdict> {
                 }
             };
 
-        for offload in of(Mode::Offload) {
+        for offload in of(BenchMode::Offload) {
             let beside = |mode| of(mode).find(|series| series.setting() == offload.setting());
-            if let Some(rival) = beside(Mode::Host).or_else(|| beside(Mode::Thread)) {
+            if let Some(rival) = beside(BenchMode::Host).or_else(|| beside(BenchMode::Thread)) {
                 let title = format!(
                     "offload against {}, on {}",
-                    rival.variant.progress.describe(),
+                    rival.configuration.progress.describe(),
                     offload.place(runs)
                 );
                 add(title, "Offload", offload, &[rival], WITHIN_A_SETTING);
@@ -69,10 +71,13 @@ pub fn verdicts(runs: &[Run]) -> Vec<Verdict> {
         }
         for run_index in 0..runs.len() {
             let here = |mode| of(mode).find(|series| series.run_index == run_index);
-            let rivals: Vec<_> = [Mode::Mpi, Mode::MpiBlocking].into_iter().filter_map(here).collect();
-            if let Some((subject, rival)) = here(Mode::MpiLayer).or(here(Mode::Offload)).zip(rivals.first()) {
-                let library = rival.variant.library.as_deref().unwrap_or("MPI");
-                let (mode, place) = (subject.variant.progress.describe(), subject.place(runs));
+            let rivals: Vec<_> =
+                [BenchMode::Mpi, BenchMode::MpiBlocking].into_iter().filter_map(here).collect();
+            if let Some((subject, rival)) =
+                here(BenchMode::MpiLayer).or(here(BenchMode::Offload)).zip(rivals.first())
+            {
+                let library = rival.configuration.library.as_deref().unwrap_or("MPI");
+                let (mode, place) = (subject.configuration.progress.describe(), subject.place(runs));
                 add(
                     format!("{mode} on {place} against {library}"),
                     "Offload",
@@ -82,8 +87,9 @@ pub fn verdicts(runs: &[Run]) -> Vec<Verdict> {
                 );
             }
         }
-        if let Some(mode) =
-            [Mode::Offload, Mode::Host, Mode::Thread].into_iter().find(|&mode| of(mode).count() > 1)
+        if let Some(mode) = [BenchMode::Offload, BenchMode::Host, BenchMode::Thread]
+            .into_iter()
+            .find(|&mode| of(mode).count() > 1)
         {
             for (index, subject) in of(mode).enumerate() {
                 if let Some(first) = of(mode).take(index).find(|first| first.run.ranks == subject.run.ranks) {
@@ -97,7 +103,7 @@ pub fn verdicts(runs: &[Run]) -> Vec<Verdict> {
     verdicts
 }
 
-/// A ratio of at least 1, as exactly as it deserves.
+/// Formats a ratio of at least 1, with fewer decimals as it grows.
 pub fn times(ratio: f64) -> String {
     let decimals = usize::from(ratio < 9.95) + usize::from(ratio < 1.095);
     format!("{ratio:.decimals$}")
@@ -105,8 +111,9 @@ pub fn times(ratio: f64) -> String {
 
 impl Verdict {
     /// The sizes with an outcome, and the range of their ratios, in words.
-    fn wherever(&self, outcome: Outcome) -> Option<(String, String)> {
-        let cells: Vec<(u64, Cell)> = self.figures[0].1.iter().map(|(&bytes, &cell)| (bytes, cell)).collect();
+    fn wherever(&self, outcome: Comparison) -> Option<(String, String)> {
+        let cells: Vec<(u64, SizeResult)> =
+            self.figures[0].1.iter().map(|(&bytes, &cell)| (bytes, cell)).collect();
         let (smallest, largest) = (cells[0].0, cells[cells.len() - 1].0);
         let stretches =
             cells.chunk_by(|a, b| a.1.outcome == b.1.outcome).filter(|same| same[0].1.outcome == outcome);
@@ -125,31 +132,32 @@ impl Verdict {
         Some((places.join(" and "), if least == most { least } else { format!("{least} to {most}") }))
     }
 
-    /// The first says whether, and from what size, the subject wins.
+    /// The verdict in words. The first sentence says whether the subject wins and from what size, and the list has the
+    /// details.
     pub fn sentences(&self) -> (String, Vec<String>) {
         let (subject, (deciding, cells)) = (&self.subject, &self.figures[0]);
         let what = if deciding.name == STEP.name { "a step" } else { "the collective" };
-        if cells.values().all(|cell| cell.outcome == Outcome::Unknown) {
-            let remedy =
-                format!("It takes {} repeats to tell a difference from noise.", series::FEWEST_REPEATS);
+        if cells.values().all(|cell| cell.outcome == Comparison::Unknown) {
+            let remedy = format!("It takes {} repeats to tell a difference from noise.", series::MIN_REPEATS);
             return ("There are too few repeats for a verdict.".into(), vec![remedy]);
         }
-        let headline = match self.wherever(Outcome::Win) {
+        let headline = match self.wherever(Comparison::Win) {
             Some((sizes, ratio)) => format!("{subject} wins {sizes}: {what} is {ratio} times as fast."),
             None => format!("{subject} wins at no size that was measured."),
         };
         let loss = |(sizes, ratio)| format!("It loses {sizes}, where {what} takes {ratio} times as long.");
-        let mut rest: Vec<String> = self.wherever(Outcome::Loss).map(loss).into_iter().collect();
+        let mut rest: Vec<String> = self.wherever(Comparison::Loss).map(loss).into_iter().collect();
         rest.extend(
-            self.wherever(Outcome::Noise)
+            self.wherever(Comparison::Noise)
                 .map(|(sizes, _)| format!("The difference is within noise {sizes}.")),
         );
         rest.extend(
-            self.wherever(Outcome::Unknown).map(|(sizes, _)| format!("There are too few repeats {sizes}.")),
+            self.wherever(Comparison::Unknown)
+                .map(|(sizes, _)| format!("There are too few repeats {sizes}.")),
         );
         let host_cpu = self.figures.iter().find(|(metric, _)| metric.name == HOST_CPU.name);
         if let Some((&bytes, cell)) = host_cpu.and_then(|(_, cells)| cells.last_key_value())
-            && cell.outcome == Outcome::Win
+            && cell.outcome == Comparison::Win
         {
             rest.push(format!(
                 "At {} it takes {} times less host CPU.",
@@ -162,15 +170,15 @@ impl Verdict {
 }
 
 /// The verdicts and what qualifies them, for a terminal.
-pub fn summary(runs: &[Run]) -> String {
+pub fn summary(runs: &[SavedRun]) -> String {
     let mut text = String::new();
     for verdict in verdicts(runs) {
         let (headline, rest) = verdict.sentences();
         let _ = writeln!(text, "{}: {}\n  {headline}", verdict.collective, verdict.title);
         rest.iter().for_each(|sentence| text += &format!("  {sentence}\n"));
     }
-    for notice in setup::notices(runs) {
-        let _ = writeln!(text, "{}. {}", notice.label, notice.text);
+    for caveat in setup::caveats(runs) {
+        let _ = writeln!(text, "{}. {}", caveat.label, caveat.text);
     }
     text.lines().map(|line| printable(line) + "\n").collect()
 }

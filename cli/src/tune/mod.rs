@@ -14,18 +14,18 @@ use clap::value_parser;
 use outboard::Launch;
 use outboard_proto::{Collective, Tuning, format_bytes};
 
-use self::search::{Finding, Search};
+use self::search::{BestChoice, Search};
 use crate::flags::{JobArgs, check_memory, expand, names};
-use crate::lineup::{Fabric, Lineup, MpiArgs, Request};
-use crate::measure::{Buffers, Case, Plan, Sizes, progress_bar};
-use crate::report::{Mode, Spread};
+use crate::measure::{BenchCase, BufferKind, MeasurePlan, Sizes, progress_bar};
+use crate::report::{BenchMode, Spread};
+use crate::testbed::{FabricChoice, MpiArgs, Selection, Testbed};
 
 const BUDGET_MS: u32 = 15;
-/// With as many repeats, two equal candidates seem to differ less than once in a hundred times.
+/// With this many repeats, two equally fast candidates appear to differ less than once in a hundred times.
 const REPEATS: usize = 5;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TuneArgs {
     /// What to tune: one, a comma-separated list, or all.
     #[arg(value_name = "COLLECTIVE", value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "barrier,allreduce,bcast,reduce,allgather,reduce-scatter,alltoall")]
@@ -39,7 +39,7 @@ pub struct Args {
     sizes: Sizes,
     /// The fabric, as for compare [default: the agents' choice].
     #[arg(long, value_name = "NAME[=KIND]")]
-    fabric: Option<Fabric>,
+    fabric: Option<FabricChoice>,
     /// The host link: shm, rdma or doca [default: the agent's choice].
     #[arg(long)]
     link: Option<String>,
@@ -52,18 +52,18 @@ pub struct Args {
     job: JobArgs,
 }
 
-impl Args {
-    fn cases(&self, collectives: &[Collective], buffers: Buffers, ranks: u32) -> Vec<Case> {
+impl TuneArgs {
+    fn cases(&self, collectives: &[Collective], buffers: BufferKind, ranks: u32) -> Vec<BenchCase> {
         let mut sizes = self.sizes.0.clone();
         sizes.sort_unstable();
-        Case::sweep(collectives, &sizes, buffers, ranks)
+        BenchCase::sweep(collectives, &sizes, buffers, ranks)
     }
 }
 
-pub fn main(args: &Args) -> Result<ExitCode> {
+pub fn main(args: &TuneArgs) -> Result<ExitCode> {
     let launch = Launch::detect()?;
     let ranks = launch.as_ref().map_or(Ok(args.job.ranks()), |launch| args.job.ranks_under(launch))?;
-    let cases = args.cases(&expand(&args.collectives, Collective::ALL), Buffers::Library, ranks);
+    let cases = args.cases(&expand(&args.collectives, Collective::ALL), BufferKind::Library, ranks);
     check_memory(&cases, if launch.is_some() { 1 } else { ranks })?;
     match launch {
         Some(launch) => as_rank(args, &launch, &cases).with_context(|| format!("rank {}", launch.rank)),
@@ -71,43 +71,47 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
 }
 
-fn as_rank(args: &Args, launch: &Launch, cases: &[Case]) -> Result<ExitCode> {
-    let mut modes = vec![Mode::Host, Mode::Offload];
-    // Every rank has to ask for the same, so the default places are not searched.
-    modes.extend([Mode::Mpi, Mode::MpiLayer].into_iter().filter(|_| args.mpi.names_a_layer()));
-    let plan = Plan { budget_ms: BUDGET_MS, iterations: args.iters, ..Plan::default() };
+fn as_rank(args: &TuneArgs, launch: &Launch, cases: &[BenchCase]) -> Result<ExitCode> {
+    let mut modes = vec![BenchMode::Host, BenchMode::Offload];
+    // MPI is measured only if `--mpi-layer` is given. A search for the layer could succeed on some ranks and fail on
+    // others.
+    modes.extend([BenchMode::Mpi, BenchMode::MpiLayer].into_iter().filter(|_| args.mpi.names_a_layer()));
+    let plan = MeasurePlan { budget_ms: BUDGET_MS, iterations: args.iters, ..MeasurePlan::default() };
     let (fabrics, link) = (args.fabric.iter().cloned().collect(), args.link.as_deref());
-    let request = Request { modes, fabrics, link, agent_flags: args.job.agent.flags(), mpi: &args.mpi, plan };
-    let mut lineup = Lineup::new(launch, &request)?;
-    let first = |mode| lineup.variants.iter().position(|variant| variant.progress == mode);
-    let offload = first(Mode::Offload).expect("it was asked for");
-    let pair = first(Mode::MpiLayer).zip(first(Mode::Mpi)).or(first(Mode::Host).map(|host| (offload, host)));
+    let selection =
+        Selection { modes, fabrics, link, agent_flags: args.job.agent.flags(), mpi: &args.mpi, plan };
+    let mut testbed = Testbed::new(launch, &selection)?;
+    let first = |mode| testbed.configurations.iter().position(|configuration| configuration.progress == mode);
+    let offload = first(BenchMode::Offload).expect("it was asked for");
+    let pair = first(BenchMode::MpiLayer)
+        .zip(first(BenchMode::Mpi))
+        .or(first(BenchMode::Host).map(|host| (offload, host)));
     let pair = <[usize; 2]>::from(pair.expect("they were asked for"));
     let prepare = || {
-        args.job.check_agents(launch, lineup.control.team.agents())?;
-        for variant in [offload, pair[0], pair[1]].map(|index| &lineup.variants[index]) {
-            if let Some(reason) = &variant.missing {
-                bail!("{} cannot run: {reason}", variant.name());
+        args.job.check_agents(launch, testbed.control.team.agents())?;
+        for configuration in [offload, pair[0], pair[1]].map(|index| &testbed.configurations[index]) {
+            if let Some(reason) = &configuration.missing {
+                bail!("{} cannot run: {reason}", configuration.name());
             }
         }
         if launch.rank == 0 { check_place(&args.out) } else { Ok(()) }
     };
-    if let Err(error) = lineup.control.agree(prepare()) {
-        return lineup.give_up(error);
+    if let Err(error) = testbed.control.agree(prepare()) {
+        return testbed.give_up(error);
     }
 
-    let ranks = lineup.control.ranks();
-    let steps = args.cases(&[Collective::Allreduce], Buffers::Plain, ranks);
-    let bar = progress_bar(&lineup.control, cases.len() + steps.len());
-    let say =
+    let ranks = testbed.control.ranks();
+    let steps = args.cases(&[Collective::Allreduce], BufferKind::Plain, ranks);
+    let bar = progress_bar(&testbed.control, cases.len() + steps.len());
+    let print =
         |text: String| drop((launch.rank == 0).then(|| bar.suspend(|| writeln!(io::stdout(), "{text}"))));
-    let mut search = Search::new(&lineup, offload, plan)?;
-    let mut findings: Vec<Finding> = Vec::new();
+    let mut search = Search::new(&testbed, offload, plan)?;
+    let mut findings: Vec<BestChoice> = Vec::new();
     for case in cases {
         let name = format!("{} of {}", case.signature.collective, format_bytes(case.signature.bytes));
         bar.set_message(name.clone());
         let finding = search.best(case).context(name.clone())?;
-        say(format!("{name:>28}: {finding}"));
+        print(format!("{name:>28}: {finding}"));
         findings.push(finding);
         bar.inc(1);
     }
@@ -116,23 +120,23 @@ fn as_rank(args: &Args, launch: &Launch, cases: &[Case]) -> Result<ExitCode> {
     bar.set_message("the size from which offload pays");
     let mut outcomes = Vec::new();
     for case in &steps {
-        let [offloaded, plain] = step_times(&mut lineup, pair, case)?;
+        let [offloaded, plain] = step_times(&mut testbed, pair, case)?;
         outcomes.push((case.signature.bytes, offloaded.against(&plain)));
         bar.inc(1);
     }
     let tuning =
         Tuning { rules: rules::rules(&findings, agents), offload_from_bytes: rules::threshold(&outcomes) };
-    let [subject, rival] = pair.map(|index| lineup.variants[index].name());
+    let [subject, rival] = pair.map(|index| testbed.configurations[index].name());
     let header = format!(
         "# Written by outboard tune at {}, for {ranks} ranks on {agents} agents{}.\n\
          # offload_from is where an allreduce step by {subject:?} starts to beat one by {rival:?}.\n",
         humantime::format_rfc3339_seconds(SystemTime::now()),
-        if lineup.variants[offload].agent_on_host { " that ran on host cores" } else { "" },
+        if testbed.configurations[offload].agent_on_host { " that ran on host cores" } else { "" },
     );
-    lineup.close()?;
+    testbed.close()?;
     if launch.rank == 0 {
         save(&args.out, &(header + &outboard_driver::tuning::format(&tuning)))?;
-        say(match tuning.offload_from_bytes {
+        print(match tuning.offload_from_bytes {
             Some(u64::MAX) => {
                 "Offload loses at the largest size, so the MPI layer is told never to offload.".into()
             }
@@ -141,7 +145,7 @@ fn as_rank(args: &Args, launch: &Launch, cases: &[Case]) -> Result<ExitCode> {
             }
             None => "Offload has no clear gain, so the MPI layer keeps its own threshold.".into(),
         });
-        say(format!(
+        print(format!(
             "{} has {}. Name it in `tuning` in each agent's config.",
             args.out.display(),
             crate::words::plural(tuning.rules.len(), "rule")
@@ -150,14 +154,14 @@ fn as_rank(args: &Args, launch: &Launch, cases: &[Case]) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn step_times(lineup: &mut Lineup, pair: [usize; 2], case: &Case) -> Result<[Spread; 2]> {
+fn step_times(testbed: &mut Testbed, pair: [usize; 2], case: &BenchCase) -> Result<[Spread; 2]> {
     let mut times = [Vec::new(), Vec::new()];
-    // The rival goes first, and so sets the work.
+    // The baseline is measured first, so it fixes how much the ranks compute in a step.
     for side in [1, 0].repeat(REPEATS) {
-        let Some((figures, _)) = lineup.measure(pair[side], case) else {
-            bail!("{}", lineup.variants[pair[side]].missing.as_deref().unwrap_or_default());
+        let Some((figures, _)) = testbed.measure(pair[side], case) else {
+            bail!("{}", testbed.configurations[pair[side]].missing.as_deref().unwrap_or_default());
         };
-        ensure!(figures.verified, "{} gave a wrong result", lineup.variants[pair[side]].name());
+        ensure!(figures.verified, "{} gave a wrong result", testbed.configurations[pair[side]].name());
         times[side].extend(figures.step_us);
     }
     Ok(times.map(|times| Spread::of(times).expect("steps were measured")))

@@ -2,26 +2,28 @@
 
 use outboard_proto::Rule;
 
-use super::search::{Finding, has_radix};
-use crate::report::Outcome;
+use super::search::{BestChoice, has_radix};
+use crate::report::Comparison;
 
-/// The power of two nearest to the geometric mean, from `low` to just under `high`.
+/// The power of two nearest to the geometric mean of `low` and `high`. The result is at least `low` and below `high`.
 fn between(low: u64, high: u64) -> u64 {
     let exponent = ((low.max(1) as f64).log2() + (high as f64).log2()) / 2.0;
     (exponent.round().exp2() as u64).clamp(low, high - 1)
 }
 
-/// Rules for teams of over half and under twice as many `agents`. A collective's findings are adjacent, by size.
+/// Makes the rules for teams with more than half and less than twice `agents` agents. `findings` must be grouped by
+/// collective and sorted by size.
 ///
-/// A rule covers all smaller sizes that no earlier one does, so built-in choices are spelt out up to the last size
-/// at which something beat them. Beyond twice the largest size, the built-in table decides again.
-pub fn rules(findings: &[Finding], agents: u32) -> Vec<Rule> {
+/// A rule covers every smaller size that no earlier rule covers. So the built-in choices are written as rules too, up
+/// to the last size at which something beat them. Beyond twice the largest size, the built-in table decides again.
+pub fn rules(findings: &[BestChoice], agents: u32) -> Vec<Rule> {
     let mut rules: Vec<Rule> = Vec::new();
     for same in findings.chunk_by(|a, b| a.collective == b.collective) {
         let needed = same.iter().rposition(|finding| finding.gain.is_some()).map_or(0, |last| last + 1);
-        for (index, &Finding { collective, bytes, plan, .. }) in same[..needed].iter().enumerate() {
+        for (index, &BestChoice { collective, bytes, plan, .. }) in same[..needed].iter().enumerate() {
             let max_bytes = match same.get(index + 1) {
-                // `auto` cannot see the size of some `v` collectives, so the largest speaks for all.
+                // For some `v` collectives `auto` cannot see the size, so the result at the largest size is used for
+                // all sizes.
                 Some(next) if next.bytes == bytes => continue,
                 Some(next) => between(bytes, next.bytes),
                 None => bytes.saturating_mul(2),
@@ -43,13 +45,13 @@ pub fn rules(findings: &[Finding], agents: u32) -> Vec<Rule> {
 }
 
 /// The smallest size at which offload wins and above which it never loses. It is `u64::MAX` if offload loses at the
-/// largest, and `None` if the rest is noise.
-pub fn threshold(outcomes: &[(u64, Outcome)]) -> Option<u64> {
-    if let Some((_, Outcome::Loss)) = outcomes.last() {
+/// largest size, and `None` if there is no clear win.
+pub fn threshold(outcomes: &[(u64, Comparison)]) -> Option<u64> {
+    if let Some((_, Comparison::Loss)) = outcomes.last() {
         return Some(u64::MAX);
     }
-    let unbeaten = outcomes.iter().rev().take_while(|(_, outcome)| *outcome != Outcome::Loss);
-    unbeaten.filter(|(_, outcome)| *outcome == Outcome::Win).map(|&(bytes, _)| bytes).min()
+    let unbeaten = outcomes.iter().rev().take_while(|(_, outcome)| *outcome != Comparison::Loss);
+    unbeaten.filter(|(_, outcome)| *outcome == Comparison::Win).map(|&(bytes, _)| bytes).min()
 }
 
 #[cfg(test)]
@@ -61,9 +63,9 @@ mod tests {
 
     use super::*;
 
-    fn found(collective: Collective, bytes: u64, algorithm: Algorithm, is_better: bool) -> Finding {
+    fn found(collective: Collective, bytes: u64, algorithm: Algorithm, is_better: bool) -> BestChoice {
         let plan = Plan { algorithm, radix: 4, chunk_bytes: 65536 };
-        Finding { collective, bytes, plan, gain: is_better.then_some(1.5) }
+        BestChoice { collective, bytes, plan, gain: is_better.then_some(1.5) }
     }
 
     #[test]
@@ -100,8 +102,9 @@ mod tests {
 
     #[test]
     fn the_threshold_is_the_first_win_after_the_last_loss() {
-        use Outcome::*;
-        let from = |outcomes: &[Outcome]| threshold(&(1..).zip(outcomes.iter().copied()).collect::<Vec<_>>());
+        use Comparison::*;
+        let from =
+            |outcomes: &[Comparison]| threshold(&(1..).zip(outcomes.iter().copied()).collect::<Vec<_>>());
         assert_eq!(from(&[Win, Loss, Noise, Win, Noise]), Some(4));
         assert_eq!([from(&[Win, Loss]), from(&[Noise, Noise])], [Some(u64::MAX), None]);
     }

@@ -1,4 +1,5 @@
-//! The search at one size: first the algorithm and radix, then the chunk, then a duel with the built-in choice.
+//! The search at one size. It picks the algorithm and radix, then the chunk size, and then compares the winner with the
+//! built-in choice.
 
 use std::fmt;
 
@@ -8,9 +9,9 @@ use outboard_engine::schedule::{self, algorithms};
 use outboard_proto::{Algorithm, Collective, Rule, Signature, Tuning, format_bytes};
 
 use super::REPEATS;
-use crate::lineup::Lineup;
-use crate::measure::{Case, Group, Method, Plan, Row};
-use crate::report::{Outcome, Spread};
+use crate::measure::{BenchCase, BenchGroup, MeasurePlan, Method, Row};
+use crate::report::{Comparison, Spread};
+use crate::testbed::Testbed;
 
 const SMALLEST_CHUNK: u32 = 16 << 10;
 /// A tree of radix 2 is `binomial`, or as good as it.
@@ -18,12 +19,12 @@ const RADIXES: [u8; 3] = [4, 8, 16];
 
 /// The best way to run one case.
 #[derive(Clone, Copy, Debug)]
-pub struct Finding {
+pub struct BestChoice {
     pub collective: Collective,
     /// The length by which `auto` chooses.
     pub bytes: u64,
     pub plan: schedule::Plan,
-    /// How many times as fast as the built-in choice it is, unless it is that choice.
+    /// The speed-up over the built-in choice, or `None` if this is the built-in choice.
     pub gain: Option<f64>,
 }
 
@@ -31,7 +32,7 @@ pub fn has_radix(algorithm: Algorithm) -> bool {
     matches!(algorithm, Algorithm::Knomial | Algorithm::Radix)
 }
 
-impl fmt::Display for Finding {
+impl fmt::Display for BestChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let schedule::Plan { algorithm, radix, chunk_bytes } = self.plan;
         let radix = if has_radix(algorithm) { format!(" k={radix}") } else { String::new() };
@@ -44,20 +45,21 @@ impl fmt::Display for Finding {
 }
 
 /// A team, by its index, and the call to make on it.
-type Candidate = (usize, Case);
+type Candidate = (usize, BenchCase);
 
 pub struct Search {
-    /// A call cannot name its chunk, so there is a team for each. The first has the built-in table.
-    teams: Vec<Group>,
+    /// The chunk size belongs to a team and not to a call, so there is a team for each size. The first has the built-in
+    /// table.
+    teams: Vec<BenchGroup>,
     method: Method,
 }
 
 impl Search {
-    pub fn new(lineup: &Lineup, variant: usize, plan: Plan) -> Result<Self> {
-        let model = lineup.group(variant).expect("it is not missing");
+    pub fn new(testbed: &Testbed, configuration: usize, plan: MeasurePlan) -> Result<Self> {
+        let model = testbed.group(configuration).expect("it is not missing");
         let form = |rules| {
             let options = TeamOptions::default().fabric(model.team.fabric());
-            lineup
+            testbed
                 .control
                 .form(model.context.clone(), &options.tuning(&Tuning { rules, ..Tuning::default() }))
         };
@@ -73,7 +75,7 @@ impl Search {
         let chunks =
             (0..u32::BITS).map(|halvings| largest >> halvings).take_while(|&chunk| chunk >= SMALLEST_CHUNK);
         let teams = [Vec::new()].into_iter().chain(chunks.map(always)).map(form).collect::<Result<_>>()?;
-        Ok(Self { teams, method: Method::new(&lineup.control, Plan { time_only: true, ..plan })? })
+        Ok(Self { teams, method: Method::new(&testbed.control, MeasurePlan { time_only: true, ..plan })? })
     }
 
     fn plan(&self, &(team, case): &Candidate) -> schedule::Plan {
@@ -99,17 +101,18 @@ impl Search {
         Ok(best.1)
     }
 
-    /// Every rank gets the same times, and so takes the same path.
-    pub fn best(&mut self, case: &Case) -> Result<Finding> {
+    /// Finds the fastest way to run `case`. Every rank sees the same times, and so makes the same decisions.
+    pub fn best(&mut self, case: &BenchCase) -> Result<BestChoice> {
         let (collective, agents) = (case.signature.collective, self.teams[0].team.agents());
         let mut named = Vec::new();
         for &algorithm in algorithms(collective) {
-            // A radix beyond the first that reaches every agent changes nothing.
+            // Once a radix reaches every agent in one round, a larger one gives the same schedule.
             let differs = |&radix: &u8| radix == RADIXES[0] || usize::from(radix) / 2 < agents;
             let radixes =
                 if has_radix(algorithm) { RADIXES.into_iter().filter(differs).collect() } else { vec![0] };
-            let with =
-                |radix| (0, Case { signature: Signature { algorithm, radix, ..case.signature }, ..*case });
+            let with = |radix| {
+                (0, BenchCase { signature: Signature { algorithm, radix, ..case.signature }, ..*case })
+            };
             named.extend(radixes.into_iter().map(with));
         }
         let first = self.fastest(named)?;
@@ -121,19 +124,19 @@ impl Search {
         let challenger = self.fastest([first].into_iter().chain(others).collect())?;
 
         let (built_in, bytes) = ((0, *case), case.signature_bytes(self.teams[0].ranks()));
-        let mut finding = Finding { collective, bytes, plan: self.plan(&built_in), gain: None };
+        let mut finding = BestChoice { collective, bytes, plan: self.plan(&built_in), gain: None };
         if self.plan(&challenger) != finding.plan {
             let duel = (0..REPEATS).map(|_| Ok((self.time(&challenger)?, self.time(&built_in)?)));
             let times: (Vec<f64>, Vec<f64>) = duel.collect::<Result<_>>()?;
             let [new, old] = <[_; 2]>::from(times).map(|times| Spread::of(times).expect("there are repeats"));
-            if new.against(&old) == Outcome::Win {
+            if new.against(&old) == Comparison::Win {
                 (finding.plan, finding.gain) = (self.plan(&challenger), Some(new.gain_over(&old)));
             }
         }
         Ok(finding)
     }
 
-    /// Gives the number of agents.
+    /// Closes the teams, and returns the number of agents.
     pub fn close(self) -> Result<u32> {
         let agents = self.teams[0].team.agents() as u32;
         self.teams.into_iter().try_for_each(|group| group.team.close())?;

@@ -9,11 +9,11 @@ use outboard_transport::verbs::RdmaConfig;
 use toml::de::DeTable;
 use toml::{Table, Value};
 
-use super::{Config, VERSION};
+use super::{AgentConfig, VERSION};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-impl Config {
+impl AgentConfig {
     /// The checked config: the defaults, then the file, then `settings`, whose keys are dotted.
     pub fn load(file: Option<&Path>, settings: &[(String, Value)]) -> Result<Self> {
         let parse = |file| read(file).and_then(|text| Self::parse(&text, settings));
@@ -38,7 +38,7 @@ impl Config {
             Some(line) if settings.iter().all(|(set, _)| set != key) => format!("line {line}: {key}"),
             _ => key.into(),
         };
-        // A later format may have keys that are unknown here, and those would be the wrong complaint.
+        // The version is checked first. A later format may have new keys, and reporting those as unknown would mislead.
         if let Some(version) = table.get("version").filter(|&version| *version != VERSION.into()) {
             bail!("{}: this release reads version {VERSION}, not {version}", place("version"));
         }
@@ -59,7 +59,7 @@ fn read(file: &Path) -> Result<String> {
     Ok(text)
 }
 
-fn set(table: &mut Table, dotted: &str, value: &Value) -> Result<Config> {
+fn set(table: &mut Table, dotted: &str, value: &Value) -> Result<AgentConfig> {
     let mut keys = dotted.split('.');
     let last = keys.next_back().unwrap_or_default();
     let mut inner = &mut *table;

@@ -31,28 +31,28 @@ const SHORTEST_SILENCE: Duration = Duration::from_millis(100);
 /// The keys of the file. `docs/agent.md` says what each means.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Config {
+pub struct AgentConfig {
     version: u32,
     pub name: String,
     pub group: String,
     #[serde(rename = "tuning")]
     tuning_file: Option<PathBuf>,
-    /// What that file says.
+    /// The contents of the tuning file.
     #[serde(skip)]
     pub tuning: Tuning,
     pub listen: Vec<String>,
     pub credentials: Option<PathBuf>,
     insecure: bool,
-    links: Vec<AnyCase<Link>>,
+    links: Vec<AnyCase<LinkName>>,
     cross_process_copy: bool,
     /// The device of the `doca` link and of `doca:` addresses.
     pub doca: DocaConfig,
     /// The port of the `rdma` link.
     rdma: Option<RdmaConfig>,
-    /// From the environment, for a link or a fabric that has no port settings of its own.
+    /// The RDMA port that the environment names. It applies to a link or a fabric that has no port settings of its own.
     #[serde(skip)]
     default_rdma: RdmaConfig,
-    fabric: Vec<Fabric>,
+    fabric: Vec<FabricSection>,
     workers: usize,
     cores: Vec<usize>,
     #[serde(deserialize_with = "some_size")]
@@ -63,23 +63,23 @@ pub struct Config {
     spin: Duration,
     #[serde(deserialize_with = "duration")]
     silence: Duration,
-    quota: Quota,
+    quota: QuotaSection,
     pub log: String,
     pub log_format: AnyCase<logs::Format>,
     #[serde(deserialize_with = "duration")]
     pub drain_timeout: Duration,
-    pub metrics: Metrics,
+    pub metrics: MetricsSection,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Metrics {
+pub struct MetricsSection {
     #[serde(deserialize_with = "some_socket")]
     pub listen: Option<SocketAddr>,
     pub sysfs: PathBuf,
 }
 
-impl Default for Metrics {
+impl Default for MetricsSection {
     fn default() -> Self {
         Self { listen: None, sysfs: "/sys".into() }
     }
@@ -87,7 +87,7 @@ impl Default for Metrics {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Link {
+enum LinkName {
     Shm,
     Rdma,
     Doca,
@@ -95,17 +95,17 @@ enum Link {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Kind {
+enum FabricKindName {
     Tcp,
     Verbs,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Fabric {
-    /// The default is the kind's.
+struct FabricSection {
+    /// The name by which teams choose the fabric. The default is the name of its kind.
     name: Option<String>,
-    kind: AnyCase<Kind>,
+    kind: AnyCase<FabricKindName>,
     #[serde(default = "loopback", deserialize_with = "socket")]
     listen: SocketAddr,
     /// The port of a `verbs` fabric.
@@ -118,7 +118,7 @@ fn loopback() -> SocketAddr {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Quota {
+struct QuotaSection {
     teams: u32,
     requests: u32,
     #[serde(deserialize_with = "size")]
@@ -128,7 +128,7 @@ struct Quota {
     user_percent: u32,
 }
 
-impl Default for Quota {
+impl Default for QuotaSection {
     fn default() -> Self {
         let outboard_driver::Quota { teams, requests, memory, .. } = outboard_driver::Config::default().quota;
         Self {
@@ -142,7 +142,7 @@ impl Default for Quota {
     }
 }
 
-impl Default for Config {
+impl Default for AgentConfig {
     fn default() -> Self {
         let driver = outboard_driver::Config::default();
         Self {
@@ -154,32 +154,37 @@ impl Default for Config {
             listen: vec![DEFAULT_ADDRESS.into()],
             credentials: None,
             insecure: false,
-            links: vec![AnyCase(Link::Shm)],
+            links: vec![AnyCase(LinkName::Shm)],
             cross_process_copy: true,
             doca: DocaConfig::default(),
             rdma: None,
             default_rdma: RdmaConfig::default(),
-            fabric: vec![Fabric { name: None, kind: AnyCase(Kind::Tcp), listen: loopback(), rdma: None }],
+            fabric: vec![FabricSection {
+                name: None,
+                kind: AnyCase(FabricKindName::Tcp),
+                listen: loopback(),
+                rdma: None,
+            }],
             workers: driver.workers,
             cores: driver.cores,
             pool: driver.pool_bytes,
             chunk: driver.chunk_bytes,
             spin: driver.spin,
             silence: driver.silence.expect("an agent watches its peers"),
-            quota: Quota::default(),
+            quota: QuotaSection::default(),
             log: "info".into(),
             log_format: AnyCase(logs::Format::Text),
             drain_timeout: Duration::from_secs(60),
-            metrics: Metrics::default(),
+            metrics: MetricsSection::default(),
         }
     }
 }
 
-impl Fabric {
+impl FabricSection {
     fn config(&self, default_rdma: &RdmaConfig) -> FabricConfig {
         let kind = match self.kind.0 {
-            Kind::Tcp => FabricKind::Tcp,
-            Kind::Verbs => FabricKind::Verbs(self.rdma.as_ref().unwrap_or(default_rdma).clone()),
+            FabricKindName::Tcp => FabricKind::Tcp,
+            FabricKindName::Verbs => FabricKind::Verbs(self.rdma.as_ref().unwrap_or(default_rdma).clone()),
         };
         FabricConfig {
             name: self.name.as_deref().unwrap_or(kind.name()).to_lowercase(),
@@ -197,16 +202,16 @@ fn require(holds: bool, key: &'static str, problem: impl Into<String>) -> Result
     if holds { Ok(()) } else { Err((key, problem.into())) }
 }
 
-impl Config {
-    /// The driver's part of it.
+impl AgentConfig {
+    /// The settings that the driver needs.
     pub fn driver(&self) -> outboard_driver::Config {
-        let link = |link: &AnyCase<Link>| match link.0 {
-            Link::Shm if self.cross_process_copy => LinkConfig::Shm,
-            Link::Shm => LinkConfig::ShmSharedOnly,
-            Link::Doca => LinkConfig::Doca(self.doca.clone()),
-            Link::Rdma => LinkConfig::Rdma(self.rdma.as_ref().unwrap_or(&self.default_rdma).clone()),
+        let link = |link: &AnyCase<LinkName>| match link.0 {
+            LinkName::Shm if self.cross_process_copy => LinkConfig::Shm,
+            LinkName::Shm => LinkConfig::ShmSharedOnly,
+            LinkName::Doca => LinkConfig::Doca(self.doca.clone()),
+            LinkName::Rdma => LinkConfig::Rdma(self.rdma.as_ref().unwrap_or(&self.default_rdma).clone()),
         };
-        let Quota { teams, requests, memory, regions, clients, user_percent } = self.quota;
+        let QuotaSection { teams, requests, memory, regions, clients, user_percent } = self.quota;
         let mut driver = outboard_driver::Config::default();
         (driver.pool_bytes, driver.chunk_bytes) = (self.pool, self.chunk);
         driver.fabrics = self.fabric.iter().map(|fabric| fabric.config(&self.default_rdma)).collect();
@@ -232,7 +237,7 @@ impl Config {
         require(address.ip().is_loopback() || self.credentials.is_some() || self.insecure, key, problem)
     }
 
-    /// Finds what can be found without opening anything.
+    /// Checks the values, as far as that is possible without opening a file, socket or device.
     fn check(&self) -> Result<(), Problem> {
         let name_fits = (1..=MAX_NAME_BYTES).contains(&self.name.len());
         require(name_fits, "name", format!("it must be 1 to {MAX_NAME_BYTES} bytes long"))?;
@@ -263,7 +268,8 @@ impl Config {
         EnvFilter::try_new(&self.log)
             .map_err(|error| ("log", format!("{error}; use a level such as info")))?;
 
-        let has_stray_port = |fabric: &Fabric| fabric.rdma.is_some() && fabric.kind.0 != Kind::Verbs;
+        let has_stray_port =
+            |fabric: &FabricSection| fabric.rdma.is_some() && fabric.kind.0 != FabricKindName::Verbs;
         let problem = "a tcp fabric has no RDMA port; remove its `rdma`, or set its kind to verbs";
         require(!self.fabric.iter().any(has_stray_port), "fabric", problem)?;
 

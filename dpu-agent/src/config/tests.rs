@@ -3,9 +3,12 @@ use clap::Parser;
 use super::*;
 use crate::Flags;
 
-fn parse(text: &str, flags: &[&str]) -> Result<Config, String> {
+fn parse(text: &str, flags: &[&str]) -> Result<AgentConfig, String> {
     let flags = Flags::parse_from(["agent"].iter().chain(flags));
-    flags.settings().and_then(|settings| Config::parse(text, &settings)).map_err(|error| format!("{error:#}"))
+    flags
+        .settings()
+        .and_then(|settings| AgentConfig::parse(text, &settings))
+        .map_err(|error| format!("{error:#}"))
 }
 
 #[test]
@@ -77,7 +80,7 @@ fn the_link_and_each_verbs_fabric_have_a_port_of_their_own() {
 
 #[test]
 fn an_endless_file_is_refused() {
-    let error = Config::load(Some("/dev/zero".as_ref()), &[]).unwrap_err();
+    let error = AgentConfig::load(Some("/dev/zero".as_ref()), &[]).unwrap_err();
     assert!(format!("{error:#}").contains("over 1 MiB"), "{error:#}");
 }
 

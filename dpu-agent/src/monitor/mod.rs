@@ -22,7 +22,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use self::page::Page;
-use crate::config::Config;
+use crate::config::AgentConfig;
 use crate::service::Service;
 
 /// A progress thread that takes longer to answer is stuck.
@@ -36,13 +36,13 @@ pub struct Monitor {
     name: String,
     group: String,
     sysfs: PathBuf,
-    /// What the control plane has counted itself.
+    /// The counters that the control plane keeps itself.
     counted: Arc<Page>,
 }
 
 impl Monitor {
     /// Serves for as long as the runtime lives, if the config asks for it. Returns the address.
-    pub async fn start(config: &Config, service: &Service) -> Result<Option<SocketAddr>> {
+    pub async fn start(config: &AgentConfig, service: &Service) -> Result<Option<SocketAddr>> {
         let Some(address) = config.metrics.listen else { return Ok(None) };
         let remedy = || format!("cannot listen on {address}; choose another address in metrics.listen");
         let listener = TcpListener::bind(address).await.with_context(remedy)?;
@@ -62,7 +62,7 @@ impl Monitor {
         loop {
             let seat = room.clone().acquire_owned().await;
             let Ok((stream, _)) = listener.accept().await else {
-                // It would otherwise fail again at once, for as long as files are short.
+                // Wait before the next accept, which would fail at once for as long as no file descriptor is free.
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
@@ -80,9 +80,9 @@ impl Monitor {
         }
     }
 
-    /// `None` if the progress thread is stuck.
-    async fn ask<T: Send + 'static>(&self, command: fn(&mut Driver) -> T) -> Option<T> {
-        timeout(STUCK_AFTER, self.service.ask(command)).await.ok()?.ok()
+    /// Runs `command` on the progress thread. Returns `None` if that thread is stuck.
+    async fn call_driver<T: Send + 'static>(&self, command: fn(&mut Driver) -> T) -> Option<T> {
+        timeout(STUCK_AFTER, self.service.call_driver(command)).await.ok()?.ok()
     }
 
     async fn answer(&self, method: &Method, path: &str) -> Response<String> {
@@ -91,7 +91,7 @@ impl Monitor {
                 (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
             }
             "/metrics" => (StatusCode::OK, self.scrape().await),
-            "/healthz" | "/readyz" => match self.ask(|driver| driver.is_draining()).await {
+            "/healthz" | "/readyz" => match self.call_driver(|driver| driver.is_draining()).await {
                 None => (StatusCode::SERVICE_UNAVAILABLE, "the progress thread is stuck\n".into()),
                 Some(true) if path == "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "draining\n".into()),
                 Some(_) => (StatusCode::OK, "ok\n".into()),
@@ -108,9 +108,10 @@ impl Monitor {
     /// Each scrape starts from a blank page, so the series of a team end with it.
     async fn scrape(&self) -> String {
         let sysfs = self.sysfs.clone();
-        // An adapter's firmware answers for these files, and takes its time.
+        // Reading these files queries the adapter's firmware, which is slow, so it happens on another thread.
         let ports = tokio::task::spawn_blocking(move || ports::read(&sysfs));
-        let (snapshot, ports) = tokio::join!(self.ask(series::Snapshot::take), timeout(STUCK_AFTER, ports));
+        let (snapshot, ports) =
+            tokio::join!(self.call_driver(series::Snapshot::take), timeout(STUCK_AFTER, ports));
         let page = Page::default();
         metrics::with_local_recorder(&page, || {
             series::identity(&self.name, &self.group, snapshot.is_some());

@@ -14,7 +14,7 @@ use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, Share
 struct Family {
     help: String,
     kind: &'static str,
-    /// By their labels, as rendered. A gauge holds the bits of an `f64`.
+    /// The value of each series, by its rendered labels. A gauge holds the bits of an `f64`.
     values: BTreeMap<String, Arc<AtomicU64>>,
     /// The rendered series of a histogram.
     lines: String,
@@ -69,7 +69,8 @@ impl Page {
         });
     }
 
-    /// Counters are whole numbers, so those whose names end in `_seconds_total` are given nanoseconds.
+    /// Renders the page. Counters hold whole numbers, so a counter whose name ends in `_seconds_total` is kept in
+    /// nanoseconds and converted here.
     pub fn render(&self) -> String {
         let mut text = String::new();
         let families = self.0.lock().expect("a panic aborts");

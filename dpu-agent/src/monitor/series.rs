@@ -13,10 +13,11 @@ use super::ports::PortCounter;
 
 /// The bounds of the buckets, as powers of two of a nanosecond: about 1 µs to 69 s.
 const BOUNDS: RangeInclusive<usize> = 10..=36;
-/// Of the ranks that have been late, this many have a series: those that have been so for longest.
+/// At most this many ranks get a series of their own: those with the most late time.
 const LATE_RANKS: usize = 64;
-/// Every rank is late now and then, and short jobs would leave a trail of series.
-const LEAST_LATE_NS: u64 = 100_000_000;
+/// A rank gets a series only after this much late time. Every rank is late now and then, and short jobs would otherwise
+/// leave many series behind.
+const MIN_LATE_NS: u64 = 100_000_000;
 
 type Labels<'a> = &'a [(&'static str, &'a str)];
 
@@ -34,7 +35,7 @@ fn gauge(name: &'static str, labels: Labels<'_>, help: &'static str) -> Gauge {
     metrics::gauge!(name, owned(labels))
 }
 
-/// Starts at zero what the control plane counts as it happens.
+/// Registers the control plane's counters, so that they are published as 0 before their first event.
 pub fn start_counting() {
     counter("outboard_attaches_total", &[], "Clients that have attached.").absolute(0);
     counter("outboard_refusals_total", &[], "Clients and teams that were refused.").absolute(0);
@@ -146,7 +147,7 @@ impl Snapshot {
             counter("outboard_peer_wait_seconds_total", &[("peer", peer)], help).increment(*time);
         }
         let ranks = self.teams.iter().flat_map(|team| team.report.ranks.iter().map(move |rank| (team, rank)));
-        let mut late: Vec<_> = ranks.filter(|(_, rank)| rank.late >= LEAST_LATE_NS).collect();
+        let mut late: Vec<_> = ranks.filter(|(_, rank)| rank.late >= MIN_LATE_NS).collect();
         late.sort_by_key(|(_, rank)| Reverse(rank.late));
         for (team, rank) in late.into_iter().take(LATE_RANKS) {
             let (id, number) = (team.layout.spec().id.to_string(), rank.rank.to_string());

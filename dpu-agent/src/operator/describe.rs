@@ -1,13 +1,13 @@
-//! Puts the vertices' reports together into a team's status.
+//! Combines the reports of a team's agents into the team's status.
 
 use outboard_engine::recorder::{Pending, Record, Report, Standing, TeamView, operation_name};
 use outboard_engine::survey::Finding;
 use outboard_engine::{Layout, Nanos};
 use outboard_proto::control::{AgentStatus, Operation, RankStatus, TeamStatus, Wait};
 
-/// Relates the engine's time to the world's.
+/// Converts the engine's time to wall-clock time.
 #[derive(Clone, Copy)]
-pub struct Clock {
+pub struct WallClock {
     /// When the engine's time was 0, in nanoseconds since 1970.
     pub epoch: u64,
     pub now: Nanos,
@@ -80,8 +80,8 @@ fn agent(layout: &Layout, vertex: u32, finding: Finding<'_>) -> AgentStatus {
     }
 }
 
-/// `findings` are by vertex.
-pub fn team(view: &TeamView, findings: &[Finding<'_>], clock: Clock) -> TeamStatus {
+/// The status of one team. `findings` has an entry for each of its agents, in the team's order.
+pub fn team(view: &TeamView, findings: &[Finding<'_>], clock: WallClock) -> TeamStatus {
     let layout = &*view.layout;
     let reports = findings.iter().filter_map(|finding| match finding {
         Finding::Report(report) => Some(*report),

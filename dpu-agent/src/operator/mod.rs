@@ -14,23 +14,23 @@ use outboard_transport::link::Caller;
 use tonic::Status;
 
 pub use self::trace::trace;
-use crate::access::Peer;
+use crate::access::Identity;
 use crate::service::Service;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const MOST_RECENT: u32 = 1024;
 const DRAIN_POLL: Duration = Duration::from_millis(20);
 
-/// Has the progress thread run a command when it is dropped, which is how a call that was cancelled tidies up.
-struct Finally<F: FnOnce(&mut Driver) + Send + 'static>(Handle, Option<F>);
+/// Runs a command on the progress thread when it is dropped, so that a cancelled call still cleans up.
+struct RunOnDrop<F: FnOnce(&mut Driver) + Send + 'static>(Handle, Option<F>);
 
-impl<F: FnOnce(&mut Driver) + Send + 'static> Drop for Finally<F> {
+impl<F: FnOnce(&mut Driver) + Send + 'static> Drop for RunOnDrop<F> {
     fn drop(&mut self) {
         self.1.take().into_iter().for_each(|command| self.0.call(command));
     }
 }
 
-/// The figures that anybody may see.
+/// The agent's counters, which any caller may see.
 pub fn figures(driver: &mut Driver) -> StatusReply {
     let (stats, totals) = (driver.stats(), driver.engine().totals());
     StatusReply {
@@ -50,19 +50,19 @@ pub fn figures(driver: &mut Driver) -> StatusReply {
     }
 }
 
-fn may_see(peer: Peer, view: &TeamView) -> bool {
-    peer.is_admin || matches!(peer.caller, Caller::Local { uid, .. } if view.label.user == Some(uid))
+fn may_see(identity: Identity, view: &TeamView) -> bool {
+    identity.is_admin || matches!(identity.caller, Caller::Local { uid, .. } if view.label.user == Some(uid))
 }
 
 pub async fn teams(service: &Service, request: TeamsRequest) -> Result<TeamsReply, Status> {
     let recent = request.recent.min(MOST_RECENT) as usize;
     let look = move |driver: &mut Driver| {
         let (epoch, engine) = (driver.epoch(), driver.engine());
-        (describe::Clock { epoch, now: engine.now() }, engine.views(recent), engine.ended())
+        (describe::WallClock { epoch, now: engine.now() }, engine.views(recent), engine.ended())
     };
-    let (clock, mut live, mut ended) = service.ask(look).await?;
-    let hidden = live.extract_if(.., |view| !may_see(service.peer, view)).count() as u32;
-    ended.retain(|view| request.survey.is_empty() && may_see(service.peer, view));
+    let (clock, mut live, mut ended) = service.call_driver(look).await?;
+    let hidden = live.extract_if(.., |view| !may_see(service.identity, view)).count() as u32;
+    ended.retain(|view| request.survey.is_empty() && may_see(service.identity, view));
     for view in &mut ended {
         view.recent.drain(..view.recent.len().saturating_sub(recent));
     }
@@ -85,15 +85,15 @@ pub async fn teams(service: &Service, request: TeamsRequest) -> Result<TeamsRepl
     Ok(TeamsReply { teams, ended: ended.iter().map(alone).collect(), hidden })
 }
 
-/// Refuses new teams, and returns when there are none, or after `patience`.
-pub async fn drain(service: &Service, patience: Duration) {
+/// Refuses new teams, and returns when no team is left or after `limit`.
+pub async fn drain(service: &Service, limit: Duration) {
     service.driver().call(|driver| driver.set_draining(true));
     let emptied = async {
-        while service.ask(Driver::is_finished).await.is_ok_and(|is_finished| !is_finished) {
+        while service.call_driver(Driver::is_finished).await.is_ok_and(|is_finished| !is_finished) {
             tokio::time::sleep(DRAIN_POLL).await;
         }
     };
-    if !patience.is_zero() && tokio::time::timeout(patience, emptied).await.is_err() {
-        tracing::warn!(waited = %humantime::format_duration(patience), "teams remain after drain_timeout");
+    if !limit.is_zero() && tokio::time::timeout(limit, emptied).await.is_err() {
+        tracing::warn!(waited = %humantime::format_duration(limit), "teams remain after drain_timeout");
     }
 }

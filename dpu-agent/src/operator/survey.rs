@@ -1,4 +1,5 @@
-//! Gives surveys their clock.
+//! Runs surveys, in which an agent collects the state of a team from the team's other agents. The engine has the state
+//! machine, and this module supplies its timers.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -9,12 +10,12 @@ use outboard_engine::survey::Survey;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
-use super::Finally;
+use super::RunOnDrop;
 
-/// After this long without any answer, the vertices behind those that are missing are asked directly.
+/// Queries travel down a tree. After this long without any answer, the agents below a silent one are queried directly.
 const QUIET: Duration = Duration::from_millis(200);
 
-/// Surveys the teams all at once, until every vertex has answered or `wait` is over.
+/// Surveys all the teams concurrently, until every agent has answered or `wait` is over.
 pub async fn run(driver: &Handle, teams: &[TeamView], wait: Duration) -> Vec<Survey> {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     let first = NEXT.fetch_add(teams.len() as u64, Ordering::Relaxed);
@@ -28,7 +29,7 @@ pub async fn run(driver: &Handle, teams: &[TeamView], wait: Duration) -> Vec<Sur
         driver.call(move |driver| driver.listen(number, Some(listener)));
     }
     let forget = move |driver: &mut Driver| numbers.for_each(|number| driver.listen(number, None));
-    let _finally = Finally(driver.clone(), Some(forget));
+    let _finally = RunOnDrop(driver.clone(), Some(forget));
 
     let deadline = Instant::now() + wait;
     while Instant::now() < deadline && !surveys.iter().all(Survey::is_complete) {

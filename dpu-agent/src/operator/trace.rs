@@ -8,7 +8,7 @@ use outboard_proto::control::{MAX_TRACE_MS, MAX_TRACE_OPERATIONS, Stretch, Trace
 use tokio::sync::Mutex;
 use tonic::Status;
 
-use super::{Finally, describe};
+use super::{RunOnDrop, describe};
 use crate::service::Service;
 
 pub async fn trace(service: &Service, request: TraceRequest) -> Result<TraceReply, Status> {
@@ -20,20 +20,20 @@ pub async fn trace(service: &Service, request: TraceRequest) -> Result<TraceRepl
     }
     let mut captured = Trace::default();
     if duration_ms == 0 {
-        captured.operations = service.ask(|driver| driver.engine().records()).await?;
+        captured.operations = service.call_driver(|driver| driver.engine().records()).await?;
     } else {
         let busy =
             |_| Status::failed_precondition("another trace is being captured; try again when it has ended");
         let _only = CAPTURE.try_lock().map_err(busy)?;
         let room = Trace::with_room(max_operations as usize);
         let _finally =
-            Finally(service.driver().clone(), Some(|driver: &mut Driver| drop(driver.set_trace(None))));
-        service.ask(|driver| driver.set_trace(Some(room))).await?;
+            RunOnDrop(service.driver().clone(), Some(|driver: &mut Driver| drop(driver.set_trace(None))));
+        service.call_driver(|driver| driver.set_trace(Some(room))).await?;
         tokio::time::sleep(Duration::from_millis(duration_ms.into())).await;
-        captured = service.ask(|driver| driver.set_trace(None)).await?.unwrap_or_default();
+        captured = service.call_driver(|driver| driver.set_trace(None)).await?.unwrap_or_default();
     }
     let look = |driver: &mut Driver| (driver.epoch(), driver.engine().views(0), driver.engine().ended());
-    let (epoch, live, ended) = service.ask(look).await?;
+    let (epoch, live, ended) = service.call_driver(look).await?;
     let jobs = live.into_iter().chain(ended).map(|view| (view.layout.spec().id.to_string(), view.label.job));
     Ok(TraceReply {
         operations: captured.operations.iter().map(|record| describe::operation(record, epoch)).collect(),

@@ -26,7 +26,7 @@ impl Desk {
         Self(TempDir::new().unwrap())
     }
 
-    /// The links and fabrics are each test's own business.
+    /// A command in this folder. It does not inherit a choice of link or fabric, because each test makes its own.
     pub fn program(&self, program: &str, words: &str) -> Command {
         let mut command = Command::new(program);
         command.args(words.split_whitespace()).current_dir(&self.0).stdin(Stdio::null()).process_group(0);
@@ -65,12 +65,12 @@ pub fn finish(command: &mut Command, status: i32) -> String {
     text
 }
 
-/// Each variant as `progress/fabric`, with how many right results it has.
+/// Each configuration as `progress/fabric`, with how many right results it has.
 pub fn tally(run: &Value) -> Vec<String> {
-    let describe = |(index, variant): (usize, &Value)| {
+    let describe = |(index, configuration): (usize, &Value)| {
         let all = run["measurements"].as_array().unwrap().iter();
         let count = all.filter(|one| one["variant"] == index && one["verified"] == true).count();
-        format!("{}/{} {count}", variant["progress"], variant["fabric"]).replace('"', "")
+        format!("{}/{} {count}", configuration["progress"], configuration["fabric"]).replace('"', "")
     };
     run["variants"].as_array().unwrap().iter().enumerate().map(describe).collect()
 }
@@ -81,14 +81,14 @@ fn make_hostile(run: &mut Value) {
     {
         *run.pointer_mut(pointer).unwrap() = HOSTILE.into();
     }
-    for variant in run["variants"].as_array_mut().unwrap() {
-        let key = if variant["fabric"].is_string() { "fabric" } else { "library" };
-        variant[key] = HOSTILE.into();
+    for configuration in run["variants"].as_array_mut().unwrap() {
+        let key = if configuration["fabric"].is_string() { "fabric" } else { "library" };
+        configuration[key] = HOSTILE.into();
     }
 }
 
 #[test]
-fn variants_take_turns_and_what_cannot_run_is_missing() {
+fn configurations_take_turns_and_what_cannot_run_is_missing() {
     let desk = Desk::new();
     let words = "compare allreduce --out r --sizes 4k --iters 1 --repeats 2 --progress host,offload,mpi \
                  --fabric TCP,second=tcp,pigeon --mpicc no-such-mpicc";

@@ -66,7 +66,7 @@ fn alone_it_starts_mpi_and_a_bad_layer_leaves_the_baseline() {
 
 #[test]
 #[ignore = "needs MPI"]
-fn under_mpirun_only_the_layers_variant_reaches_the_agents() {
+fn under_mpirun_only_the_layers_configuration_reaches_the_agents() {
     let (desk, agents) = (Desk::new(), agents(2, &[]));
     let mebibytes_sent = |modes: &str| {
         let before = agents[0].figures().bytes_sent;
@@ -76,12 +76,12 @@ fn under_mpirun_only_the_layers_variant_reaches_the_agents() {
         command.env("OUTBOARD_AGENT", format!("{},{}", agents[0].address, agents[1].address));
         finish(command.env("OUTBOARD_RENDEZVOUS", unique_address()), 0);
         assert!(
-            tally(&desk.run("r")).iter().all(|variant| variant.ends_with(" 1")),
+            tally(&desk.run("r")).iter().all(|configuration| configuration.ends_with(" 1")),
             "{:?}",
             tally(&desk.run("r"))
         );
         (agents[0].figures().bytes_sent - before) >> 20
     };
-    // The layer brings offload along, and each runs the collective eight times.
+    // Asking for the MPI layer also measures plain offload, and each of the two runs the collective eight times.
     assert_eq!(mebibytes_sent("mpi,mpi-blocking,mpi-layer"), 16);
 }

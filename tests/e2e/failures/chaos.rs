@@ -1,4 +1,5 @@
-//! Rounds of a drawn SIGKILL or SIGSTOP in the middle of collectives, beside a job that must not notice.
+//! Rounds in which a random process gets SIGKILL or SIGSTOP in the middle of collectives, beside a job that must not
+//! notice.
 
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
@@ -12,7 +13,8 @@ use crate::harness::{Agent, Job, Rank, agents};
 const AGENTS: usize = 4;
 const RANKS: usize = 6;
 
-/// Runs allreduces until one fails, says why, shrinks, computes, and says who is left or why it is not.
+/// Runs allreduces until one fails, and prints the error. Then shrinks the team, computes on it, and prints the
+/// survivors or the reason why this rank is not among them.
 pub fn survivor(rank: &Rank) {
     let (_, team) = rank.join();
     let limit = Duration::from_millis(rank.setting("LIMIT_MS"));
@@ -53,17 +55,18 @@ pub fn bystander(rank: &Rank) {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Blow {
+enum Disruption {
     KillRank,
     KillAgent,
     StopRank,
     StopAgent,
 }
 
-const BLOWS: [Blow; 4] = [Blow::KillRank, Blow::KillAgent, Blow::StopRank, Blow::StopAgent];
+const DISRUPTIONS: [Disruption; 4] =
+    [Disruption::KillRank, Disruption::KillAgent, Disruption::StopRank, Disruption::StopAgent];
 
 /// Agents that serve one round after another. Those that are killed are started again.
-struct Arena {
+struct ChaosAgents {
     agents: Vec<Agent>,
     /// Both the agents' `silence`, and the timeout that finds a stopped rank.
     limit: Duration,
@@ -73,7 +76,7 @@ fn list(ranks: impl Iterator<Item = usize>) -> impl fmt::Display {
     ranks.map(|rank| rank as u32).collect::<outboard::Ranks>()
 }
 
-impl Arena {
+impl ChaosAgents {
     fn flag(limit: Duration) -> String {
         format!("silence={}ms", limit.as_millis())
     }
@@ -83,12 +86,13 @@ impl Arena {
     }
 
     /// Returns how long it took until every survivor had its error.
-    fn round(&mut self, blow: Blow, victim: usize, delay: Duration) -> Duration {
+    fn round(&mut self, disruption: Disruption, victim: usize, delay: Duration) -> Duration {
         let agent = victim % AGENTS;
-        let hits_agent = matches!(blow, Blow::KillAgent | Blow::StopAgent);
+        let hits_agent = matches!(disruption, Disruption::KillAgent | Disruption::StopAgent);
         let is_hit = |rank: &usize| if hits_agent { rank % AGENTS == agent } else { *rank == victim };
         let survivors: Vec<usize> = (0..RANKS).filter(|rank| !is_hit(rank)).collect();
-        let limit_ms = if blow == Blow::StopRank { self.limit.as_millis() } else { 600_000 }.to_string();
+        let limit_ms =
+            if disruption == Disruption::StopRank { self.limit.as_millis() } else { 600_000 }.to_string();
         let shared = if (agent < 2) == hits_agent { 2..4 } else { 0..2 };
         let other = Job::start(&self.agents[shared], 2, &[], bystander);
         let job = Job::start(&self.agents, RANKS, &[("LIMIT_MS", &limit_ms)], survivor);
@@ -97,33 +101,33 @@ impl Arena {
         thread::sleep(delay);
 
         let process = if hits_agent { &self.agents[agent] } else { &job.ranks[victim] };
-        let kills = matches!(blow, Blow::KillRank | Blow::KillAgent);
+        let kills = matches!(disruption, Disruption::KillRank | Disruption::KillAgent);
         process.signal(if kills { Signal::KILL } else { Signal::STOP });
         let (struck, served) = (Instant::now(), list((0..RANKS).filter(is_hit)));
-        let culprit = match blow {
-            Blow::KillRank => format!("rank {victim} exited or was killed without closing the team"),
-            Blow::KillAgent => format!("agent a{agent}, which serves {served}, has died"),
-            Blow::StopRank => format!("late, but not known to be dead: rank {victim}"),
-            Blow::StopAgent => format!("agent a{agent}, which serves {served}, is unreachable"),
+        let culprit = match disruption {
+            Disruption::KillRank => format!("rank {victim} exited or was killed without closing the team"),
+            Disruption::KillAgent => format!("agent a{agent}, which serves {served}, has died"),
+            Disruption::StopRank => format!("late, but not known to be dead: rank {victim}"),
+            Disruption::StopAgent => format!("agent a{agent}, which serves {served}, is unreachable"),
         };
         for error in survivors.iter().map(|&rank| job.ranks[rank].hear()) {
-            assert!(error.ends_with(&culprit), "{blow:?} {victim}: {error}");
+            assert!(error.ends_with(&culprit), "{disruption:?} {victim}: {error}");
         }
         let took = struck.elapsed();
         for former in survivors.iter().map(|&rank| job.ranks[rank].hear()) {
-            assert_eq!(former, format!("{survivors:?}"), "{blow:?} {victim}");
+            assert_eq!(former, format!("{survivors:?}"), "{disruption:?} {victim}");
         }
         if !kills {
             process.signal(Signal::CONT);
             for rank in (0..RANKS).filter(is_hit).map(|rank| &job.ranks[rank]) {
                 let (_, refusal) = (rank.hear(), rank.hear());
-                assert!(refusal.contains("without this rank"), "{blow:?} {victim}: {refusal}");
+                assert!(refusal.contains("without this rank"), "{disruption:?} {victim}: {refusal}");
             }
         }
         other.ranks[0].tell("stop");
         other.finish();
         drop(job);
-        if blow == Blow::KillAgent {
+        if disruption == Disruption::KillAgent {
             self.agents[agent] = Agent::start(&format!("a{agent}"), &["--set", &Self::flag(self.limit)]);
         }
         wait_until_empty(&self.agents);
@@ -131,14 +135,15 @@ impl Arena {
     }
 }
 
-/// Runs `rounds` in each of four arenas at once, and returns the longest time to an error for each of [`BLOWS`].
+/// Runs `rounds` on each of four sets of agents at once, and returns the longest time to an error for each of [`DISRUPTIONS`].
 fn run_rounds(rounds: usize, limit: Duration) -> [Duration; 4] {
     let lane = |lane: usize| {
-        let (mut arena, mut longest) = (Arena::new(limit), [Duration::ZERO; 4]);
+        let (mut chaos, mut longest) = (ChaosAgents::new(limit), [Duration::ZERO; 4]);
         let mut rng = fastrand::Rng::with_seed(lane as u64);
         for round in 0..rounds {
             let kind = if round == 0 { lane } else { rng.usize(..4) };
-            let took = arena.round(BLOWS[kind], rng.usize(..RANKS), Duration::from_micros(rng.u64(..20_000)));
+            let took =
+                chaos.round(DISRUPTIONS[kind], rng.usize(..RANKS), Duration::from_micros(rng.u64(..20_000)));
             longest[kind] = longest[kind].max(took);
         }
         longest
@@ -161,7 +166,7 @@ fn slow_200_rounds_of_kills_and_stops() {
     let longest = run_rounds(50, limit);
     println!(
         "the longest times until every survivor knew: {:?}",
-        BLOWS.iter().zip(longest).collect::<Vec<_>>()
+        DISRUPTIONS.iter().zip(longest).collect::<Vec<_>>()
     );
     let promised = [second, second, limit + second, limit + second];
     assert!(longest.iter().zip(promised).all(|(took, promised)| *took < promised), "{longest:?}");

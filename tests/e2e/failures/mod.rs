@@ -59,7 +59,7 @@ fn mismatched_calls_name_the_ranks_and_the_field() {
     });
 }
 
-/// Says why a barrier failed, which the ranks in `ABSENT` enter only when they are told to.
+/// Prints why a barrier failed. The ranks in `ABSENT` enter the barrier only when the test tells them to.
 fn report_on_barrier(rank: &Rank) {
     let (_, team) = rank.join();
     team.barrier().unwrap();
@@ -110,7 +110,7 @@ fn a_killed_rank_that_ran_the_driver_is_named() {
 #[test]
 fn a_rank_that_never_posts_is_named_as_late_not_dead() {
     let agents = agents(4, &[]);
-    // The others have this long to post, or are named too.
+    // The other ranks must post within this timeout, or the error would name them too.
     let jobs = MODES.map(|mode| start_reporters(&agents, 4, "2", "2000", mode));
     let late = "operation 1 timed out after 2000 ms; late, but not known to be dead: rank 2";
     for job in jobs {

@@ -1,4 +1,5 @@
-//! Hosts as network namespaces on a bridge, from which some are moved to another. Packets just vanish.
+//! Partitions between hosts, which are network namespaces on a bridge. Moving some to another bridge drops their
+//! packets silently.
 
 use std::env::current_exe;
 use std::ffi::OsStr;
@@ -10,15 +11,16 @@ use rustix::process::Signal;
 
 use super::chaos::{bystander, survivor};
 use super::{checked_sum, wait_until_empty};
-use crate::harness::{Agent, Job, OUTBOARD, Process, Rank, eventually};
+use crate::harness::{Agent, Job, OUTBOARD, Rank, TestProcess, eventually};
 
 /// A network namespace, which ends with the process that holds it.
-struct Namespace(Process);
+struct Namespace(TestProcess);
 
 impl Namespace {
     fn new() -> Self {
         let mut holder = Command::new("unshare");
-        let holder = Process::start("namespace".into(), holder.args(["--net", "sh", "-c", "echo; exec cat"]));
+        let holder =
+            TestProcess::start("namespace".into(), holder.args(["--net", "sh", "-c", "echo; exec cat"]));
         holder.hear();
         Self(holder)
     }
@@ -34,14 +36,14 @@ impl Namespace {
     }
 }
 
-struct Cluster {
+struct BridgedHosts {
     agents: Vec<Agent>,
     hosts: Vec<Namespace>,
     switch: Namespace,
     folder: tempfile::TempDir,
 }
 
-impl Cluster {
+impl BridgedHosts {
     fn new(size: usize) -> Self {
         let (switch, folder) = (Namespace::new(), tempfile::tempdir().unwrap());
         switch.ip("link add main up type bridge");
@@ -74,7 +76,8 @@ impl Cluster {
         job
     }
 
-    /// A new team of all hosts computes. Those in `first` use their connections before the others can replace them.
+    /// Requires a new team of all hosts to compute. The hosts in `first` use their old connections before the other
+    /// hosts can replace them.
     fn computes(&self, first: &[usize]) {
         let all: Vec<usize> = (0..self.hosts.len()).collect();
         let job = self.start("again", &all, sum_once);
@@ -95,7 +98,7 @@ impl Cluster {
 
 /// Cuts `island`, at most half of the hosts, off in the middle of collectives.
 fn check_partition(size: usize, island: &[usize]) {
-    let (cluster, all) = (Cluster::new(size), (0..size).collect::<Vec<_>>());
+    let (cluster, all) = (BridgedHosts::new(size), (0..size).collect::<Vec<_>>());
     let rest: Vec<usize> = all.iter().copied().filter(|host| !island.contains(host)).collect();
     let other = cluster.start("other", &rest[..2], bystander);
     let job = cluster.start("job", &all, survivor);
@@ -131,11 +134,11 @@ fn sum_once(rank: &Rank) {
     team.close().unwrap();
 }
 
-/// One agent gives a connection up during the partition, and the other has no team that would tell it so.
+/// One agent drops a connection during the partition. The other agent has no team on it, and so does not notice.
 #[test]
 #[ignore = "needs root, ip and nsenter"]
 fn a_new_team_does_not_fail_on_a_connection_that_one_end_has_given_up() {
-    let cluster = Cluster::new(2);
+    let cluster = BridgedHosts::new(2);
     let job = cluster.start("job", &[0, 1], |rank| {
         let (_, team) = rank.join();
         team.barrier().unwrap();

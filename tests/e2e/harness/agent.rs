@@ -5,11 +5,11 @@ use std::process::Command;
 
 use outboard_proto::control::{Address, Client, StatusReply, StatusRequest};
 
-use super::process::Process;
+use super::process::TestProcess;
 use super::{OUTBOARD, unique_address};
 
 pub struct Agent {
-    process: Process,
+    process: TestProcess,
     pub address: String,
 }
 
@@ -34,7 +34,7 @@ impl Agent {
         }
         command.args(["--log", &std::env::var("OUTBOARD_LOG").unwrap_or("warn".into())]);
         command.args(std::env::var("E2E_AGENT_FLAGS").unwrap_or_default().split_whitespace());
-        let process = Process::start(format!("agent {name}"), &mut command);
+        let process = TestProcess::start(format!("agent {name}"), &mut command);
         let address = process.hear().split(' ').nth(1).unwrap().into();
         Self { process, address }
     }
@@ -60,15 +60,15 @@ impl Agent {
 }
 
 impl Deref for Agent {
-    type Target = Process;
+    type Target = TestProcess;
 
-    fn deref(&self) -> &Process {
+    fn deref(&self) -> &TestProcess {
         &self.process
     }
 }
 
 impl DerefMut for Agent {
-    fn deref_mut(&mut self) -> &mut Process {
+    fn deref_mut(&mut self) -> &mut TestProcess {
         &mut self.process
     }
 }

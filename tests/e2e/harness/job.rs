@@ -5,10 +5,11 @@ use std::{env, io, panic, thread};
 
 use outboard::{Context, Team};
 
-use super::process::{LAST_WORDS, Process};
+use super::process::{STDERR_DELAY, TestProcess};
 use super::{Agent, eventually, unique_address};
 
-/// Holds the function's distance from [`become_rank`], which is the same wherever the program is loaded.
+/// The variable that tells a rank which function to run. It holds the function's offset from [`become_rank`], which is
+/// the same wherever the program is loaded.
 const BODY: &str = "E2E_RANK_BODY";
 
 #[used]
@@ -45,7 +46,7 @@ impl Rank {
         env::var(name).unwrap().parse().unwrap()
     }
 
-    /// Says a line to the test.
+    /// Prints a line for the test to read.
     pub fn say(&self, line: impl std::fmt::Display) {
         println!("{line}");
     }
@@ -63,7 +64,7 @@ impl Rank {
 }
 
 pub struct Job {
-    pub ranks: Vec<Process>,
+    pub ranks: Vec<TestProcess>,
 }
 
 impl Job {
@@ -90,7 +91,7 @@ impl Job {
                 .env(BODY, distance.to_string())
                 .env("OUTBOARD_SIZE", ranks.to_string());
             command.env("OUTBOARD_RANK", rank.to_string()).env("OUTBOARD_LOCAL_RANK", rank.to_string());
-            Process::start(format!("rank {rank}"), &mut command)
+            TestProcess::start(format!("rank {rank}"), &mut command)
         };
         Self { ranks: (0..ranks).map(start).collect() }
     }
@@ -98,7 +99,7 @@ impl Job {
     /// A line from each rank.
     #[track_caller]
     pub fn hear(&self) -> Vec<String> {
-        self.ranks.iter().map(Process::hear).collect()
+        self.ranks.iter().map(TestProcess::hear).collect()
     }
 
     /// Waits until every rank is in [`Rank::pause`].
@@ -116,13 +117,13 @@ impl Job {
     pub fn finish(mut self) {
         let mut failed = false;
         eventually("the ranks exit", || {
-            let statuses: Vec<_> = self.ranks.iter_mut().map(Process::status).collect();
+            let statuses: Vec<_> = self.ranks.iter_mut().map(TestProcess::status).collect();
             failed = statuses.iter().flatten().any(|status| !status.success());
             failed || statuses.iter().all(Option::is_some)
         });
         if failed {
-            thread::sleep(LAST_WORDS);
-            panic!("a rank failed: {:?}", self.ranks.iter_mut().map(Process::status).collect::<Vec<_>>());
+            thread::sleep(STDERR_DELAY);
+            panic!("a rank failed: {:?}", self.ranks.iter_mut().map(TestProcess::status).collect::<Vec<_>>());
         }
     }
 }

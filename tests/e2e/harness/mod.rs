@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 pub use agent::{Agent, agents};
 pub use job::{Job, Rank};
 pub use operation::{Memory, Operation};
-pub use process::{Process, cpu_time};
+pub use process::{TestProcess, cpu_time};
 
 pub const OUTBOARD: &str = env!("CARGO_BIN_EXE_outboard");
 
 /// After this long, a test is taken to hang.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub const MODES: [&str; 3] = ["offload", "host", "thread"];
 
@@ -42,7 +42,7 @@ pub fn run_in_every_mode(ranks: usize, agent_count: usize, body: fn(&Rank)) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

@@ -44,7 +44,7 @@ impl Bytes {
     }
 }
 
-/// It must outlive its requests.
+/// One rank's buffers for a collective. It must outlive its requests.
 pub struct Operation {
     case: Case,
     rank: u32,
@@ -67,7 +67,7 @@ impl Operation {
         Self { case, rank, input, output: Some(output) }
     }
 
-    /// For an allreduce or a broadcast.
+    /// Makes an allreduce or a broadcast use one buffer for input and output.
     pub fn in_place(mut self) -> Self {
         if self.input.slice().is_empty() {
             self.input = self.output.take().unwrap();

@@ -9,15 +9,15 @@ use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
-use super::{PATIENCE, eventually};
+use super::{TIMEOUT, eventually};
 
-pub struct Process {
+pub struct TestProcess {
     name: String,
     child: Child,
     lines: Receiver<String>,
 }
 
-impl Process {
+impl TestProcess {
     pub fn start(name: String, command: &mut Command) -> Self {
         // SAFETY: the closure makes one system call.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -60,8 +60,8 @@ impl Process {
     /// The next line that it prints.
     #[track_caller]
     pub fn hear(&self) -> String {
-        let line = self.lines.recv_timeout(PATIENCE);
-        line.inspect_err(|_| thread::sleep(LAST_WORDS))
+        let line = self.lines.recv_timeout(TIMEOUT);
+        line.inspect_err(|_| thread::sleep(STDERR_DELAY))
             .unwrap_or_else(|error| panic!("{}: {error}", self.name))
     }
 
@@ -88,9 +88,9 @@ impl Process {
 }
 
 /// Long enough for what a failed process printed to be passed on.
-pub const LAST_WORDS: Duration = Duration::from_millis(200);
+pub const STDERR_DELAY: Duration = Duration::from_millis(200);
 
-impl Drop for Process {
+impl Drop for TestProcess {
     fn drop(&mut self) {
         self.child.kill().ok();
         self.child.wait().ok();

@@ -21,7 +21,7 @@ fn paused(agents: &[Agent]) -> Job {
     job
 }
 
-/// What the last rank of a new job, with one on each agent, hears when it forms its team.
+/// The error that the last rank of a new job gets when it forms its team. The job has one rank on each agent.
 fn newcomer(agents: &[Agent]) -> String {
     let job = Job::start(agents, agents.len(), &[], |rank| {
         rank.say(

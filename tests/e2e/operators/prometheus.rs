@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{NAME, get, items, monitored, printed, with_a_slow_rank};
-use crate::harness::{Process, eventually};
+use crate::harness::{TestProcess, eventually};
 
 fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -57,7 +57,7 @@ fn lay_out_a_port(sysfs: &Path) {
 }
 
 /// Runs with the shipped config, but for its pace and its targets. Returns the server and its address.
-fn start(folder: &Path, targets: &[String]) -> (Process, String) {
+fn start(folder: &Path, targets: &[String]) -> (TestProcess, String) {
     let config = read("deploy/prometheus/prometheus.yml").replace("15s", "1s").replace("10s", "1s");
     fs::write(folder.join("prometheus.yml"), config).unwrap();
     fs::write(folder.join("alerts.yml"), read("deploy/prometheus/alerts.yml")).unwrap();
@@ -65,7 +65,7 @@ fn start(folder: &Path, targets: &[String]) -> (Process, String) {
     let script = "exec prometheus --config.file=prometheus.yml --storage.tsdb.path=data \
                   --web.listen-address=127.0.0.1:0 2>&1";
     let server =
-        Process::start("prometheus".into(), Command::new("sh").args(["-c", script]).current_dir(folder));
+        TestProcess::start("prometheus".into(), Command::new("sh").args(["-c", script]).current_dir(folder));
     let line =
         std::iter::repeat_with(|| server.hear()).find(|line| line.contains("\"Listening on\"")).unwrap();
     let address = line.split_once("address=").unwrap().1.split(' ').next().unwrap().to_string();

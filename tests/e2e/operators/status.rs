@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{NAME, complaint, items, json, outboard, printed};
 use crate::harness::{Agent, Job, OUTBOARD, Rank, agents, eventually, unique_address};
-use crate::security::Cluster;
+use crate::security::CredentialSet;
 
 /// Does three allreduces. Rank `late` posts the fourth only when it is told to.
 fn held_up(agents: &[Agent], ranks: usize, late: usize, variables: &[(&str, &str)]) -> Job {
@@ -43,7 +43,8 @@ fn status(agent: &Agent, flags: &[&str]) -> Value {
 
 #[test]
 fn any_agent_names_the_late_rank_even_past_a_silent_one() {
-    // Enough agents for a tree with an inner vertex. None is given up while the test holds it still.
+    // There are enough agents for a tree with an inner node. The long `silence` keeps a stopped agent from being
+    // declared unreachable.
     let agents = agents(7, &["--set", "silence=1h", "--set", "pool=8M"]);
     let job = held_up(&agents, 9, 8, &[]);
     let patiently = ["--wait", "30s"];
@@ -75,7 +76,7 @@ fn any_agent_names_the_late_rank_even_past_a_silent_one() {
         top.contains("stalled\n  allreduce has waited") && top.contains("for rank 8 on a1")
     });
 
-    // The root stands between the last agent and most of the others.
+    // The tree's root lies on the path from the last agent to most of the others.
     agents[0].stop();
     let mut team = Value::Null;
     eventually("all the others answer", || {
@@ -103,7 +104,7 @@ fn the_recorder_and_the_log_outlive_a_killed_rank() {
     assert_eq!(job.ranks[0].hear(), "-1");
     eventually("the team is gone", || agents[0].figures().team_count == 0);
 
-    // A later job fills the ring.
+    // A later job overwrites the flight recorder's ring.
     Job::start(&agents, 1, &[], |rank| {
         let (_, team) = rank.join();
         (0..1500).for_each(|_| team.barrier().unwrap());
@@ -142,7 +143,7 @@ fn the_recorder_and_the_log_outlive_a_killed_rank() {
 
 #[test]
 fn only_admins_drain_trace_and_see_the_jobs_of_others() {
-    let cluster = Cluster::new();
+    let cluster = CredentialSet::new();
     let agents = [cluster.agent("a0")];
     let _job = held_up(&agents, 2, 1, &[("OUTBOARD_CREDENTIALS", &cluster.file("client"))]);
     let folder = tempfile::tempdir().unwrap();

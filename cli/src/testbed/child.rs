@@ -12,15 +12,15 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::system;
 
 pub const POLL: Duration = Duration::from_millis(20);
-/// How long it has to end its own children, as `mpirun` does when it is told to stop.
+/// How long the process gets to stop its own children after SIGTERM, as `mpirun` does.
 const GRACE: Duration = Duration::from_secs(3);
 
-pub struct Helper {
+pub struct ChildProcess {
     child: Child,
     errors: File,
 }
 
-impl Helper {
+impl ChildProcess {
     pub fn start(command: &mut Command) -> Result<Self> {
         let errors = tempfile::tempfile().context("cannot make a temporary file")?;
         system::die_with_parent(command.stderr(errors.try_clone()?));
@@ -34,7 +34,7 @@ impl Helper {
         let mut agent = Self::start(command)?;
         let mut line = String::new();
         BufReader::new(agent.child.stdout.as_mut().context("it has no pipe")?).read_line(&mut line)?;
-        ensure!(line.starts_with("ready"), "an agent cannot start on the host: {}", agent.last_words());
+        ensure!(line.starts_with("ready"), "an agent cannot start on the host: {}", agent.error_output());
         Ok(agent)
     }
 
@@ -42,10 +42,10 @@ impl Helper {
         Pid::from_child(&self.child)
     }
 
-    pub fn ends_within(&mut self, patience: Duration) -> bool {
+    pub fn ends_within(&mut self, time_limit: Duration) -> bool {
         let start = Instant::now();
         while matches!(self.child.try_wait(), Ok(None)) {
-            if start.elapsed() >= patience {
+            if start.elapsed() >= time_limit {
                 return false;
             }
             thread::sleep(POLL);
@@ -53,24 +53,24 @@ impl Helper {
         true
     }
 
-    /// The start of what it wrote to standard error, for when it has failed.
-    pub fn last_words(&mut self) -> String {
+    /// Waits briefly for a process that has failed to exit, and returns the start of its standard error.
+    pub fn error_output(&mut self) -> String {
         self.ends_within(GRACE);
         let mut bytes = Vec::new();
         let _ = self.errors.rewind().and_then(|()| (&self.errors).take(4096).read_to_end(&mut bytes));
-        gist(&bytes)
+        summarize_errors(&bytes)
     }
 }
 
-/// The first words of a program's complaint, without the rules that it draws.
-pub fn gist(complaint: &[u8]) -> String {
+/// The first words of a program's error output, without the lines of dashes that Open MPI prints.
+pub fn summarize_errors(complaint: &[u8]) -> String {
     let text = String::from_utf8_lossy(complaint);
     let words: Vec<&str> =
         text.split_whitespace().filter(|word| !word.starts_with("----")).take(60).collect();
     if words.is_empty() { "it gave no reason".into() } else { words.join(" ") }
 }
 
-impl Drop for Helper {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         if !self.ends_within(Duration::ZERO) {
             let _ = kill_process(self.pid(), Signal::TERM);

@@ -1,10 +1,11 @@
-//! The variants of a job, all ready at once so that they can take turns.
+//! Sets up every configuration that `compare` or `tune` measures: a progress mode on a fabric, or an MPI library. All
+//! stay open for the whole run, so that their measurements can be interleaved.
 //!
-//! Every rank makes the same calls in the same order. What goes wrong on one rank is agreed on by all, so a variant
-//! that cannot run is missing everywhere and the others go on.
+//! Every rank makes the same calls in the same order. An error on one rank is shared with all, so a configuration that
+//! cannot run is marked as missing on every rank, and the other configurations go on.
 
+mod child;
 mod fabric;
-mod helper;
 mod mpi;
 
 use std::collections::HashMap;
@@ -17,44 +18,46 @@ use anyhow::{Context as _, Result, bail, ensure};
 use outboard::{Collective, Context, ContextBuilder, Launch, Progress, TeamOptions};
 use outboard_proto::Tuning;
 
-pub use fabric::Fabric;
-use helper::Helper;
-use mpi::Mpi;
+use child::ChildProcess;
+pub use fabric::FabricChoice;
 pub use mpi::MpiArgs;
+use mpi::MpiBench;
 
 use crate::local::agent_command;
-use crate::measure::{Case, Figures, Group, Method, Plan, Row, choosing_like};
-use crate::report::{Mode, Variant};
+use crate::measure::{BenchCase, BenchGroup, Figures, MeasurePlan, Method, Row, with_tuning_of};
+use crate::report::{BenchMode, Configuration};
 
-/// What to line up.
-pub struct Request<'a> {
-    pub modes: Vec<Mode>,
-    /// If empty, those that the agents offer.
-    pub fabrics: Vec<Fabric>,
+/// Which configurations to set up.
+pub struct Selection<'a> {
+    pub modes: Vec<BenchMode>,
+    /// The fabrics. If this is empty, every fabric that the agents offer is used.
+    pub fabrics: Vec<FabricChoice>,
     pub link: Option<&'a str>,
     pub agent_flags: Vec<OsString>,
     pub mpi: &'a MpiArgs,
-    pub plan: Plan,
+    pub plan: MeasurePlan,
 }
 
-pub struct Lineup {
-    pub variants: Vec<Variant>,
-    /// The team of each variant that is not MPI's, while it works.
-    groups: Vec<Option<Group>>,
-    mpi: Option<Mpi>,
-    /// For agreeing. It has a progress thread, so that it needs no agent and a rank may block outside it.
-    pub control: Group,
+pub struct Testbed {
+    pub configurations: Vec<Configuration>,
+    /// The team of each configuration. It is `None` for MPI, and for a configuration that could not be set up.
+    groups: Vec<Option<BenchGroup>>,
+    mpi: Option<MpiBench>,
+    /// The team on which ranks share errors and results. It has a progress thread, so it needs no agent and keeps
+    /// moving while a rank blocks elsewhere.
+    pub control: BenchGroup,
     pub method: Method,
-    /// The work in a step, which the first variant to measure a case sets for all.
+    /// How much a rank computes in a step, by collective and size. The first configuration to measure a case fixes it
+    /// for the others.
     sweeps: HashMap<(Collective, u64), u64>,
     launch: Launch,
     listen: IpAddr,
-    /// Whether some variant that can run goes through an RDMA port.
+    /// Whether some configuration that can run goes through an RDMA port.
     pub uses_rdma: bool,
     /// The addresses of the agents that were started for a fabric, as `OUTBOARD_AGENT` would have them.
     own_agents: HashMap<String, String>,
-    /// Those that this rank started. They outlive the teams.
-    helpers: Vec<Helper>,
+    /// The agents that this rank has started. The field is last, so they are stopped after the teams are dropped.
+    children: Vec<ChildProcess>,
 }
 
 /// The address at which other machines reach this one: `OUTBOARD_LISTEN`, or the one that leads to the rendezvous.
@@ -71,7 +74,7 @@ fn own_address() -> Result<IpAddr> {
     let Some(rendezvous) = rendezvous.and_then(|mut all| all.next()) else {
         return Ok(Ipv4Addr::LOCALHOST.into());
     };
-    // Connecting looks the route up, and sends nothing.
+    // Connecting a UDP socket only looks up the route, and sends nothing.
     let socket = UdpSocket::bind(if rendezvous.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     socket
         .connect(rendezvous)
@@ -80,94 +83,101 @@ fn own_address() -> Result<IpAddr> {
 }
 
 /// A name for abstract sockets, the same on every rank.
-fn socket_name(control: &Group) -> Result<String> {
+fn socket_name(control: &BenchGroup) -> Result<String> {
     let [number] = control.max([getrandom::u64().map_err(anyhow::Error::msg)? as i64])?;
     Ok(format!("outboard-{number:016x}"))
 }
 
-impl Lineup {
-    pub fn new(launch: &Launch, request: &Request) -> Result<Self> {
+impl Testbed {
+    pub fn new(launch: &Launch, selection: &Selection) -> Result<Self> {
         let listen = own_address()?;
-        let control =
-            Group::join(Context::builder().progress(Progress::Thread).fabric("tcp").listen(listen), None)?;
-        let mut lineup = Self {
-            method: Method::new(&control, request.plan)?,
+        let control = BenchGroup::join(
+            Context::builder().progress(Progress::Thread).fabric("tcp").listen(listen),
+            None,
+        )?;
+        let mut testbed = Self {
+            method: Method::new(&control, selection.plan)?,
             control,
             launch: launch.clone(),
             listen,
             uses_rdma: false,
-            variants: Vec::new(),
+            configurations: Vec::new(),
             groups: Vec::new(),
             mpi: None,
             sweeps: HashMap::new(),
             own_agents: HashMap::new(),
-            helpers: Vec::new(),
+            children: Vec::new(),
         };
         let builder = Context::builder().progress(Progress::Offload);
-        let builder = request.link.into_iter().fold(builder, ContextBuilder::link);
-        let site = lineup.control.agree(builder.build().map_err(Into::into));
-        let mut fabrics = request.fabrics.clone();
+        let builder = selection.link.into_iter().fold(builder, ContextBuilder::link);
+        let site = testbed.control.agree(builder.build().map_err(Into::into));
+        let mut fabrics = selection.fabrics.clone();
         if fabrics.is_empty() {
             let names = site.as_ref().map_or_else(|_| vec!["tcp".into()], offered);
-            fabrics.extend(lineup.control.gather(&names)?.swap_remove(0).into_iter().map(Fabric::named));
+            fabrics
+                .extend(testbed.control.gather(&names)?.swap_remove(0).into_iter().map(FabricChoice::named));
         }
         for fabric in &fabrics {
-            lineup.add_fabric(request, fabric, &site);
+            testbed.add_fabric(selection, fabric, &site);
         }
-        lineup.add_mpi(request);
-        Ok(lineup)
+        testbed.add_mpi(selection);
+        Ok(testbed)
     }
 
-    fn add(&mut self, mut variant: Variant, group: Result<Group>) {
+    fn add(&mut self, mut configuration: Configuration, group: Result<BenchGroup>) {
         match &group {
-            Ok(Group { team, context, .. }) => {
+            Ok(BenchGroup { team, context, .. }) => {
                 let tuning = &team.layout().spec().tuning;
-                variant.tuning =
+                configuration.tuning =
                     (*tuning != Tuning::default()).then(|| outboard_driver::tuning::format(tuning));
-                (variant.agents, variant.link) = (Some(team.agents() as u32), Some(context.link().into()));
-                variant.agent_on_host = variant.progress == Mode::Offload && context.link() == "shm";
-                variant.pinned = self.method.cores.is_some();
+                (configuration.agents, configuration.link) =
+                    (Some(team.agents() as u32), Some(context.link().into()));
+                configuration.agent_on_host =
+                    configuration.progress == BenchMode::Offload && context.link() == "shm";
+                configuration.pinned = self.method.cores.is_some();
             }
-            Err(error) => variant.missing = Some(format!("{error:#}")),
+            Err(error) => configuration.missing = Some(format!("{error:#}")),
         }
-        self.variants.push(variant);
+        self.configurations.push(configuration);
         self.groups.push(group.ok());
     }
 
-    fn add_fabric(&mut self, request: &Request, fabric: &Fabric, site: &Result<Context>) {
-        let mut variant = Variant::new(Mode::Offload, Some(&fabric.name));
-        let offloads = request.modes.iter().any(|mode| matches!(mode, Mode::Offload | Mode::MpiLayer));
-        let offload = offloads.then(|| self.offload(request, fabric, site, &mut variant.note));
+    fn add_fabric(&mut self, selection: &Selection, fabric: &FabricChoice, site: &Result<Context>) {
+        let mut configuration = Configuration::new(BenchMode::Offload, Some(&fabric.name));
+        let offloads =
+            selection.modes.iter().any(|mode| matches!(mode, BenchMode::Offload | BenchMode::MpiLayer));
+        let offload = offloads.then(|| self.offload(selection, fabric, site, &mut configuration.note));
         let model = offload.as_ref().and_then(|group| group.as_ref().ok());
-        for (mode, progress) in [(Mode::Host, Progress::Host), (Mode::Thread, Progress::Thread)] {
-            if request.modes.contains(&mode) {
+        for (mode, progress) in [(BenchMode::Host, Progress::Host), (BenchMode::Thread, Progress::Thread)] {
+            if selection.modes.contains(&mode) {
                 let group = fabric.kind().and_then(|kind| {
                     let builder = Context::builder().progress(progress).fabric(kind).listen(self.listen);
-                    let (builder, options) = choosing_like(builder, model);
+                    let (builder, options) = with_tuning_of(builder, model);
                     self.control.form(self.control.agree(builder.build().map_err(Into::into))?, &options)
                 });
-                self.add(Variant::new(mode, Some(&fabric.name)), group);
+                self.add(Configuration::new(mode, Some(&fabric.name)), group);
             }
         }
         if let Some(group) = offload {
-            self.add(variant, group);
+            self.add(configuration, group);
         }
         let mut working = self
-            .variants
+            .configurations
             .iter()
             .filter(|one| one.missing.is_none() && one.fabric.as_ref() == Some(&fabric.name));
         self.uses_rdma |=
             working.any(|one| fabric.kind().ok() != Some("tcp") || one.link.as_deref() == Some("rdma"));
     }
 
-    /// A team on the site's agents if they are on `fabric`, and else on agents that are started on the hosts.
+    /// Forms an offloaded team. It uses the site's agents if they offer `fabric`, and otherwise starts agents on the
+    /// hosts and gives the reason in `note`.
     fn offload(
         &mut self,
-        request: &Request,
-        fabric: &Fabric,
+        selection: &Selection,
+        fabric: &FabricChoice,
         site: &Result<Context>,
         note: &mut Option<String>,
-    ) -> Result<Group> {
+    ) -> Result<BenchGroup> {
         let options = TeamOptions::default().fabric(&fabric.name);
         let on_fabric = || {
             let context = site.as_ref().map_err(|error| anyhow::anyhow!("{error}"))?;
@@ -185,14 +195,15 @@ impl Lineup {
             Err(reason) => reason.to_string(),
         };
         let setting = fabric.agent_setting(self.listen).context(reason.clone())?;
-        // As many on each host as the site has, so that the trees are the same.
+        // Start as many agents on each host as the site has, so that both run the same trees.
         let places = env::var("OUTBOARD_AGENT").unwrap_or_default().split_terminator(',').count().max(1);
         let (name, index) = (socket_name(&self.control)?, self.launch.local_rank);
         let addresses: Vec<String> = (0..places).map(|index| format!("@{name}-{index}")).collect();
         let start = |address: &String| {
             let mut command = agent_command(&rustix::system::uname().nodename().to_string_lossy(), address)?;
-            // Users hold no fabric key. Its fabric is then guarded as that of the host modes is, by a random name.
-            command.args(&request.agent_flags).args([
+            // Users cannot read the cluster's fabric key, so this agent runs without one. As in the host modes, only a
+            // random id protects its fabric.
+            command.args(&selection.agent_flags).args([
                 "--set",
                 &setting,
                 "--set",
@@ -200,68 +211,80 @@ impl Lineup {
                 "--link",
                 "shm",
             ]);
-            Helper::start_agent(&mut command)
+            ChildProcess::start_agent(&mut command)
         };
-        let helper = self.control.agree(addresses.get(index).map(start).transpose())?;
-        let own_agent = helper.as_ref().map(Helper::pid);
-        self.helpers.extend(helper);
+        let child = self.control.agree(addresses.get(index).map(start).transpose())?;
+        let own_agent = child.as_ref().map(ChildProcess::pid);
+        self.children.extend(child);
         let builder = Context::builder().progress(Progress::Offload).agent(addresses.join(",")).link("shm");
         let group = self.control.form(self.control.agree(builder.build().map_err(Into::into))?, &options)?;
         self.own_agents.insert(fabric.name.clone(), addresses.join(","));
         *note = Some(reason);
-        Ok(Group { own_agent, ..group })
+        Ok(BenchGroup { own_agent, ..group })
     }
 
-    /// The layer uses the first fabric on which offload works.
-    fn add_mpi(&mut self, request: &Request) {
-        let modes: Vec<Mode> = request.modes.iter().copied().filter(|mode| mode.is_mpi()).collect();
+    /// Adds the MPI configurations. The MPI layer uses the first fabric on which offload works.
+    fn add_mpi(&mut self, selection: &Selection) {
+        let modes: Vec<BenchMode> = selection.modes.iter().copied().filter(|mode| mode.is_mpi()).collect();
         if modes.is_empty() {
             return;
         }
-        let works = |variant: &&Variant| variant.progress == Mode::Offload && variant.missing.is_none();
-        let offload = self.variants.iter().find(works).cloned();
+        let works = |configuration: &&Configuration| {
+            configuration.progress == BenchMode::Offload && configuration.missing.is_none()
+        };
+        let offload = self.configurations.iter().find(works).cloned();
         let layer = || {
-            ensure!(modes.contains(&Mode::MpiLayer), "it was not asked for");
+            ensure!(modes.contains(&BenchMode::MpiLayer), "it was not asked for");
             let fabric = offload
                 .as_ref()
-                .and_then(|variant| variant.fabric.as_deref())
+                .and_then(|configuration| configuration.fabric.as_deref())
                 .context("no agent can be used")?;
             let mut variables = vec![("OUTBOARD_FABRIC", fabric)];
             match self.own_agents.get(fabric) {
                 Some(agents) => {
                     variables.extend([("OUTBOARD_AGENT", agents.as_str()), ("OUTBOARD_LINK", "shm")])
                 }
-                None => variables.extend(request.link.map(|link| ("OUTBOARD_LINK", link))),
+                None => variables.extend(selection.link.map(|link| ("OUTBOARD_LINK", link))),
             }
-            request.mpi.layer(&variables)
+            selection.mpi.layer(&variables)
         };
-        let mpi = Mpi::start(request.mpi, &self.control, &self.launch, self.control.agree(layer()));
+        let mpi = MpiBench::start(selection.mpi, &self.control, &self.launch, self.control.agree(layer()));
         // MPI's ranks spin, so sharing a core would be unfair to them.
         let pinned = self.method.cores.is_some() && self.method.sharing(self.control.ranks()) == 1;
         for mode in modes {
-            let model =
-                offload.clone().filter(|_| mode == Mode::MpiLayer).unwrap_or(Variant::new(mode, None));
+            let model = offload
+                .clone()
+                .filter(|_| mode == BenchMode::MpiLayer)
+                .unwrap_or(Configuration::new(mode, None));
             let (library, missing) = match &mpi {
                 Ok(mpi) => {
-                    (Some(mpi.library.clone()), mpi.no_layer.clone().filter(|_| mode == Mode::MpiLayer))
+                    (Some(mpi.library.clone()), mpi.no_layer.clone().filter(|_| mode == BenchMode::MpiLayer))
                 }
                 Err(error) => (None, Some(format!("{error:#}"))),
             };
-            self.variants.push(Variant { progress: mode, library, missing, pinned, note: None, ..model });
+            self.configurations.push(Configuration {
+                progress: mode,
+                library,
+                missing,
+                pinned,
+                note: None,
+                ..model
+            });
             self.groups.push(None);
         }
         self.mpi = mpi.ok();
     }
 
-    pub fn group(&self, variant: usize) -> Option<&Group> {
-        self.groups[variant].as_ref()
+    pub fn group(&self, configuration: usize) -> Option<&BenchGroup> {
+        self.groups[configuration].as_ref()
     }
 
-    /// The figures of one variant, and the algorithm if that is known. `None` if the variant is missing, has just
+    /// The figures of one configuration, and the algorithm if that is known. `None` if the configuration is missing, has just
     /// failed, or lacks the collective.
-    pub fn measure(&mut self, index: usize, case: &Case) -> Option<(Figures, Option<String>)> {
-        let (variant, key) = (&self.variants[index], (case.signature.collective, case.signature.bytes));
-        if variant.missing.is_some() || (variant.progress.is_mpi() && !Mpi::has(key.0)) {
+    pub fn measure(&mut self, index: usize, case: &BenchCase) -> Option<(Figures, Option<String>)> {
+        let (configuration, key) =
+            (&self.configurations[index], (case.signature.collective, case.signature.bytes));
+        if configuration.missing.is_some() || (configuration.progress.is_mpi() && !MpiBench::has(key.0)) {
             return None;
         }
         self.method.plan.sweeps = self.sweeps.get(&key).copied();
@@ -273,22 +296,25 @@ impl Lineup {
             }
             Err(error) => {
                 let size = outboard_proto::format_bytes(key.1);
-                self.variants[index].missing = Some(format!("it failed in {} of {size}: {error:#}", key.0));
-                self.mpi.take_if(|_| self.variants[index].progress.is_mpi());
+                self.configurations[index].missing =
+                    Some(format!("it failed in {} of {size}: {error:#}", key.0));
+                self.mpi.take_if(|_| self.configurations[index].progress.is_mpi());
                 None
             }
         }
     }
 
-    fn take(&mut self, index: usize, case: &Case) -> Result<(Figures, Option<String>)> {
+    fn take(&mut self, index: usize, case: &BenchCase) -> Result<(Figures, Option<String>)> {
         match (&self.groups[index], &mut self.mpi) {
             (Some(group), _) => {
-                // The other ranks would otherwise wait for this one.
+                // On an error, abort the team, or the other ranks would wait for this one.
                 let samples = self.method.measure(group, case).inspect_err(|_| group.team.abort())?;
                 let row = Row::new(&self.method, group, case, &samples)?;
                 Ok((row.figures, Some(row.algorithm.to_string())))
             }
-            (None, Some(mpi)) => Ok((mpi.measure(&self.variants[index], case, &self.method.plan)?, None)),
+            (None, Some(mpi)) => {
+                Ok((mpi.measure(&self.configurations[index], case, &self.method.plan)?, None))
+            }
             (None, None) => bail!("the MPI program has ended"),
         }
     }
@@ -302,14 +328,15 @@ impl Lineup {
         self.close().map(|()| status)
     }
 
-    /// Waits for the other ranks, so that none ends the job or an agent under them.
+    /// Closes every team. It waits for the other ranks, so that no rank ends the job or stops an agent that another
+    /// still uses.
     pub fn close(mut self) -> Result<()> {
         if let Some(mpi) = self.mpi.take() {
             mpi.finish();
         }
-        for (group, variant) in self.groups.drain(..).zip(&self.variants) {
+        for (group, configuration) in self.groups.drain(..).zip(&self.configurations) {
             let closed = group.map_or(Ok(()), |group| group.team.close());
-            closed.or_else(|error| variant.missing.as_ref().map(drop).ok_or(error))?;
+            closed.or_else(|error| configuration.missing.as_ref().map(drop).ok_or(error))?;
         }
         self.control.team.barrier()?;
         Ok(self.control.team.close()?)

@@ -10,7 +10,7 @@ const KINDS: [&str; 4] = ["tcp", "verbs", "roce", "infiniband"];
 
 /// `NAME` or `NAME=KIND`: what the agents call a network, and how a host reaches the same one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fabric {
+pub struct FabricChoice {
     pub name: String,
     kind: Option<&'static str>,
 }
@@ -20,7 +20,7 @@ fn kind(name: &str) -> Option<&'static str> {
     KINDS.into_iter().find(|&kind| kind == name)
 }
 
-impl FromStr for Fabric {
+impl FromStr for FabricChoice {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -34,12 +34,12 @@ impl FromStr for Fabric {
     }
 }
 
-impl Fabric {
+impl FabricChoice {
     pub fn named(name: String) -> Self {
         Self { kind: kind(&name), name }
     }
 
-    /// Its name in the `host` and `thread` modes.
+    /// The name by which the `host` and `thread` modes open this fabric.
     pub fn kind(&self) -> Result<&'static str> {
         let name = &self.name;
         self.kind.with_context(|| {
@@ -50,7 +50,7 @@ impl Fabric {
         })
     }
 
-    /// The setting that puts an agent on it.
+    /// The value of `--set` that makes an agent offer this fabric.
     pub fn agent_setting(&self, listen: IpAddr) -> Result<String> {
         let port = match self.kind()? {
             kind @ ("tcp" | "verbs") => format!("kind = '{kind}'"),

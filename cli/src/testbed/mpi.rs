@@ -1,8 +1,9 @@
-//! The site's MPI library as a variant.
+//! Measures the site's MPI library as a configuration.
 //!
-//! The program in `mpi-bench/` is built with the site's compiler, and one copy runs beside each rank for the whole
-//! job, since a launcher lets a rank start MPI only once. It has the layer preloaded and calls past it for the
-//! baseline. Under `mpirun` or `srun` each rank starts its own copy, which inherits its place in the job.
+//! The program in `mpi-bench/` is built with the site's compiler. One copy runs beside each rank for the whole job,
+//! because a launcher lets a rank initialise MPI only once. The MPI layer is preloaded into it, and the baseline calls
+//! the MPI library directly. Under `mpirun` or `srun`, each rank starts its own copy, which inherits that rank's
+//! identity from the environment.
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
@@ -19,10 +20,10 @@ use outboard::{Collective, Launch};
 use rustix::net::sockopt::socket_peercred;
 use tempfile::TempDir;
 
-use super::helper::{Helper, POLL, gist};
+use super::child::{ChildProcess, POLL, summarize_errors};
 use super::socket_name;
-use crate::measure::{Buffers, Case, Figures, Group, Plan};
-use crate::report::{Mode, Variant};
+use crate::measure::{BenchCase, BenchGroup, BufferKind, Figures, MeasurePlan};
+use crate::report::{BenchMode, Configuration};
 
 const SOURCES: [(&str, &str); 5] = [
     ("bench.h", include_str!("../../mpi-bench/bench.h")),
@@ -55,8 +56,8 @@ pub struct MpiArgs {
     mpi_layer: Option<PathBuf>,
 }
 
-/// The MPI layer, and the variables that have it offload everything.
-pub struct Layer {
+/// The MPI layer's file, and the environment that preloads it and makes it offload every call.
+pub struct LayerPreload {
     file: PathBuf,
     variables: Vec<OsString>,
 }
@@ -66,7 +67,7 @@ impl MpiArgs {
         self.mpi_layer.is_some()
     }
 
-    pub fn layer(&self, variables: &[(&str, &str)]) -> Result<Layer> {
+    pub fn layer(&self, variables: &[(&str, &str)]) -> Result<LayerPreload> {
         let program = env::current_exe()?;
         let usual = || [LAYER.into(), format!("../lib/{LAYER}")].map(|name| program.with_file_name(name));
         let file = self.mpi_layer.clone().or_else(|| usual().into_iter().find(|file| file.exists()));
@@ -82,7 +83,7 @@ impl MpiArgs {
             ("OUTBOARD_PROGRESS", "offload"),
         ];
         let variables = fixed.iter().chain(variables).map(|(name, value)| format!("{name}={value}").into());
-        Ok(Layer { file, variables: variables.chain([preload]).collect() })
+        Ok(LayerPreload { file, variables: variables.chain([preload]).collect() })
     }
 
     fn build(&self, folder: &Path) -> Result<Vec<u8>> {
@@ -94,34 +95,44 @@ impl MpiArgs {
         let output = command
             .output()
             .with_context(|| format!("cannot run {mpicc}; load an MPI module or give --mpicc"))?;
-        ensure!(output.status.success(), "{mpicc} cannot build the benchmark: {}", gist(&output.stderr));
+        ensure!(
+            output.status.success(),
+            "{mpicc} cannot build the benchmark: {}",
+            summarize_errors(&output.stderr)
+        );
         Ok(fs::read(folder.join(PROGRAM))?)
     }
 
-    /// `mpirun.mpich` for `mpicc.mpich`, and so on.
+    /// The launcher that belongs to the compiler: `mpirun.mpich` for `mpicc.mpich`, and so on.
     fn mpirun(&self) -> PathBuf {
         let suffix = self.mpicc.file_name().and_then(|name| name.to_str()?.strip_prefix("mpicc"));
         self.mpicc.with_file_name(format!("mpirun{}", suffix.unwrap_or_default()))
     }
 }
 
-pub struct Mpi {
+pub struct MpiBench {
     pub library: String,
     /// Why the layer is not loaded.
     pub no_layer: Option<String>,
     stream: BufReader<UnixStream>,
-    /// This rank's copy, or at rank 0 of a local job `mpirun`.
-    helper: Option<Helper>,
+    /// This rank's copy of the program. In a job of `outboard run`, rank 0 has `mpirun` here and the others have
+    /// nothing.
+    child: Option<ChildProcess>,
 }
 
-impl Mpi {
+impl MpiBench {
     pub fn has(collective: Collective) -> bool {
         !matches!(collective, Collective::FanIn | Collective::FanOut)
     }
 
-    pub fn start(args: &MpiArgs, control: &Group, launch: &Launch, layer: Result<Layer>) -> Result<Self> {
+    pub fn start(
+        args: &MpiArgs,
+        control: &BenchGroup,
+        launch: &Launch,
+        layer: Result<LayerPreload>,
+    ) -> Result<Self> {
         ensure!(launch.launcher != "torchrun", "torchrun cannot start an MPI job; use mpirun or srun");
-        // It goes once the program is running. Compute nodes may have no compiler, so only rank 0 builds.
+        // The folder is removed once the program is running. Compute nodes may have no compiler, so only rank 0 builds.
         let folder =
             control.agree(TempDir::with_prefix("outboard-").context("cannot make a temporary folder"))?;
         let built =
@@ -141,7 +152,12 @@ impl Mpi {
         Ok(Self { no_layer: Some(no_layer), ..run(None)? })
     }
 
-    fn run(control: &Group, mpirun: Option<&Path>, program: &Path, layer: Option<&Layer>) -> Result<Self> {
+    fn run(
+        control: &BenchGroup,
+        mpirun: Option<&Path>,
+        program: &Path,
+        layer: Option<&LayerPreload>,
+    ) -> Result<Self> {
         let name = socket_name(control)?;
         let listen = || {
             let address = SocketAddr::from_abstract_name(format!("{name}-{}", control.rank()))?;
@@ -158,21 +174,21 @@ impl Mpi {
         command.args(layer.iter().flat_map(|layer| &layer.variables)).arg(program).args(["--serve", &name]);
         command.stdin(Stdio::null()).stdout(Stdio::null());
         let starts = mpirun.is_none() || control.rank() == 0;
-        let mut helper = control.agree(starts.then(|| Helper::start(&mut command)).transpose())?;
+        let mut child = control.agree(starts.then(|| ChildProcess::start(&mut command)).transpose())?;
 
         let (started, mut found) = (Instant::now(), None);
         while control.max([found.is_none().into()])? == [1] {
             thread::sleep(POLL);
             let mut look = || {
                 match found.is_none().then(|| listener.accept()) {
-                    Some(Ok((stream, _))) => found = Some(greet(stream, control.ranks(), layer)?),
+                    Some(Ok((stream, _))) => found = Some(read_hello(stream, control.ranks(), layer)?),
                     Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => return Err(error.into()),
                     _ => {}
                 }
-                if let Some(helper) = &mut helper
-                    && helper.ends_within(Duration::ZERO)
+                if let Some(child) = &mut child
+                    && child.ends_within(Duration::ZERO)
                 {
-                    bail!("the MPI program did not start: {}", helper.last_words());
+                    bail!("the MPI program did not start: {}", child.error_output());
                 }
                 ensure!(
                     started.elapsed() < START_TIMEOUT,
@@ -184,10 +200,15 @@ impl Mpi {
         }
         let mpi = found.expect("every rank has been called");
         let no_layer = control.gather(&mpi.no_layer)?.into_iter().flatten().next();
-        Ok(Self { helper, no_layer, ..mpi })
+        Ok(Self { child, no_layer, ..mpi })
     }
 
-    pub fn measure(&mut self, variant: &Variant, case: &Case, plan: &Plan) -> Result<Figures> {
+    pub fn measure(
+        &mut self,
+        configuration: &Configuration,
+        case: &BenchCase,
+        plan: &MeasurePlan,
+    ) -> Result<Figures> {
         let (collective, bytes) = (case.signature.collective, case.signature.bytes);
         let mut words = vec![format!("{collective} --sizes {bytes} --budget-ms {}", plan.budget_ms)];
         words.extend(plan.iterations.map(|iterations| format!("--iters {iterations}")));
@@ -195,29 +216,29 @@ impl Mpi {
         let flags = [
             ("--time-only", plan.time_only),
             ("--late", plan.late),
-            ("--pin", variant.pinned),
-            ("--bypass", variant.progress != Mode::MpiLayer),
-            ("--call blocking", variant.progress == Mode::MpiBlocking),
-            ("--buffers alloc-mem", case.buffers == Buffers::Library),
+            ("--pin", configuration.pinned),
+            ("--bypass", configuration.progress != BenchMode::MpiLayer),
+            ("--call blocking", configuration.progress == BenchMode::MpiBlocking),
+            ("--buffers alloc-mem", case.buffers == BufferKind::Library),
         ];
         words.extend(flags.into_iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| flag.into()));
         let mut line = String::new();
         let asked = writeln!(self.stream.get_mut(), "{}", words.join(" "));
         if !matches!(asked.and_then(|()| self.stream.read_line(&mut line)), Ok(1..)) {
-            let words = self.helper.as_mut().map_or("see rank 0".into(), Helper::last_words);
+            let words = self.child.as_mut().map_or("see rank 0".into(), ChildProcess::error_output);
             bail!("the MPI program stopped answering: {words}");
         }
         Ok(serde_json::from_str(&line)?)
     }
 
-    /// Lets it reach `MPI_Finalize`, without which a launcher would call the job failed.
+    /// Lets the program reach `MPI_Finalize`. Without that, the launcher would report the job as failed.
     pub fn finish(self) {
         drop(self.stream);
-        self.helper.map(|mut helper| helper.ends_within(START_TIMEOUT));
+        self.child.map(|mut child| child.ends_within(START_TIMEOUT));
     }
 }
 
-fn greet(stream: UnixStream, ranks: u32, layer: Option<&Layer>) -> Result<Mpi> {
+fn read_hello(stream: UnixStream, ranks: u32, layer: Option<&LayerPreload>) -> Result<MpiBench> {
     let peer = socket_peercred(&stream)?;
     ensure!(peer.uid == rustix::process::geteuid(), "another user's process answered for the MPI program");
     stream.set_read_timeout(Some(CASE_TIMEOUT))?;
@@ -232,5 +253,5 @@ fn greet(stream: UnixStream, ranks: u32, layer: Option<&Layer>) -> Result<Mpi> {
     let maps = fs::read_to_string(format!("/proc/{}/maps", peer.pid.as_raw_pid()))?;
     let unloaded = layer.map(|layer| layer.file.to_string_lossy()).filter(|file| !maps.contains(&**file));
     let no_layer = unloaded.map(|file| format!("{file} cannot be preloaded"));
-    Ok(Mpi { library: library.replace(" Version:", ""), no_layer, stream, helper: None })
+    Ok(MpiBench { library: library.replace(" Version:", ""), no_layer, stream, child: None })
 }
