@@ -23,7 +23,7 @@ use clap::{Parser, Subcommand};
 
 /// Non-blocking collectives that a DPU runs while the host computes.
 #[derive(Parser)]
-#[command(name = "outboard", version)]
+#[command(name = "outboard", version = outboard_agent::VERSION)]
 struct Cli {
     #[command(subcommand)]
     command: CliCommand,

@@ -5,9 +5,16 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use toml::{Table, Value};
 
+/// What `--version` prints after the name of either program.
+pub const VERSION: &str = if outboard_engine::CHECKS_ENABLED {
+    env!("CARGO_PKG_VERSION")
+} else {
+    concat!(env!("CARGO_PKG_VERSION"), " (unchecked: built without the checks of signatures and deadlines)")
+};
+
 /// Runs collectives for the ranks of one host.
 #[derive(clap::Parser)]
-#[command(name = "outboard-agent", version)]
+#[command(name = "outboard-agent", version = VERSION)]
 pub struct Flags {
     /// The config file.
     #[arg(long, value_name = "FILE")]

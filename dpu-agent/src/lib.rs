@@ -31,7 +31,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use self::config::AgentConfig;
-pub use self::flags::Flags;
+pub use self::flags::{Flags, VERSION};
 use self::listen::Listeners;
 use self::monitor::{Monitor, STUCK_AFTER};
 use self::service::Service;

@@ -208,3 +208,12 @@ fn bad_arguments_name_the_cause() {
         );
     }
 }
+
+/// This also fails if the tests are built with the engine's feature `unchecked`, as `--all-features` would do.
+#[test]
+fn the_version_of_a_build_with_its_checks_is_only_the_release() {
+    for (words, program) in [("--version", "outboard"), ("agent --version", "outboard-agent")] {
+        let (code, stdout, _) = outboard(words, None);
+        assert_eq!((code, stdout), (Some(0), format!("{program} {}\n", env!("CARGO_PKG_VERSION"))));
+    }
+}

@@ -50,7 +50,7 @@ pub fn telemetry_cost() -> Result<()> {
 /// Signatures and deadlines must add under 10% to an agent's instructions for an 8 B allreduce.
 pub fn check_cost() -> Result<()> {
     require(&[("valgrind", "valgrind")])?;
-    run(build_counted().env("OUTBOARD_BUILD_WITHOUT_CHECKS", "1"))?;
+    run(build_counted().args(["--features", "outboard-engine/unchecked"]))?;
     let without = [instructions("on", 1)?, instructions("on", 2)?];
     run(&mut build_counted())?;
     for (agents, without) in (1..).zip(without) {
