@@ -20,6 +20,9 @@ use outboard_proto::{DataType, Op};
 
 /// The most inputs that one call combines.
 pub const MAX_INPUTS: usize = 4;
+/// The most outputs that one call writes. More streams of stores than this, at the same offset in their
+/// pages, would evict each other from the cache.
+pub const MAX_OUTPUTS: usize = 4;
 
 /// What one call computes.
 #[derive(Clone, Copy, Debug)]
@@ -76,8 +79,8 @@ pub const fn partial_bytes(dtype: DataType, narrow: bool) -> usize {
 ///
 /// # Panics
 ///
-/// If there are no inputs or more than [`MAX_INPUTS`], if the type does not support the operator, or if
-/// `finish` is `Some(0)`.
+/// If there are no inputs or more than [`MAX_INPUTS`], if there are more than [`MAX_OUTPUTS`] outputs, if the
+/// type does not support the operator, or if `finish` is `Some(0)`.
 #[inline]
 pub unsafe fn reduce(r: &Reduction, inputs: &[*const u8], outputs: &[*mut u8], elements: usize) {
     // SAFETY: the contract is the same.
@@ -105,27 +108,29 @@ impl Isa {
         unsafe { self.reduce_as(false, r, inputs, outputs, elements) }
     }
 
-    /// [`reduce`](Self::reduce). With `streams` it is for a piece of a vector that is too large for the cache: the
-    /// outputs are not read first, and are not kept there.
+    /// [`reduce`](Self::reduce). With `non_temporal` it uses non-temporal stores, which neither read the
+    /// outputs first nor keep them in the cache. That suits a piece of a vector that is too large for the
+    /// cache.
     ///
     /// # Safety
     ///
     /// As [`reduce`].
     pub unsafe fn reduce_as(
         self,
-        streams: bool,
+        non_temporal: bool,
         r: &Reduction,
         inputs: &[*const u8],
         outputs: &[*mut u8],
         elements: usize,
     ) {
         assert!((1..=MAX_INPUTS).contains(&inputs.len()), "a reduction takes 1 to {MAX_INPUTS} inputs");
+        assert!(outputs.len() <= MAX_OUTPUTS, "a reduction writes at most {MAX_OUTPUTS} outputs");
         assert!(r.finish != Some(0), "a result has at least one contribution");
         let (kernel, lanes_per_element) = select::kernel(r.dtype, r.op);
         let is_integer = r.dtype <= DataType::U64;
         let _mode = (!is_integer).then(float_mode::Standard::enter);
         // SAFETY: the caller vouches for the memory, and the kernel's lanes tile the elements exactly.
-        unsafe { kernel.run(self, r, inputs, outputs, elements * lanes_per_element, streams) }
+        unsafe { kernel.run(self, r, inputs, outputs, elements * lanes_per_element, non_temporal) }
     }
 
     /// [`reduce_slices`] with this instruction set.

@@ -1,4 +1,4 @@
-//! Which kernel serves a type and an operator. Those that do the same to the same bits share one.
+//! Which kernel serves a type and an operator. Pairs that compute the same bits share one kernel.
 
 use outboard_proto::{DataType, Op};
 

@@ -4,7 +4,7 @@
 
 use fastrand::Rng;
 use half::{bf16, f16};
-use outboard_kernels::{Isa, Reduction, partial_bytes};
+use outboard_kernels::{Isa, MAX_OUTPUTS, Reduction, partial_bytes};
 use outboard_proto::{DataType, DataType::*, Op};
 use outboard_reference as reference;
 
@@ -143,12 +143,12 @@ fn any_length_alignment_and_number_of_operands() {
             let expected = reference::reduce(dtype, op, &slices(&inputs));
             for isa in Isa::available() {
                 let fresh = vec![0x5a; expected.len()];
-                let spare = std::iter::repeat_n(&fresh, rng.usize(1..=6));
+                let spare = std::iter::repeat_n(&fresh, rng.usize(1..=MAX_OUTPUTS));
                 let mut buffers: Vec<_> = (inputs.iter().chain(spare))
                     .map(|bytes| (rng.usize(..MARGIN), bytes))
                     .map(|(at, bytes)| (at, [&[0x5a; MARGIN][..at], bytes, &[0x5a; MARGIN]].concat()))
                     .collect();
-                let first_output = rng.usize(..=inputs.len());
+                let first_output = rng.usize(buffers.len().saturating_sub(MAX_OUTPUTS)..=inputs.len());
                 let starts: Vec<_> =
                     buffers.iter_mut().map(|(at, bytes)| bytes[*at..].as_mut_ptr()).collect();
                 let sources: Vec<_> = starts[..inputs.len()].iter().map(|start| start.cast_const()).collect();

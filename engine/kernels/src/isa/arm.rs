@@ -5,13 +5,13 @@ use std::arch::asm;
 
 use super::{REGISTERS, Vector};
 use crate::operator::{Half, Lane, Operator};
-use crate::pass::{self, Job};
+use crate::pass::{self, Operands};
 
 /// [`pass::blocks`] with NEON.
 #[target_feature(enable = "neon")]
-pub(crate) unsafe fn neon<O: Operator>(job: &Job, lanes: usize) {
+pub(crate) unsafe fn neon<O: Operator>(operands: &Operands, lanes: usize) {
     // SAFETY: the contract is the same.
-    unsafe { pass::blocks::<O, uint32x4_t>(job, lanes) }
+    unsafe { pass::blocks::<O, uint32x4_t>(operands, lanes) }
 }
 
 // SAFETY: a register is plain bits.

@@ -17,13 +17,14 @@ pub(crate) trait Vector: Lane {
     /// They must be readable, and the processor must have the instruction set.
     unsafe fn load_half(half: Half, from: *const u8) -> Self;
 
-    /// Stores it without reading the line or keeping it in the cache, where that takes another instruction.
+    /// Stores it with a non-temporal store if the instruction set has one, and otherwise with an ordinary
+    /// store.
     ///
     /// # Safety
     ///
-    /// `to` must be writable and aligned, and [`super::end_stream`] must follow.
+    /// `to` must be writable and aligned, and [`super::fence_non_temporal`] must follow.
     #[inline(always)]
-    unsafe fn stream(to: *mut Self, value: Self) {
+    unsafe fn store_non_temporal(to: *mut Self, value: Self) {
         // SAFETY: the caller's promise.
         unsafe { to.write(value) }
     }

@@ -62,7 +62,8 @@ impl Isa {
     }
 }
 
-/// Asks for the line at `address`, which need not be valid. Arm's cores run ahead well enough by themselves.
+/// Prefetches the cache line at `address`, which need not be valid. Arm's cores prefetch well enough by
+/// themselves.
 #[inline(always)]
 pub(crate) fn prefetch(_address: *const u8) {
     // SAFETY: it is only a hint, and every x86-64 processor has it.
@@ -72,9 +73,10 @@ pub(crate) fn prefetch(_address: *const u8) {
     }
 }
 
-/// Orders the stores of [`Vector::stream`] before later ones, such as the one that says that they are done.
+/// Orders the stores of [`Vector::store_non_temporal`] before later ones, such as the one that says that they
+/// are done.
 #[inline(always)]
-pub(crate) fn end_stream() {
+pub(crate) fn fence_non_temporal() {
     // SAFETY: every x86-64 processor has it.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use super::{REGISTERS, Vector};
 use crate::operator::{Half, Lane, Operator};
-use crate::pass::{self, Job};
+use crate::pass::{self, Operands};
 
 pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
@@ -21,16 +21,16 @@ pub(super) fn has_avx512() -> bool {
 
 /// [`pass::blocks`] with AVX2.
 #[target_feature(enable = "avx2,f16c")]
-pub(crate) unsafe fn avx2<O: Operator>(job: &Job, lanes: usize) {
+pub(crate) unsafe fn avx2<O: Operator>(operands: &Operands, lanes: usize) {
     // SAFETY: the contract is the same.
-    unsafe { pass::blocks::<O, __m256>(job, lanes) }
+    unsafe { pass::blocks::<O, __m256>(operands, lanes) }
 }
 
 /// [`pass::blocks`] with AVX-512.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-pub(crate) unsafe fn avx512<O: Operator>(job: &Job, lanes: usize) {
+pub(crate) unsafe fn avx512<O: Operator>(operands: &Operands, lanes: usize) {
     // SAFETY: the contract is the same.
-    unsafe { pass::blocks::<O, __m512>(job, lanes) }
+    unsafe { pass::blocks::<O, __m512>(operands, lanes) }
 }
 
 /// The methods that differ between the two widths only in the names of their intrinsics.
@@ -87,7 +87,7 @@ unsafe impl Lane for __m256 {}
 
 impl Vector for __m256 {
     #[inline(always)]
-    unsafe fn stream(to: *mut Self, value: Self) {
+    unsafe fn store_non_temporal(to: *mut Self, value: Self) {
         // SAFETY: the contract is the same, and a register exists, so the processor has its instructions.
         unsafe { _mm256_stream_ps(to.cast(), value) }
     }
@@ -177,7 +177,7 @@ unsafe impl Lane for __m512 {}
 
 impl Vector for __m512 {
     #[inline(always)]
-    unsafe fn stream(to: *mut Self, value: Self) {
+    unsafe fn store_non_temporal(to: *mut Self, value: Self) {
         // SAFETY: the contract is the same, and a register exists, so the processor has its instructions.
         unsafe { _mm512_stream_ps(to.cast(), value) }
     }

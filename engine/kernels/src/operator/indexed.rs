@@ -1,4 +1,4 @@
-//! `minloc` and `maxloc`. Each value maps to an integer rank, and the least (rank, index) wins.
+//! `minloc` and `maxloc`. Each value maps to an integer sort key, and the least (key, index) wins.
 
 use std::hint::select_unpredictable;
 
@@ -10,7 +10,7 @@ pub(crate) struct Loc32<const FLOAT: bool, const MAX: bool>;
 /// A 64-bit value, then a word whose low half is its index.
 pub(crate) struct Loc64<const FLOAT: bool, const MAX: bool>;
 
-macro_rules! rank {
+macro_rules! key {
     ($name:ident, $bits:ty, $signed:ty, $float:ty) => {
         #[inline(always)]
         fn $name<const FLOAT: bool, const MAX: bool>(bits: $bits) -> $signed {
@@ -21,15 +21,15 @@ macro_rules! rank {
             } else {
                 signed
             };
-            let rank = if MAX { !ascending } else { ascending };
-            if FLOAT && <$float>::from_bits(bits).is_nan() { <$signed>::MIN } else { rank }
+            let key = if MAX { !ascending } else { ascending };
+            if FLOAT && <$float>::from_bits(bits).is_nan() { <$signed>::MIN } else { key }
         }
     };
 }
-rank!(rank_32, u32, i32, f32);
-rank!(rank_64, u64, i64, f64);
+key!(rank_32, u32, i32, f32);
+key!(rank_64, u64, i64, f64);
 
-/// For an `i32` value, rank and index fit one integer together.
+/// For an `i32` value, key and index fit one integer together.
 #[inline(always)]
 fn pick<const MAX: bool>(a: u64, b: u64) -> u64 {
     let flip = if MAX { 0xffff_ffff_8000_0000 } else { 0x8000_0000 };
@@ -37,14 +37,14 @@ fn pick<const MAX: bool>(a: u64, b: u64) -> u64 {
 }
 
 macro_rules! locate {
-    ($name:ident, $bits:ty, $signed:ty, $float:ty, $nan:expr, $rank:ident) => {
+    ($name:ident, $bits:ty, $signed:ty, $float:ty, $nan:expr, $key:ident) => {
         impl<const FLOAT: bool, const MAX: bool> Operator for $name<FLOAT, MAX> {
             type Lane = [$bits; 2];
 
             #[inline(always)]
             fn combine(a: Self::Lane, b: Self::Lane) -> Self::Lane {
                 const PADDING: u32 = <$bits>::BITS - 32;
-                let (rank_a, rank_b) = ($rank::<FLOAT, MAX>(a[0]), $rank::<FLOAT, MAX>(b[0]));
+                let (rank_a, rank_b) = ($key::<FLOAT, MAX>(a[0]), $key::<FLOAT, MAX>(b[0]));
                 let lower_index = ((b[1] << PADDING) as $signed) < (a[1] << PADDING) as $signed;
                 let second = (rank_b < rank_a) | (rank_b == rank_a) & lower_index;
                 [select_unpredictable(second, b[0], a[0]), select_unpredictable(second, b[1], a[1])]

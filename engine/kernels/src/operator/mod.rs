@@ -21,7 +21,7 @@ pub(crate) enum Half {
 ///
 /// # Safety
 ///
-/// That must be so.
+/// The type must have no padding, and no bit pattern that is invalid.
 pub(crate) unsafe trait Lane: Copy {}
 
 macro_rules! lanes {
