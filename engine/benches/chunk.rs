@@ -1,7 +1,7 @@
 //! What the engine itself spends, with effects that move no data.
 //!
-//! `cargo bench -p outboard-engine --features bench [-- REGEX]`. A time under `chunk/` is for one agent and one
-//! 64 KiB chunk of the vector; under `8b/`, for one agent and a whole operation.
+//! `cargo bench -p outboard-engine --features bench [-- REGEX]`. A time under `chunk/` is for one agent and
+//! one 64 KiB chunk of the vector; under `8b/`, for one agent and a whole operation.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

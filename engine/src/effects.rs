@@ -1,4 +1,4 @@
-//! What the engine asks of whoever drives it, and the words in which it asks.
+//! The interface from the engine to its driver: the [`Effects`] trait, and the types in its methods.
 
 use std::sync::Arc;
 
@@ -7,22 +7,20 @@ use outboard_proto::{Fault, Header, Landing, QuiesceReport, Signature, TeamId, T
 
 use crate::Layout;
 
-/// The most places that one reduction writes.
-pub const MAX_OUTPUTS: usize = 4;
-
 /// The engine's small number for a team. It is reused after [`Effects::removed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TeamKey(pub u32);
 
-/// Names one piece of work that is under way. Tickets are small, and reused once they have ended.
+/// The id of a copy, a reduction, a put or a posted receive that is under way, like the id of a work request
+/// in verbs. Tickets are small numbers, and are reused once their work has ended.
 pub type Ticket = u32;
 
-/// Another vertex of a team.
+/// Another node of a team.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
     /// The team.
     pub team: TeamKey,
-    /// The vertex.
+    /// The node's index in the team.
     pub vertex: u32,
 }
 
@@ -71,12 +69,12 @@ impl Place {
 /// How the driver can reach a buffer. The pool and mapped buffers are *local* memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Access {
-    /// Directly, so values can live there and need no slot.
+    /// By loads and stores, so values can live there and need no slot.
     #[default]
     Mapped,
     /// By copies to and from any local memory.
     Copied,
-    /// By copies to and from the pool.
+    /// Only by copies to and from the pool, as with a DMA engine.
     Device,
 }
 
@@ -104,7 +102,7 @@ pub struct Post {
     pub in_place: bool,
 }
 
-/// How a piece of work stands when the call that starts it returns.
+/// The state of a copy or a reduction when the call that starts it returns, or when it ends later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// It is finished.
@@ -117,7 +115,7 @@ pub enum Outcome {
     Died,
 }
 
-/// What a call on a team gives a rank.
+/// The result of a quiesce or a shrink that has succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Answer {
@@ -137,10 +135,10 @@ pub enum Answer {
 /// The engine relies on these rules for what it sends to one peer, and on no others:
 ///
 /// 1. Messages arrive in the order in which they were sent.
-/// 2. A put arrives before anything that is sent after `Engine::finished` has reported that put. Until then, later
-///    messages and puts may pass it, as they pass a zero-copy send on TCP.
-/// 3. On a fabric that reaches only the pool, no message passes a put. Such a fabric writes memory without asking the
-///    receiver, who frees its slots when a message says that the sender has failed.
+/// 2. A put arrives before anything that is sent after `Engine::finished` has reported that put. Until then,
+///    later messages and puts may pass it, as they pass a zero-copy send on TCP.
+/// 3. On a fabric that reaches only the pool, no message passes a put. Such a fabric writes memory without
+///    asking the receiver, who frees its slots when a message says that the sender has failed.
 pub trait Effects {
     /// Copies between two places, of which at least one is local. They may be the same memory.
     fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome;
@@ -170,14 +168,17 @@ pub trait Effects {
     /// Sends a message whose payload is copied from a local place before the call returns.
     fn send_from(&mut self, to: Peer, header: &Header, from: Place);
 
-    /// Sets a place aside for a put, which is reported through `Engine::landed`.
+    /// Posts a receive for one put from a peer, and returns the remote descriptor that the peer needs for it.
+    /// The driver reports the put's arrival through `Engine::landed`.
     fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing;
 
-    /// Starts a put. `Engine::finished` reports when its source is free.
+    /// Starts a put: a write of `header.bytes` to the remote descriptor in `header.landing`. The driver calls
+    /// `Engine::finished` when it no longer needs the source.
     fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place);
 
-    /// Tries to end an `expect` or a `put` now. It must succeed on a fabric that takes any memory, and for
-    /// an `expect` when `peer_is_done`.
+    /// Tries to cancel an `expect` or a `put`, and returns whether the fabric has let go of its memory. It
+    /// must succeed on a fabric that takes any memory, and for an `expect` when `peer_is_done`, which says
+    /// that the peer has promised to put nothing more.
     fn withdraw(&mut self, peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool;
 
     /// Ends a request. The engine will not name its buffers again.
@@ -186,7 +187,7 @@ pub trait Effects {
     /// Ends a quiesce or a shrink that has succeeded.
     fn answer(&mut self, request: u32, answer: Answer);
 
-    /// Indexes the shrunk team with this id. Whoever runs many engines in one process can give all the same.
+    /// Makes the layout of the shrunk team with this id. A process with many engines can let them share one.
     fn layout(&mut self, _id: TeamId, describe: impl FnOnce() -> TeamSpec) -> Arc<Layout> {
         Arc::new(Layout::new(describe()))
     }

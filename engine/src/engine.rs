@@ -1,4 +1,4 @@
-//! The engine's front: the teams of one driver, and the events that reach them.
+//! The [`Engine`]: the teams of one driver, and the events that reach them.
 
 mod observe;
 
@@ -8,15 +8,15 @@ use std::sync::Arc;
 use outboard_proto::{Fault, Header, TeamId};
 use thiserror::Error;
 
-use crate::control::{AbandonedTeams, Farewell, Farewells};
+use crate::control::shrink::{Loss, ShrunkTeam};
+use crate::control::{AbandonedTeams, Tombstone, Tombstones};
 use crate::graph::Graph;
+use crate::ids::{LocalRank, Node, Rank};
 use crate::pool::Pool;
-use crate::recorder::{Recorder, Standing};
-use crate::team::{Heir, NEVER, Team, Turn};
+use crate::recorder::Recorder;
+use crate::team::{Team, TeamContext};
+use crate::time::{NEVER, Nanos};
 use crate::{Answer, Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, Ticket};
-
-/// Nanoseconds on the caller's monotonic clock.
-pub type Nanos = u64;
 
 /// Why a team or a rank is refused.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
@@ -32,18 +32,19 @@ pub enum JoinError {
     Abandoned { team: TeamId },
 }
 
-/// Runs the collectives of one vertex of many teams.
+/// Runs the collectives of many teams, as one node of each.
 ///
 /// After any event, call [`advance`](Self::advance) until it returns false, and again at
-/// [`deadline`](Self::deadline). A `local` is a rank's position among the ranks of this vertex.
+/// [`deadline`](Self::deadline). A `local` is a rank's position among the ranks of this node.
 pub struct Engine {
     teams: Vec<Option<Box<Team>>>,
     graph: Graph,
     pool: Pool,
     /// Teams that have had an event, or have work left from their last turn.
     queue: VecDeque<TeamKey>,
-    farewells: Farewells,
+    tombstones: Tombstones,
     abandoned: AbandonedTeams,
+    /// No timer of any team is due before this.
     deadline: Nanos,
     now: Nanos,
     recorder: Option<Box<Recorder>>,
@@ -57,7 +58,7 @@ impl Engine {
             graph: Graph::default(),
             pool: Pool::new(limits),
             queue: VecDeque::new(),
-            farewells: Farewells::default(),
+            tombstones: Tombstones::default(),
             abandoned: AbandonedTeams::default(),
             deadline: NEVER,
             now: 0,
@@ -72,7 +73,8 @@ impl Engine {
         self.observe();
     }
 
-    /// Reserves room for a team in which this engine is `vertex`. One of its ranks must join at once.
+    /// Reserves room for a team in which this engine is the node with index `vertex`. One of its ranks must
+    /// join at once.
     pub fn add_team(
         &mut self,
         layout: Arc<Layout>,
@@ -91,59 +93,69 @@ impl Engine {
         let index = self.teams.iter().position(Option::is_none).unwrap_or(self.teams.len());
         let key = TeamKey(index as u32);
         self.teams.resize_with(self.teams.len().max(index + 1), || None);
-        self.teams[index] = Some(Box::new(Team::new(key, layout, vertex, fabric_takes_any_memory)));
+        self.teams[index] = Some(Box::new(Team::new(key, layout, Node(vertex), fabric_takes_any_memory)));
         Ok(key)
     }
 
     /// Lets `rank` join, and returns its `local`.
     pub fn join(&mut self, team: TeamKey, rank: u32) -> Result<u32, JoinError> {
-        let members = &mut self.teams[team.0 as usize].as_mut().expect("the team exists").members;
-        let local =
-            members.iter().position(|member| member.rank == rank && member.standing == Standing::Absent);
-        let local = local.ok_or(JoinError::Rank { rank })?;
-        members[local].standing = Standing::Joined;
-        Ok(local as u32)
+        let team = self.teams[team.0 as usize].as_mut().expect("the team exists");
+        team.join(Rank(rank)).map(|LocalRank(local)| local).ok_or(JoinError::Rank { rank })
     }
 
-    /// Gives a team a turn with `act`, and then queues it or removes it.
+    /// Runs `act` on a team. Then removes the team if it is over, or queues it if `act` has returned true.
     #[inline]
-    fn with<E: Effects>(
+    fn with_team<E: Effects>(
         &mut self,
         key: TeamKey,
         effects: &mut E,
-        act: impl FnOnce(&mut Turn<'_, E>) -> bool,
+        act: impl FnOnce(&mut TeamContext<'_, E>) -> bool,
     ) {
         let Some(team) = self.teams[key.0 as usize].as_deref_mut() else { return };
-        let mut turn = Turn {
-            team,
-            graph: &mut self.graph,
-            pool: &mut self.pool,
-            effects,
-            now: self.now,
-            recorder: &mut self.recorder,
-        };
-        let more = act(&mut turn);
-        if turn.team.is_over() {
-            turn.record_end();
-            let (id, heir) = (turn.team.layout.spec().id.0, turn.team.bequeath());
-            turn.leave().into_iter().for_each(|farewell| self.farewells.remember(id, farewell));
-            heir.into_iter().for_each(|heir| self.farewells.remember(heir.proposal.id, Farewell::default()));
-            if turn.team.layout.vertices() > 1 {
-                self.abandoned.insert(id);
-            }
-            self.teams[key.0 as usize] = None;
-            return self.queue.retain(|queued| *queued != key);
+        let (graph, pool, recorder) = (&mut self.graph, &mut self.pool, &mut self.recorder);
+        let has_more = act(&mut TeamContext { team, graph, pool, effects, now: self.now, recorder });
+        if team.is_over() {
+            return self.remove_team(key, effects);
         }
-        self.deadline = self.deadline.min(team.deadline);
-        if more && !std::mem::replace(&mut team.queued, true) {
+        self.deadline = self.deadline.min(team.deadline());
+        if has_more && !std::mem::replace(&mut team.is_queued, true) {
             self.queue.push_back(key);
         }
     }
 
+    /// Removes a team that is over, and remembers what its peers may still need to be told.
+    #[cold]
+    fn remove_team(&mut self, key: TeamKey, effects: &mut impl Effects) {
+        let team = &mut *self.teams[key.0 as usize].take().expect("the team exists");
+        self.queue.retain(|queued| *queued != key);
+        if let Some(recorder) = &mut self.recorder {
+            team.note_end(&self.graph, recorder, self.now);
+        }
+        let (id, shrunk) = (team.membership().team_id(), team.take_shrunk_team());
+        if team.membership().layout.node_count() > 1 {
+            self.abandoned.insert(id);
+        }
+        let (graph, pool, recorder) = (&mut self.graph, &mut self.pool, &mut self.recorder);
+        if let Some(tombstone) = (TeamContext { team, graph, pool, effects, now: self.now, recorder }).leave()
+        {
+            self.tombstones.insert(id, tombstone);
+        }
+        // This node's ranks were chosen for the shrunk team, but were gone before it could be added.
+        if let Some(shrunk) = shrunk {
+            self.tombstones.insert(shrunk.proposal.id, Tombstone::default());
+        }
+    }
+
+    /// Gives a team an event, and queues it for a turn.
     #[inline]
-    fn event<E: Effects>(&mut self, key: TeamKey, effects: &mut E, act: impl FnOnce(&mut Turn<'_, E>)) {
-        self.with(key, effects, |turn| {
-            act(turn);
+    fn event<E: Effects>(
+        &mut self,
+        key: TeamKey,
+        effects: &mut E,
+        act: impl FnOnce(&mut TeamContext<'_, E>),
+    ) {
+        self.with_team(key, effects, |context| {
+            act(context);
             true
         });
     }
@@ -151,7 +163,7 @@ impl Engine {
     /// Takes a rank's next operation. Its request always completes, at once if the team has failed.
     #[inline]
     pub fn post(&mut self, team: TeamKey, local: u32, post: &Post, effects: &mut impl Effects) {
-        self.event(team, effects, |turn| turn.post(local, post));
+        self.event(team, effects, |context| context.on_post(LocalRank(local), post));
     }
 
     /// Takes a rank's last request, which completes when every rank has closed or the team has failed.
@@ -163,17 +175,17 @@ impl Engine {
         timeout_ms: u32,
         effects: &mut impl Effects,
     ) {
-        self.event(team, effects, |turn| turn.close(local, request, timeout_ms));
+        self.event(team, effects, |context| context.on_close(LocalRank(local), request, timeout_ms));
     }
 
-    /// Fails a team on every vertex.
+    /// Fails a team on every node.
     pub fn fail(&mut self, team: TeamKey, fault: Fault, effects: &mut impl Effects) {
-        self.event(team, effects, |turn| turn.fail(fault));
+        self.event(team, effects, |context| context.fail(fault));
     }
 
     /// Fails a team because a rank has given it up.
     pub fn abort(&mut self, team: TeamKey, rank: u32, effects: &mut impl Effects) {
-        self.event(team, effects, |turn| turn.abort(rank));
+        self.event(team, effects, |context| context.abort(Rank(rank)));
     }
 
     /// Takes a rank's call of quiesce, or else of resume. The two alternate.
@@ -186,11 +198,13 @@ impl Engine {
         timeout_ms: u32,
         effects: &mut impl Effects,
     ) {
-        self.event(team, effects, |turn| turn.pause(local, resumes, request, timeout_ms));
+        self.event(team, effects, |context| {
+            context.on_quiesce_call(LocalRank(local), resumes, request, timeout_ms)
+        });
     }
 
-    /// Takes a rank's call of shrink, which waits `patience_ms` for live ranks that have not called, or for ever if
-    /// that is 0.
+    /// Takes a rank's call of shrink, which waits `patience_ms` for live ranks that have not called, or for
+    /// ever if that is 0.
     pub fn shrink(
         &mut self,
         team: TeamKey,
@@ -199,7 +213,7 @@ impl Engine {
         patience_ms: u32,
         effects: &mut impl Effects,
     ) {
-        self.event(team, effects, |turn| turn.shrink(local, request, patience_ms));
+        self.event(team, effects, |context| context.on_shrink_call(LocalRank(local), request, patience_ms));
     }
 
     /// Which ranks of `team` are in its shrunk team: rank `r` is bit `r % 8` of byte `r / 8`.
@@ -207,37 +221,43 @@ impl Engine {
         self.teams[team.0 as usize].as_ref().map_or(&[], |team| team.survivors())
     }
 
-    /// Call it when a message names a team that is not here. It may be a shrunk team that its sender has joined a
-    /// moment sooner, and is then added. Otherwise this returns the payload for the answer, a `Kind::Gone`, and
-    /// [`add_team`](Self::add_team) refuses the team from now on.
+    /// Call this when a message names a team that the engine does not have.
+    ///
+    /// That may be a shrunk team which this node has accepted, and which the sender has joined a moment
+    /// sooner. The engine then adds it. Otherwise the driver must answer with a `Kind::Gone` that has the
+    /// returned payload, and [`add_team`](Self::add_team) refuses the team from now on.
     pub fn unknown_team(&mut self, id: u64, effects: &mut impl Effects) -> Vec<u8> {
-        let expects = |team: &Option<Box<Team>>| team.as_ref().is_some_and(|team| team.expects_heir(id));
+        let expects =
+            |team: &Option<Box<Team>>| team.as_ref().is_some_and(|team| team.expects_shrunk_team(id));
         if let Some(index) = self.teams.iter().position(expects) {
-            self.event(TeamKey(index as u32), effects, |turn| turn.learn_of_heir(id));
-            self.add_heir(TeamKey(index as u32), effects);
+            self.event(TeamKey(index as u32), effects, |context| context.on_shrink_decided(id));
+            self.add_shrunk_team(TeamKey(index as u32), effects);
         }
         self.abandoned.insert(id);
-        self.farewells.payload(id)
+        self.tombstones.payload(id)
     }
 
-    /// Adds the heir of `old`, if that is due, and hands it to the ranks.
+    /// Adds the shrunk team of `old` if it has just been decided, and completes the ranks' calls of shrink
+    /// with it.
     #[cold]
-    fn add_heir(&mut self, old: TeamKey, effects: &mut impl Effects) {
-        let Some(before) = self.teams[old.0 as usize].as_deref_mut() else { return };
-        let Some(Heir { proposal, fabric_takes_any_memory, requests }) = before.bequeath() else { return };
-        let (id, spec, label) = (TeamId(proposal.id), before.layout.spec(), before.watch.label.clone());
-        let layout = effects.layout(id, || spec.shrunk(id, |rank| proposal.ranks.contains(rank)));
-        let node = spec.vertices[before.vertex as usize].node;
-        let vertex = layout.spec().vertices.iter().position(|vertex| vertex.node == node);
-        let vertex = vertex.expect("the heir has a rank here") as u32;
-        let is_taken = self.teams.iter().flatten().any(|team| team.layout.spec().id == id);
-        let added = (!is_taken).then(|| self.add_team(layout.clone(), vertex, fabric_takes_any_memory));
+    fn add_shrunk_team(&mut self, old: TeamKey, effects: &mut impl Effects) {
+        let Some(old_team) = self.teams[old.0 as usize].as_deref_mut() else { return };
+        let Some(ShrunkTeam { proposal, requests }) = old_team.take_shrunk_team() else { return };
+        let (before, label) = (old_team.membership(), old_team.label().clone());
+        let (id, spec, takes_any_memory) =
+            (TeamId(proposal.id), before.layout.spec(), before.fabric_takes_any_memory);
+        let layout = effects.layout(id, || spec.shrunk(id, |rank| proposal.ranks.contains(Rank(rank))));
+        let agent = spec.vertices[before.node.index()].node;
+        let node = layout.spec().vertices.iter().position(|other| other.node == agent);
+        let node = Node(node.expect("the shrunk team has a rank here") as u32);
+        let is_taken = self.teams.iter().flatten().any(|team| team.membership().team_id() == id.0);
+        let added = (!is_taken).then(|| self.add_team(layout.clone(), node.0, takes_any_memory));
         let Some(Ok(team)) = added else {
             return requests.into_iter().flatten().for_each(|r| effects.complete(r, Err(&Fault::Excluded)));
         };
         self.label(team, label);
-        effects.shrunk(old, team, layout.clone(), vertex);
-        for (&rank, request) in layout.ranks_of(vertex).iter().zip(&requests) {
+        effects.shrunk(old, team, layout.clone(), node.0);
+        for (&Rank(rank), request) in layout.node_ranks(node).iter().zip(&requests) {
             let local = self.join(team, rank).expect("the team is new");
             request.iter().for_each(|&request| effects.answer(request, Answer::Shrunk { team, rank, local }));
         }
@@ -248,50 +268,53 @@ impl Engine {
 
     /// Reports that a rank's process is gone. Its open requests still complete.
     pub fn rank_died(&mut self, team: TeamKey, local: u32, effects: &mut impl Effects) {
-        self.event(team, effects, |turn| turn.rank_died(local));
+        self.event(team, effects, |context| context.on_rank_died(LocalRank(local)));
     }
 
     /// Reports that a rank has exited while its close was open. The close goes on without it.
     pub fn abandon_close(&mut self, team: TeamKey, local: u32, effects: &mut impl Effects) {
-        self.event(team, effects, |turn| turn.abandon_close(local));
+        self.event(team, effects, |context| context.on_close_abandoned(LocalRank(local)));
     }
 
-    /// Takes a message that is known to come from the other vertex that `header.from` names. A driver answers a
-    /// message for an [unknown team](Self::unknown_team) with `Kind::Gone`, unless that is the message's own kind.
+    /// Takes a message that is known to come from the other node that `header.from` names. A driver answers a
+    /// message for an [unknown team](Self::unknown_team) with `Kind::Gone`, unless that is the message's own
+    /// kind.
     #[inline]
     pub fn receive(&mut self, team: TeamKey, header: &Header, payload: &[u8], effects: &mut impl Effects) {
-        self.event(team, effects, |turn| turn.receive(header, payload));
+        self.event(team, effects, |context| context.on_message(header, payload));
     }
 
-    /// Reports a put that has filled the place expected under `header.landing.ticket`.
+    /// Reports that a put has arrived for the [`Effects::expect`] whose ticket is `header.landing.ticket`.
     #[inline]
     pub fn landed(&mut self, header: &Header, effects: &mut impl Effects) {
         let ticket = header.landing.ticket;
-        self.event(self.graph[ticket].team, effects, |turn| turn.landed(ticket, header));
+        self.event(self.graph[ticket].team, effects, |context| context.on_put_arrived(ticket, header));
     }
 
     /// Reports the end of a pending copy or reduction, or that the source of a put is free.
     #[inline]
     pub fn finished(&mut self, ticket: Ticket, outcome: Outcome, effects: &mut impl Effects) {
-        self.event(self.graph[ticket].team, effects, |turn| turn.finished(ticket, outcome));
+        self.event(self.graph[ticket].team, effects, |context| context.on_step_ended(ticket, outcome));
     }
 
-    /// Reports that the connection to a peer has ended, and with it every ticket there. `dead` says that its
-    /// process is known to be gone.
+    /// Reports that the connection to a peer has ended, and with it every put and expect on it. `dead` says
+    /// that the peer's process is known to be gone.
     pub fn peer_lost(&mut self, peer: Peer, dead: bool, effects: &mut impl Effects) {
-        self.event(peer.team, effects, |turn| turn.peer_lost(peer.vertex, dead));
+        let loss = if dead { Loss::Dead } else { Loss::Unreachable };
+        self.event(peer.team, effects, |context| context.on_peer_lost(Node(peer.vertex), loss));
     }
 
-    /// Fires the timers that are due, and gives each team that can move one bounded turn. True if there is more.
+    /// Fires the timers that are due, and gives each team that can move one bounded turn. Returns whether
+    /// there is more to do.
     #[inline]
     pub fn advance(&mut self, effects: &mut impl Effects) -> bool {
         if self.now >= self.deadline {
             self.deadline = NEVER;
             for key in (0..self.teams.len() as u32).map(TeamKey) {
-                self.with(key, effects, |turn| {
-                    let due = turn.now >= turn.team.deadline;
+                self.with_team(key, effects, |context| {
+                    let due = context.now >= context.team.deadline();
                     if due {
-                        turn.tick();
+                        context.on_timer();
                     }
                     due
                 });
@@ -299,15 +322,15 @@ impl Engine {
         }
         for _ in 0..self.queue.len() {
             let Some(key) = self.queue.pop_front() else { break };
-            let mut is_steady = true;
-            self.with(key, effects, |turn| {
-                turn.team.queued = false;
-                is_steady = turn.team.is_steady();
-                is_steady && turn.advance()
+            let mut is_running = true;
+            self.with_team(key, effects, |context| {
+                context.team.is_queued = false;
+                is_running = context.team.is_running();
+                is_running && context.run_steps()
             });
-            if !is_steady {
-                self.add_heir(key, effects);
-                self.with(key, effects, |turn| turn.attend());
+            if !is_running {
+                self.add_shrunk_team(key, effects);
+                self.with_team(key, effects, |context| context.advance_recovery());
             }
         }
         !self.queue.is_empty() || self.now >= self.deadline

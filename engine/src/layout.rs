@@ -1,39 +1,42 @@
-//! Which ranks each vertex of a team serves.
+//! Which ranks are on each node of a team. In the public methods, a `vertex` is the index of a node.
 
 use std::ops::Range;
 
+use arrayvec::ArrayString;
 use outboard_proto::{Ranks, TeamSpec};
+use zerocopy::transmute_ref;
 
-/// A team's description, indexed both ways.
+use crate::ids::{LocalRank, Node, Rank};
+
+/// A team's description, indexed from rank to node and from node to ranks.
 pub struct Layout {
     spec: TeamSpec,
-    /// The ranks, ordered by vertex and then by rank.
+    /// The ranks, ordered by node and then by rank.
     ranks: Vec<u32>,
-    /// Where each vertex starts in `ranks`, and then the end.
+    /// Where each node starts in `ranks`, and then the end.
     starts: Vec<u32>,
-    /// The first vertex of each group, and then the end.
+    /// The first node of each topology group, and then the end.
     groups: Vec<u32>,
-    /// The first rank of each lap.
-    laps: Vec<u32>,
-    most_locals: u32,
+    /// The first rank of each [segment](Self::segments).
+    segments: Vec<u32>,
+    max_local_count: u32,
 }
 
 impl Layout {
     /// Indexes a valid description.
     pub fn new(spec: TeamSpec) -> Self {
-        let vertex_of = |rank: &u32| spec.placement[*rank as usize];
+        let node_of = |rank: &u32| spec.placement[*rank as usize];
         let mut ranks: Vec<u32> = (0..spec.placement.len() as u32).collect();
-        ranks.sort_by_key(vertex_of);
-        let vertices = 0..=spec.vertices.len() as u32;
+        ranks.sort_by_key(node_of);
+        let nodes = 0..=spec.vertices.len() as u32;
         let starts: Vec<u32> =
-            vertices.map(|v| ranks.partition_point(|rank| vertex_of(rank) < v) as u32).collect();
-        let groups = 0..=spec.vertices.last().map_or(0, |vertex| vertex.group + 1);
-        let groups =
-            groups.map(|g| spec.vertices.partition_point(|vertex| vertex.group < g) as u32).collect();
-        let starts_lap = |rank: &u32| *rank == 0 || vertex_of(rank) < vertex_of(&(rank - 1));
-        let laps = (0..ranks.len() as u32).filter(starts_lap).collect();
-        let most_locals = starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
-        Self { spec, ranks, starts, groups, laps, most_locals }
+            nodes.map(|v| ranks.partition_point(|rank| node_of(rank) < v) as u32).collect();
+        let groups = 0..=spec.vertices.last().map_or(0, |node| node.group + 1);
+        let groups = groups.map(|g| spec.vertices.partition_point(|node| node.group < g) as u32).collect();
+        let starts_segment = |rank: &u32| *rank == 0 || node_of(rank) < node_of(&(rank - 1));
+        let segments = (0..ranks.len() as u32).filter(starts_segment).collect();
+        let max_local_count = starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        Self { spec, ranks, starts, groups, segments, max_local_count }
     }
 
     /// The description.
@@ -47,13 +50,13 @@ impl Layout {
         self.ranks.len() as u32
     }
 
-    /// The number of vertices.
+    /// The number of nodes.
     #[inline]
     pub fn vertices(&self) -> u32 {
         self.spec.vertices.len() as u32
     }
 
-    /// The vertex that serves `rank`.
+    /// The node that has `rank`.
     #[inline]
     pub fn vertex_of(&self, rank: u32) -> u32 {
         self.spec.placement[rank as usize]
@@ -65,27 +68,17 @@ impl Layout {
         &self.ranks[self.starts[vertex as usize] as usize..self.starts[vertex as usize + 1] as usize]
     }
 
-    /// The local number of `rank` on its vertex.
+    /// The local number of `rank` on its node.
     #[inline]
     pub fn local_of(&self, rank: u32) -> u32 {
         self.ranks_of(self.vertex_of(rank)).partition_point(|&other| other < rank) as u32
     }
 
-    /// The ranks of a run of vertices, ordered by vertex and then by rank.
+    /// The ranks of consecutive nodes, ordered by node and then by rank.
     #[inline]
     pub fn ranks_in(&self, vertices: Range<u32>) -> &[u32] {
         &self.ranks
             [self.starts[vertices.start as usize] as usize..self.starts[vertices.end as usize] as usize]
-    }
-
-    /// The most ranks that one vertex serves.
-    pub(crate) fn most_locals(&self) -> u32 {
-        self.most_locals
-    }
-
-    /// The first rank of each *lap*: a longest run of consecutive ranks whose vertices never go back.
-    pub(crate) fn laps(&self) -> &[u32] {
-        &self.laps
     }
 
     /// The number of topology groups.
@@ -98,13 +91,81 @@ impl Layout {
         self.spec.vertices[vertex as usize].group
     }
 
-    /// The vertices of `group`.
+    /// The nodes of `group`.
     pub fn vertices_of(&self, group: u32) -> Range<u32> {
         self.groups[group as usize]..self.groups[group as usize + 1]
     }
+}
 
-    /// The ranks of `vertex`, for a fault.
-    pub(crate) fn served_by(&self, vertex: u32) -> Ranks {
-        self.ranks_of(vertex).iter().copied().collect()
+/// The same index with the engine's own types.
+impl Layout {
+    #[inline]
+    pub(crate) fn node_count(&self) -> u32 {
+        self.vertices()
+    }
+
+    #[inline]
+    pub(crate) fn node_of(&self, rank: Rank) -> Node {
+        Node(self.vertex_of(rank.0))
+    }
+
+    /// The ranks of `node`, indexed by [`LocalRank`].
+    #[inline]
+    pub(crate) fn node_ranks(&self, node: Node) -> &[Rank] {
+        transmute_ref!(self.ranks_of(node.0))
+    }
+
+    /// The position of `rank` among the ranks of its node.
+    #[inline]
+    pub(crate) fn local_rank(&self, rank: Rank) -> LocalRank {
+        LocalRank(self.local_of(rank.0))
+    }
+
+    /// All ranks, ordered by node and then by rank.
+    #[inline]
+    pub(crate) fn ranks_by_node(&self) -> &[Rank] {
+        transmute_ref!(self.ranks.as_slice())
+    }
+
+    /// The most ranks that one node has.
+    pub(crate) fn max_local_count(&self) -> u32 {
+        self.max_local_count
+    }
+
+    /// The first rank of each *segment*: a longest run of consecutive ranks in which no rank is on a lower
+    /// node than the rank before it. Ranks placed in blocks make one segment, and ranks dealt round-robin
+    /// make one for each pass.
+    pub(crate) fn segments(&self) -> &[Rank] {
+        transmute_ref!(self.segments.as_slice())
+    }
+
+    pub(crate) fn agent_name(&self, node: Node) -> ArrayString<64> {
+        self.spec.vertices[node.index()].name
+    }
+
+    /// The ranks of `node`, in the form that a fault has.
+    pub(crate) fn ranks_for_fault(&self, node: Node) -> Ranks {
+        self.ranks_of(node.0).iter().copied().collect()
+    }
+
+    /// A team for tests, with `each` ranks on every node. Rank `r` is on node `r % node_count`.
+    #[cfg(test)]
+    pub(crate) fn round_robin(node_count: u32, each: u32) -> std::sync::Arc<Self> {
+        use outboard_proto::{NodeId, TeamId, Tuning, VertexSpec};
+        let node = |index: u32| VertexSpec {
+            node: NodeId(index.into()),
+            name: Default::default(),
+            address: String::new(),
+            group: 0,
+        };
+        std::sync::Arc::new(Self::new(TeamSpec {
+            id: TeamId(1),
+            secret: [0; 16],
+            fabric: String::new(),
+            vertices: (0..node_count).map(node).collect(),
+            placement: (0..node_count * each).map(|rank| rank % node_count).collect(),
+            chunk_bytes: 4096,
+            tuning: Tuning::default(),
+        }))
     }
 }

@@ -1,31 +1,64 @@
-//! Schedules and the state machine that runs them. No I/O, threads or clock.
+//! The schedules of the collectives, and the state machine that runs them. It has no I/O, threads or clock.
 //!
-//! A [schedule](schedule) turns a collective into rounds of steps. The [`Engine`] admits those steps in
-//! order as pool slots allow, and runs each when its inputs are ready. Events enter through its methods;
-//! everything that it wants done leaves through [`Effects`].
+//! A *driver* owns an [`Engine`]. It reports events through the engine's methods, and does what the engine
+//! asks through [`Effects`]. An agent is one such driver, and the simulator is another.
+//!
+//! # Words
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | node | The ranks of a team that share one agent. An engine is one node of each of its teams. The public API calls a node's index a `vertex` |
+//! | local rank | A rank's position among the ranks of its node |
+//! | operation | One collective of a team. Operations are numbered in the order in which each rank posts them |
+//! | signature | What all ranks must agree on in an operation: collective, length, type, operator, root and algorithm |
+//! | [schedule] | A function that turns an operation into rounds of steps for one node |
+//! | step | One fetch, receive, reduction, send or store of at most one chunk |
+//! | slot | Room for one chunk in the *pool*, the fixed memory that the driver provides |
+//!
+//! # The modules
+//!
+//! Each row uses only the rows below it, and the small modules of shared types.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | [`connections`] | The connections to other agents: routes, heartbeats and losses |
+//! | `engine` | The public events, the list of teams, and whose turn it is |
+//! | `team` | One team on this node: its phase, its peers and its steps in flight |
+//! | `schedule` | One file for each algorithm, and the choice among them |
+//! | `round` | The steps that a schedule is written in |
+//! | `operations`, `graph`, `pool` | The posts, the steps and the slots that are in use |
+//! | `survey` | Asks every node how a team stands, for operators |
+//! | `control`, `recorder` | The signature check, timeouts, quiesce and shrink; the records for operators |
 #![forbid(unsafe_code)]
 
+mod close;
 pub mod connections;
 mod control;
 mod effects;
 mod engine;
 mod graph;
+mod ids;
 mod layout;
+mod operations;
 mod pool;
 pub mod recorder;
 mod round;
 pub mod schedule;
 pub mod survey;
 mod team;
+mod time;
 
 pub use effects::{
-    Access, Answer, Buffer, Effects, MAX_OUTPUTS, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket,
+    Access, Answer, Buffer, Effects, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket,
 };
-pub use engine::{Engine, JoinError, Nanos};
+pub use engine::{Engine, JoinError};
 pub use layout::Layout;
+pub use outboard_kernels::MAX_OUTPUTS;
 pub use pool::{Limits, RESERVED_SLOTS};
+pub use time::Nanos;
 
-/// Whether this build checks that all ranks post the same signatures, and enforces the deadlines of collectives.
+/// Whether this build checks that all ranks post the same signatures, and enforces the deadlines of
+/// collectives.
 ///
 /// Only the cargo feature `unchecked` makes it false. That build exists to measure what the checks cost.
 pub const CHECKS_ENABLED: bool = !cfg!(feature = "unchecked");

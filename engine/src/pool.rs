@@ -10,8 +10,9 @@ use crate::Place;
 /// The slots that each team reserves. Every schedule finishes with this many.
 pub const RESERVED_SLOTS: u32 = 8;
 
-/// Staggers the slots, so that their first bytes do not all compete for one set of the cache. The first is off a
-/// page's start too: `malloc` puts a large block 16 bytes past one, and AMD's cores copy between the two at half speed.
+/// The gap before each slot, so that the slots' first bytes do not all compete for one set of the cache. The
+/// first slot has a gap too. `malloc` puts a large block 16 bytes past the start of a page, and AMD's cores
+/// copy at half speed between such a block and a slot that starts a page.
 const STAGGER_BYTES: u64 = 320;
 
 /// The sizes of an engine.
@@ -23,7 +24,8 @@ pub struct Limits {
     pub teams: u32,
     /// Slots that teams may borrow, beyond their reserves.
     pub shared_slots: u32,
-    /// The most that one team may borrow. With its reserve, this caps a broadcast held for a late rank.
+    /// The most that one team may borrow. With the reserve, this limits how much of a broadcast can wait in
+    /// the pool for a late rank.
     pub borrow_slots: u32,
     /// Cells for messages that arrive before their receive.
     pub cells: u32,
@@ -77,9 +79,10 @@ pub(crate) struct Pool {
     /// Stacks of offsets, so that what was used last, and is still in the cache, is used next.
     slots: Vec<u64>,
     cells: Vec<u64>,
+    /// The shared slots that teams hold beyond their reserves.
     borrowed: u32,
-    /// Cells that stand behind credits, whether or not they are in use.
-    promised_cells: u32,
+    /// The cells that are set aside for eager credits, whether or not a message is in them.
+    reserved_cells: u32,
 }
 
 impl Pool {
@@ -89,11 +92,11 @@ impl Pool {
             cells: (0..limits.cells).rev().map(|cell| limits.cell_offset(cell)).collect(),
             limits,
             borrowed: 0,
-            promised_cells: 0,
+            reserved_cells: 0,
         }
     }
 
-    /// A slot for a team that holds `held`, if it may have one.
+    /// A slot for a team that holds `held` slots, if it may have another. Counts the slot in `held`.
     #[inline]
     pub fn take_slot(&mut self, held: &mut u32) -> Option<Place> {
         if *held >= RESERVED_SLOTS {
@@ -104,7 +107,7 @@ impl Pool {
             self.borrowed += 1;
         }
         *held += 1;
-        Some(Place::pool(self.slots.pop().expect("reserves and loans never exceed the pool")))
+        Some(Place::pool(self.slots.pop().expect("reserved and shared slots never exceed the pool")))
     }
 
     #[inline]
@@ -114,15 +117,15 @@ impl Pool {
         self.slots.push(slot.offset);
     }
 
-    /// Sets `cells` aside, if that many are not yet promised.
-    pub fn promise_cells(&mut self, cells: u32) -> bool {
-        let fits = self.promised_cells + cells <= self.limits.cells;
-        self.promised_cells += if fits { cells } else { 0 };
+    /// Sets `cells` aside, if that many are not yet reserved.
+    pub fn reserve_cells(&mut self, cells: u32) -> bool {
+        let fits = self.reserved_cells + cells <= self.limits.cells;
+        self.reserved_cells += if fits { cells } else { 0 };
         fits
     }
 
     pub fn release_cells(&mut self, cells: u32) {
-        self.promised_cells -= cells;
+        self.reserved_cells -= cells;
     }
 
     pub fn take_cell(&mut self) -> Place {
@@ -138,6 +141,6 @@ impl Pool {
     }
 
     pub fn is_unused(&self) -> bool {
-        self.slots_in_use() == 0 && self.promised_cells == 0 && self.cells.len() == self.limits.cells as usize
+        self.slots_in_use() == 0 && self.reserved_cells == 0 && self.cells.len() == self.limits.cells as usize
     }
 }

@@ -1,9 +1,12 @@
 //! Checks that all ranks posted the same signatures, even if they never exchange data.
 //!
-//! Every signature that a vertex learns, from its own ranks or from a neighbour, goes to all its neighbours
-//! in the control tree. Two that differ therefore meet at some vertex, whether or not the ranks in between
-//! have posted. An entry is dropped once it has crossed each edge in both directions, and a vertex stays
-//! within [`WINDOW`] operations of its oldest entry, which bounds the memory.
+//! Each node keeps a log with one signature for each operation. Every signature that it learns, from its
+//! opened ranks or from a neighbour, is sent on to all its neighbours in the control tree. Two signatures
+//! that differ therefore meet at some node, whether or not the ranks in between have posted.
+//!
+//! The log is bounded. An entry is dropped once a local rank has posted its operation and it has crossed each
+//! of the node's edges in both directions. A node neither starts an operation, nor is sent its signature,
+//! while that operation is [`WINDOW`] or more beyond the oldest entry.
 
 use std::collections::VecDeque;
 
@@ -11,56 +14,64 @@ use arrayvec::ArrayVec;
 use outboard_proto::{MESSAGE_BYTES, Seq, WireSignature};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::ids::{Node, Rank};
+
 const WINDOW: u64 = 1024;
-/// This many unsent signatures, or this much unannounced room, are not left for the timer.
+/// A batch is sent without delay once this many signatures wait, or this much room has not been announced.
 const URGENT: u64 = WINDOW / 4;
 
 /// Consecutive operations with one signature, and a rank that posted them.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(crate) struct Run {
+pub(crate) struct SignatureRun {
     pub signature: WireSignature,
-    pub rank: u32,
+    pub rank: Rank,
     count: u32,
 }
 
-/// One message to a neighbour. The runs continue from where its last one ended.
-pub(crate) struct Batch {
-    /// The sender's oldest entry; it has room for `WINDOW` from there.
+/// One message to a neighbour. Its runs continue from the operation at which the previous batch ended.
+pub(crate) struct SignatureBatch {
+    /// The sender's oldest entry. The sender has room for `WINDOW` entries from there.
     pub front: Seq,
-    pub runs: ArrayVec<Run, { MESSAGE_BYTES / size_of::<Run>() }>,
+    pub runs: ArrayVec<SignatureRun, { MESSAGE_BYTES / size_of::<SignatureRun>() }>,
 }
 
-pub(crate) enum Objection {
-    /// What was known of an operation, and what was just learnt.
-    Differs { operation: u64, known: Run, new: Run },
-    /// The neighbour broke the rules.
+pub(crate) enum SignatureError {
+    /// The signature that the log has for an operation differs from one that has just come.
+    Mismatch { operation: u64, known: SignatureRun, new: SignatureRun },
+    /// The neighbour has broken the protocol.
     Protocol,
 }
 
 struct Neighbour {
-    vertex: u32,
+    node: Node,
+    /// How many signatures have been sent to it, and how many received from it.
     sent: u64,
     received: u64,
-    /// Its front as last heard, and ours as last told.
-    heard: u64,
-    told: u64,
+    /// Its oldest entry as it last reported that, and ours as last reported to it.
+    their_front: u64,
+    announced_front: u64,
 }
 
-pub(crate) struct Ledger {
+pub(crate) struct SignatureLog {
     /// The operation of the first entry.
     front: u64,
-    entries: VecDeque<Run>,
-    /// The operations that this vertex has taken up. Later entries stay until it has.
-    own: u64,
+    entries: VecDeque<SignatureRun>,
+    /// How many operations this node has opened. An entry stays at least until its operation is opened.
+    opened: u64,
     neighbours: Vec<Neighbour>,
 }
 
-impl Ledger {
-    pub fn new(neighbours: impl Iterator<Item = u32>) -> Self {
-        let neighbours =
-            neighbours.map(|vertex| Neighbour { vertex, sent: 0, received: 0, heard: 0, told: 0 });
-        Self { front: 0, entries: VecDeque::new(), own: 0, neighbours: neighbours.collect() }
+impl SignatureLog {
+    pub fn new(neighbours: impl Iterator<Item = Node>) -> Self {
+        let neighbours = neighbours.map(|node| Neighbour {
+            node,
+            sent: 0,
+            received: 0,
+            their_front: 0,
+            announced_front: 0,
+        });
+        Self { front: 0, entries: VecDeque::new(), opened: 0, neighbours: neighbours.collect() }
     }
 
     fn end(&self) -> u64 {
@@ -69,91 +80,97 @@ impl Ledger {
 
     /// Whether `operation` may start.
     #[inline]
-    pub fn admits(&self, operation: u64) -> bool {
+    pub fn has_room_for(&self, operation: u64) -> bool {
         operation < self.front + WINDOW
     }
 
-    /// What other vertices have posted as this one's next operation.
-    pub fn foreseen(&self) -> Option<&Run> {
-        self.entries.get((self.own - self.front) as usize)
+    /// The signature of the next operation that this node will open, if a rank on another node has posted it.
+    pub fn next_posted_remotely(&self) -> Option<&SignatureRun> {
+        self.entries.get((self.opened - self.front) as usize)
     }
 
-    /// Enters this vertex's next operation.
+    /// Takes the signature of the operation that this node has just opened.
     #[inline]
-    pub fn take_up(&mut self, signature: WireSignature, rank: u32) -> Result<(), Objection> {
-        self.own += 1;
+    pub fn on_local(&mut self, signature: WireSignature, rank: Rank) -> Result<(), SignatureError> {
+        self.opened += 1;
         if self.neighbours.is_empty() {
-            self.front = self.own;
+            self.front = self.opened;
             return Ok(());
         }
-        self.enter(self.own - 1, Run { signature, rank, count: 1 })?;
-        self.retire();
+        self.insert(self.opened - 1, SignatureRun { signature, rank, count: 1 })?;
+        self.drop_old_entries();
         Ok(())
     }
 
-    fn enter(&mut self, operation: u64, new: Run) -> Result<(), Objection> {
+    fn insert(&mut self, operation: u64, new: SignatureRun) -> Result<(), SignatureError> {
         match self.entries.get((operation - self.front) as usize) {
             Some(&known) if known.signature != new.signature => {
-                Err(Objection::Differs { operation, known, new })
+                Err(SignatureError::Mismatch { operation, known, new })
             }
             Some(_) => Ok(()),
             None => {
-                self.entries.push_back(Run { count: 1, ..new });
+                self.entries.push_back(SignatureRun { count: 1, ..new });
                 Ok(())
             }
         }
     }
 
-    pub fn receive(&mut self, from: u32, front: Seq, runs: &[u8]) -> Result<(), Objection> {
-        let index = self.neighbours.iter().position(|n| n.vertex == from).ok_or(Objection::Protocol)?;
-        let Neighbour { heard, told, sent, .. } = self.neighbours[index];
-        let front = front.number(heard);
-        if !(heard..=sent).contains(&front) {
-            return Err(Objection::Protocol);
+    /// Takes a neighbour's [`SignatureBatch`], with the runs as they travel.
+    pub fn on_batch(&mut self, from: Node, front: Seq, runs: &[u8]) -> Result<(), SignatureError> {
+        let index = self.neighbours.iter().position(|n| n.node == from).ok_or(SignatureError::Protocol)?;
+        let Neighbour { their_front, announced_front, sent, .. } = self.neighbours[index];
+        let front = front.number(their_front);
+        if !(their_front..=sent).contains(&front) {
+            return Err(SignatureError::Protocol);
         }
-        self.neighbours[index].heard = front;
-        for run in runs.chunks(size_of::<Run>()) {
-            let run = Run::read_from_bytes(run).map_err(|_| Objection::Protocol)?;
+        self.neighbours[index].their_front = front;
+        for run in runs.chunks(size_of::<SignatureRun>()) {
+            let run = SignatureRun::read_from_bytes(run).map_err(|_| SignatureError::Protocol)?;
             let first = self.neighbours[index].received;
             let end = first + u64::from(run.count);
-            if end > told + WINDOW {
-                return Err(Objection::Protocol);
+            if end > announced_front + WINDOW {
+                return Err(SignatureError::Protocol);
             }
-            (first..end).try_for_each(|operation| self.enter(operation, run))?;
+            (first..end).try_for_each(|operation| self.insert(operation, run))?;
             self.neighbours[index].received = end;
         }
-        self.retire();
+        self.drop_old_entries();
         Ok(())
     }
 
-    fn retire(&mut self) {
-        let front = self.neighbours.iter().map(|n| n.sent.min(n.received)).fold(self.own, u64::min);
+    fn drop_old_entries(&mut self) {
+        let front = self.neighbours.iter().map(|n| n.sent.min(n.received)).fold(self.opened, u64::min);
         self.entries.drain(..(front - self.front) as usize);
         self.front = front;
     }
 
+    /// How many signatures wait for `neighbour` and fit its window.
     fn sendable(&self, neighbour: &Neighbour) -> u64 {
-        self.end().min(neighbour.heard + WINDOW) - neighbour.sent
+        self.end().min(neighbour.their_front + WINDOW) - neighbour.sent
     }
 
     /// `None` if there is nothing to send; otherwise whether it should go at once.
     #[inline]
-    pub fn is_urgent(&self) -> Option<bool> {
-        let weight = |n: &Neighbour| if self.front - n.told >= URGENT { URGENT } else { self.sendable(n) };
+    pub fn urgency(&self) -> Option<bool> {
+        let weight =
+            |n: &Neighbour| if self.front - n.announced_front >= URGENT { URGENT } else { self.sendable(n) };
         self.neighbours.iter().map(weight).max().filter(|&most| most > 0).map(|most| most >= URGENT)
     }
 
-    /// The next message, and the vertex that it is for.
-    pub fn next_batch(&mut self) -> Option<(u32, Batch)> {
-        let index =
-            self.neighbours.iter().position(|n| self.sendable(n) > 0 || self.front - n.told >= URGENT)?;
+    /// The next message, and the node that it is for.
+    pub fn next_batch(&mut self) -> Option<(Node, SignatureBatch)> {
+        let index = self
+            .neighbours
+            .iter()
+            .position(|n| self.sendable(n) > 0 || self.front - n.announced_front >= URGENT)?;
         let neighbour = &self.neighbours[index];
         let mut runs = ArrayVec::new();
         let mut sent = neighbour.sent;
         for entry in
             self.entries.range((sent - self.front) as usize..).take(self.sendable(neighbour) as usize)
         {
-            let continues = |run: &&mut Run| (run.signature, run.rank) == (entry.signature, entry.rank);
+            let continues =
+                |run: &&mut SignatureRun| (run.signature, run.rank) == (entry.signature, entry.rank);
             if let Some(run) = runs.last_mut().filter(continues) {
                 run.count += 1;
             } else if runs.try_push(*entry).is_err() {
@@ -161,11 +178,11 @@ impl Ledger {
             }
             sent += 1;
         }
-        let batch = Batch { front: Seq::of(self.front), runs };
+        let batch = SignatureBatch { front: Seq::of(self.front), runs };
         let neighbour = &mut self.neighbours[index];
-        (neighbour.sent, neighbour.told) = (sent, self.front);
-        let vertex = neighbour.vertex;
-        self.retire();
-        Some((vertex, batch))
+        (neighbour.sent, neighbour.announced_front) = (sent, self.front);
+        let node = neighbour.node;
+        self.drop_old_entries();
+        Some((node, batch))
     }
 }

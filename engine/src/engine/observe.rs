@@ -1,4 +1,4 @@
-//! The engine's front for operators. None of it changes what the engine does.
+//! The methods of [`Engine`] that serve operators. None of them changes what the engine does.
 
 use super::Engine;
 use crate::TeamKey;
@@ -21,7 +21,8 @@ impl Engine {
         }
     }
 
-    /// Charges the ticks that have passed since the last event to those who are awaited.
+    /// Adds the ticks that have passed since the last event to the waiting times of the late ranks and
+    /// awaited peers.
     #[cold]
     fn sample(&mut self) {
         let Some(recorder) = self.recorder.as_deref_mut() else { return };
@@ -31,7 +32,7 @@ impl Engine {
         recorder.due = recorder.next_tick;
         let mut any_exchange = false;
         for team in self.teams.iter_mut().flatten() {
-            if team.fault.is_some() {
+            if team.fault().is_some() {
                 team.note_failure(&self.graph, recorder, first_tick);
             } else {
                 team.charge_late_ranks(time, &mut recorder.totals);
@@ -39,15 +40,16 @@ impl Engine {
             }
         }
         if any_exchange {
-            for (key, vertex) in self.graph.open_transfers() {
+            for (key, node) in self.graph.open_transfers() {
                 if let Some(team) = self.teams[key.0 as usize].as_mut().filter(|team| team.is_exchanging()) {
-                    team.charge_peer(vertex, time, self.now, &mut recorder.totals);
+                    team.charge_peer(node, time, self.now, &mut recorder.totals);
                 }
             }
         }
     }
 
-    /// Makes a notice of each failure that no tick has seen yet. For a caller that is about to sleep.
+    /// Makes a notice of each new failure, without waiting for the next tick. A driver calls this before it
+    /// sleeps.
     pub fn note_failures(&mut self) {
         let Some(recorder) = self.recorder.as_deref_mut() else { return };
         self.teams.iter_mut().flatten().for_each(|team| team.note_failure(&self.graph, recorder, self.now));
@@ -58,16 +60,17 @@ impl Engine {
         self.now
     }
 
-    /// Says whose a team is that has just been added.
+    /// Records the job and the user of a team that has just been added.
     pub fn label(&mut self, team: TeamKey, label: Label) {
-        let watch = &mut self.teams[team.0 as usize].as_mut().expect("the team exists").watch;
-        (watch.label, watch.formed) = (label, self.now);
-        watch.is_traced = self.recorder.as_ref().is_some_and(|recorder| recorder.trace.is_some());
+        let team = self.teams[team.0 as usize].as_mut().expect("the team exists");
+        team.set_label(label, self.now);
+        team.set_traced(self.recorder.as_ref().is_some_and(|recorder| recorder.trace.is_some()));
     }
 
-    /// Which vertex of a team this is, and how many the team has.
+    /// The index of this engine's node in a team, and the number of the team's nodes.
     pub fn position(&self, team: TeamKey) -> Option<(u32, u32)> {
-        self.teams.get(team.0 as usize)?.as_ref().map(|team| (team.vertex, team.layout.vertices()))
+        let membership = self.teams.get(team.0 as usize)?.as_ref()?.membership();
+        Some((membership.node.0, membership.layout.node_count()))
     }
 
     /// The slots that the pool has.
@@ -80,12 +83,12 @@ impl Engine {
         self.pool.limits.teams
     }
 
-    /// How a team stands here.
+    /// The state of a team on this node.
     pub fn report(&self, team: TeamKey) -> Option<Report> {
         Some(self.teams.get(team.0 as usize)?.as_ref()?.report(&self.graph, self.now))
     }
 
-    /// Its teams, each with up to `recent` of its last operations.
+    /// The engine's teams, each with up to `recent` of its last operations.
     pub fn views(&self, recent: usize) -> Vec<TeamView> {
         let Some(recorder) = &self.recorder else { return Vec::new() };
         self.teams.iter().flatten().map(|team| team.view(&self.graph, recorder, recent, self.now)).collect()
@@ -101,7 +104,7 @@ impl Engine {
         self.recorder.iter().flat_map(|recorder| recorder.records()).copied().collect()
     }
 
-    /// Its totals.
+    /// The totals of all the engine's teams, past and present.
     pub fn totals(&self) -> Totals {
         self.recorder.as_ref().map(|recorder| recorder.totals.clone()).unwrap_or_default()
     }
@@ -121,7 +124,7 @@ impl Engine {
     pub fn set_trace(&mut self, trace: Option<Trace>) -> Option<Trace> {
         let recorder = self.recorder.as_mut()?;
         recorder.close_early(self.now);
-        self.teams.iter_mut().flatten().for_each(|team| team.watch.is_traced = trace.is_some());
+        self.teams.iter_mut().flatten().for_each(|team| team.set_traced(trace.is_some()));
         std::mem::replace(&mut recorder.trace, trace)
     }
 }

@@ -1,7 +1,9 @@
-//! What an engine remembers for operators: a ring of recent operations, totals, and the teams that have ended.
+//! What an engine remembers for operators: a ring of recent operations, totals, and the teams that have
+//! ended.
 //!
-//! It reads no clock. An operation's end is the next time that the engine is told, so that the work of its last
-//! turn counts. Waiting is sampled: each tick of a fixed grid is charged to whoever was awaited when it passed.
+//! The recorder reads no clock. An operation's end time is the next time that the driver passes to the
+//! engine, so the work of the operation's last turn is counted. Waiting is sampled: every 2 ms, that much
+//! time is added to each rank and each peer that a team is waiting for.
 
 mod report;
 mod trace;
@@ -14,7 +16,7 @@ use outboard_proto::{Collective, Signature, TeamId};
 pub use self::report::{Label, Pending, RankReport, Report, Standing, TeamView};
 pub use self::trace::{Activity, Stretch, Trace};
 use crate::Nanos;
-use crate::team::closing_signature;
+use crate::close::closing_signature;
 
 /// The operations in the ring.
 pub const RING: usize = 1024;
@@ -22,10 +24,11 @@ pub const RING: usize = 1024;
 const ENDED: usize = 16;
 /// Peers beyond this many share one total.
 const PEERS: usize = 256;
-/// The grid on which waiting is sampled. It is odd, so that no loop of a round length keeps step with it.
+/// The interval at which waiting is sampled. It is not a round number, so that no application's loop keeps
+/// step with it.
 pub(crate) const TICK: Nanos = 1_999_993;
 
-/// One operation on one vertex.
+/// One operation on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     /// Its team.
@@ -34,11 +37,12 @@ pub struct Record {
     pub number: u64,
     /// What it was.
     pub signature: Signature,
-    /// When the vertex took it up, which is mostly the first post of a local rank.
+    /// When the node first knew of it. That is the first post of a local rank, except for a forwarded
+    /// broadcast.
     pub opened: Nanos,
     /// When the last local rank posted it.
     pub posted: Nanos,
-    /// When, besides, the operations before it had ended.
+    /// The later of `posted` and the end of the operation before it.
     pub started: Nanos,
     /// When it ended.
     pub ended: Nanos,
@@ -102,7 +106,8 @@ pub struct Totals {
     pub collectives: [Tally; Collective::ALL.len()],
     /// The time for which teams waited for a local rank, summed over the ranks.
     pub late: Nanos,
-    /// The time for which teams waited for each peer. The entry with no name has those that found no room.
+    /// The time for which teams waited for each peer. The entry with no name is for the peers beyond the
+    /// limit.
     pub peers: Vec<(ArrayString<64>, Nanos)>,
     /// Teams that failed, by the kind of fault.
     pub failures: BTreeMap<&'static str, u64>,
@@ -110,8 +115,8 @@ pub struct Totals {
 
 impl Default for Totals {
     fn default() -> Self {
-        let tally = Tally { bytes: 0, phases: [Histogram { counts: [0; 64], sum: 0 }; 3] };
-        Self { collectives: [tally; _], late: 0, peers: Vec::new(), failures: BTreeMap::new() }
+        let statistics = Tally { bytes: 0, phases: [Histogram { counts: [0; 64], sum: 0 }; 3] };
+        Self { collectives: [statistics; _], late: 0, peers: Vec::new(), failures: BTreeMap::new() }
     }
 }
 
@@ -136,10 +141,10 @@ pub enum Notice {
 }
 
 pub(crate) struct Recorder {
-    /// When it next wants to be told the time.
+    /// From this time on, the engine must call [`close`](Self::close) when its time is set.
     pub due: Nanos,
     pub next_tick: Nanos,
-    /// Records ever written, and those of them that have their end and are in the totals.
+    /// How many records were ever written, and how many of those have their end time and are in the totals.
     written: usize,
     closed: usize,
     ring: [Record; RING],
@@ -185,13 +190,15 @@ impl Recorder {
         }
     }
 
-    /// Does what [`close`](Self::close) does, without waiting for a later time.
+    /// [`close`](Self::close) for the rare callers that cannot wait for a later time. It keeps that code out
+    /// of line.
     #[cold]
     pub fn close_early(&mut self, now: Nanos) {
         self.close(now);
     }
 
-    /// Ends at `now` what has finished since the last call.
+    /// Gives the end time `now` to the operations that have finished since the last call, and adds them to
+    /// the totals.
     #[inline(always)]
     pub fn close(&mut self, now: Nanos) {
         let first = self.closed;
@@ -200,9 +207,9 @@ impl Recorder {
             self.closed += 1;
             record.ended = now;
             if record.signature.collective != Collective::Barrier || record.signature.shape == 0 {
-                let tally = &mut self.totals.collectives[record.signature.collective as usize];
-                tally.bytes = tally.bytes.wrapping_add(record.signature.bytes);
-                for (histogram, duration) in tally.phases.iter_mut().zip(record.phases()) {
+                let statistics = &mut self.totals.collectives[record.signature.collective as usize];
+                statistics.bytes = statistics.bytes.wrapping_add(record.signature.bytes);
+                for (histogram, duration) in statistics.phases.iter_mut().zip(record.phases()) {
                     histogram.add(duration);
                 }
             }
@@ -240,10 +247,10 @@ mod tests {
         let count = 2 * RING as u64 + 5;
         (0..count).for_each(|number| recorder.record(Record { number, ..record }));
         recorder.close(1028);
-        let tally = &recorder.totals.collectives[Collective::Allreduce as usize];
-        assert_eq!((tally.operations(), tally.bytes), (count, 8 * count));
-        assert_eq!((tally.phases[0].counts[1], tally.phases[0].sum), (count, 3 * count));
-        assert_eq!((tally.phases[2].counts[2], tally.phases[2].counts[10]), (count - 5, 5));
+        let statistics = &recorder.totals.collectives[Collective::Allreduce as usize];
+        assert_eq!((statistics.operations(), statistics.bytes), (count, 8 * count));
+        assert_eq!((statistics.phases[0].counts[1], statistics.phases[0].sum), (count, 3 * count));
+        assert_eq!((statistics.phases[2].counts[2], statistics.phases[2].counts[10]), (count - 5, 5));
         assert!(recorder.records().map(|record| record.number).eq(count - RING as u64..count));
     }
 

@@ -1,4 +1,4 @@
-//! How a team stands on one vertex.
+//! The state of a team on one node, for operators.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Record;
 use crate::{Layout, Nanos};
 
-/// Whose a team is.
+/// The job and the user that a team belongs to.
 #[derive(Clone, Debug, Default)]
 pub struct Label {
     /// The launcher's name for the job.
@@ -52,20 +52,20 @@ pub struct Pending {
     pub number: u64,
     /// What it is.
     pub signature: Signature,
-    /// How long the vertex has had it.
+    /// How long ago the node first knew of it.
     pub age: Nanos,
-    /// The first few vertices with which a transfer is open.
+    /// The first few nodes with which a transfer is open.
     pub peers: Vec<u32>,
 }
 
-/// How a team stands on one vertex. It travels.
+/// The state of a team on one node. A survey sends it between agents.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// The vertex.
+    /// The node's index in the team.
     pub vertex: u32,
     /// How many operations have ended there.
     pub completed: u64,
-    /// The oldest that has not.
+    /// The oldest operation that has not ended.
     pub pending: Option<Pending>,
     /// Why the team has failed.
     pub fault: Option<Fault>,
@@ -78,15 +78,15 @@ pub struct Report {
 /// All that an engine knows of a team that it has, or has had.
 #[derive(Clone)]
 pub struct TeamView {
-    /// The team's shape.
+    /// The team's nodes and ranks.
     pub layout: Arc<Layout>,
-    /// Whose it is.
+    /// Its job and its user.
     pub label: Label,
     /// How long ago it formed here; once it has ended, how long it lived.
     pub age: Nanos,
     /// When it ended here.
     pub ended: Option<Nanos>,
-    /// How it stands here.
+    /// Its state on this node.
     pub report: Report,
     /// Its last operations that are still in the ring, oldest first.
     pub recent: Vec<Record>,

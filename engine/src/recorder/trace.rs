@@ -19,8 +19,8 @@ pub enum Activity {
     Store,
 }
 
-/// The time from the turn in which an operation's first step of one kind finished, to the end of the turn in which
-/// its last did.
+/// A span in a trace: all of an operation's steps of one kind. It starts with the turn in which the first of
+/// them finished, and ends with the turn in which the last did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct Stretch {
@@ -41,12 +41,12 @@ pub struct Trace {
     pub stretches: Vec<Stretch>,
     /// Whether it stopped because its room ran out.
     pub is_full: bool,
-    /// The stretches from here on may lack their end.
+    /// The stretches from here on may have no end time yet.
     open_from: usize,
 }
 
 impl Trace {
-    /// Room for so many operations.
+    /// An empty trace with room for this many operations.
     pub fn with_room(operations: usize) -> Self {
         let stretches = Vec::with_capacity(5 * operations);
         Self { operations: Vec::with_capacity(operations), stretches, ..Self::default() }

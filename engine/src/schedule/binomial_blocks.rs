@@ -1,44 +1,48 @@
 //! Gather and scatter along a binomial tree, in packets.
 //!
-//! A subtree is a run of vertices round the circle from the root, so its blocks are one slice of its parent's.
+//! A subtree is a run of consecutive nodes in the ring that starts at the root's node. So its blocks are one
+//! slice of its parent's packet.
 
 use outboard_proto::Collective;
 
 use super::knomial::Knomial;
 use super::packet::{Pack, Packet};
 use super::tables::{Blocks, reject_lengths};
-use super::tree::{Circle, Links};
-use super::{Cursor, Shape};
+use super::tree::{RingRange, TreeLinks};
+use super::{Cursor, ScheduleContext};
 use crate::Side;
+use crate::ids::{LocalRank, Node};
 use crate::round::Round;
 
-fn circle(shape: &Shape<'_>) -> Circle {
-    Circle { first: 0, size: shape.layout.vertices(), leader: shape.root_vertex() }
+fn ring_from_root(context: &ScheduleContext<'_>) -> RingRange {
+    RingRange { first: 0, size: context.layout.node_count(), leader: context.root_node().0 }
 }
 
-pub(super) fn links(shape: &Shape<'_>) -> Links {
-    let mut links = Links::default();
-    links.add(&Knomial(2), circle(shape), shape.vertex, |vertex| vertex);
+pub(super) fn links(context: &ScheduleContext<'_>) -> TreeLinks {
+    let mut links = TreeLinks::default();
+    links.add(&Knomial(2), ring_from_root(context), context.node.0, Node);
     links
 }
 
-/// The bytes of the packet that belong to the subtree of `vertex`, if any block does.
-fn subtree(shape: &Shape<'_>, packet: &Packet<'_>, vertex: u32) -> Option<u32> {
-    let (position, vertices) = (circle(shape).position(vertex), shape.layout.vertices());
-    let reach = if position == 0 { vertices } else { 1 << position.trailing_zeros() };
-    packet.share(vertex, reach.min(vertices - position))
+/// The bytes of the packet that belong to the subtree of `node`, if any block does.
+fn subtree(context: &ScheduleContext<'_>, packet: &Packet<'_>, node: Node) -> Option<u32> {
+    let (position, node_count) = (ring_from_root(context).position(node.0), context.layout.node_count());
+    let subtree_size = if position == 0 { node_count } else { 1 << position.trailing_zeros() };
+    packet.bytes_of_nodes(node, subtree_size.min(node_count - position))
 }
 
 /// Before the first packet, compares each local rank's buffer with what the root's table says of it.
-fn check_lengths(shape: &Shape<'_>, cursor: &Cursor, round: &mut Round<'_>) {
-    let (collective, root) = (shape.signature.collective, shape.signature.root);
+fn check_lengths(context: &ScheduleContext<'_>, cursor: &Cursor, round: &mut Round<'_>) {
+    let (collective, root) = (context.signature.collective, context.root());
     if !collective.is_vector() || (cursor.item, cursor.chunk) != (0, 0) {
         return;
     }
     let side = if collective == Collective::Gatherv { Side::Input } else { Side::Output };
-    for (local, &rank) in (0..).zip(shape.ranks()) {
-        let (own, roots) =
-            (round.buffer_bytes(local, side), Blocks::new(shape).outgoing(round, 0, rank).bytes);
+    for (local, &rank) in LocalRank::counting().zip(context.ranks()) {
+        let (own, roots) = (
+            round.buffer_bytes(local, side),
+            Blocks::new(context).outgoing(round, LocalRank::FIRST, rank).bytes,
+        );
         match side {
             _ if own == roots => {}
             Side::Input => reject_lengths(round, [rank, root], [own, roots]),
@@ -47,39 +51,39 @@ fn check_lengths(shape: &Shape<'_>, cursor: &Cursor, round: &mut Round<'_>) {
     }
 }
 
-pub(super) fn gather(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
-    check_lengths(shape, cursor, round);
-    let (packet, links) = (Packet::new(shape, cursor, round), links(shape));
-    if subtree(shape, &packet, shape.vertex).is_none() {
+pub(super) fn gather(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
+    check_lengths(context, cursor, round);
+    let (packet, links) = (Packet::new(context, cursor, round), links(context));
+    if subtree(context, &packet, context.node).is_none() {
         return packet.advance(cursor, false);
     }
     let mut pack = Pack::default();
-    if packet.share(shape.vertex, 1).is_some() {
+    if packet.bytes_of_nodes(context.node, 1).is_some() {
         pack.add(round, |round| packet.own().fetch(round));
     }
     for &child in links.children.iter().rev() {
-        if let Some(bytes) = subtree(shape, &packet, child) {
+        if let Some(bytes) = subtree(context, &packet, child) {
             pack.add(round, |round| round.recv(child, packet.tag, bytes));
         }
     }
     let value = pack.end(round);
     match links.parent {
         Some(parent) => round.send(value, parent, packet.tag),
-        None => packet.all(round, shape.layout.local_of(shape.signature.root)).store(round, value),
+        None => packet.all(round, context.layout.local_rank(context.root())).store(round, value),
     }
     packet.advance(cursor, true)
 }
 
-pub(super) fn scatter(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
-    check_lengths(shape, cursor, round);
-    let (packet, links) = (Packet::new(shape, cursor, round), links(shape));
-    let Some(mut end) = subtree(shape, &packet, shape.vertex) else { return packet.advance(cursor, false) };
+pub(super) fn scatter(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
+    check_lengths(context, cursor, round);
+    let (packet, links) = (Packet::new(context, cursor, round), links(context));
+    let Some(mut end) = subtree(context, &packet, context.node) else { return packet.advance(cursor, false) };
     let value = match links.parent {
         Some(parent) => round.recv(parent, packet.tag, end),
-        None => packet.all(round, shape.layout.local_of(shape.signature.root)).fetch(round),
+        None => packet.all(round, context.layout.local_rank(context.root())).fetch(round),
     };
     for &child in &links.children {
-        if let Some(bytes) = subtree(shape, &packet, child) {
+        if let Some(bytes) = subtree(context, &packet, child) {
             end -= bytes;
             round.send(value.slice(end, bytes), child, packet.tag);
         }

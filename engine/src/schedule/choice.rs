@@ -1,4 +1,5 @@
-//! Chooses the algorithm, the radix and the size of a chunk: by the team's own rules, then by a built-in table.
+//! Chooses the algorithm, the radix and the size of a chunk: by the team's own rules, then by a built-in
+//! table.
 //!
 //! Each agent consults the table alone, so a change to it needs a new `PROTOCOL`.
 
@@ -12,10 +13,10 @@ const DEFAULT_RADIX: u8 = 4;
 /// The smallest chunk that a tuning rule can choose.
 pub const MIN_CHUNK_BYTES: u32 = 256;
 
-/// The built-in table cuts no smaller chunks, because each one costs a grant and a message.
+/// The built-in table cuts no smaller chunks, because each one costs a clear-to-send and a header.
 const MIN_PIPELINE_BYTES: u64 = 64 * KIB;
 
-/// How one operation will run. It is the same on every vertex.
+/// How one operation will run. It is the same on every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plan {
     /// Never `Auto`.
@@ -45,13 +46,14 @@ pub fn algorithms(collective: Collective) -> &'static [Algorithm] {
 
 /// Plans a valid signature whose algorithm is `Auto` or one of its collective's.
 ///
-/// What the signature names stands. A named algorithm takes the rest from the first rule for that algorithm.
+/// The signature's own algorithm and radix override the rules. If it names an algorithm, the other settings
+/// come from the first matching rule for that algorithm.
 pub fn plan(signature: &Signature, layout: &Layout) -> Plan {
     let named = Some(signature.algorithm).filter(|&algorithm| algorithm != Algorithm::Auto);
     let covers = |rule: &&Rule| {
         rule.collective == signature.collective
             && signature.bytes <= rule.max_bytes
-            && (rule.min_agents..=rule.max_agents).contains(&layout.vertices())
+            && (rule.min_agents..=rule.max_agents).contains(&layout.node_count())
             && algorithms(rule.collective).contains(&rule.algorithm)
             && named.is_none_or(|named| named == rule.algorithm)
     };
@@ -75,42 +77,47 @@ pub fn plan(signature: &Signature, layout: &Layout) -> Plan {
 fn built_in_algorithm(signature: &Signature, layout: &Layout) -> Algorithm {
     use {Algorithm::*, Collective::*};
     let (bytes, collective) = (signature.bytes, signature.collective);
-    let (vertices, ranks) = (u64::from(layout.vertices()), u64::from(layout.ranks()));
-    // Exchanges over long distances cross between groups at every vertex, and trees only once for each group.
-    let flat = layout.groups() == 1 || vertices == 2;
+    let (node_count, ranks) = (u64::from(layout.node_count()), u64::from(layout.ranks()));
+    // In an exchange over a long distance every node sends to another topology group. A tree enters each
+    // group once.
+    let flat = layout.groups() == 1 || node_count == 2;
     let all_blocks = if collective.is_vector() { bytes } else { bytes * ranks };
     match collective {
-        Barrier | Allreduce | Bcast | Reduce if vertices == 1 => Knomial,
+        Barrier | Allreduce | Bcast | Reduce if node_count == 1 => Knomial,
         FanIn | FanOut => Knomial,
         Barrier if flat => RecursiveDoubling,
         Barrier => Knomial,
 
-        Allreduce if vertices == 2 && bytes <= 512 * KIB => RecursiveDoubling,
+        Allreduce if node_count == 2 && bytes <= 512 * KIB => RecursiveDoubling,
         Allreduce if bytes <= 8 * KIB && flat => RecursiveDoubling,
         Allreduce if bytes <= 8 * KIB => Knomial,
-        Allreduce if vertices == 2 || bytes >= 64 * KIB * vertices => Ring,
-        Allreduce if flat && (vertices.is_power_of_two() || bytes <= 16 * KIB * vertices) => ScatterGather,
+        Allreduce if node_count == 2 || bytes >= 64 * KIB * node_count => Ring,
+        Allreduce if flat && (node_count.is_power_of_two() || bytes <= 16 * KIB * node_count) => {
+            ScatterGather
+        }
         Allreduce => DoubleTree,
 
         Bcast | Reduce if bytes <= 16 * KIB => Knomial,
-        Bcast | Reduce if vertices <= 3 || bytes >= 512 * KIB * vertices => Ring,
+        Bcast | Reduce if node_count <= 3 || bytes >= 512 * KIB * node_count => Ring,
         Bcast | Reduce => DoubleTree,
 
-        Allgather | Allgatherv if vertices > 1 && all_blocks <= 4 * KIB * ranks => Bruck,
-        ReduceScatter | ReduceScatterv if vertices > 1 && all_blocks <= 4 * KIB * vertices => {
+        Allgather | Allgatherv if node_count > 1 && all_blocks <= 4 * KIB * ranks => Bruck,
+        ReduceScatter | ReduceScatterv if node_count > 1 && all_blocks <= 4 * KIB * node_count => {
             RecursiveDoubling
         }
         Allgather | Allgatherv | ReduceScatter | ReduceScatterv => Ring,
 
         Scan | Exscan
-            if vertices > 2 && bytes <= 16 * KIB * vertices && layout.laps().len() as u64 * 4 <= ranks =>
+            if node_count > 2
+                && bytes <= 16 * KIB * node_count
+                && layout.segments().len() as u64 * 4 <= ranks =>
         {
             RecursiveDoubling
         }
         Scan | Exscan => Ring,
 
-        Alltoall if vertices > 1 && ranks > 4 && bytes <= 256 => Bruck,
-        Gather | Scatter if vertices > 1 && ranks > 4 && bytes <= KIB => Binomial,
+        Alltoall if node_count > 1 && ranks > 4 && bytes <= 256 => Bruck,
+        Gather | Scatter if node_count > 1 && ranks > 4 && bytes <= KIB => Binomial,
         _ => Direct,
     }
 }
@@ -118,15 +125,15 @@ fn built_in_algorithm(signature: &Signature, layout: &Layout) -> Algorithm {
 /// Cuts a vector that crosses the fabric into enough chunks to fill its pipeline.
 fn built_in_chunk_bytes(signature: &Signature, layout: &Layout, algorithm: Algorithm) -> u64 {
     use Collective::*;
-    let vertices = u64::from(layout.vertices());
+    let node_count = u64::from(layout.node_count());
     let chunks = match (signature.collective, algorithm) {
-        _ if vertices == 1 => return u64::MAX,
-        (Allreduce | Bcast | Reduce | Scan | Exscan, Algorithm::Ring) => 4 * vertices,
-        (Allreduce | Bcast | Reduce | Scan | Exscan, _) => 8 * u64::from(vertices.ilog2()),
+        _ if node_count == 1 => return u64::MAX,
+        (Allreduce | Bcast | Reduce | Scan | Exscan, Algorithm::Ring) => 4 * node_count,
+        (Allreduce | Bcast | Reduce | Scan | Exscan, _) => 8 * u64::from(node_count.ilog2()),
         _ => return u64::MAX,
     };
-    // Few vertices make a short pipeline, which gains less than the chunks cost.
+    // Few nodes make a short pipeline, which gains less than the chunks cost.
     let least =
-        MIN_PIPELINE_BYTES.max(2 * u64::from(layout.spec().chunk_bytes) / vertices.next_power_of_two());
+        MIN_PIPELINE_BYTES.max(2 * u64::from(layout.spec().chunk_bytes) / node_count.next_power_of_two());
     (signature.bytes / chunks).next_power_of_two().max(least)
 }

@@ -1,7 +1,7 @@
-//! Gather, scatter and alltoall with each block going straight to the vertex that wants it.
+//! Gather, scatter and alltoall with each block going straight to the node that wants it.
 //!
-//! At step d a vertex sends to the one d ahead and receives from the one d behind, so no two send to the same
-//! vertex at once. Its own blocks come last, while the fabric drains.
+//! At step d a node sends to the one d ahead and receives from the one d behind, so no two send to the same
+//! node at once. Its own blocks come last, while the fabric drains.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -9,20 +9,22 @@ use outboard_proto::{Collective, Extent, MESSAGE_BYTES};
 
 use super::tables::{Blocks, reject_lengths};
 use super::vector::{Chunks, Span};
-use super::{Cursor, Shape, tag};
+use super::{Cursor, ScheduleContext, tag};
 use crate::Side;
+use crate::ids::{LocalRank, Node, Rank};
 use crate::round::Round;
 
-/// `cursor.step` counts distances, `cursor.item` the pairs of ranks, and `cursor.chunk` the pieces of their block.
-pub(super) fn run(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
-    let direct = Direct::new(shape);
+/// `cursor.step` counts distances, `cursor.item` the pairs of ranks, and `cursor.chunk` the pieces of their
+/// block.
+pub(super) fn run(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
+    let direct = Direct::new(context);
     let distances = direct.distances();
     let distance = distances.start() + cursor.step;
-    let (to, from) = (shape.ahead(distance), shape.behind(distance));
-    let (outward, inward) = (direct.flow(shape.vertex, to), direct.flow(from, shape.vertex));
+    let (to, from) = (context.ahead(distance), context.behind(distance));
+    let (outward, inward) = (direct.rank_pairs(context.node, to), direct.rank_pairs(from, context.node));
     let (pair, piece) = (cursor.item, cursor.chunk);
 
-    let more_pieces = if to == shape.vertex {
+    let more_pieces = if to == context.node {
         outward.pair(pair).is_some_and(|locals| direct.copy(round, locals, piece))
     } else {
         let tag = tag(pair, piece);
@@ -41,30 +43,32 @@ pub(super) fn run(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>)
     true
 }
 
-/// The local ranks of one vertex that have a block for each of some local ranks of another.
-struct Flow {
+/// The blocks from one node to another: one from each of `senders` to each of `receivers`, which are local
+/// ranks.
+struct RankPairs {
     senders: Range<u32>,
     receivers: Range<u32>,
 }
 
-impl Flow {
+impl RankPairs {
     fn pairs(&self) -> u64 {
         self.senders.len() as u64 * self.receivers.len() as u64
     }
 
-    fn pair(&self, index: u64) -> Option<[u32; 2]> {
+    fn pair(&self, index: u64) -> Option<[LocalRank; 2]> {
         let receivers = self.receivers.len() as u64;
         (index < self.pairs()).then(|| {
             [
                 self.senders.start + (index / receivers) as u32,
                 self.receivers.start + (index % receivers) as u32,
             ]
+            .map(LocalRank)
         })
     }
 }
 
 struct Direct<'a> {
-    shape: &'a Shape<'a>,
+    context: &'a ScheduleContext<'a>,
     blocks: Blocks,
     chunks: Chunks,
     /// Whether only the root receives, or only the root sends.
@@ -75,54 +79,56 @@ struct Direct<'a> {
 }
 
 impl<'a> Direct<'a> {
-    fn new(shape: &'a Shape<'a>) -> Self {
+    fn new(context: &'a ScheduleContext<'a>) -> Self {
         use Collective::*;
-        let collective = shape.signature.collective;
+        let collective = context.signature.collective;
         Self {
-            shape,
-            blocks: Blocks::new(shape),
-            chunks: Chunks(shape.plan.chunk_bytes),
+            context,
+            blocks: Blocks::new(context),
+            chunks: Chunks(context.plan.chunk_bytes),
             gathers: matches!(collective, Gather | Gatherv),
             scatters: matches!(collective, Scatter | Scatterv),
             checked: collective.is_vector(),
         }
     }
 
-    /// The distances at which this vertex has anything to do. A whole turn is itself.
+    /// The distances at which this node has anything to do. A distance of `node_count` stands for its own
+    /// blocks.
     fn distances(&self) -> RangeInclusive<u32> {
-        let vertices = self.shape.layout.vertices();
-        match self.shape.behind(self.shape.root_vertex()) {
+        let node_count = self.context.layout.node_count();
+        match self.context.distance_from_root() {
             from_root @ 1.. if self.scatters => from_root..=from_root,
-            from_root @ 1.. if self.gathers => vertices - from_root..=vertices - from_root,
-            _ => 1..=vertices,
+            from_root @ 1.. if self.gathers => node_count - from_root..=node_count - from_root,
+            _ => 1..=node_count,
         }
     }
 
-    fn flow(&self, from: u32, to: u32) -> Flow {
-        let (layout, root) = (self.shape.layout, self.shape.signature.root);
-        let locals = |vertex: u32, only_root: bool| match only_root {
-            false => 0..layout.ranks_of(vertex).len() as u32,
-            true if layout.vertex_of(root) == vertex => layout.local_of(root)..layout.local_of(root) + 1,
+    fn rank_pairs(&self, from: Node, to: Node) -> RankPairs {
+        let (layout, root) = (self.context.layout, self.context.root());
+        let locals = |node: Node, only_root: bool| match only_root {
+            false => 0..layout.node_ranks(node).len() as u32,
+            true if layout.node_of(root) == node => layout.local_rank(root).0..layout.local_rank(root).0 + 1,
             true => 0..0,
         };
-        Flow { senders: locals(from, self.scatters), receivers: locals(to, self.gathers) }
+        RankPairs { senders: locals(from, self.scatters), receivers: locals(to, self.gathers) }
     }
 
-    fn outgoing(&self, round: &Round<'_>, local: u32, to_rank: u32) -> Extent {
+    fn outgoing(&self, round: &Round<'_>, local: LocalRank, to_rank: Rank) -> Extent {
         match self.gathers {
             true => Extent { offset: 0, bytes: round.buffer_bytes(local, Side::Input) },
             false => self.blocks.outgoing(round, local, to_rank),
         }
     }
 
-    fn incoming(&self, round: &Round<'_>, local: u32, from_rank: u32) -> Extent {
+    fn incoming(&self, round: &Round<'_>, local: LocalRank, from_rank: Rank) -> Extent {
         match self.scatters {
             true => Extent { offset: 0, bytes: round.buffer_bytes(local, Side::Output) },
             false => self.blocks.incoming(round, local, from_rank),
         }
     }
 
-    /// A piece of a block that crosses the fabric, and whether there are more. A checked block opens with a message.
+    /// A piece of a block that crosses the fabric, and whether there are more. The first piece of a checked
+    /// block fits a message, as [`Round::recv_checked`] needs.
     fn piece(&self, block: Extent, index: u64) -> Option<(Span, bool)> {
         let opening = block.bytes.min(self.chunks.0.min(MESSAGE_BYTES as u32).into());
         let span = match index {
@@ -139,12 +145,12 @@ impl<'a> Direct<'a> {
     fn send(
         &self,
         round: &mut Round<'_>,
-        to: u32,
-        [sender, receiver]: [u32; 2],
+        to: Node,
+        [sender, receiver]: [LocalRank; 2],
         index: u64,
         tag: u64,
     ) -> bool {
-        let block = self.outgoing(round, sender, self.shape.layout.ranks_of(to)[receiver as usize]);
+        let block = self.outgoing(round, sender, self.context.layout.node_ranks(to)[receiver.index()]);
         let Some((span, more)) = self.piece(block, index) else { return false };
         let value = round.fetch(sender, Side::Input, span.offset, span.bytes);
         if self.checked && index == 0 {
@@ -158,13 +164,13 @@ impl<'a> Direct<'a> {
     fn recv(
         &self,
         round: &mut Round<'_>,
-        from: u32,
-        [sender, receiver]: [u32; 2],
+        from: Node,
+        [sender, receiver]: [LocalRank; 2],
         index: u64,
         tag: u64,
     ) -> bool {
         let ranks =
-            [self.shape.layout.ranks_of(from)[sender as usize], self.shape.ranks()[receiver as usize]];
+            [self.context.layout.node_ranks(from)[sender.index()], self.context.ranks()[receiver.index()]];
         let block = self.incoming(round, receiver, ranks[0]);
         let Some((span, more)) = self.piece(block, index) else { return false };
         let value = if self.checked && index == 0 {
@@ -176,8 +182,8 @@ impl<'a> Direct<'a> {
         more
     }
 
-    fn copy(&self, round: &mut Round<'_>, locals: [u32; 2], index: u64) -> bool {
-        let ranks = locals.map(|local| self.shape.ranks()[local as usize]);
+    fn copy(&self, round: &mut Round<'_>, locals: [LocalRank; 2], index: u64) -> bool {
+        let ranks = locals.map(|local| self.context.ranks()[local.index()]);
         let (from, to) =
             (self.outgoing(round, locals[0], ranks[1]), self.incoming(round, locals[1], ranks[0]));
         if from.bytes != to.bytes {

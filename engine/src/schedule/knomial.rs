@@ -2,8 +2,8 @@
 //!
 //! It is the shallowest tree for small data, but its root sends or receives the vector (k - 1) log n times.
 
-use super::tree::{self, Pattern};
-use super::{Cursor, Shape};
+use super::tree::{self, TreePattern};
+use super::{Cursor, ScheduleContext};
 use crate::round::Round;
 
 pub(super) struct Knomial(pub u32);
@@ -11,7 +11,7 @@ pub(super) struct Knomial(pub u32);
 impl Knomial {
     /// The weight of the lowest digit that is not 0; for the root, the least weight that covers `size`.
     #[inline]
-    fn reach(&self, position: u32, size: u32) -> u32 {
+    fn lowest_weight(&self, position: u32, size: u32) -> u32 {
         let mut weight = 1;
         while weight < size && position.is_multiple_of(weight * self.0) {
             weight *= self.0;
@@ -20,15 +20,15 @@ impl Knomial {
     }
 }
 
-impl Pattern for Knomial {
+impl TreePattern for Knomial {
     #[inline]
     fn parent(&self, position: u32, size: u32) -> u32 {
-        position - position % (self.reach(position, size) * self.0)
+        position - position % (self.lowest_weight(position, size) * self.0)
     }
 
     #[inline]
     fn children(&self, position: u32, size: u32, mut visit: impl FnMut(u32)) {
-        let mut weight = self.reach(position, size);
+        let mut weight = self.lowest_weight(position, size);
         while weight > 1 {
             weight /= self.0;
             let children = (1..self.0).map(|digit| position + digit * weight);
@@ -37,6 +37,6 @@ impl Pattern for Knomial {
     }
 }
 
-pub(super) fn run(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
-    tree::run_over(&Knomial(shape.plan.radix), shape, cursor, round)
+pub(super) fn run(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
+    tree::run_over(&Knomial(context.plan.radix), context, cursor, round)
 }

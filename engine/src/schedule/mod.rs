@@ -1,7 +1,11 @@
-//! Schedules: pure functions from a signature, a vertex and a layout to rounds of steps.
+//! Schedules: pure functions from a signature, a node and a layout to rounds of steps.
 //!
-//! Every schedule is free of deadlock for one reason: the transfers of an operation have one order that all
-//! vertices follow, and the earliest that is not done never needs more than the reserved slots at either end.
+//! Each algorithm is a function that writes one round at a time, and keeps its position in a `Cursor`. The
+//! `round` module has the steps that it can use. [`plan`] chooses the algorithm, and `next_round` calls it.
+//!
+//! Every schedule is free of deadlock for one reason. All nodes write the transfers of an operation in one
+//! common order, and the earliest transfer that is not done never needs more than the reserved slots at
+//! either end.
 
 mod binomial_blocks;
 mod bruck;
@@ -25,10 +29,12 @@ pub use choice::{MIN_CHUNK_BYTES, Plan, algorithms, plan};
 use outboard_kernels::MAX_INPUTS;
 use outboard_proto::{Algorithm, Collective, Misuse, Signature};
 
+use crate::ids::{LocalRank, Node, Rank};
 use crate::round::{Round, Value};
 use crate::{Layout, RESERVED_SLOTS};
 
-/// The most values that a schedule holds while it combines `MAX_INPUTS` others into one more.
+/// The most values that a schedule keeps from round to round. The reserved slots must hold those, the inputs
+/// of one reduction, and its result.
 const MAX_KEPT: usize = 3;
 const _: () = assert!(MAX_KEPT + MAX_INPUTS < RESERVED_SLOTS as usize);
 
@@ -45,56 +51,75 @@ pub fn validate(signature: &Signature, ranks: u32) -> Result<(), Misuse> {
 }
 
 /// All that a schedule depends on.
-pub(crate) struct Shape<'a> {
+pub(crate) struct ScheduleContext<'a> {
     pub signature: &'a Signature,
     pub layout: &'a Layout,
-    pub vertex: u32,
+    pub node: Node,
     pub plan: Plan,
 }
 
-impl Shape<'_> {
-    /// The ranks of this vertex, by their local numbers.
+impl ScheduleContext<'_> {
+    /// The ranks of this node, indexed by [`LocalRank`].
     #[inline]
-    fn ranks(&self) -> &[u32] {
-        self.layout.ranks_of(self.vertex)
+    fn ranks(&self) -> &[Rank] {
+        self.layout.node_ranks(self.node)
     }
 
     #[inline]
-    fn locals(&self) -> u32 {
+    fn local_count(&self) -> u32 {
         self.ranks().len() as u32
     }
 
     #[inline]
-    fn root_vertex(&self) -> u32 {
-        self.layout.vertex_of(self.signature.root)
+    fn locals(&self) -> impl Iterator<Item = LocalRank> + use<> {
+        LocalRank::range(0..self.local_count())
     }
 
-    /// The root's local number, if it is one of this vertex's ranks.
     #[inline]
-    fn root_local(&self) -> Option<u32> {
-        (self.root_vertex() == self.vertex).then(|| self.layout.local_of(self.signature.root))
+    fn root(&self) -> Rank {
+        Rank(self.signature.root)
     }
 
-    /// The vertex `distance` further round the circle, which is at most one turn.
     #[inline]
-    fn ahead(&self, distance: u32) -> u32 {
-        wrap(self.vertex + distance, self.layout.vertices())
+    fn root_node(&self) -> Node {
+        self.layout.node_of(self.root())
     }
 
-    /// The vertex `distance` back round the circle, which is at most one turn.
+    /// The root's local rank, if the root is on this node.
     #[inline]
-    fn behind(&self, distance: u32) -> u32 {
-        self.ahead(self.layout.vertices() - distance)
+    fn root_local(&self) -> Option<LocalRank> {
+        (self.root_node() == self.node).then(|| self.layout.local_rank(self.root()))
+    }
+
+    /// The node `distance` places after this one, with the nodes taken as a ring. `distance` is at most their
+    /// number.
+    #[inline]
+    fn ahead(&self, distance: u32) -> Node {
+        Node(wrap(self.node.0 + distance, self.layout.node_count()))
+    }
+
+    /// The node `distance` places before this one in that ring.
+    #[inline]
+    fn behind(&self, distance: u32) -> Node {
+        self.ahead(self.layout.node_count() - distance)
+    }
+
+    /// How many places this node is after the root's node in that ring.
+    #[inline]
+    fn distance_from_root(&self) -> u32 {
+        let node_count = self.layout.node_count();
+        wrap(self.node.0 + node_count - self.root_node().0, node_count)
     }
 }
 
-/// `position % size` for a position of less than two turns.
+/// `position % size`, without a division, for a position below `2 * size`.
 #[inline]
 fn wrap(position: u32, size: u32) -> u32 {
     if position >= size { position - size } else { position }
 }
 
-/// Names piece `piece` of `item`, which is below 2^36. Tags repeat only after 2^27 pieces of one item.
+/// The tag of a transfer, from two counters of the algorithm's choice. `item` must be below 2^36. Tags repeat
+/// only after 2^27 pieces of one item, and far fewer are ever in flight.
 #[inline]
 fn tag(item: u64, piece: u64) -> u64 {
     (piece << 36 ^ item) & !SETUP_TAG
@@ -110,6 +135,7 @@ pub(crate) struct Cursor {
     item: u64,
     step: u32,
     chunk: u64,
+    /// The values that the last round has kept for this one.
     kept: [Option<Value>; MAX_KEPT],
     /// The longest block of a `v` collective, once its tables are read and checked.
     longest: Option<u64>,
@@ -126,40 +152,40 @@ impl Cursor {
 
 /// Writes the next round, and says whether there are more.
 #[inline]
-pub(crate) fn next_round(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
+pub(crate) fn next_round(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
     use {Algorithm::*, Collective::*};
-    let (collective, alone) = (shape.signature.collective, shape.layout.vertices() == 1);
+    let (collective, alone) = (context.signature.collective, context.layout.node_count() == 1);
     if collective.is_vector() && cursor.longest.is_none() {
-        return tables::read(shape, cursor, round);
+        return tables::read(context, cursor, round);
     }
-    match (collective, shape.plan.algorithm) {
+    match (collective, context.plan.algorithm) {
         (Barrier | Allreduce | Bcast | Reduce | FanIn | FanOut, _) if alone => {
-            single::run(shape, cursor, round)
+            single::run(context, cursor, round)
         }
 
-        (Scan | Exscan, RecursiveDoubling) if !alone => scan::by_doubling(shape, cursor, round),
-        (Scan | Exscan, _) => scan::along_ranks(shape, cursor, round),
+        (Scan | Exscan, RecursiveDoubling) if !alone => scan::by_doubling(context, cursor, round),
+        (Scan | Exscan, _) => scan::along_ranks(context, cursor, round),
 
-        (Allgather | Allgatherv, Bruck) if !alone => bruck::allgather(shape, cursor, round),
-        // Empty blocks leave no trace in a packet, so they would not synchronise.
-        (Alltoall, Bruck) if !alone && shape.signature.bytes == 0 => {
-            recursive_doubling::run(shape, cursor, round)
+        (Allgather | Allgatherv, Bruck) if !alone => bruck::allgather(context, cursor, round),
+        // Bruck's algorithm would send nothing for empty blocks, so the nodes would not wait for each other.
+        (Alltoall, Bruck) if !alone && context.signature.bytes == 0 => {
+            recursive_doubling::run(context, cursor, round)
         }
-        (Alltoall, Bruck) if !alone => bruck::alltoall(shape, cursor, round),
-        (Alltoallv, Bruck) if !alone => relay::alltoallv(shape, cursor, round),
-        (Gather | Gatherv, Binomial) if !alone => binomial_blocks::gather(shape, cursor, round),
-        (Scatter | Scatterv, Binomial) if !alone => binomial_blocks::scatter(shape, cursor, round),
+        (Alltoall, Bruck) if !alone => bruck::alltoall(context, cursor, round),
+        (Alltoallv, Bruck) if !alone => relay::alltoallv(context, cursor, round),
+        (Gather | Gatherv, Binomial) if !alone => binomial_blocks::gather(context, cursor, round),
+        (Scatter | Scatterv, Binomial) if !alone => binomial_blocks::scatter(context, cursor, round),
         (Alltoall | Alltoallv | Gather | Gatherv | Scatter | Scatterv, _) => {
-            direct::run(shape, cursor, round)
+            direct::run(context, cursor, round)
         }
 
-        (_, RecursiveDoubling) if !alone => recursive_doubling::run(shape, cursor, round),
-        (_, Knomial | Binomial) => knomial::run(shape, cursor, round),
-        (_, Radix) => radix::run(shape, cursor, round),
-        (_, DoubleTree) => double_tree::run(shape, cursor, round),
-        (Bcast, ScatterGather) => scatter_gather::bcast(shape, cursor, round),
-        (_, ScatterGather) => scatter_gather::allreduce(shape, cursor, round),
-        (Bcast | Reduce, _) => ring::chain(shape, cursor, round),
-        _ => ring::run(shape, cursor, round),
+        (_, RecursiveDoubling) if !alone => recursive_doubling::run(context, cursor, round),
+        (_, Knomial | Binomial) => knomial::run(context, cursor, round),
+        (_, Radix) => radix::run(context, cursor, round),
+        (_, DoubleTree) => double_tree::run(context, cursor, round),
+        (Bcast, ScatterGather) => scatter_gather::bcast(context, cursor, round),
+        (_, ScatterGather) => scatter_gather::allreduce(context, cursor, round),
+        (Bcast | Reduce, _) => ring::chain(context, cursor, round),
+        _ => ring::run(context, cursor, round),
     }
 }

@@ -1,12 +1,13 @@
-//! The k-ary tree, filled level by level. No vertex sends or receives the vector more than k + 1 times in a group.
+//! The k-ary tree, filled level by level. No node sends or receives the vector more than k + 1 times in a
+//! group.
 
-use super::tree::{self, Pattern};
-use super::{Cursor, Shape};
+use super::tree::{self, TreePattern};
+use super::{Cursor, ScheduleContext};
 use crate::round::Round;
 
 struct Radix(u32);
 
-impl Pattern for Radix {
+impl TreePattern for Radix {
     #[inline]
     fn parent(&self, position: u32, _size: u32) -> u32 {
         (position - 1) / self.0
@@ -19,6 +20,6 @@ impl Pattern for Radix {
     }
 }
 
-pub(super) fn run(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
-    tree::run_over(&Radix(shape.plan.radix), shape, cursor, round)
+pub(super) fn run(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
+    tree::run_over(&Radix(context.plan.radix), context, cursor, round)
 }

@@ -1,90 +1,100 @@
-//! Vertices exchange all that they have over distances 1, 2, 4 and so on: log n steps, each with the whole vector.
+//! Nodes exchange all that they have over distances 1, 2, 4 and so on: log n steps, each with the whole
+//! vector.
 
-use super::vector::{Fold, Span, Vector};
-use super::{Cursor, Shape, tag};
+use super::vector::{ChunkedVector, Fold, Span};
+use super::{Cursor, ScheduleContext, tag};
+use crate::ids::{LocalRank, Node};
 use crate::round::{Round, Value};
 
-/// The largest power of two of the vertices. Each of the others is the guest of the vertex just before it,
-/// which takes its contribution and gives it the result.
+/// The nodes that take part in the exchanges: as many as the largest power of two that the team has.
+///
+/// Each other node is an *extra*. The node just before an extra is its *proxy*, which takes the extra's
+/// contribution and sends it the result. The extras are nodes 1, 3, 5 and so on.
 #[derive(Clone, Copy)]
 pub(super) struct Hypercube {
     pub dimensions: u32,
-    guests: u32,
-    vertex: u32,
+    extras: u32,
+    node: Node,
 }
 
 impl Hypercube {
     #[inline]
-    pub fn new(shape: &Shape<'_>) -> Self {
-        let dimensions = shape.layout.vertices().ilog2();
-        Self { dimensions, guests: shape.layout.vertices() - (1 << dimensions), vertex: shape.vertex }
+    pub fn new(context: &ScheduleContext<'_>) -> Self {
+        let dimensions = context.layout.node_count().ilog2();
+        Self { dimensions, extras: context.layout.node_count() - (1 << dimensions), node: context.node }
     }
 
-    /// The vertex whose guest this one is.
+    /// This node's proxy, if this node is an extra.
     #[inline]
-    pub fn host(self) -> Option<u32> {
-        (self.vertex < 2 * self.guests && self.vertex & 1 == 1).then_some(self.vertex ^ 1)
+    pub fn proxy(self) -> Option<Node> {
+        let Node(index) = self.node;
+        (index < 2 * self.extras && index & 1 == 1).then_some(Node(index ^ 1))
     }
 
+    /// This node's extra, if this node is a proxy.
     #[inline]
-    pub fn guest(self) -> Option<u32> {
-        (self.vertex < 2 * self.guests && self.vertex & 1 == 0).then_some(self.vertex ^ 1)
+    pub fn extra(self) -> Option<Node> {
+        let Node(index) = self.node;
+        (index < 2 * self.extras && index & 1 == 0).then_some(Node(index ^ 1))
     }
 
+    /// The node that this one exchanges with in `dimension`.
     #[inline]
-    pub fn partner(self, dimension: u32) -> u32 {
-        let corner = (self.vertex - self.guests.min(self.vertex / 2)) ^ 1 << dimension;
-        corner + self.guests.min(corner)
+    pub fn partner(self, dimension: u32) -> Node {
+        let Node(index) = self.node;
+        let corner = (index - self.extras.min(index / 2)) ^ 1 << dimension;
+        Node(corner + self.extras.min(corner))
     }
 
-    /// The partial results of this vertex's ranks and its guest's.
+    /// The partial results of this node's ranks and its extra's.
     #[inline]
     pub fn contribution(
         self,
-        vector: &Vector<'_>,
+        vector: &ChunkedVector<'_>,
         round: &mut Round<'_>,
         mut fold: Fold,
         span: Span,
         tag: u64,
     ) -> Value {
-        if let Some(guest) = self.guest() {
-            fold.add(round, |round| vector.recv_partial(round, guest, tag, span));
+        if let Some(extra) = self.extra() {
+            fold.add(round, |round| vector.recv_partial(round, extra, tag, span));
         }
         fold.end(round, None)
     }
 
-    /// Combines our value with a partner's. The lower vertex comes first, so it does not matter which does it.
+    /// Combines our value with a partner's. The lower node's comes first, so both get the same bits.
     #[inline]
     pub fn combine(
         self,
-        vector: &Vector<'_>,
+        vector: &ChunkedVector<'_>,
         round: &mut Round<'_>,
         dimension: u32,
         values: [Value; 2],
     ) -> Value {
         let [ours, theirs] = values;
-        let inputs = if self.vertex < self.partner(dimension) { [ours, theirs] } else { [theirs, ours] };
+        let inputs = if self.node < self.partner(dimension) { [ours, theirs] } else { [theirs, ours] };
         round.reduce(&inputs, vector.finish().filter(|_| dimension + 1 == self.dimensions))
     }
 }
 
-pub(super) fn run(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
-    let (vector, cube) = (Vector::new(shape), Hypercube::new(shape));
+pub(super) fn run(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
+    let (vector, cube) = (ChunkedVector::new(context), Hypercube::new(context));
     let Some(span) = vector.chunks.get(vector.whole, cursor.chunk) else { return false };
     let tag = tag(0, cursor.chunk);
 
-    // The result does not wait for our first send, so that must not read from a buffer that is used in place.
+    // The result does not wait for our first send, so that send must not read a buffer that the result
+    // overwrites.
     let mut fold = Fold::default();
-    if shape.locals() == 1 && cube.host().is_none() && cube.guest().is_none() && !vector.is_wide() {
-        fold.add(round, |round| round.snapshot(0, span.offset, span.bytes));
+    if context.local_count() == 1 && cube.proxy().is_none() && cube.extra().is_none() && !vector.is_wide() {
+        fold.add(round, |round| round.snapshot(LocalRank::FIRST, span.offset, span.bytes));
     } else {
         fold = vector.fold_locals(round, span);
     }
     let mut value = cube.contribution(&vector, round, fold, span, tag);
 
-    if let Some(host) = cube.host() {
-        round.send(value, host, tag);
-        value = round.recv(host, tag, span.bytes);
+    if let Some(proxy) = cube.proxy() {
+        round.send(value, proxy, tag);
+        value = round.recv(proxy, tag, span.bytes);
     } else {
         for dimension in 0..cube.dimensions {
             let partner = cube.partner(dimension);
@@ -92,8 +102,8 @@ pub(super) fn run(shape: &Shape<'_>, cursor: &mut Cursor, round: &mut Round<'_>)
             let theirs = vector.recv_partial(round, partner, tag, span);
             value = cube.combine(&vector, round, dimension, [value, theirs]);
         }
-        if let Some(guest) = cube.guest() {
-            round.send(value, guest, tag);
+        if let Some(extra) = cube.extra() {
+            round.send(value, extra, tag);
         }
     }
     vector.deliver(round, value, span);

@@ -4,9 +4,10 @@ use arrayvec::ArrayVec;
 use outboard_kernels::{MAX_INPUTS, partial_bytes};
 use outboard_proto::{Collective, Extent};
 
-use super::Shape;
+use super::ScheduleContext;
 use super::tables::Blocks;
 use crate::Side;
+use crate::ids::{LocalRank, Node};
 use crate::round::{Round, Value};
 
 /// At most one chunk of a vector or a block, counted in the bytes of its elements.
@@ -21,7 +22,7 @@ pub(super) struct Span {
 pub(super) struct Chunks(pub u32);
 
 impl Chunks {
-    /// How many chunks `bytes` make. Nothing makes one empty chunk.
+    /// How many chunks `bytes` make. Zero bytes make one empty chunk.
     #[inline]
     pub fn count(self, bytes: u64) -> u64 {
         if bytes <= self.0.into() { 1 } else { bytes.div_ceil(self.0.into()) }
@@ -38,9 +39,9 @@ impl Chunks {
     }
 }
 
-/// The vector of one operation, as one vertex sees it.
-pub(super) struct Vector<'a> {
-    shape: &'a Shape<'a>,
+/// The vector of one operation, as one node sees it.
+pub(super) struct ChunkedVector<'a> {
+    context: &'a ScheduleContext<'a>,
     pub whole: Extent,
     /// Small enough that the partial results of a chunk fit a slot.
     pub chunks: Chunks,
@@ -49,23 +50,23 @@ pub(super) struct Vector<'a> {
     widening: u32,
 }
 
-impl<'a> Vector<'a> {
+impl<'a> ChunkedVector<'a> {
     #[inline]
-    pub fn new(shape: &'a Shape<'a>) -> Self {
+    pub fn new(context: &'a ScheduleContext<'a>) -> Self {
         use Collective::*;
-        let signature = shape.signature;
+        let signature = context.signature;
         let bytes = match signature.collective {
             Barrier | FanIn | FanOut => 0,
-            ReduceScatter => signature.bytes * u64::from(shape.layout.ranks()),
+            ReduceScatter => signature.bytes * u64::from(context.layout.ranks()),
             _ => signature.bytes,
         };
         let element_bytes = signature.dtype.bytes();
         let wide = signature.collective.reduces()
             && partial_bytes(signature.dtype, signature.narrow) > element_bytes;
         Self {
-            shape,
+            context,
             whole: Extent { offset: 0, bytes },
-            chunks: Chunks(shape.plan.chunk_bytes >> u32::from(wide)),
+            chunks: Chunks(context.plan.chunk_bytes >> u32::from(wide)),
             element_bytes: element_bytes as u32,
             widening: wide.into(),
         }
@@ -97,49 +98,44 @@ impl<'a> Vector<'a> {
     /// What a reduction's last step passes as `finish`.
     #[inline]
     pub fn finish(&self) -> Option<u32> {
-        Some(self.shape.layout.ranks())
+        Some(self.context.layout.ranks())
     }
 
-    /// Starts a fold with the inputs of this vertex's ranks, in rank order.
+    /// Starts a fold with the inputs of this node's ranks, in rank order.
     #[inline]
     pub fn fold_locals(&self, round: &mut Round<'_>, span: Span) -> Fold {
         let mut fold = Fold::default();
-        for local in 0..if span.bytes == 0 { 0 } else { self.shape.locals() } {
+        for local in LocalRank::range(0..if span.bytes == 0 { 0 } else { self.context.local_count() }) {
             fold.add(round, |round| round.fetch(local, Side::Input, span.offset, span.bytes));
         }
         fold
     }
 
     #[inline]
-    pub fn recv_partial(&self, round: &mut Round<'_>, vertex: u32, tag: u64, span: Span) -> Value {
-        round.recv(vertex, tag, self.partial_bytes(span.bytes)).as_partial()
+    pub fn recv_partial(&self, round: &mut Round<'_>, node: Node, tag: u64, span: Span) -> Value {
+        round.recv(node, tag, self.partial_bytes(span.bytes)).as_partial()
     }
 
-    /// Reads the input of a broadcast, at the root's vertex.
+    /// Reads the input of a broadcast, at the root's node.
     #[inline]
     pub fn fetch_root(&self, round: &mut Round<'_>, span: Span) -> Value {
-        round.fetch(
-            self.shape.layout.local_of(self.shape.signature.root),
-            Side::Input,
-            span.offset,
-            span.bytes,
-        )
+        round.fetch(self.context.layout.local_rank(self.context.root()), Side::Input, span.offset, span.bytes)
     }
 
     /// Stores a piece of the result for each local rank that gets any of it.
     #[inline]
     pub fn deliver(&self, round: &mut Round<'_>, value: Value, span: Span) {
         use Collective::*;
-        let signature = self.shape.signature;
+        let signature = self.context.signature;
         if span.bytes == 0 {
             return;
         }
-        for (local, &rank) in (0..).zip(self.shape.ranks()) {
+        for (local, &rank) in LocalRank::counting().zip(self.context.ranks()) {
             match signature.collective {
-                Bcast if rank == signature.root => {}
-                Reduce if rank != signature.root => {}
+                Bcast if rank == self.context.root() => {}
+                Reduce if rank != self.context.root() => {}
                 ReduceScatter | ReduceScatterv => {
-                    let block = Blocks::new(self.shape).outgoing(round, local, rank);
+                    let block = Blocks::new(self.context).outgoing(round, local, rank);
                     let start = block.offset.max(span.offset);
                     let end = (block.offset + block.bytes).min(span.offset + u64::from(span.bytes));
                     if start < end {
@@ -153,7 +149,7 @@ impl<'a> Vector<'a> {
     }
 }
 
-/// Reduces any number of values from left to right, holding no more than `MAX_INPUTS` of them.
+/// Reduces any number of values from left to right, and holds at most `MAX_INPUTS` of them at a time.
 #[derive(Default)]
 pub(super) struct Fold(ArrayVec<Value, MAX_INPUTS>);
 
@@ -168,7 +164,7 @@ impl Fold {
         self.0.push(make(round));
     }
 
-    /// The result, as [`Round::reduce`] gives it. That of no values is empty.
+    /// The result, as [`Round::reduce`] gives it. With no values it is an empty value.
     #[inline]
     pub fn end(&self, round: &mut Round<'_>, finish: Option<u32>) -> Value {
         if self.0.is_empty() { round.join(&[]) } else { round.reduce(&self.0, finish) }

@@ -1,51 +1,31 @@
 use std::collections::VecDeque;
 
-use outboard_proto::{
-    Collective, Fault, MESSAGE_BYTES, NodeId, Signature, TeamId, TeamSpec, Tuning, VertexSpec,
-};
+use outboard_proto::{Collective, Fault, MESSAGE_BYTES, Signature};
 
 use super::*;
 use crate::recorder::{Pending, RankReport, Standing};
 
-fn layout(vertices: u32, each: u32) -> Arc<Layout> {
-    let vertex = |node: u32| VertexSpec {
-        node: NodeId(node.into()),
-        name: Default::default(),
-        address: String::new(),
-        group: 0,
-    };
-    Arc::new(Layout::new(TeamSpec {
-        id: TeamId(1),
-        secret: [0; 16],
-        fabric: String::new(),
-        vertices: (0..vertices).map(vertex).collect(),
-        placement: (0..vertices * each).map(|rank| rank % vertices).collect(),
-        chunk_bytes: 4096,
-        tuning: Tuning::default(),
-    }))
-}
-
-/// As long as a report can be.
-fn report(layout: &Layout, vertex: u32) -> Report {
+/// A report with the longest encoding that one can have.
+fn report(layout: &Layout, node: u32) -> Report {
     let rank = |&rank: &u32| RankReport { rank, state: Standing::Joined, posted: u64::MAX, late: u64::MAX };
     let (signature, peers) = (Signature::new(Collective::Bcast, u64::MAX), vec![layout.vertices() - 1; 16]);
     let agent = "x".repeat(64).as_str().try_into().unwrap();
     Report {
-        vertex,
+        vertex: node,
         completed: u64::MAX,
         pending: Some(Pending { number: u64::MAX, signature, age: u64::MAX, peers }),
         fault: Some(Fault::AgentDied { agent, ranks: (0..99).map(|rank| u32::MAX - rank).collect() }),
         is_held: true,
-        ranks: layout.ranks_of(vertex).iter().map(rank).collect(),
+        ranks: layout.ranks_of(node).iter().map(rank).collect(),
     }
 }
 
-/// Runs a survey to its end. Also gives the pairs of vertices that spoke.
+/// Runs a survey to its end. Also gives the pairs of nodes that exchanged messages.
 fn run(
     layout: &Arc<Layout>,
     asker: u32,
     silent: &[u32],
-    strangers: &[u32],
+    without_team: &[u32],
 ) -> (Survey, BTreeSet<(u32, u32)>) {
     let (mut survey, mut pairs) = (Survey::new(layout.clone(), report(layout, asker)), BTreeSet::new());
     loop {
@@ -58,46 +38,46 @@ fn run(
             let bytes = message.encode();
             assert!(bytes.len() <= MESSAGE_BYTES);
             let message = Message::decode(&bytes).unwrap();
-            if strangers.contains(&to) {
+            if without_team.contains(&to) {
                 wire.extend(message.refusal().map(|(_, reply)| (to, from, reply)));
             } else if !silent.contains(&to) {
                 let reaction = message.react(to, layout.vertices(), || Some(report(layout, to)));
                 wire.extend(reaction.send.into_iter().map(|(next, message)| (to, next, message)));
-                reaction.deliver.into_iter().for_each(|(vertex, report)| survey.take(vertex, report));
+                reaction.deliver.into_iter().for_each(|(node, report)| survey.take(node, report));
             }
         }
     }
 }
 
 #[test]
-fn any_vertex_hears_from_all_over_the_tree_alone() {
-    for (vertices, each) in [(1, 3), (2, 300), (7, 2), (60, 34), (4096, 1)] {
-        let layout = layout(vertices, each);
-        for asker in [0, vertices / 2, vertices - 1] {
+fn any_node_hears_from_all_over_the_tree_alone() {
+    for (node_count, each) in [(1, 3), (2, 300), (7, 2), (60, 34), (4096, 1)] {
+        let layout = Layout::round_robin(node_count, each);
+        for asker in [0, node_count / 2, node_count - 1] {
             let (survey, pairs) = run(&layout, asker, &[], &[]);
             assert!(survey.is_complete());
-            for (vertex, finding) in (0..).zip(survey.findings()) {
-                assert_eq!(finding, Finding::Report(&report(&layout, vertex)));
+            for (node, finding) in (0..).zip(survey.findings()) {
+                assert_eq!(finding, Finding::Report(&report(&layout, node)));
             }
-            assert_eq!(pairs.len() as u32, vertices - 1);
+            assert_eq!(pairs.len() as u32, node_count - 1);
         }
     }
 }
 
 #[test]
-fn the_question_goes_around_any_two_vertices() {
-    let layout = layout(23, 1);
+fn the_question_goes_around_any_two_nodes() {
+    let layout = Layout::round_robin(23, 1);
     for (asker, a, b) in (0..23 * 23 * 23).map(|n| (n % 23, n / 23 % 23, n / 529)) {
         if asker == a || asker == b || a == b || asker % 5 != 1 {
             continue;
         }
         let (survey, _) = run(&layout, asker, &[a], &[b]);
-        for (vertex, finding) in (0..).zip(survey.findings()) {
+        for (node, finding) in (0..).zip(survey.findings()) {
             match finding {
-                Finding::Silent => assert_eq!(vertex, a),
-                Finding::Stranger => assert_eq!(vertex, b),
-                Finding::Report(_) => assert!(vertex != a && vertex != b),
-                Finding::Unasked => panic!("{asker} did not reach {vertex} around {a} and {b}"),
+                Finding::Silent => assert_eq!(node, a),
+                Finding::Stranger => assert_eq!(node, b),
+                Finding::Report(_) => assert!(node != a && node != b),
+                Finding::Unasked => panic!("{asker} did not reach {node} around {a} and {b}"),
             }
         }
     }
@@ -105,15 +85,15 @@ fn the_question_goes_around_any_two_vertices() {
 
 #[test]
 fn an_asker_that_is_cut_off_dials_only_a_few() {
-    let (survey, pairs) = run(&layout(1000, 1), 999, &(0..999).collect::<Vec<_>>(), &[]);
-    assert_eq!(pairs.len(), 1 + DETOURS);
+    let (survey, pairs) = run(&Layout::round_robin(1000, 1), 999, &(0..999).collect::<Vec<_>>(), &[]);
+    assert_eq!(pairs.len(), 1 + MAX_DIRECT_QUESTIONS);
     let silent = survey.findings().into_iter().filter(|finding| *finding == Finding::Silent);
     assert_eq!(silent.count(), pairs.len());
 }
 
 #[test]
 fn paths_that_leave_the_team_or_loop_are_dropped() {
-    let layout = layout(6, 1);
+    let layout = Layout::round_robin(6, 1);
     for path in [&[][..], &[1], &[0, 2], &[9, 1], &[1, 0, 1]] {
         let question = Message::Question { path: path.iter().copied().collect(), before: 0 };
         assert!(question.react(1, 6, || Some(report(&layout, 1))).send.is_empty(), "{path:?}");

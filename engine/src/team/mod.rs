@@ -1,0 +1,166 @@
+//! One node's state for one team.
+//!
+//! A [`Team`] is made of parts that each keep their own invariants and never call each other. Only a
+//! [`TeamContext`] joins them: it takes an event to the parts concerned, and turns their answers into
+//! [`Effects`](crate::Effects).
+
+mod channel;
+mod context;
+mod peers;
+mod phase;
+mod pipeline;
+mod placement;
+mod scheduler;
+mod telemetry;
+mod timers;
+
+use std::sync::Arc;
+
+use outboard_proto::Fault;
+
+pub(crate) use self::context::TeamContext;
+use self::peers::Peers;
+use self::phase::Phase;
+use self::pipeline::Pipeline;
+use self::scheduler::Scheduler;
+use self::telemetry::Telemetry;
+use self::timers::Timers;
+use crate::control::late_ranks::LateRankQuery;
+use crate::control::quiesce::Quiesce;
+use crate::control::shrink::ShrunkTeam;
+use crate::control::{SignatureLog, tree};
+use crate::ids::{LocalRank, Node, Rank};
+use crate::operations::{Member, OperationQueue};
+use crate::recorder::Standing;
+use crate::time::Nanos;
+use crate::{Layout, Peer, TeamKey};
+
+/// What never changes about a team on this node.
+pub(crate) struct Membership {
+    pub key: TeamKey,
+    pub layout: Arc<Layout>,
+    /// The node that this engine is.
+    pub node: Node,
+    /// Whether the fabric can put from and to a rank's mapped buffer, and not only the pool.
+    pub fabric_takes_any_memory: bool,
+}
+
+impl Membership {
+    #[inline]
+    pub fn team_id(&self) -> u64 {
+        self.layout.spec().id.0
+    }
+
+    /// Names another node to the driver.
+    #[inline]
+    fn peer(&self, node: Node) -> Peer {
+        Peer { team: self.key, vertex: node.0 }
+    }
+
+    /// This node's neighbours in the control tree.
+    fn neighbours(&self) -> impl Iterator<Item = Node> + use<> {
+        tree::neighbours(self.node, self.layout.node_count())
+    }
+}
+
+pub(crate) struct Team {
+    membership: Membership,
+    phase: Phase,
+
+    // An operation passes through these three in turn: it is posted, turned into steps, and run.
+    operations: OperationQueue,
+    scheduler: Scheduler,
+    pipeline: Pipeline,
+    peers: Peers,
+
+    // The state machines of a team that has not failed. That of a shrink is in the phase.
+    signature_log: SignatureLog,
+    quiesce: Quiesce,
+    late_rank_query: LateRankQuery,
+
+    timers: Timers,
+    telemetry: Telemetry,
+    /// Whether the team is in the engine's run queue.
+    pub is_queued: bool,
+}
+
+impl Team {
+    pub fn new(key: TeamKey, layout: Arc<Layout>, node: Node, fabric_takes_any_memory: bool) -> Self {
+        let (ranks, node_count) = (layout.node_ranks(node), layout.node_count());
+        let fabric_takes_any_memory = fabric_takes_any_memory || node_count == 1;
+        Self {
+            phase: Phase::Running,
+            operations: OperationQueue::new(ranks, layout.spec().id.0),
+            scheduler: Scheduler::default(),
+            pipeline: Pipeline::default(),
+            peers: Peers::default(),
+            signature_log: SignatureLog::new(tree::neighbours(node, node_count)),
+            quiesce: Quiesce::new(node, node_count, ranks.len()),
+            late_rank_query: LateRankQuery::new(layout.clone(), node),
+            timers: Timers::default(),
+            telemetry: Telemetry::new(ranks.len()),
+            is_queued: false,
+            membership: Membership { key, layout, node, fabric_takes_any_memory },
+        }
+    }
+
+    #[inline]
+    pub fn membership(&self) -> &Membership {
+        &self.membership
+    }
+
+    /// Lets `rank` join, unless it belongs to another node or has joined before.
+    pub fn join(&mut self, rank: Rank) -> Option<LocalRank> {
+        self.operations.join(rank)
+    }
+
+    pub fn fault(&self) -> Option<&Fault> {
+        self.phase.fault()
+    }
+
+    /// Whether it is running collectives, with no quiesce under way.
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running)
+    }
+
+    /// No timer of this team is due before this time.
+    #[inline]
+    pub fn deadline(&self) -> Nanos {
+        self.timers.earliest()
+    }
+
+    /// Whether the team can be removed: no rank can make another call, and nothing outside the engine uses
+    /// its slots.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        let members = self.operations.members();
+        let is_present = |member: &Member| matches!(member.state(), Standing::Joined | Standing::Closing);
+        let has_ended =
+            || self.phase.has_failed() || members.iter().all(|member| member.state() == Standing::Left);
+        !members.iter().any(is_present) && has_ended() && self.pipeline.is_idle()
+    }
+
+    /// Whether the team counts against the pool's reserves. It stops counting once it holds no slot and has
+    /// been replaced by its shrunk team, so that the shrunk team fits even a full pool.
+    pub fn holds_reserve(&self) -> bool {
+        self.pipeline.slots_held() > 0
+            || self.phase.shrink().is_none_or(|shrink| shrink.handed_over().is_none())
+    }
+
+    /// Whether this node has accepted a shrunk team with this id, and has not added it yet.
+    pub fn expects_shrunk_team(&self, id: u64) -> bool {
+        self.phase.shrink().is_some_and(|shrink| shrink.has_accepted(id))
+    }
+
+    /// Returns the shrunk team once, if it is decided and has ranks on this node.
+    pub fn take_shrunk_team(&mut self) -> Option<ShrunkTeam> {
+        self.phase.shrink_mut()?.take_shrunk_team()
+    }
+
+    /// The ranks of the shrunk team as bits. It is empty unless this node is in the shrunk team.
+    pub fn survivors(&self) -> &[u8] {
+        let proposal = self.phase.shrink().and_then(|shrink| shrink.handed_over());
+        proposal.map_or(&[], |proposal| proposal.ranks.as_bytes())
+    }
+}
