@@ -5,13 +5,13 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
-/// Records up to this long take one allgather.
+/// Values of up to this size are exchanged in a single allgather.
 const FIRST_BYTES: usize = 256;
 const LONGEST_BYTES: usize = 16 << 20;
 
 /// The caller's own way to exchange a few bytes among the ranks of a new team, such as `MPI_Allgather`.
 pub trait Bootstrap {
-    /// This rank.
+    /// This rank's number, from 0.
     fn rank(&self) -> usize;
 
     /// The number of ranks.
@@ -25,7 +25,7 @@ pub trait Bootstrap {
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>>;
 }
 
-/// Gives every rank every rank's value.
+/// Allgathers one serializable value from each rank.
 pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
     bootstrap: &mut dyn Bootstrap,
     mine: &T,

@@ -1,4 +1,5 @@
-//! Memory that the agent can reach at no cost for each call.
+//! Library buffers and registered memory. The agent already has access to both, so a call on them needs no copy and no
+//! registration.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -15,17 +16,18 @@ use crate::session::Session;
 use crate::snapshot::Snapshot;
 use crate::{Context, Element, Error, Result};
 
-/// A buffer's memory. Requests share it, so that it outlives a handle that is freed too early.
+/// The memory behind a [`Buffer`]. Requests share it, so it outlives a buffer that is dropped while they run.
 pub(crate) struct Backing {
     pub span: Span,
     pub context: u64,
-    /// Set once forked children get a copy. It is dropped before the memory.
+    /// Set by `copy_on_fork`. This field is dropped before the memory.
     snapshot: OnceLock<Snapshot>,
     /// Whether the library made the memory, which a forked child then does not inherit.
     is_library_buffer: bool,
-    /// The session through which it is reached, and how. Without one it counts as plain memory.
+    /// The id of the session with which the memory is registered, and the registration. Without one, calls treat the
+    /// buffer as plain memory.
     pub exposure: Option<(u64, Exposure)>,
-    /// Dropped after the exposure.
+    /// The owner of the memory. This field is dropped after the registration.
     owner: Option<Box<dyn Any + Send + Sync>>,
     fork: ForkDetector,
 }
@@ -38,13 +40,13 @@ impl Drop for Backing {
     }
 }
 
-/// A piece of a session's scratch, which goes back to it when dropped.
-struct Recycled {
+/// A region from a session's scratch pool, which returns to the pool when it is dropped.
+struct RecycledRegion {
     region: Option<Region>,
     session: Weak<Session>,
 }
 
-impl Drop for Recycled {
+impl Drop for RecycledRegion {
     fn drop(&mut self) {
         if let (Some(region), Some(session)) = (self.region.take(), self.session.upgrade()) {
             session.scratch.put_back(region);
@@ -52,7 +54,8 @@ impl Drop for Recycled {
     }
 }
 
-/// Elements that the agent reaches at no cost for each call: a library buffer, or registered memory.
+/// An array to which the agent already has access, so that a call on it needs no copy and no registration. It is either
+/// a library buffer or registered memory.
 ///
 /// It works as a slice, and with any team of the context that made it. A forked child does not have a library buffer's
 /// memory unless [`copy_on_fork`](Self::copy_on_fork) was called, and using it as a slice there panics.
@@ -80,7 +83,8 @@ impl Context {
     }
 
     /// Like [`buffer`](Self::buffer), but the elements may be left over from an earlier use, and the memory is kept for
-    /// the next use when the buffer is dropped. That makes it fast enough for temporaries.
+    /// the next use when the buffer is dropped. That makes it fast enough for temporaries. The context keeps up to 256
+    /// idle buffers, of about 128 MiB more than was ever in use at the same time.
     pub fn recycled_buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let bytes = len.saturating_mul(size_of::<T>());
         let Some(session) = self.0.first_session()?.filter(|_| bytes <= isize::MAX as usize / 2) else {
@@ -89,14 +93,15 @@ impl Context {
         let region = session.take_scratch(bytes)?;
         let span = Span::new(region.mapping.span().start(), bytes);
         let exposure = Exposure { buffer: region.exposure.buffer, guard: None };
-        let owner = Recycled { region: Some(region), session: Arc::downgrade(&session) };
+        let owner = RecycledRegion { region: Some(region), session: Arc::downgrade(&session) };
         Ok(self.wrap(span, Some((session.id, exposure)), Some(Box::new(owner)), true))
     }
 
-    /// Registers the application's own elements, until [`Buffer::into_vec`] gives them back.
+    /// Registers a vector with the agent. The registration lasts until the buffer is dropped, or until
+    /// [`Buffer::into_vec`] returns the vector.
     pub fn register<T: Element>(&self, mut elements: Vec<T>) -> Result<Buffer<T>, crate::Failed<Vec<T>>> {
         let span = Span::new(elements.as_mut_ptr().cast(), size_of_val(&*elements));
-        // SAFETY: the backing owns the vector, and drops the exposure first.
+        // SAFETY: the backing owns the vector, and ends the registration first.
         match unsafe { self.expose(span) } {
             Ok(exposure) => Ok(self.wrap(span, exposure, Some(Box::new(elements)), false)),
             Err(error) => Err(crate::Failed::released(error, elements)),
@@ -139,7 +144,7 @@ impl Context {
 }
 
 impl<T: Element> Buffer<T> {
-    /// The elements as a vector: the very one that was registered, or else a copy.
+    /// Returns the vector that was registered, or a copy of the elements if this is a library buffer.
     pub fn into_vec(mut self) -> Vec<T> {
         if let Some(backing) = Arc::get_mut(&mut self.backing)
             && let Some(elements) = backing.owner.as_mut().and_then(|owner| owner.downcast_mut::<Vec<T>>())
@@ -159,7 +164,7 @@ impl<T: Element> Buffer<T> {
         }
     }
 
-    /// The elements, which must be mapped in this process.
+    /// Returns the elements, and panics if they are not mapped in this process.
     #[inline]
     fn as_mapped_slice(&self) -> *mut [T] {
         let Backing { snapshot, is_library_buffer, fork, .. } = &*self.backing;
@@ -170,7 +175,7 @@ impl<T: Element> Buffer<T> {
         self.as_raw_slice()
     }
 
-    /// The first element, without making a reference to memory that a raw request may be using.
+    /// Returns a pointer to the first element. It makes no reference to the memory, which a raw request may be using.
     pub fn as_raw_ptr(&self) -> *mut T {
         self.backing.span.start().cast()
     }

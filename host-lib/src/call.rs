@@ -1,4 +1,4 @@
-//! What to run, and what that makes of a rank's buffers.
+//! The description of a collective call, and the checks of a rank's buffers against it.
 
 use std::time::Duration;
 
@@ -66,8 +66,8 @@ pub struct Call<'a> {
     output_blocks: Blocks<'a>,
 }
 
-/// One rank's part of a call.
-pub(crate) struct Resolved {
+/// One rank's part of a call, after it has been checked.
+pub(crate) struct ResolvedCall {
     pub signature: Signature,
     pub input: RawBuffer,
     pub output: RawBuffer,
@@ -75,7 +75,8 @@ pub(crate) struct Resolved {
 }
 
 impl<'a> Call<'a> {
-    /// Any collective, with operator `Sum`, root 0 and no blocks until they are set.
+    /// Describes any collective. The operator is `Sum`, the root is 0 and there are no blocks, until other methods set
+    /// them.
     #[inline]
     pub fn new(collective: Collective) -> Self {
         Self {
@@ -92,7 +93,8 @@ impl<'a> Call<'a> {
         Self::new(Collective::Allreduce).op(op)
     }
 
-    /// A broadcast. It takes one buffer; of a pair it uses the root's input and the others' output.
+    /// A broadcast. It normally takes one buffer. Given a pair, it uses the input on the root and the output on the
+    /// other ranks.
     #[inline]
     pub fn bcast(root: usize) -> Self {
         Self::new(Collective::Bcast).root(root)
@@ -140,7 +142,8 @@ impl<'a> Call<'a> {
         self
     }
 
-    /// Lets partial results of `f16` and `bf16` travel in their own type: half the bytes, and a rounding at each hop.
+    /// Lets partial results of `f16` and `bf16` travel in their own type instead of `f32`. That halves the bytes sent,
+    /// but rounds at each hop.
     pub fn narrow_partials(mut self, narrow: bool) -> Self {
         self.signature.narrow = narrow && self.signature.collective.reduces();
         self
@@ -158,7 +161,7 @@ impl<'a> Call<'a> {
         Signature { dtype, bytes, ..self.signature }
     }
 
-    /// Works out the part of `rank`, and checks all that one rank can check.
+    /// Works out which memory `rank` reads and writes, and makes all the checks that need no other rank.
     #[inline]
     pub(crate) fn resolve(
         &self,
@@ -166,12 +169,13 @@ impl<'a> Call<'a> {
         buffers: RawBuffers,
         rank: u32,
         ranks: u32,
-    ) -> Result<Resolved, Misuse> {
+    ) -> Result<ResolvedCall, Misuse> {
         let (input, output, in_place) = match buffers {
             RawBuffers::One(buffer) => (buffer.clone(), buffer, true),
             RawBuffers::Two(input, output) => (input, output, false),
         };
-        let mut resolved = Resolved { signature: self.signature(dtype, 0), input, output, table: Vec::new() };
+        let mut resolved =
+            ResolvedCall { signature: self.signature(dtype, 0), input, output, table: Vec::new() };
         schedule::validate(&resolved.signature, ranks)?;
         if self.signature.collective.is_vector() {
             self.place_blocks(&mut resolved, dtype, in_place, rank, ranks)?;
@@ -190,14 +194,14 @@ impl<'a> Call<'a> {
 
     fn place_blocks(
         &self,
-        resolved: &mut Resolved,
+        resolved: &mut ResolvedCall,
         dtype: DataType,
         in_place: bool,
         rank: u32,
         ranks: u32,
     ) -> Result<(), Misuse> {
         use Collective::*;
-        let Resolved { signature, input, output, table } = resolved;
+        let ResolvedCall { signature, input, output, table } = resolved;
         let (collective, is_root) = (signature.collective, signature.root == rank);
         let gathers = matches!(collective, Allgatherv | Gatherv);
         let (blocks, whole, own) =
@@ -229,7 +233,7 @@ impl<'a> Call<'a> {
     }
 }
 
-impl Resolved {
+impl ResolvedCall {
     #[inline]
     fn place_evenly(&mut self, dtype: DataType, in_place: bool, rank: u32, ranks: u32) -> Result<(), Misuse> {
         use Collective::*;

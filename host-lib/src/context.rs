@@ -1,19 +1,19 @@
-//! A process's connection to whatever runs its collectives.
+//! A process's connection to its agent, or to the rank that runs its collectives in the `host` and `thread` modes.
 
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use outboard_driver::Spin;
+use outboard_transport::backoff::Backoff;
 use outboard_transport::fork::ForkDetector;
 
 use crate::control::Control;
-use crate::form::{self, DriverInfo, Seat};
+use crate::form::{self, DriverInfo, SplitKey};
 use crate::future::Wakers;
 use crate::local::LocalDriver;
-use crate::operation::CHECK_PERIOD;
 use crate::rendezvous::Rendezvous;
+use crate::request_state::CHECK_PERIOD;
 use crate::session::Session;
 use crate::settings::Settings;
 use crate::{Bootstrap, ContextBuilder, Error, Progress, Ranks, Result, Team, TeamOptions, lock};
@@ -26,11 +26,11 @@ pub(crate) enum Mode {
         session: Arc<Session>,
     },
     InRank {
-        /// The ranks of a team that have the same place share a driver.
-        place: u64,
-        /// Encoded, as an agent gives it.
+        /// The ranks of a team that have the same locality share a driver. The lowest of them, the leader, runs it.
+        locality: u64,
+        /// The tuning table, in the encoding in which an agent sends its own.
         tuning: Vec<u8>,
-        /// A session with each rank that has led this one, by the id of its context.
+        /// A session with each rank that has been this rank's leader, and the id of that leader's context.
         sessions: Mutex<Vec<(u64, Arc<Session>)>>,
     },
 }
@@ -42,13 +42,15 @@ pub(crate) struct ContextState {
     pub settings: Settings,
     pub mode: Mode,
     pub wakers: Wakers,
-    /// Started when this rank first leads. It is dropped after the sessions, and finishes their teams.
+    /// This rank's own driver, which starts when the rank first becomes a leader. It is dropped after the sessions, and
+    /// then finishes their teams.
     local: OnceLock<Result<LocalDriver>>,
 }
 
 /// A process's connection to its agent. It makes buffers and teams, and may be cloned and shared between threads.
 ///
-/// It ends with its last team and request, after waiting for requests that were dropped unfinished.
+/// The connection ends when the last context, team and request that use it are dropped. It first waits for any requests
+/// that were dropped while they ran.
 #[derive(Clone)]
 pub struct Context(pub(crate) Arc<ContextState>);
 
@@ -64,12 +66,12 @@ pub(crate) fn machine_id() -> Result<u64> {
 }
 
 impl Context {
-    /// Connects as the environment says.
+    /// Makes a context with the settings that the `OUTBOARD_` environment variables give.
     pub fn new() -> Result<Self> {
         Self::builder().build()
     }
 
-    /// Starts on a context with options.
+    /// Returns a builder, for a context whose settings differ from those in the environment.
     pub fn builder() -> ContextBuilder {
         ContextBuilder::default()
     }
@@ -85,7 +87,7 @@ impl Context {
             let namespaces =
                 ["net", "pid"].map(|kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).ok());
             Mode::InRank {
-                place: hash((machine, namespaces, &settings.agent)),
+                locality: hash((machine, namespaces, &settings.agent)),
                 tuning: crate::settings::tuning()?,
                 sessions: Mutex::default(),
             }
@@ -95,18 +97,20 @@ impl Context {
         Ok(Self(Arc::new(ContextState { id, machine, fork, settings, mode, wakers, local })))
     }
 
-    /// Who runs its collectives.
+    /// The context's progress mode, which says who runs its collectives.
     pub fn progress(&self) -> Progress {
         self.0.settings.progress
     }
 
-    /// Whether it came through `fork`, so that all its handles give [`Error::Forked`].
+    /// Whether this process is a forked child of the one that made the context. If so, all calls on the context, its
+    /// teams and its requests fail with [`Error::Forked`].
     #[inline]
     pub fn is_inherited(&self) -> bool {
         self.0.fork.is_forked_child()
     }
 
-    /// Whether it can still reach whatever runs its collectives. Once it cannot, make a new context.
+    /// Whether the context can still reach the agent or rank that runs its collectives. If it cannot, make a new
+    /// context.
     pub fn is_connected(&self) -> bool {
         !self.is_inherited() && self.0.sessions().iter().all(|session| session.link.check().is_ok())
     }
@@ -116,7 +120,7 @@ impl Context {
         self.0.settings.ranks_without_agent.as_ref()
     }
 
-    /// The name of its host link.
+    /// The name of the host link, which connects this rank to its agent: `shm`, `rdma` or `doca`.
     pub fn link(&self) -> &str {
         match &self.0.mode {
             Mode::Offload { link, .. } => link,
@@ -124,7 +128,7 @@ impl Context {
         }
     }
 
-    /// For `outboard compare`: what its agent says of itself.
+    /// The agent's description of itself. This is for `outboard compare`.
     #[doc(hidden)]
     pub fn agent(&self) -> Option<&DriverInfo> {
         match &self.0.mode {
@@ -135,8 +139,8 @@ impl Context {
 
     /// Forms a team of the ranks of `bootstrap`, all of which must call this.
     pub fn team(&self, bootstrap: &mut dyn Bootstrap, options: &TeamOptions) -> Result<Team> {
-        let team = form::form(&self.0, bootstrap, options, Some(Seat { color: 0, key: 0 }))?;
-        Ok(team.expect("a rank with a seat gets a team"))
+        let team = form::form(&self.0, bootstrap, options, Some(SplitKey { color: 0, key: 0 }))?;
+        Ok(team.expect("a rank with a split key gets a team"))
     }
 
     /// Forms a team of all the ranks that the [launcher](crate::Launch) started. Without one, the team is this
@@ -159,7 +163,7 @@ impl fmt::Debug for Context {
 
 impl ContextState {
     #[inline]
-    pub fn refuse_child(&self) -> Result<()> {
+    pub fn check_not_forked(&self) -> Result<()> {
         if self.fork.is_forked_child() { Err(Error::Forked) } else { Ok(()) }
     }
 
@@ -172,9 +176,10 @@ impl ContextState {
         }
     }
 
-    /// The session that buffers belong to.
+    /// The session with which buffers are registered. In the `host` and `thread` modes there is none until a team has
+    /// formed.
     pub fn first_session(&self) -> Result<Option<Arc<Session>>> {
-        self.refuse_child()?;
+        self.check_not_forked()?;
         Ok(match &self.mode {
             Mode::Offload { session, .. } => Some(session.clone()),
             Mode::InRank { sessions, .. } => lock(sessions).first().map(|(_, session)| session.clone()),
@@ -185,9 +190,9 @@ impl ContextState {
         self.local.get_or_init(|| LocalDriver::start(&self.settings)).as_ref().map_err(Error::clone)
     }
 
-    /// The driver that runs only when this rank calls.
+    /// This rank's driver in `host` mode, where it makes progress only inside this rank's calls.
     #[inline]
-    fn driven(&self) -> Option<&LocalDriver> {
+    fn caller_driven_driver(&self) -> Option<&LocalDriver> {
         self.local.get()?.as_ref().ok().filter(|_| self.settings.progress == Progress::Host)
     }
 
@@ -197,25 +202,27 @@ impl ContextState {
         lock(sessions).iter().any(|(leader, own)| (*leader, own.id) == (self.id, session.id))
     }
 
-    /// Makes a little progress, if that is this rank's job.
+    /// Runs one iteration of the driver's loop if this rank is a leader in `host` mode, and otherwise does nothing.
     #[inline]
-    pub fn lend_a_turn(&self) {
-        if let Some(local) = self.driven() {
+    pub fn make_progress(&self) {
+        if let Some(local) = self.caller_driven_driver() {
             local.turn();
         }
     }
 
-    /// Waits until `done`, which looks at completions of `session`, or for about `timeout`. It may return early.
+    /// Waits until `done` returns true, or for about `timeout`, and may return early. `done` must depend only on
+    /// completions of `session`.
     ///
-    /// It polls first if the request is young, since waking is then a good part of its time.
+    /// `age` is the time since the request was posted. While that is less than the spin time the wait polls, because
+    /// waking from a sleep would add much to the latency of a short request.
     #[inline]
     pub fn wait(&self, session: &Session, done: &dyn Fn() -> bool, timeout: Duration, age: Duration) {
-        if let Some(local) = self.driven() {
+        if let Some(local) = self.caller_driven_driver() {
             return local.drive(session, self.leads(session), done, timeout, age < CHECK_PERIOD);
         }
-        let mut spin = Spin::new(self.settings.spin.saturating_sub(age).min(timeout));
+        let mut backoff = Backoff::new(self.settings.spin.saturating_sub(age).min(timeout));
         while !done() {
-            if !spin.again() {
+            if !backoff.spin() {
                 return session.link.sleep(done, timeout);
             }
         }
@@ -225,13 +232,13 @@ impl ContextState {
 impl Drop for ContextState {
     fn drop(&mut self) {
         if self.fork.is_forked_child() {
-            let inert = Mode::InRank { place: 0, tuning: Vec::new(), sessions: Mutex::default() };
+            let inert = Mode::InRank { locality: 0, tuning: Vec::new(), sessions: Mutex::default() };
             return std::mem::forget((std::mem::replace(&mut self.mode, inert), self.local.take()));
         }
         for session in self.sessions().iter().filter(|_| !std::thread::panicking()) {
             let mut checked = Instant::now();
-            while let Some(ticket) = session.awaited_orphan() {
-                self.wait(session, &|| session.is_complete(ticket), CHECK_PERIOD, Duration::ZERO);
+            while let Some(request_id) = session.pending_detached_request() {
+                self.wait(session, &|| session.is_complete(request_id), CHECK_PERIOD, Duration::ZERO);
                 if checked.elapsed() >= CHECK_PERIOD
                     && session.link.check().inspect(|()| checked = Instant::now()).is_err()
                 {

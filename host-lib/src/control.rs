@@ -1,5 +1,5 @@
-//! Calls to the agent's control service. Each has a connection, a runtime and a thread of its own, none of which
-//! outlasts it, so it works from inside any executor and leaves nothing running.
+//! Calls to the agent's control service. Each call has its own connection, tokio runtime and thread, which all end with
+//! the call. So a call works from inside any executor, and leaves nothing running.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -65,7 +65,8 @@ impl Control {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    /// Becomes the agent's client. Returns what the agent is, the name of the link, and the session.
+    /// Attaches this process to the agent as a client. Returns the agent's description, the name of the host link, and
+    /// the session.
     pub fn attach(&self, settings: &Settings) -> Result<(DriverInfo, String, Arc<Session>)> {
         self.call(async |mut client| {
             let about =
@@ -76,7 +77,8 @@ impl Control {
                     "it is release {theirs}, which cannot work with this library's {ours}; upgrade the older"
                 )));
             }
-            // No card has run `doca`, so it is used only where the link's name or the address asks for it.
+            // The `doca` link has never been tested on a card, so it is used only if the link's name or the address
+            // asks for it.
             let name = match (&settings.link, Address::from(self.address.as_str())) {
                 (Some(name), _) => name.clone(),
                 (None, Address::Doca(_)) => "doca".into(),

@@ -15,7 +15,7 @@ mod sealed {
 
 /// A type that collectives work on.
 pub trait Element: sealed::Plain + Copy + Send + Sync + Unpin + 'static {
-    /// Its name in signatures.
+    /// The data type that describes it in a call.
     const TYPE: DataType;
 }
 
@@ -33,9 +33,9 @@ pub struct Complex<T> {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub struct Indexed<T: sealed::Indexable> {
-    /// What is compared.
+    /// The value that is compared.
     pub value: T,
-    /// What comes with it.
+    /// The index that accompanies the value, such as its rank.
     pub index: i32,
     padding: T::Padding,
 }

@@ -1,7 +1,8 @@
-//! Forms a team: the ranks agree on its description, and each joins it at its driver.
+//! Forms a team. The ranks agree on the team's description through the bootstrap, and then each rank joins the team at
+//! its driver.
 //!
-//! Every rank takes part in every exchange, whatever has gone wrong for it, so a failure anywhere becomes the same
-//! error on all ranks of that team and never leaves one waiting.
+//! Every rank takes part in every exchange, even after a failure of its own. So a failure anywhere becomes the same
+//! error on all ranks of that team, and no rank is left waiting.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -18,71 +19,74 @@ use crate::session::Session;
 use crate::team::TeamState;
 use crate::{Bootstrap, Error, Result, Team, TeamOptions, lock};
 
-/// What went wrong for one rank, in a form that travels.
-type Verdict<T> = Result<T, String>;
+/// One rank's result, with the error as text so that it can be sent to the other ranks.
+type RankResult<T> = Result<T, String>;
 
-/// Which of the new teams a rank joins, and where in it.
+/// As in `MPI_Comm_split`: the color selects the team that a rank joins, and the key orders the ranks in it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct SplitKey {
     pub color: u32,
     pub key: i64,
 }
 
-/// What a team needs to know of a driver.
+/// What team formation needs to know about an agent, or about a driver inside a rank.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DriverInfo {
     pub node: NodeId,
     pub name: String,
     pub group: String,
     pub chunk_bytes: u32,
-    /// Names and addresses, the preferred one first.
+    /// The name and address of each fabric, with the preferred one first.
     pub fabrics: Vec<(String, String)>,
     pub tuning: Vec<u8>,
 }
 
+/// What each rank sends to all others in the first exchange.
 #[derive(Serialize, Deserialize)]
-struct Hello {
+struct RankDescription {
     protocol: u32,
-    seat: Option<Seat>,
+    split_key: Option<SplitKey>,
     fabric: Option<String>,
     machine: u64,
-    /// Rank 0's takes the place of its driver's table.
+    /// A tuning table. If rank 0 gives one, the team uses it instead of the table of rank 0's driver.
     tuning: Option<Vec<u8>>,
-    /// Rank 0's become the team's id and secret.
+    /// Random numbers. Those of rank 0 become the team's id and secret.
     random: (u64, [u8; 16]),
-    driver: Whereabouts,
+    driver: DriverLocation,
 }
 
+/// Where the driver that serves a rank runs.
 #[derive(Serialize, Deserialize)]
-enum Whereabouts {
+enum DriverLocation {
     Agent(DriverInfo),
-    /// The lowest rank of each `place` runs the driver.
+    /// The lowest rank of each `locality` is its leader, and runs the driver.
     InRank {
-        place: u64,
+        locality: u64,
         context: u64,
         pid: i32,
         uid: u32,
     },
 }
 
-/// What a rank brings to the rank that leads its place.
+/// What a rank sends to its leader: the token of the session that they already have, or an offer to open a host link.
 #[derive(Serialize, Deserialize)]
-enum Introduction {
-    Known(Token),
+enum LocalAttachRequest {
+    Attached(Token),
     Offer(Vec<u8>),
 }
 
-/// The leader's reply: the token, the answer to an offer, and the team's handle.
-type Welcome = (Token, Vec<u8>, u32);
+/// The leader's reply: the session's token, the answer to the link offer, and the team's handle.
+type LocalAttachReply = (Token, Vec<u8>, u32);
 
 /// One rank's view of the formation.
-struct Forming<'a> {
+struct Formation<'a> {
     context: &'a Arc<ContextState>,
     options: &'a TeamOptions,
-    hellos: Vec<Hello>,
-    /// The bootstrap's ranks that are in this rank's team, in their new order. Empty if it joins none.
+    descriptions: Vec<RankDescription>,
+    /// The bootstrap ranks of the members of this rank's team, in their new order. It is empty if this rank joins no
+    /// team.
     members: Vec<usize>,
-    /// This rank, in the bootstrap and in the team.
+    /// This rank's number in the bootstrap. `rank` is its number in the new team.
     me: usize,
     rank: u32,
 }
@@ -91,9 +95,9 @@ pub(crate) fn form(
     context: &Arc<ContextState>,
     bootstrap: &mut dyn Bootstrap,
     options: &TeamOptions,
-    seat: Option<Seat>,
+    split_key: Option<SplitKey>,
 ) -> Result<Option<Team>> {
-    context.refuse_child()?;
+    context.check_not_forked()?;
     let (me, size) = (bootstrap.rank(), bootstrap.size());
     if me >= size || size > outboard_proto::MAX_RANKS as usize {
         return Err(Error::Formation(format!(
@@ -104,10 +108,10 @@ pub(crate) fn form(
     let mut random = (getrandom::u64().map_err(Error::system("draw a random number"))?, [0; 16]);
     getrandom::fill(&mut random.1).map_err(Error::system("draw a random number"))?;
     let driver = match &context.mode {
-        Mode::Offload { agent, .. } => Whereabouts::Agent(agent.clone()),
-        Mode::InRank { place, .. } => {
+        Mode::Offload { agent, .. } => DriverLocation::Agent(agent.clone()),
+        Mode::InRank { locality, .. } => {
             let (pid, uid) = (rustix::process::getpid().as_raw_pid(), rustix::process::geteuid().as_raw());
-            Whereabouts::InRank { place: *place, context: context.id, pid, uid }
+            DriverLocation::InRank { locality: *locality, context: context.id, pid, uid }
         }
     };
     let fabric = options.fabric.clone().or_else(|| context.settings.fabric.clone());
@@ -115,50 +119,59 @@ pub(crate) fn form(
         Mode::Offload { .. } => None,
         Mode::InRank { tuning, .. } => Some(tuning.clone()),
     });
-    let hellos = exchange(
+    let descriptions = exchange(
         bootstrap,
-        &Hello { protocol: PROTOCOL, seat, fabric, machine: context.machine, tuning, random, driver },
+        &RankDescription {
+            protocol: PROTOCOL,
+            split_key,
+            fabric,
+            machine: context.machine,
+            tuning,
+            random,
+            driver,
+        },
     )?;
-    let offloads = |hello: &Hello| matches!(hello.driver, Whereabouts::Agent(_));
-    if let Some(rank) =
-        hellos.iter().position(|h| (h.protocol, offloads(h)) != (hellos[0].protocol, offloads(&hellos[0])))
+    let offloads = |description: &RankDescription| matches!(description.driver, DriverLocation::Agent(_));
+    if let Some(rank) = descriptions
+        .iter()
+        .position(|h| (h.protocol, offloads(h)) != (descriptions[0].protocol, offloads(&descriptions[0])))
     {
         return Err(Error::Formation(format!(
             "ranks 0 and {rank} differ in their release or in whether they offload; make them the same"
         )));
     }
 
-    let key = |index: usize| {
-        Some(hellos[index].seat.filter(|other| Some(other.color) == seat.map(|seat| seat.color))?.key)
-    };
+    let color = split_key.map(|own| own.color);
+    let key =
+        |index: usize| Some(descriptions[index].split_key.filter(|other| Some(other.color) == color)?.key);
     let mut members: Vec<usize> = (0..size).filter(|&index| key(index).is_some()).collect();
     members.sort_by_key(|&index| key(index));
     let rank = members.iter().position(|&index| index == me).unwrap_or(0) as u32;
-    let forming = Forming { context, options, hellos, members, me, rank };
+    let formation = Formation { context, options, descriptions, members, me, rank };
     let joined = match &context.mode {
-        Mode::Offload { .. } if seat.is_none() => None,
-        Mode::Offload { .. } => Some(forming.join_agent()),
-        Mode::InRank { .. } => forming.join_leader(bootstrap)?,
+        Mode::Offload { .. } if split_key.is_none() => None,
+        Mode::Offload { .. } => Some(formation.join_agent()),
+        Mode::InRank { .. } => formation.join_leader(bootstrap)?,
     };
 
-    let verdict: Verdict<()> =
+    let own_result: RankResult<()> =
         joined.as_ref().map_or(Ok(()), |joined| joined.as_ref().map(drop).map_err(String::clone));
-    let agreed =
-        exchange(bootstrap, &verdict).and_then(|all| forming.all_well(all).map_err(Error::Formation));
-    let team = joined.and_then(Verdict::ok);
+    let agreed = exchange(bootstrap, &own_result)
+        .and_then(|all| formation.member_results(all).map_err(Error::Formation));
+    let team = joined.and_then(RankResult::ok);
     if let (Err(_), Some(team)) = (&agreed, &team) {
         team.abort();
     }
     agreed.map(|_| team)
 }
 
-impl Forming<'_> {
-    /// The members' values in rank order, or the lowest rank's failure.
-    fn all_well<T: Clone>(&self, all: Vec<Verdict<T>>) -> Verdict<Vec<T>> {
+impl Formation<'_> {
+    /// Returns the members' values in rank order, or the error of the lowest rank that failed.
+    fn member_results<T: Clone>(&self, all: Vec<RankResult<T>>) -> RankResult<Vec<T>> {
         self.members.iter().map(|&index| all[index].clone()).collect()
     }
 
-    fn blame(&self, error: impl std::fmt::Display) -> String {
+    fn error_message(&self, error: impl std::fmt::Display) -> String {
         format!("rank {}: {error}", self.rank)
     }
 
@@ -166,52 +179,55 @@ impl Forming<'_> {
         Team(Arc::new(TeamState::new(self.context, session, self.options, spec, self.rank, handle)))
     }
 
-    fn join_agent(&self) -> Verdict<Team> {
+    fn join_agent(&self) -> RankResult<Team> {
         let Mode::Offload { control, session, .. } = &self.context.mode else {
             unreachable!("checked by the caller")
         };
-        let agents = self.members.iter().filter_map(|&index| match &self.hellos[index].driver {
-            Whereabouts::Agent(agent) => Some(agent),
-            Whereabouts::InRank { .. } => None,
+        let agents = self.members.iter().filter_map(|&index| match &self.descriptions[index].driver {
+            DriverLocation::Agent(agent) => Some(agent),
+            DriverLocation::InRank { .. } => None,
         });
         let spec = self.describe(&agents.collect::<Vec<_>>())?;
-        let handle = control.join(&session.token, &spec, self.rank).map_err(|error| self.blame(error))?;
+        let handle =
+            control.join(&session.token, &spec, self.rank).map_err(|error| self.error_message(error))?;
         Ok(self.team(session.clone(), handle, spec))
     }
 
-    /// Joins at the driver of the lowest rank in this rank's place. `None` if it joins no team.
-    fn join_leader(&self, bootstrap: &mut dyn Bootstrap) -> Result<Option<Verdict<Team>>> {
+    /// Joins the team at the driver of this rank's leader. Returns `None` if this rank joins no team.
+    fn join_leader(&self, bootstrap: &mut dyn Bootstrap) -> Result<Option<RankResult<Team>>> {
         let Mode::InRank { sessions, .. } = &self.context.mode else { unreachable!("checked by the caller") };
-        let whereabouts = |index: usize| match self.hellos[index].driver {
-            Whereabouts::InRank { place, context, pid, uid } => (place, context, Caller::Local { pid, uid }),
-            Whereabouts::Agent(_) => unreachable!("all ranks are in the same mode"),
+        let location = |index: usize| match self.descriptions[index].driver {
+            DriverLocation::InRank { locality, context, pid, uid } => {
+                (locality, context, Caller::Local { pid, uid })
+            }
+            DriverLocation::Agent(_) => unreachable!("all ranks are in the same mode"),
         };
         let mut leaders = HashMap::new();
         let leaders: Vec<usize> =
-            self.members.iter().map(|&index| *leaders.entry(whereabouts(index).0).or_insert(index)).collect();
+            self.members.iter().map(|&index| *leaders.entry(location(index).0).or_insert(index)).collect();
         let Some(&leader) = leaders.get(self.rank as usize) else {
-            exchange::<Verdict<(Introduction, Option<DriverInfo>)>>(bootstrap, &Err(String::new()))?;
-            exchange::<Vec<(u32, Verdict<Welcome>)>>(bootstrap, &Vec::new())?;
+            exchange::<RankResult<(LocalAttachRequest, Option<DriverInfo>)>>(bootstrap, &Err(String::new()))?;
+            exchange::<Vec<(u32, RankResult<LocalAttachReply>)>>(bootstrap, &Vec::new())?;
             return Ok(None);
         };
 
-        let leader_id = whereabouts(leader).1;
+        let leader_id = location(leader).1;
         let known =
             lock(sessions).iter().find(|(id, _)| *id == leader_id).map(|(_, session)| session.clone());
         let mut dialing = None;
-        let mut introduce = || -> Result<_> {
-            let fabric = self.hellos[self.me].fabric.as_deref();
+        let mut make_request = || -> Result<_> {
+            let fabric = self.descriptions[self.me].fabric.as_deref();
             let driver = (leader == self.me)
                 .then(|| self.context.local_driver()?.describe(self.rank, fabric))
                 .transpose()?;
             if let Some(session) = &known {
-                return Ok((Introduction::Known(session.token), driver));
+                return Ok((LocalAttachRequest::Attached(session.token), driver));
             }
             let (offer, rest) = link::dial(&LinkConfig::Shm).map_err(Error::system("start a link"))?;
             dialing = Some(rest);
-            Ok((Introduction::Offer(offer), driver))
+            Ok((LocalAttachRequest::Offer(offer), driver))
         };
-        let all = exchange(bootstrap, &introduce().map_err(|error| self.blame(error)))?;
+        let all = exchange(bootstrap, &make_request().map_err(|error| self.error_message(error)))?;
         let spec = self
             .members
             .iter()
@@ -221,29 +237,30 @@ impl Forming<'_> {
                 self.describe(&drivers.collect::<Vec<_>>())
             });
 
-        let mut welcomes: Vec<(u32, Verdict<Welcome>)> = Vec::new();
+        let mut replies: Vec<(u32, RankResult<LocalAttachReply>)> = Vec::new();
         for (rank, (&index, _)) in
             (0..).zip(self.members.iter().zip(&leaders)).filter(|(_, (_, leader))| **leader == self.me)
         {
-            if let (Ok(spec), Ok((introduction, _))) = (&spec, &all[index]) {
-                let welcome = self.welcome(introduction, whereabouts(index).2, spec, rank);
-                welcomes.push((rank, welcome.map_err(|error| format!("rank {rank}: {error}"))));
+            if let (Ok(spec), Ok((request, _))) = (&spec, &all[index]) {
+                let reply = self.attach_member(request, location(index).2, spec, rank);
+                replies.push((rank, reply.map_err(|error| format!("rank {rank}: {error}"))));
             }
         }
-        let welcome = exchange(bootstrap, &welcomes)?
+        let reply = exchange(bootstrap, &replies)?
             .swap_remove(leader)
             .into_iter()
             .find(|(rank, _)| *rank == self.rank);
 
         Ok(Some(spec.and_then(|spec| {
-            let (token, answer, handle) = welcome.ok_or_else(|| self.blame("its leader did not answer"))?.1?;
+            let (token, answer, handle) =
+                reply.ok_or_else(|| self.error_message("its leader did not answer"))?.1?;
             let session = match (known, dialing) {
                 (Some(session), _) => session,
                 (None, dialing) => {
                     let link = dialing
                         .expect("an unknown leader is dialled")
                         .finish(&answer)
-                        .map_err(|error| self.blame(error))?;
+                        .map_err(|error| self.error_message(error))?;
                     let session = Session::new(
                         token,
                         spec.vertices[spec.placement[self.rank as usize] as usize].name.to_string(),
@@ -257,18 +274,18 @@ impl Forming<'_> {
         })))
     }
 
-    /// Joins a rank to the team at this rank's driver.
-    fn welcome(
+    /// On a leader, attaches `rank` to the leader's driver if necessary, and joins it to the team there.
+    fn attach_member(
         &self,
-        introduction: &Introduction,
+        request: &LocalAttachRequest,
         caller: Caller,
         spec: &TeamSpec,
         rank: u32,
-    ) -> Result<Welcome, Box<dyn std::error::Error>> {
+    ) -> Result<LocalAttachReply, Box<dyn std::error::Error>> {
         let local = self.context.local_driver()?;
-        let (token, answer) = match introduction {
-            Introduction::Known(token) => (*token, Vec::new()),
-            Introduction::Offer(offer) => {
+        let (token, answer) = match request {
+            LocalAttachRequest::Attached(token) => (*token, Vec::new()),
+            LocalAttachRequest::Offer(offer) => {
                 local.handle.attach(PROTOCOL, LinkConfig::Shm.name(), offer, caller, "")?
             }
         };
@@ -276,11 +293,12 @@ impl Forming<'_> {
         Ok((token, answer, local.call(move |driver| driver.join(&token, spec, rank))??))
     }
 
-    /// The team's description, from the driver of each rank. It is the same on every rank.
-    fn describe(&self, drivers: &[&DriverInfo]) -> Verdict<TeamSpec> {
-        let hellos: Vec<&Hello> = self.members.iter().map(|&index| &self.hellos[index]).collect();
+    /// Builds the team's description from `drivers`, which has each rank's driver. Every rank gets the same result.
+    fn describe(&self, drivers: &[&DriverInfo]) -> RankResult<TeamSpec> {
+        let descriptions: Vec<&RankDescription> =
+            self.members.iter().map(|&index| &self.descriptions[index]).collect();
         let choice = |rank: usize| {
-            hellos[rank].fabric.as_ref().or(drivers[rank].fabrics.first().map(|(name, _)| name))
+            descriptions[rank].fabric.as_ref().or(drivers[rank].fabrics.first().map(|(name, _)| name))
         };
         let fabric = choice(0).cloned().unwrap_or_default();
         if let Some(rank) = (0..drivers.len()).find(|&rank| choice(rank) != choice(0)) {
@@ -290,7 +308,8 @@ impl Forming<'_> {
             ));
         }
 
-        // Vertices go by the lowest rank of their group, and then by their own.
+        // Nodes are ordered by the lowest rank in their group (their rack or switch), and then by their own lowest
+        // rank.
         let (mut groups, mut seen) = (HashMap::new(), HashMap::new());
         let mut order: Vec<(u32, &DriverInfo)> = Vec::new();
         for &driver in drivers.iter().filter(|driver| seen.insert(driver.node, 0).is_none()) {
@@ -299,8 +318,9 @@ impl Forming<'_> {
         }
         order.sort_by_key(|(group, _)| *group);
 
-        let spans_machines = order.len() > 1 && hellos.iter().any(|hello| hello.machine != hellos[0].machine);
-        let mut vertices = Vec::new();
+        let spans_machines = order.len() > 1
+            && descriptions.iter().any(|description| description.machine != descriptions[0].machine);
+        let mut nodes = Vec::new();
         for (group, driver) in order {
             let DriverInfo { name, fabrics, .. } = driver;
             let Some((_, address)) = fabrics.iter().find(|(offered, _)| *offered == fabric) else {
@@ -314,21 +334,21 @@ impl Forming<'_> {
                      in the agent's config, or in OUTBOARD_LISTEN for the host and thread modes"
                 ));
             }
-            seen.insert(driver.node, vertices.len() as u32);
+            seen.insert(driver.node, nodes.len() as u32);
             let name = name[..name.floor_char_boundary(64)].try_into().expect("it was cut to fit");
-            vertices.push(VertexSpec { node: driver.node, name, address: address.clone(), group });
+            nodes.push(VertexSpec { node: driver.node, name, address: address.clone(), group });
         }
 
-        let tuning = match hellos[0].tuning.as_ref().unwrap_or(&drivers[0].tuning).as_slice() {
+        let tuning = match descriptions[0].tuning.as_ref().unwrap_or(&drivers[0].tuning).as_slice() {
             [] => Default::default(),
             bytes => postcard::from_bytes(bytes)
                 .map_err(|_| format!("the tuning table of {} cannot be read", drivers[0].name))?,
         };
         let spec = TeamSpec {
-            id: TeamId(hellos[0].random.0),
-            secret: hellos[0].random.1,
+            id: TeamId(descriptions[0].random.0),
+            secret: descriptions[0].random.1,
             fabric,
-            vertices,
+            vertices: nodes,
             placement: drivers.iter().map(|driver| seen[&driver.node]).collect(),
             chunk_bytes: drivers.iter().map(|driver| driver.chunk_bytes).min().unwrap_or(0),
             tuning,

@@ -10,14 +10,15 @@ use std::task::{self, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use crate::context::ContextState;
-use crate::operation::CHECK_PERIOD;
-use crate::session::{Session, Ticket};
+use crate::request_state::CHECK_PERIOD;
+use crate::session::{RequestId, Session};
 use crate::{Buffers, Error, Failed, Request, Result, lock};
 
-/// By session, for those that have a thread; and then by slot.
-pub(crate) type Wakers = Mutex<HashMap<u64, HashMap<u16, (Ticket, Waker)>>>;
+/// The wakers of the awaited requests, by session id and then by request slot. A session has an entry for as long as
+/// its waker thread runs.
+pub(crate) type Wakers = Mutex<HashMap<u64, HashMap<u16, (RequestId, Waker)>>>;
 
-/// What awaiting a [`Request`] polls.
+/// The future that awaiting a [`Request`] creates.
 pub struct Awaited<B: Buffers>(Option<Request<B>>);
 
 impl<B: Buffers> IntoFuture for Request<B> {
@@ -46,13 +47,14 @@ impl<B: Buffers> Request<B> {
     /// Like [`test`](Self::test), but if the request has not finished, `waker` is called when it is worth testing again.
     /// It replaces the waker of an earlier call.
     pub fn test_or_wake(&mut self, waker: &Waker) -> Result<bool> {
-        if let (Ok(false), Some(ticket)) = (self.test(), self.operation.ticket()) {
-            let team = &self.operation.team;
-            if register(&team.context, &team.session, ticket, waker).is_err() {
+        if let (Ok(false), Some(request_id)) = (self.test(), self.state.request_id()) {
+            let team = &self.state.team;
+            if register(&team.context, &team.session, request_id, waker).is_err() {
                 waker.wake_by_ref();
             }
         }
-        // The thread may have gone to sleep after this request completed, and before it knew of it.
+        // Test again, since the request may have completed before the waker was registered, while the waker thread was
+        // going to sleep.
         self.test()
     }
 }
@@ -60,7 +62,7 @@ impl<B: Buffers> Request<B> {
 fn register(
     context: &Arc<ContextState>,
     session: &Arc<Session>,
-    ticket: Ticket,
+    request_id: RequestId,
     waker: &Waker,
 ) -> Result<()> {
     let mut wakers = lock(&context.wakers);
@@ -69,7 +71,7 @@ fn register(
         let thread = std::thread::Builder::new().name("ob-waker".into());
         thread.spawn(move || wake_tasks(&context, &session)).map_err(Error::system("start a thread"))?;
     }
-    let replaced = wakers.entry(session.id).or_default().insert(ticket.slot, (ticket, waker.clone()));
+    let replaced = wakers.entry(session.id).or_default().insert(request_id.slot, (request_id, waker.clone()));
     // Dropping a waker runs its owner's code, which may await another request.
     drop((wakers, replaced));
     Ok(())
@@ -78,11 +80,12 @@ fn register(
 fn wake_tasks(context: &ContextState, session: &Session) {
     let mut checked = Instant::now();
     loop {
-        let is_complete = |(ticket, _): &(Ticket, Waker)| session.is_complete(*ticket);
+        let is_complete = |(request_id, _): &(RequestId, Waker)| session.is_complete(*request_id);
         let any =
             || lock(&context.wakers).get(&session.id).is_some_and(|tasks| tasks.values().any(is_complete));
         context.wait(session, &any, CHECK_PERIOD, Duration::MAX);
-        // A request checks on its agent when it is polled, so now and then all are woken.
+        // A request checks that its agent is alive only when it is polled, so all tasks are woken once in each check
+        // period.
         let all = checked.elapsed() >= CHECK_PERIOD;
         if all {
             checked = Instant::now();

@@ -5,8 +5,8 @@ use outboard_proto::MAX_RANKS;
 use crate::settings::{text, variable};
 use crate::{Error, Result};
 
-/// Each launcher's name and its variables for rank, size and local rank, with those that usually run inside
-/// another first.
+/// Each launcher's name, and its variables for the rank, the size and the local rank. Launchers that usually run inside
+/// another come first.
 const LAUNCHERS: [[&str; 4]; 5] = [
     ["outboard run", "OUTBOARD_RANK", "OUTBOARD_SIZE", "OUTBOARD_LOCAL_RANK"],
     ["torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK"],
@@ -15,13 +15,13 @@ const LAUNCHERS: [[&str; 4]; 5] = [
     ["MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
 ];
 
-/// This process's place in a launched job.
+/// This process's position in a job that a launcher started.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Launch {
     /// `outboard run`, `torchrun`, `Open MPI`, `MPICH` or `srun`.
     pub launcher: &'static str,
-    /// This rank.
+    /// This rank's number in the job.
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
@@ -30,7 +30,8 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Reads the environment. Where launchers are nested, it is the one that started the most ranks.
+    /// Reads the launcher's environment variables. If launchers are nested, it reports the one that started the most
+    /// ranks.
     pub fn detect() -> Result<Option<Self>> {
         let mut found: Option<Self> = None;
         for [launcher, rank_name, size_name, local_name] in LAUNCHERS {

@@ -5,7 +5,8 @@ use std::sync::{Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use outboard_driver::{Config, DEVICE_CHUNK_BYTES, DEVICE_POOL_BYTES, Driver, Handle, Spin};
+use outboard_driver::{Config, DEVICE_CHUNK_BYTES, DEVICE_POOL_BYTES, Driver, Handle};
+use outboard_transport::backoff::Backoff;
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::verbs::LinkLayer;
 
@@ -14,8 +15,9 @@ use crate::session::Session;
 use crate::settings::{Settings, rdma_port, text};
 use crate::{Error, Progress, Result, lock};
 
-/// The longest sleep of a rank that has two things to listen to, and can sleep on only one.
-const NAP: Duration = Duration::from_millis(1);
+/// A thread can sleep on only one source of events. One that must watch two, such as its driver and a session, wakes
+/// this often to check the other.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 enum Runner {
     Callers(Box<Mutex<Driver>>),
@@ -30,11 +32,12 @@ pub(crate) struct LocalDriver {
     /// The names and addresses of the fabrics that teams have asked for so far.
     fabrics: Mutex<Vec<(String, String)>>,
     spin: Duration,
-    /// How long its end waits for the other ranks to close their teams.
-    patience: Duration,
+    /// How long dropping the driver waits for the other ranks to close their teams.
+    close_timeout: Duration,
 }
 
-/// No config gives names to the fabrics of a driver in a rank, so a name says what it is.
+/// Parses a fabric's name. A driver inside a rank has no config file to define names, so the name is the kind of
+/// fabric.
 fn fabric_kind(name: &str) -> Result<FabricKind> {
     let layer = match (name, name.parse::<LinkLayer>()) {
         ("tcp", _) => return Ok(FabricKind::Tcp),
@@ -55,7 +58,8 @@ impl LocalDriver {
         let mut config = Config::default();
         config.silence = None;
         config.fabrics.clear();
-        // Fabrics are opened as teams name them, so any pool may come to be locked.
+        // Fabrics are opened only when a team asks for them, so an RDMA fabric may pin the pool later. The pool
+        // therefore always has the size that suits an RDMA device.
         config.pool_bytes = Some(DEVICE_POOL_BYTES);
         if settings.fabric.as_ref().is_some_and(|name| name != FabricKind::Tcp.name()) {
             config.chunk_bytes = Some(DEVICE_CHUNK_BYTES);
@@ -82,11 +86,11 @@ impl LocalDriver {
             fabrics: Mutex::default(),
             group: settings.group.clone(),
             spin: config.spin,
-            patience: settings.timeout,
+            close_timeout: settings.timeout,
         })
     }
 
-    /// What the driver is to a team that wants `fabric`, which is opened on first use.
+    /// Describes this driver for a team that will use `fabric`, and opens that fabric if this is its first use.
     pub fn describe(&self, rank: u32, fabric: Option<&str>) -> Result<DriverInfo> {
         Ok(DriverInfo {
             node: self.handle.node(),
@@ -116,14 +120,15 @@ impl LocalDriver {
         Ok(opened)
     }
 
-    /// Uses the driver, if it is the callers' to run and no other thread is running it.
+    /// Calls `act` with the driver. Returns `None` if a progress thread owns the driver, or if another thread is using
+    /// it.
     #[inline]
     fn try_with<T>(&self, act: impl FnOnce(&mut Driver) -> T) -> Option<T> {
         let Runner::Callers(driver) = &self.runner else { return None };
         Some(act(&mut *driver.try_lock().ok()?))
     }
 
-    /// Has whoever runs the driver run `command`, and waits for that.
+    /// Runs `command` on the thread that runs the driver, and waits for its result.
     pub fn call<T: Send + 'static>(
         &self,
         command: impl FnOnce(&mut Driver) -> T + Send + 'static,
@@ -132,7 +137,7 @@ impl LocalDriver {
         self.handle.call(move |driver| drop(reply.send(command(driver))));
         loop {
             self.try_with(Driver::run_commands);
-            match result.recv_timeout(NAP) {
+            match result.recv_timeout(POLL_INTERVAL) {
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 result => return result.map_err(Error::system("reach the progress thread")),
             }
@@ -144,7 +149,8 @@ impl LocalDriver {
         self.try_with(Driver::turn) == Some(true)
     }
 
-    /// Runs the driver until `done`, or for about `timeout`. `is_own` says that this driver serves `session`.
+    /// Runs the driver until `done` returns true, or for about `timeout`. `is_own` says whether this driver serves
+    /// `session`.
     pub fn drive(
         &self,
         session: &Session,
@@ -154,19 +160,19 @@ impl LocalDriver {
         spin_first: bool,
     ) {
         let started = Instant::now();
-        let mut spin = Spin::new(if spin_first { self.spin } else { Duration::ZERO });
+        let mut backoff = Backoff::new(if spin_first { self.spin } else { Duration::ZERO });
         loop {
             let busy = self.turn();
             let left = timeout.saturating_sub(started.elapsed());
             if done() || left.is_zero() {
                 return;
             } else if busy {
-                spin = Spin::new(self.spin);
-            } else if !spin.again() {
-                // Another thread may have completed the request since `done` was asked.
+                backoff = Backoff::new(self.spin);
+            } else if !backoff.spin() {
+                // Another thread may have completed the request since `done` was last called.
                 let sleep = |driver: &mut Driver| (!done()).then(|| driver.sleep(left));
                 if !is_own || self.try_with(sleep).is_none() {
-                    session.link.sleep(done, left.min(NAP));
+                    session.link.sleep(done, left.min(POLL_INTERVAL));
                 }
             }
         }
@@ -178,11 +184,11 @@ impl Drop for LocalDriver {
     fn drop(&mut self) {
         let started = Instant::now();
         while !std::thread::panicking()
-            && started.elapsed() < self.patience
+            && started.elapsed() < self.close_timeout
             && self.call(Driver::is_finished) == Ok(false)
         {
-            if !self.turn() && self.try_with(|driver| driver.sleep(NAP)).is_none() {
-                std::thread::sleep(NAP);
+            if !self.turn() && self.try_with(|driver| driver.sleep(POLL_INTERVAL)).is_none() {
+                std::thread::sleep(POLL_INTERVAL);
             }
         }
         if let Runner::Thread(thread) = &mut self.runner {

@@ -1,4 +1,4 @@
-//! The shapes in which calls take their memory.
+//! The types in which calls take their memory.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use outboard_transport::Span;
 use crate::buffer::Backing;
 use crate::{Buffer, Element, Result};
 
-/// Bytes named by address, for [`Team::post_raw`](crate::Team::post_raw).
+/// A range of memory given by its address, for [`Team::post_raw`](crate::Team::post_raw).
 #[derive(Clone)]
 pub struct RawBuffer {
     pub(crate) span: Span,
@@ -19,7 +19,8 @@ impl RawBuffer {
     /// No bytes.
     pub const EMPTY: Self = Self { span: Span::EMPTY, backing: None };
 
-    /// Plain memory. `start` may be null if `bytes` is 0.
+    /// Describes plain memory, which is memory that is neither a library buffer nor registered. `start` may be null if
+    /// `bytes` is 0.
     #[inline]
     pub fn plain(start: *const u8, bytes: usize) -> Self {
         if bytes == 0 {
@@ -29,7 +30,7 @@ impl RawBuffer {
         }
     }
 
-    /// Bytes that lie inside `buffer`, or `None` if they do not.
+    /// Describes a range inside `buffer`, or returns `None` if the range does not lie inside it.
     #[inline]
     pub fn within<T: Element>(buffer: &Buffer<T>, start: *const u8, bytes: usize) -> Option<Self> {
         let whole = buffer.backing.span;
@@ -80,7 +81,7 @@ pub(crate) mod sealed {
 pub trait Memory:
     sealed::Memory + std::ops::DerefMut<Target = [<Self as Memory>::Element]> + Send + Sync + Unpin + 'static
 {
-    /// Their type.
+    /// The type of the elements.
     type Element: Element;
 }
 
@@ -109,9 +110,9 @@ impl<T: Element> Memory for Vec<T> {
 
 /// What a request owns: `()`, one [`Memory`], or a pair of input and output.
 ///
-/// One buffer means in place. Where input and output differ in length it is the longer, and the other is this
-/// rank's own block of it. A rank that only supplies or only receives passes just that buffer, or a pair whose
-/// other half is ignored.
+/// One buffer means that the call is in place. If the input and the output differ in length, as in an allgather, pass
+/// the longer one; the shorter one is then this rank's own block of it. A rank that only sends or only receives passes
+/// just that buffer, or a pair whose other half is ignored.
 pub trait Buffers: sealed::Buffers + Send + Sync + Unpin + 'static {}
 
 impl sealed::Buffers for () {

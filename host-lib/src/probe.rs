@@ -1,8 +1,8 @@
-//! Tells host memory from a GPU's, which the host would crash on and no link can reach.
+//! Distinguishes host memory from GPU memory. The host would crash on GPU memory, and no host link can access it.
 //!
-//! A GPU's addresses are reserved in the process, but the kernel cannot read them. Asking it takes a system call, so
-//! each 2 MiB that passed is remembered. That is the unit in which GPU drivers reserve addresses. Nothing but this
-//! diagnosis rests on the memo: a stale entry only lets a bad pointer fail as it would have without it.
+//! A GPU's addresses are reserved in the process, but the kernel cannot read them. Asking the kernel takes a system
+//! call, so each readable 2 MiB unit is cached; GPU drivers reserve addresses in units of that size. The cache serves
+//! only this error message: with a stale entry, a bad pointer fails as it would without the check.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::AtomicUsize;
@@ -13,29 +13,31 @@ use outboard_transport::Span;
 use crate::{Error, Result};
 
 const UNIT_BYTES: usize = 2 << 20;
-const MEMO_BITS: u32 = 10;
+const CACHE_BITS: u32 = 10;
 
-/// The last address of each unit that passed, by a hash of it.
-static PASSED: [AtomicUsize; 1 << MEMO_BITS] = [const { AtomicUsize::new(0) }; 1 << MEMO_BITS];
+/// The last address of each unit that was readable, indexed by a hash of that address.
+static READABLE_UNITS: [AtomicUsize; 1 << CACHE_BITS] = [const { AtomicUsize::new(0) }; 1 << CACHE_BITS];
 
-/// Looks at the last byte, since the first of a `v` collective's buffer may belong to no block.
+/// Fails if `span` is not host memory. It checks the last byte, because the first byte of the buffer of a `v`
+/// collective, such as alltoallv, may belong to no block.
 #[inline]
 pub(crate) fn require_host_memory(span: Span) -> Result<()> {
     let Some(last) = span.len().checked_sub(1).map(|offset| span.start().wrapping_add(offset)) else {
         return Ok(());
     };
     let unit = last.addr() | (UNIT_BYTES - 1);
-    let memo = &PASSED[(unit / UNIT_BYTES).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - MEMO_BITS)];
-    if memo.load(Relaxed) != unit {
+    let cached = &READABLE_UNITS
+        [(unit / UNIT_BYTES).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - CACHE_BITS)];
+    if cached.load(Relaxed) != unit {
         if is_unreadable(last) {
             return Err(Error::NotHostMemory { address: span.start().addr(), bytes: span.len() });
         }
-        memo.store(unit, Relaxed);
+        cached.store(unit, Relaxed);
     }
     Ok(())
 }
 
-/// False also where a sandbox forbids the question.
+/// Whether the kernel cannot read `address`. It returns false if a sandbox forbids the system call.
 #[cold]
 fn is_unreadable(address: *mut u8) -> bool {
     let mut byte = 0u8;

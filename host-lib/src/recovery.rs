@@ -6,62 +6,65 @@ use std::time::{Duration, Instant};
 use outboard_proto::{INLINE_BYTES, Opcode, QuiesceReport, ShrinkReport, TeamId};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::operation::{Operation, to_timeout_ms};
+use crate::request_state::{RequestState, to_timeout_ms};
 use crate::team::TeamState;
 use crate::{Result, Team, lock};
 
-/// Where a team stands after [`Team::quiesce`]. Operations are counted from the team's first, and the counts are the
+/// The state of a team after [`Team::quiesce`]. Operations are counted from the team's first, and the counts are the
 /// same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Quiesced {
     /// How many operations every rank had posted. They are complete on all ranks.
     pub drained: u64,
-    /// The most that any rank has posted. Those past `drained` are held, and their outputs are unspecified.
+    /// The greatest number of operations that any rank has posted. Those after `drained` are held, and their outputs
+    /// are unspecified.
     pub most_posted: u64,
     /// One more than the last operation that is complete on any rank. It is above `drained` if a rank, such as the
     /// root of a broadcast, has finished its part of one that another has not posted.
     pub most_completed: u64,
-    /// From this rank's call until all ranks had called and their counts were known.
+    /// The time from this rank's call until all ranks had called and their counts were known.
     pub agree_time: Duration,
-    /// From then until nothing moved anywhere.
+    /// The further time until all data movement had stopped on all ranks.
     pub drain_time: Duration,
 }
 
 impl Team {
-    /// Forms a team of the ranks that survive this one, in their old order. Every survivor calls it, and all get the
-    /// same team. It aborts this team if that has not failed; close or drop it as usual.
+    /// Forms a new team of this team's surviving ranks, in their old order. Every survivor calls it, and all get the
+    /// same team. If this team has not failed yet, the call aborts it. This team must still be closed or dropped as
+    /// usual.
     ///
-    /// Ranks that live but do not call are left out after the team's timeout. A rank that dies during the call may
-    /// still be in the new team, which then fails naming it and can be shrunk in turn.
+    /// Ranks that are alive but do not call are left out after the team's timeout. A rank that dies during the call may
+    /// still be in the new team. The new team then fails with an error that names the rank, and can itself be shrunk.
     ///
-    /// It takes a majority of the team's agents, or all that are not known to be dead. Otherwise it fails with
-    /// [`NoQuorum`](crate::Fault::NoQuorum), so a partition never yields two teams.
+    /// A shrink needs a majority of the team's agents, or all agents that are not known to be dead. Otherwise it fails
+    /// with [`NoQuorum`](crate::Fault::NoQuorum), so a network partition never yields two teams.
     pub fn shrink(&self) -> Result<Team> {
         self.shrink_after(self.0.timeout_ms)
     }
 
-    /// Like [`shrink`](Self::shrink), but leaves out the ranks that have not called within `patience`, if no other rank's has ended sooner.
+    /// Like [`shrink`](Self::shrink), but leaves out the ranks that have not called within `patience`. The earliest
+    /// deadline of any caller applies.
     pub fn shrink_within(&self, patience: Duration) -> Result<Team> {
         self.shrink_after(to_timeout_ms(patience))
     }
 
-    fn shrink_after(&self, patience_ms: u32) -> Result<Team> {
+    fn shrink_after(&self, timeout_ms: u32) -> Result<Team> {
         let (old, mut report) = (&self.0, ShrinkReport::new_zeroed());
-        Operation::ask(old, Opcode::Shrink, patience_ms, &[], report.as_mut_bytes())?;
+        RequestState::run_team_request(old, Opcode::Shrink, timeout_ms, &[], report.as_mut_bytes())?;
         let mut bits = vec![0u8; self.size().div_ceil(8)];
         for (first, page) in (0u32..).step_by(INLINE_BYTES).zip(bits.chunks_mut(INLINE_BYTES)) {
-            Operation::ask(old, Opcode::Survivors, old.timeout_ms, first.as_bytes(), page)?;
+            RequestState::run_team_request(old, Opcode::Survivors, old.timeout_ms, first.as_bytes(), page)?;
         }
         let stays = |rank: usize| bits[rank / 8] >> (rank % 8) & 1 == 1;
         let spec = old.layout.spec().shrunk(TeamId(report.id), |rank| stays(rank as usize));
-        let mut heir =
+        let mut shrunk =
             TeamState::new(&old.context, old.session.clone(), &old.options, spec, report.rank, report.handle);
-        heir.former_ranks = Some((0..self.size()).filter(|&rank| stays(rank)).collect());
-        Ok(Team(Arc::new(heir)))
+        shrunk.former_ranks = Some((0..self.size()).filter(|&rank| stays(rank)).collect());
+        Ok(Team(Arc::new(shrunk)))
     }
 
-    /// For a team that [`shrink`](Self::shrink) made: each rank's number in the team before.
+    /// If [`shrink`](Self::shrink) made this team, returns the number that each rank had in the old team.
     pub fn former_ranks(&self) -> Option<&[usize]> {
         self.0.former_ranks.as_deref()
     }
@@ -74,7 +77,7 @@ impl Team {
     /// meanwhile; they are held too, and their timeouts do not run.
     pub fn quiesce(&self) -> Result<Quiesced> {
         let mut reply = [0; size_of::<QuiesceReport>()];
-        Operation::ask(&self.0, Opcode::Quiesce, self.0.timeout_ms, &[], &mut reply)?;
+        RequestState::run_team_request(&self.0, Opcode::Quiesce, self.0.timeout_ms, &[], &mut reply)?;
         *lock(&self.0.running_since) = None;
         let report = QuiesceReport::read_from_bytes(&reply).expect("it has the report's size");
         Ok(Quiesced {
@@ -86,9 +89,10 @@ impl Team {
         })
     }
 
-    /// Waits until every rank has called it, and lets the held operations go on. Closing the team counts as a call.
+    /// Waits until every rank has called `resume`, and lets the held operations continue. A rank that closes the team
+    /// counts as having called it.
     pub fn resume(&self) -> Result<()> {
-        let result = Operation::ask(&self.0, Opcode::Resume, self.0.timeout_ms, &[], &mut []);
+        let result = RequestState::run_team_request(&self.0, Opcode::Resume, self.0.timeout_ms, &[], &mut []);
         lock(&self.0.running_since).get_or_insert_with(Instant::now);
         result
     }

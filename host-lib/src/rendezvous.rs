@@ -1,4 +1,5 @@
-//! The meeting at rank 0 by which a launcher's ranks form a team.
+//! The built-in bootstrap: the ranks that a launcher started connect to a socket of rank 0, and exchange data through
+//! it.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -8,6 +9,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use outboard_proto::Ranks;
+use outboard_transport::backoff::{Backoff, SleepRange};
 use rustix::net::SocketFlags;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
@@ -15,17 +17,20 @@ use crate::launcher::job;
 use crate::settings::{default_timeout, text, variable};
 use crate::{Bootstrap, Error, Launch, Result, TeamOptions};
 
-const RETRY: Duration = Duration::from_millis(5);
-/// How long a connection may take to say who it is.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// The shortest timeout that is set on a socket, where zero would mean no timeout.
+const MIN_TIMEOUT: Duration = Duration::from_millis(5);
+/// The sleeps between attempts to connect to rank 0, which may not be listening yet.
+const CONNECT_SLEEPS: SleepRange = SleepRange::new(Duration::from_millis(5), Duration::from_millis(500), 4);
+/// How long a new connection may take to send its handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The [`Bootstrap`] of the ranks that a [launcher](Launch) started: an allgather through a socket of rank 0.
 #[derive(Debug)]
 pub struct Rendezvous {
     rank: usize,
     size: usize,
-    /// At rank 0, the others in order; elsewhere, rank 0. Unix sockets are held as `TcpStream`s too, whose reads and
-    /// writes suit any socket.
+    /// On rank 0, the connections to the other ranks, in rank order. On the other ranks, the connection to rank 0. A
+    /// Unix socket is also held as a `TcpStream`, whose reads and writes work on any socket.
     streams: Vec<TcpStream>,
 }
 
@@ -33,7 +38,7 @@ fn address() -> Result<String> {
     if let Some(address) = text("OUTBOARD_RENDEZVOUS") {
         return Ok(address);
     }
-    // torchrun's own store has the port itself.
+    // torchrun's own store listens on `MASTER_PORT`, so the rendezvous uses the next port.
     let port =
         variable::<u16>("MASTER_PORT", "it must be a port number")?.and_then(|port| port.checked_add(1));
     match (text("MASTER_ADDR"), port) {
@@ -56,14 +61,15 @@ fn unix_address(address: &str) -> Option<io::Result<SocketAddr>> {
     }
 }
 
-/// What `rank` says first. The job's name keeps out the ranks of another job that was given the same address.
-fn greeting(rank: usize, size: usize) -> [u8; 80] {
-    let mut greeting = [0; 80];
+/// The first message that `rank` sends. It includes the job's name, to keep out the ranks of another job that was given
+/// the same address.
+fn handshake(rank: usize, size: usize) -> [u8; 80] {
+    let mut handshake = [0; 80];
     let fields =
         [&(rank as u32).to_le_bytes()[..], b"outboard", &(size as u32).to_le_bytes(), job().as_bytes()]
             .concat();
-    greeting.iter_mut().zip(fields).for_each(|(to, byte)| *to = byte);
-    greeting
+    handshake.iter_mut().zip(fields).for_each(|(to, byte)| *to = byte);
+    handshake
 }
 
 impl Rendezvous {
@@ -78,13 +84,13 @@ impl Rendezvous {
             return Ok(Self { rank: 0, size: 1, streams: Vec::new() });
         };
         let address = address()?;
-        let timeout = timeout.clamp(RETRY, Duration::from_secs(u32::MAX.into()));
+        let timeout = timeout.clamp(MIN_TIMEOUT, Duration::from_secs(u32::MAX.into()));
         let deadline = Instant::now() + timeout;
         let meet = || -> io::Result<Vec<TcpStream>> {
             let streams = if rank == 0 {
-                gather(&address, size, deadline)?
+                listen_for_ranks(&address, size, deadline)?
             } else {
-                vec![call(&address, rank, size, deadline)?]
+                vec![connect_to_root(&address, rank, size, deadline)?]
             };
             for stream in &streams {
                 stream.set_read_timeout(Some(timeout))?;
@@ -98,7 +104,7 @@ impl Rendezvous {
     }
 }
 
-fn gather(address: &str, size: usize, deadline: Instant) -> io::Result<Vec<TcpStream>> {
+fn listen_for_ranks(address: &str, size: usize, deadline: Instant) -> io::Result<Vec<TcpStream>> {
     let unix = unix_address(address).transpose()?;
     let listener: OwnedFd = match &unix {
         Some(unix) => UnixListener::bind_addr(unix)?.into(),
@@ -120,7 +126,7 @@ fn accept_ranks(listener: &OwnedFd, size: usize, deadline: Instant) -> io::Resul
                 (1..).zip(&streams).filter(|(_, stream)| stream.is_none()).map(|(rank, _)| rank).collect();
             return Err(io::Error::other(format!("timed out waiting for {late}")));
         };
-        set_socket_timeout(listener, Timeout::Recv, Some(left.max(RETRY)))?;
+        set_socket_timeout(listener, Timeout::Recv, Some(left.max(MIN_TIMEOUT)))?;
         let mut stream = match rustix::net::accept_with(listener, SocketFlags::CLOEXEC) {
             Ok(socket) => TcpStream::from(socket),
             Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR | rustix::io::Errno::CONNABORTED) => {
@@ -128,31 +134,31 @@ fn accept_ranks(listener: &OwnedFd, size: usize, deadline: Instant) -> io::Resul
             }
             Err(error) => return Err(error.into()),
         };
-        let mut said = [0; 80];
-        stream.set_read_timeout(Some(GREETING_TIMEOUT))?;
-        let rank = stream
-            .read_exact(&mut said)
-            .map_or(0, |()| u32::from_le_bytes([said[0], said[1], said[2], said[3]]) as usize);
-        if let Some(place @ None) =
-            streams.get_mut(rank.wrapping_sub(1)).filter(|_| said == greeting(rank, size))
+        let mut received = [0; 80];
+        stream.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
+        let rank = stream.read_exact(&mut received).map_or(0, |()| {
+            u32::from_le_bytes([received[0], received[1], received[2], received[3]]) as usize
+        });
+        if let Some(entry @ None) =
+            streams.get_mut(rank.wrapping_sub(1)).filter(|_| received == handshake(rank, size))
         {
-            *place = Some(stream);
+            *entry = Some(stream);
             missing -= 1;
         }
     }
     Ok(streams.into_iter().flatten().collect())
 }
 
-fn call(address: &str, rank: usize, size: usize, deadline: Instant) -> io::Result<TcpStream> {
+fn connect_to_root(address: &str, rank: usize, size: usize, deadline: Instant) -> io::Result<TcpStream> {
     let unix = unix_address(address).transpose()?;
-    let mut pause = RETRY;
+    let mut backoff = Backoff::default();
     loop {
         let attempt = match &unix {
             Some(unix) => UnixStream::connect_addr(unix).map(|stream| OwnedFd::from(stream).into()),
             None => TcpStream::connect(address),
         };
         match attempt {
-            Ok(mut stream) => return stream.write_all(&greeting(rank, size)).map(|()| stream),
+            Ok(mut stream) => return stream.write_all(&handshake(rank, size)).map(|()| stream),
             Err(error)
                 if !matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) =>
             {
@@ -161,9 +167,8 @@ fn call(address: &str, rank: usize, size: usize, deadline: Instant) -> io::Resul
             Err(error) if Instant::now() > deadline => {
                 return Err(io::Error::other(format!("rank 0 never listened: {error}")));
             }
-            Err(_) => std::thread::sleep(pause),
+            Err(_) => std::thread::sleep(backoff.next_sleep(CONNECT_SLEEPS)),
         }
-        pause = (pause * 5 / 4).min(Duration::from_millis(500));
     }
 }
 

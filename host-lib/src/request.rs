@@ -4,52 +4,54 @@ use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
-use crate::operation::Operation;
+use crate::request_state::RequestState;
 use crate::{Buffers, Error, Memory, Result};
 
 /// A collective that is running.
 ///
-/// Dropping it does not cancel it: the collective runs on, and its buffers are freed when the agent is done with
-/// them. It can also be awaited, on any executor.
+/// Dropping a request does not cancel it. The collective runs on, and its buffers are freed when the agent has finished
+/// with them. A request can also be awaited, on any executor.
 #[must_use = "the result is known only by waiting"]
 pub struct Request<B: Buffers> {
-    /// Dropped first, so that the agent's access is revoked before the buffers go.
-    pub(crate) operation: Operation,
-    /// Taken only as the request ends.
+    /// This field is dropped first, so that the agent loses its access before the buffers are freed.
+    pub(crate) state: RequestState,
+    /// This is `None` only while the request is being consumed.
     buffers: Option<B>,
 }
 
 impl<B: Buffers> Request<B> {
     #[inline]
-    pub(crate) fn new(operation: Operation, buffers: B) -> Self {
-        Self { operation, buffers: Some(buffers) }
+    pub(crate) fn new(state: RequestState, buffers: B) -> Self {
+        Self { state, buffers: Some(buffers) }
     }
 
-    /// Whether it has finished. In `offload` mode this reads one word, and needs no call to make progress.
+    /// Returns whether the request has finished, or its error if it has failed. In `offload` mode this reads one word
+    /// of memory, and the collective makes progress whether or not it is called.
     #[inline]
     pub fn test(&mut self) -> Result<bool> {
-        Ok(self.operation.test().transpose()?.is_some())
+        Ok(self.state.test().transpose()?.is_some())
     }
 
-    /// Waits for at most `timeout`, and says whether it has finished. The request goes on if it has not.
+    /// Waits for at most `timeout`, and returns whether the request has finished. If it has not, it keeps running.
     #[inline]
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<bool> {
-        Ok(self.operation.wait(timeout).transpose()?.is_some())
+        Ok(self.state.wait(timeout).transpose()?.is_some())
     }
 
-    /// Waits, spinning briefly and then sleeping, and hands the buffers back.
+    /// Waits for the request and returns its buffers. The wait polls briefly and then sleeps.
     #[inline]
     pub fn wait(mut self) -> Result<B, Failed<B>> {
         match self.wait_timeout(Duration::MAX) {
             Ok(_) => Ok(self.buffers.take().expect("a request has its buffers")),
-            Err(error) => Err(Failed(Box::new((error, Custody::Request(Box::new(self)))))),
+            Err(error) => Err(Failed(Box::new((error, BufferOwner::Request(Box::new(self)))))),
         }
     }
 
-    /// Whether nothing will touch its buffers again. After a failure that can take until the agent has
-    /// acknowledged, has lost access or is known to be dead.
+    /// Whether the request is released, which means that nothing will touch its buffers again. A failed request is
+    /// released only once the agent has acknowledged the failure, has lost access to the buffers, or is known to be
+    /// dead.
     pub fn is_released(&mut self) -> bool {
-        self.operation.is_released()
+        self.state.is_released()
     }
 }
 
@@ -57,15 +59,15 @@ impl Request<()> {
     /// Keeps `owner` for as long as the agent may touch the request's memory, even if the request is dropped first. It
     /// suits [`Team::post_raw`](crate::Team::post_raw) on memory that a garbage-collected object owns.
     pub fn keep_alive(&mut self, owner: impl Any + Send + Sync) {
-        self.operation.owned = Some(Box::new(owner));
+        self.state.owned = Some(Box::new(owner));
     }
 }
 
 impl<B: Buffers> Drop for Request<B> {
     #[inline]
     fn drop(&mut self) {
-        if self.operation.ticket().is_some() && self.operation.owned.is_none() {
-            self.operation.owned = self.buffers.take().map(|buffers| Box::new(buffers) as _);
+        if self.state.request_id().is_some() && self.state.owned.is_none() {
+            self.state.owned = self.buffers.take().map(|buffers| Box::new(buffers) as _);
         }
     }
 }
@@ -76,17 +78,17 @@ impl<B: Buffers> fmt::Debug for Request<B> {
     }
 }
 
-enum Custody<B: Buffers> {
+enum BufferOwner<B: Buffers> {
     Released(B),
     Request(Box<Request<B>>),
 }
 
-/// An error, and the buffers of the call that it ended. `?` turns it into an [`Error`].
-pub struct Failed<B: Buffers>(Box<(Error, Custody<B>)>);
+/// An error, together with the buffers of the call that failed. `?` turns it into an [`Error`].
+pub struct Failed<B: Buffers>(Box<(Error, BufferOwner<B>)>);
 
 impl<B: Buffers> Failed<B> {
     pub(crate) fn released(error: Error, buffers: B) -> Self {
-        Self(Box::new((error, Custody::Released(buffers))))
+        Self(Box::new((error, BufferOwner::Released(buffers))))
     }
 
     /// What went wrong.
@@ -94,17 +96,17 @@ impl<B: Buffers> Failed<B> {
         &self.0.0
     }
 
-    /// The buffers, unless the agent may still touch them; then try again later. If the call was posted, the
-    /// contents of its output are unspecified.
+    /// Returns the buffers. If the agent may still touch them it returns `Err(self)`, and the caller can try again
+    /// later. If the call was posted, the contents of its output are unspecified.
     pub fn into_buffers(mut self) -> Result<B, Self> {
-        if let Custody::Request(request) = &mut self.0.1
+        if let BufferOwner::Request(request) = &mut self.0.1
             && !request.is_released()
         {
             return Err(self);
         }
         Ok(match self.0.1 {
-            Custody::Released(buffers) => buffers,
-            Custody::Request(mut request) => request.buffers.take().expect("a request has its buffers"),
+            BufferOwner::Released(buffers) => buffers,
+            BufferOwner::Request(mut request) => request.buffers.take().expect("a request has its buffers"),
         })
     }
 }
@@ -129,15 +131,15 @@ impl<B: Buffers> fmt::Display for Failed<B> {
 
 impl<B: Buffers> std::error::Error for Failed<B> {}
 
-/// A collective that is set up once and started many times. Its memory stays within the agent's reach.
+/// A collective that is set up once and started many times. Its memory stays registered between the starts.
 #[derive(Debug)]
 pub struct Persistent<B: Buffers>(pub(crate) Request<B>);
 
 impl<B: Buffers> Persistent<B> {
-    /// Posts it. Starts count in the order of the team's calls like any other.
+    /// Posts the collective. Each start counts as one call in the team's order of calls.
     #[inline]
     pub fn start(&mut self) -> Result<()> {
-        self.0.operation.start()
+        self.0.state.start()
     }
 
     /// Whether the last start has finished.
@@ -173,19 +175,19 @@ impl<B: Buffers> Persistent<B> {
 }
 
 impl<M: Memory> Persistent<M> {
-    /// The elements, between runs.
+    /// Returns the elements, or [`Error::Running`] while the agent may be using them.
     pub fn elements(&mut self) -> Result<&mut [M::Element]> {
         Ok(self.idle_buffers()?)
     }
 }
 
 impl<I: Memory, O: Memory<Element = I::Element>> Persistent<(I, O)> {
-    /// The input, between runs.
+    /// Returns the input, or [`Error::Running`] while the agent may be using it.
     pub fn input(&mut self) -> Result<&mut [I::Element]> {
         Ok(&mut self.idle_buffers()?.0)
     }
 
-    /// The output, between runs.
+    /// Returns the output, or [`Error::Running`] while the agent may be using it.
     pub fn output(&mut self) -> Result<&mut [I::Element]> {
         Ok(&mut self.idle_buffers()?.1)
     }

@@ -1,4 +1,5 @@
-//! One link to one driver: its request slots, its scratch, and the requests that their owners have let go.
+//! A rank's connection to one driver, which is either an agent or a driver inside a rank. The session owns the host
+//! link, the request slots, the scratch pool, and the detached requests.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -10,38 +11,39 @@ use outboard_proto::{Descriptor, Misuse, Opcode, REQUEST_SLOTS};
 use outboard_transport::link::{HostEnd, LinkError, Region};
 
 use crate::scratch::ScratchPool;
-use crate::staging::Held;
+use crate::staging::PinnedResources;
 use crate::{Error, Result, lock};
 
-/// Slots that collectives leave free, so that teams can still be aborted and closed.
-const SPARE_SLOTS: usize = 64;
+/// The number of request slots that collectives leave free, so that teams can still be aborted and closed.
+const RESERVED_SLOTS: usize = 64;
 
-/// One use of a request slot.
+/// Identifies a posted request by its slot in the completion table, and by which use of that slot it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ticket {
+pub(crate) struct RequestId {
     pub slot: u16,
     pub generation: u32,
 }
 
-/// A request that nobody waits for. What it holds is dropped once the agent is done with it, and otherwise never.
-pub(crate) struct Orphan {
-    pub ticket: Ticket,
-    pub held: Held,
+/// A request that was dropped while it ran. Its memory is freed once the agent has finished with it, and is leaked if
+/// that never becomes known.
+pub(crate) struct DetachedRequest {
+    pub request_id: RequestId,
+    pub pinned: PinnedResources,
     pub owned: Option<Box<dyn Any + Send + Sync>>,
-    /// Until when the context's end waits for it, so that the other ranks get their results.
-    pub patience: Option<Instant>,
+    /// Dropping the context waits for the request until this time, so that the other ranks get their results.
+    pub deadline: Option<Instant>,
 }
 
 struct Slots {
-    /// A stack, so that a rank that waits for each request keeps to one cache line of the table.
-    free: Vec<Ticket>,
-    orphans: Vec<Orphan>,
+    /// This is a stack, so that a rank that waits for each request keeps using one cache line of the completion table.
+    free: Vec<RequestId>,
+    detached: Vec<DetachedRequest>,
 }
 
 pub(crate) struct Session {
     pub id: u64,
     pub token: Token,
-    /// What messages call the other end.
+    /// The name of the agent or driver, for error messages.
     pub agent: String,
     pub link: Arc<dyn HostEnd>,
     slots: Mutex<Slots>,
@@ -51,10 +53,12 @@ pub(crate) struct Session {
 impl Session {
     pub fn new(token: Token, agent: String, link: Arc<dyn HostEnd>) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        // Generations start just below their limit, so that every run crosses it.
-        let free =
-            (0..REQUEST_SLOTS as u16).rev().map(|slot| Ticket { slot, generation: u32::MAX - 2 }).collect();
-        let slots = Mutex::new(Slots { free, orphans: Vec::new() });
+        // Generations start just below their limit, so that every run exercises the wrap-around.
+        let free = (0..REQUEST_SLOTS as u16)
+            .rev()
+            .map(|slot| RequestId { slot, generation: u32::MAX - 2 })
+            .collect();
+        let slots = Mutex::new(Slots { free, detached: Vec::new() });
         Arc::new(Self {
             id: IDS.fetch_add(1, Relaxed),
             token,
@@ -65,63 +69,66 @@ impl Session {
         })
     }
 
-    /// Posts on a team unless it is `closed`, which a close sets. The agent reuses a closed team's handle.
+    /// Gives `descriptor` a request slot and posts it. `closed` is the team's flag, which posting a close sets. Nothing
+    /// may be posted after that, because the agent reuses the handle of a closed team.
     #[inline]
-    pub fn post(&self, descriptor: &mut Descriptor, closed: &AtomicBool) -> Result<Ticket> {
+    pub fn post(&self, descriptor: &mut Descriptor, closed: &AtomicBool) -> Result<RequestId> {
         let is = |opcode: Opcode| descriptor.head.opcode == opcode as u8;
-        let (closes, spare) =
-            (is(Opcode::Close), if is(Opcode::Collective) || is(Opcode::Inline) { SPARE_SLOTS } else { 0 });
+        let (closes, reserved) = (
+            is(Opcode::Close),
+            if is(Opcode::Collective) || is(Opcode::Inline) { RESERVED_SLOTS } else { 0 },
+        );
         let mut slots = lock(&self.slots);
-        if !slots.orphans.is_empty() {
-            self.reap(slots);
+        if !slots.detached.is_empty() {
+            self.free_completed_detached(slots);
             slots = lock(&self.slots);
         }
         if closed.load(Relaxed) {
             return Err(Misuse::UnknownTeam.into());
-        } else if slots.free.len() <= spare {
-            return Err(Error::TooManyRequests { limit: REQUEST_SLOTS - SPARE_SLOTS });
+        } else if slots.free.len() <= reserved {
+            return Err(Error::TooManyRequests { limit: REQUEST_SLOTS - RESERVED_SLOTS });
         }
-        let ticket = slots.free.pop().expect("there is a free slot");
-        (descriptor.head.slot, descriptor.head.generation) = (ticket.slot, ticket.generation);
+        let request_id = slots.free.pop().expect("there is a free slot");
+        (descriptor.head.slot, descriptor.head.generation) = (request_id.slot, request_id.generation);
         closed.store(closes, Relaxed);
         self.link.post(descriptor).map_err(|error| self.lost(&error))?;
-        Ok(ticket)
+        Ok(request_id)
     }
 
     #[inline]
-    pub fn is_complete(&self, ticket: Ticket) -> bool {
-        self.link.is_complete(ticket.slot, ticket.generation)
+    pub fn is_complete(&self, request_id: RequestId) -> bool {
+        self.link.is_complete(request_id.slot, request_id.generation)
     }
 
     /// Frees the slot of a request that is complete.
     #[inline]
-    pub fn retire(&self, ticket: Ticket) {
-        lock(&self.slots).free.push(next_use(ticket));
+    pub fn retire(&self, request_id: RequestId) {
+        lock(&self.slots).free.push(next_use(request_id));
     }
 
-    pub fn adopt(&self, orphan: Orphan) {
-        lock(&self.slots).orphans.push(orphan);
+    pub fn detach(&self, request: DetachedRequest) {
+        lock(&self.slots).detached.push(request);
     }
 
     /// Frees the slots of the detached requests that are complete, and then their memory. The lock is released first,
     /// because freeing a region is slow, and dropping a request's buffers runs the application's code, which may post.
     #[cold]
-    fn reap(&self, mut slots: MutexGuard<'_, Slots>) {
+    fn free_completed_detached(&self, mut slots: MutexGuard<'_, Slots>) {
         let complete: Vec<_> =
-            slots.orphans.extract_if(.., |orphan| self.is_complete(orphan.ticket)).collect();
-        slots.free.extend(complete.iter().map(|orphan| next_use(orphan.ticket)));
+            slots.detached.extract_if(.., |request| self.is_complete(request.request_id)).collect();
+        slots.free.extend(complete.iter().map(|request| next_use(request.request_id)));
         drop(slots);
-        for orphan in complete {
-            orphan.held.release(self);
+        for request in complete {
+            request.pinned.release(self);
         }
     }
 
-    /// An orphan that is still worth waiting for.
-    pub fn awaited_orphan(&self) -> Option<Ticket> {
-        let awaited = |orphan: &&Orphan| {
-            orphan.patience.is_some_and(|end| Instant::now() < end) && !self.is_complete(orphan.ticket)
+    /// Returns a detached request that is still running and whose deadline has not passed.
+    pub fn pending_detached_request(&self) -> Option<RequestId> {
+        let awaited = |request: &&DetachedRequest| {
+            request.deadline.is_some_and(|end| Instant::now() < end) && !self.is_complete(request.request_id)
         };
-        lock(&self.slots).orphans.iter().find(awaited).map(|orphan| orphan.ticket)
+        lock(&self.slots).detached.iter().find(awaited).map(|request| request.request_id)
     }
 
     pub fn lost(&self, error: &LinkError) -> Error {
@@ -150,19 +157,19 @@ impl Session {
 }
 
 #[inline]
-fn next_use(ticket: Ticket) -> Ticket {
-    Ticket { generation: ticket.generation.wrapping_add(1), ..ticket }
+fn next_use(request_id: RequestId) -> RequestId {
+    RequestId { generation: request_id.generation.wrapping_add(1), ..request_id }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.reap(lock(&self.slots));
+        self.free_completed_detached(lock(&self.slots));
         let slots = self.slots.get_mut().unwrap_or_else(PoisonError::into_inner);
-        slots
-            .orphans
-            .retain(|orphan| orphan.patience.is_some() || orphan.owned.is_some() || !orphan.held.is_empty());
-        if !slots.orphans.is_empty() && !self.link.sever() {
-            std::mem::forget(std::mem::take(&mut slots.orphans));
+        slots.detached.retain(|request| {
+            request.deadline.is_some() || request.owned.is_some() || !request.pinned.is_empty()
+        });
+        if !slots.detached.is_empty() && !self.link.sever() {
+            std::mem::forget(std::mem::take(&mut slots.detached));
         }
     }
 }

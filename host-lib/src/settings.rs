@@ -1,4 +1,4 @@
-//! Options, and the environment variables that stand in for those not given.
+//! The options of contexts and teams, and the environment variables that supply their defaults.
 
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr};
@@ -7,25 +7,26 @@ use std::time::Duration;
 
 use outboard_proto::Tuning;
 use outboard_proto::control::DEFAULT_ADDRESS;
+use outboard_transport::backoff::DEFAULT_SPIN_TIME;
 use outboard_transport::verbs::{RdmaConfig, SettingError};
 
 use crate::{Context, Error, Launch, Ranks, Result};
 
-/// Who runs the collectives. All three give the same bits.
+/// The progress mode, which says who runs the collectives. All three modes give bit-identical results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum Progress {
-    /// The agent does.
+    /// The agent runs them.
     #[default]
     Offload,
-    /// The lowest rank of each machine does, inside `test` and `wait`, as an MPI library would.
+    /// The lowest rank of each machine runs them inside `test` and `wait`, as an MPI library would.
     Host,
-    /// A thread in that rank does.
+    /// A progress thread in the lowest rank of each machine runs them.
     Thread,
 }
 
-/// Makes a [`Context`]. What is not set here comes from the variable named beside it.
+/// Makes a [`Context`]. An option that is not set comes from the environment variable that its method names.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ContextBuilder {
@@ -39,7 +40,7 @@ pub struct ContextBuilder {
     spin: Option<Duration>,
 }
 
-/// A context's settings, complete.
+/// A context's settings, with all defaults filled in.
 pub(crate) struct Settings {
     pub agent: String,
     pub progress: Progress,
@@ -50,7 +51,7 @@ pub(crate) struct Settings {
     pub group: String,
     pub spin: Duration,
     pub timeout: Duration,
-    /// The ranks for whose sake the job runs without agents, if nobody asked for that.
+    /// The ranks that found no agent, if that made the job fall back to `thread` mode.
     pub ranks_without_agent: Option<Ranks>,
 }
 
@@ -76,7 +77,8 @@ pub(crate) fn default_timeout() -> Result<Duration> {
     Ok(duration("OUTBOARD_TIMEOUT")?.unwrap_or(Duration::from_secs(600)))
 }
 
-/// The encoded table of the `host` and `thread` modes: the file that `OUTBOARD_TUNING` names, or nothing.
+/// The encoded tuning table for the `host` and `thread` modes, from the file that `OUTBOARD_TUNING` names. It is empty
+/// if the variable is not set.
 pub(crate) fn tuning() -> Result<Vec<u8>> {
     let name = "OUTBOARD_TUNING";
     let Some(value) = text(name) else { return Ok(Vec::new()) };
@@ -131,7 +133,7 @@ impl ContextBuilder {
         Self { group: Some(group.into()), ..self }
     }
 
-    /// `OUTBOARD_SPIN`: for how long after its post a request is polled for, before a wait sleeps.
+    /// `OUTBOARD_SPIN`: how long a wait polls before it sleeps. The time is counted from the post of the request.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin: Some(spin), ..self }
     }
@@ -163,7 +165,7 @@ impl ContextBuilder {
                 .listen
                 .or(variable("OUTBOARD_LISTEN", "give an IP address of this machine")?)
                 .unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(Duration::from_micros(300)),
+            spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(DEFAULT_SPIN_TIME),
             timeout: default_timeout()?,
             ranks_without_agent: None,
         })
@@ -185,13 +187,15 @@ impl TeamOptions {
         Self { fabric: Some(fabric.into().to_lowercase()), ..self }
     }
 
-    /// For `outboard tune` and `compare`: rank 0's takes the place of any tuning file.
+    /// Sets a tuning table. If rank 0 sets one, the team uses it instead of any tuning file. This is for `outboard
+    /// tune` and `outboard compare`.
     #[doc(hidden)]
     pub fn tuning(self, tuning: &Tuning) -> Self {
         Self { tuning: Some(tuning.encode()), ..self }
     }
 
-    /// How long a request may take, instead of `OUTBOARD_TIMEOUT` or 10 minutes. `Duration::MAX` waits for ever.
+    /// Sets how long a request may take. The default is `OUTBOARD_TIMEOUT`, or else 10 minutes. `Duration::MAX` waits
+    /// for ever.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }

@@ -19,11 +19,11 @@ use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use crate::lock;
 
 /// The buffers that a child gets, by address.
-static BUFFERS: Mutex<BTreeMap<usize, Copied>> = Mutex::new(BTreeMap::new());
+static BUFFERS: Mutex<BTreeMap<usize, SnapshotEntry>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     /// The forking thread holds the lock across the fork, so that no buffer comes or goes in between.
-    static FORKING: RefCell<Option<MutexGuard<'static, BTreeMap<usize, Copied>>>> = const { RefCell::new(None) };
+    static FORKING: RefCell<Option<MutexGuard<'static, BTreeMap<usize, SnapshotEntry>>>> = const { RefCell::new(None) };
 }
 
 /// Keeps a buffer among those that a child gets, until it is dropped.
@@ -42,7 +42,7 @@ impl Snapshot {
         });
         let pages = Span::new(buffer.start(), buffer.len().next_multiple_of(rustix::param::page_size()));
         let address = pages.start().addr();
-        lock(&BUFFERS).insert(address, Copied { pages, copy: None });
+        lock(&BUFFERS).insert(address, SnapshotEntry { pages, copy: None });
         Self { address }
     }
 }
@@ -54,12 +54,12 @@ impl Drop for Snapshot {
 }
 
 /// A buffer's pages, and their copy once this process has forked.
-struct Copied {
+struct SnapshotEntry {
     pages: Span,
     copy: Option<Span>,
 }
 
-impl Copied {
+impl SnapshotEntry {
     fn refresh(&mut self) {
         let (bytes, page) = (self.pages.len(), rustix::param::page_size());
         if self.copy.is_none() {
@@ -96,7 +96,7 @@ impl Copied {
     }
 }
 
-impl Drop for Copied {
+impl Drop for SnapshotEntry {
     fn drop(&mut self) {
         if let Some(copy) = self.copy {
             // SAFETY: the copy is this value's own mapping.
@@ -107,7 +107,7 @@ impl Drop for Copied {
 
 extern "C" fn before_fork() {
     let _ = FORKING.try_with(|forking| {
-        forking.borrow_mut().insert(lock(&BUFFERS)).values_mut().for_each(Copied::refresh);
+        forking.borrow_mut().insert(lock(&BUFFERS)).values_mut().for_each(SnapshotEntry::refresh);
     });
 }
 
@@ -117,7 +117,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     if let Ok(Some(mut buffers)) = FORKING.try_with(RefCell::take) {
-        buffers.values().for_each(Copied::install);
+        buffers.values().for_each(SnapshotEntry::install);
         // The copies are ordinary memory now, which this process's own children inherit.
         std::mem::forget(std::mem::take(&mut *buffers));
     }

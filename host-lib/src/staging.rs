@@ -1,7 +1,8 @@
-//! Brings a call's memory within the agent's reach, by the cheapest way that is safe.
+//! Gives the agent access to a call's memory, in the cheapest way that is safe.
 //!
-//! A small payload rides in the descriptor. A buffer is named as it is. Plain memory is exposed for the one call,
-//! or copied through scratch if it is small, cannot be exposed, or is only borrowed.
+//! A small payload travels inline in the descriptor. A library buffer or registered memory is used where it is. Plain
+//! memory is registered for this one call, unless it is small, cannot be registered, or is only borrowed; then it is
+//! copied through a bounce buffer from the scratch pool.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -13,33 +14,34 @@ use outboard_transport::link::{Exposure, Region};
 use zerocopy::IntoBytes;
 
 use crate::buffer::Backing;
-use crate::call::Resolved;
+use crate::call::ResolvedCall;
 use crate::session::Session;
 use crate::{Error, RawBuffer, Result};
 
-/// Up to here, a copy costs the host less than having the memory reached where it is.
+/// Up to this size, copying plain memory costs the host less than registering it.
 const COPY_BYTES: usize = 16 << 10;
 
-/// How long the caller leaves its memory alone.
+/// For how long the caller keeps its memory valid and does not touch it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Loan {
+pub(crate) enum BufferLifetime {
     /// Until the agent is known to be done with it.
     UntilReleased,
-    /// Until the call returns, which it must even if the agent is silent. So the agent never sees that memory.
+    /// Until the call returns, which it must do even if the agent has stopped answering. The agent therefore gets only
+    /// a copy of such memory.
     UntilReturn,
 }
 
-/// What the agent may touch until the request is released.
+/// The memory and registrations that must stay alive until the agent has finished with a request.
 #[derive(Default)]
-pub(crate) struct Held {
+pub(crate) struct PinnedResources {
     backings: [Option<Arc<Backing>>; 2],
-    plain: Option<Box<Plain>>,
+    plain: Option<Box<PlainMemory>>,
 }
 
 #[derive(Default)]
-struct Plain {
+struct PlainMemory {
     exposures: Vec<Exposure>,
-    /// Stand-ins for the input, the output and the table.
+    /// The bounce buffers of the input, the output and the table of blocks.
     scratch: [Option<Region>; 3],
     /// The parts of the input that the call reads, if that is not all of it. What lies between may be unreadable.
     input_blocks: Option<Vec<Extent>>,
@@ -47,12 +49,12 @@ struct Plain {
     blocks: Option<Vec<Extent>>,
 }
 
-impl Held {
+impl PinnedResources {
     pub fn is_empty(&self) -> bool {
         self.plain.is_none() && self.backings.iter().all(Option::is_none)
     }
 
-    /// Revokes the exposures, and keeps the scratch for later calls.
+    /// Ends the registrations, and returns the bounce buffers to the scratch pool.
     #[inline]
     pub fn release(self, session: &Session) {
         if let Some(plain) = self.plain {
@@ -62,27 +64,32 @@ impl Held {
 }
 
 /// A call's memory, ready to be posted any number of times.
-pub(crate) struct Staged {
+pub(crate) struct StagedCall {
     input: Span,
     output: Span,
-    /// `None` if the payload is inline.
+    /// The agent's references to the input, the output and the table of blocks, or `None` if the payload is inline.
     named: Option<[BufferRef; 3]>,
-    /// Whether the agent reaches the caller's own memory.
+    /// Whether the agent accesses any of the caller's own memory, and not only copies.
     pub is_direct: bool,
-    pub held: Held,
+    pub pinned: PinnedResources,
 }
 
 fn addresses(span: Span) -> std::ops::Range<usize> {
     span.start().addr()..span.start().addr() + span.len()
 }
 
-impl Staged {
+impl StagedCall {
     /// # Safety
     /// The input must stay readable and the output writable, and both otherwise untouched while a request runs,
-    /// for as long as `loan` says.
+    /// for as long as `lifetime` says.
     #[inline]
-    pub unsafe fn new(call: Resolved, session: &Session, context: u64, loan: Loan) -> Result<Self> {
-        let Resolved { signature, input, output, table } = call;
+    pub unsafe fn new(
+        call: ResolvedCall,
+        session: &Session,
+        context: u64,
+        lifetime: BufferLifetime,
+    ) -> Result<Self> {
+        let ResolvedCall { signature, input, output, table } = call;
         if [&input, &output]
             .iter()
             .any(|buffer| buffer.backing.as_ref().is_some_and(|backing| backing.context != context))
@@ -97,15 +104,15 @@ impl Staged {
             output: output.span,
             named: None,
             is_direct: false,
-            held: Held::default(),
+            pinned: PinnedResources::default(),
         };
         if signature.collective.is_vector() || input.span.len().max(output.span.len()) > INLINE_BYTES {
             // SAFETY: the caller's promise.
             let named =
-                unsafe { staged.name(signature.collective, [&input, &output], &table, session, loan) };
-            named.inspect_err(|_| std::mem::take(&mut staged.held).release(session))?;
+                unsafe { staged.name(signature.collective, [&input, &output], &table, session, lifetime) };
+            named.inspect_err(|_| std::mem::take(&mut staged.pinned).release(session))?;
         }
-        staged.held.backings = [input.backing, output.backing];
+        staged.pinned.backings = [input.backing, output.backing];
         Ok(staged)
     }
 
@@ -117,14 +124,14 @@ impl Staged {
         buffers: [&RawBuffer; 2],
         table: &[Extent],
         session: &Session,
-        loan: Loan,
+        lifetime: BufferLifetime,
     ) -> Result<()> {
         let [input, output] = [self.input, self.output].map(addresses);
         let overlap = input.start.max(output.start) < input.end.min(output.end);
         // The agent runs these only out of place.
         let copy_input = overlap && matches!(collective, Collective::Alltoall | Collective::Alltoallv);
         let mut named = [BufferRef::default(); 3];
-        // The longer goes first, so that in place the shorter is named as a part of it.
+        // The longer buffer goes first, so that in an in-place call the shorter one can use a part of its registration.
         let order = if input.len() > output.len() { [0, 1] } else { [1, 0] };
         let mut exposed: Option<(Span, BufferRef)> = None;
         for side in order.into_iter().filter(|&side| !buffers[side].span.is_empty()) {
@@ -134,12 +141,13 @@ impl Staged {
                 _ => None,
             });
             let whole = match registered {
-                _ if loan == Loan::UntilReturn || (copy_input && side == 0) => None,
+                _ if lifetime == BufferLifetime::UntilReturn || (copy_input && side == 0) => None,
                 Some(whole) => Some(whole),
                 None if overlap && exposed.is_some_and(|(whole, _)| contains(whole, *span)) => exposed,
                 None if span.len() <= COPY_BYTES => None,
                 None => {
-                    // SAFETY: the caller's promise; `Held` is released only after the request is.
+                    // SAFETY: the caller's promise; the registration ends only after the agent has finished with the
+                    // request.
                     let exposure = unsafe { session.link.expose(*span, side == 1 || overlap) };
                     let exposure = exposure.map_err(Error::system("give the agent access to the buffer"))?;
                     exposed = exposure.as_ref().map(|exposure| (*span, exposure.buffer));
@@ -181,8 +189,8 @@ impl Staged {
         self.input.len().max(self.output.len())
     }
 
-    fn plain(&mut self) -> &mut Plain {
-        self.held.plain.get_or_insert_default()
+    fn plain(&mut self) -> &mut PlainMemory {
+        self.pinned.plain.get_or_insert_default()
     }
 
     fn scratch(&mut self, side: usize, bytes: usize, session: &Session) -> Result<(BufferRef, *mut u8)> {
@@ -190,11 +198,11 @@ impl Staged {
         Ok((region.exposure.buffer.slice(0, bytes as u64), region.mapping.span().start()))
     }
 
-    fn stand_in(&self, side: usize) -> Option<*mut u8> {
-        Some(self.held.plain.as_ref()?.scratch[side].as_ref()?.mapping.span().start())
+    fn bounce_buffer(&self, side: usize) -> Option<*mut u8> {
+        Some(self.pinned.plain.as_ref()?.scratch[side].as_ref()?.mapping.span().start())
     }
 
-    /// Copies the input where the agent will look for it, and returns the descriptor.
+    /// Copies the input into the descriptor or its bounce buffer, if it needs a copy, and returns the descriptor.
     #[inline]
     pub fn describe(&self, head: Head) -> Descriptor {
         let Some(named) = &self.named else {
@@ -202,32 +210,33 @@ impl Staged {
             let input = unsafe { std::slice::from_raw_parts(self.input.start(), self.input.len()) };
             return Descriptor::new(Head { opcode: Opcode::Inline as u8, ..head }, input);
         };
-        if let Some(stand_in) = self.stand_in(0) {
+        if let Some(bounce_buffer) = self.bounce_buffer(0) {
             let all = [Extent { offset: 0, bytes: self.input.len() as u64 }];
             let blocks =
-                self.held.plain.as_ref().and_then(|plain| plain.input_blocks.as_deref()).unwrap_or(&all);
+                self.pinned.plain.as_ref().and_then(|plain| plain.input_blocks.as_deref()).unwrap_or(&all);
             for block in blocks.iter().filter(|block| block.bytes != 0) {
                 let (offset, bytes) = (block.offset as usize, block.bytes as usize);
                 // SAFETY: as above, and blocks were checked against the input's length. The scratch is at least as
                 // long, and its last request has been released.
                 unsafe {
-                    ptr::copy_nonoverlapping(self.input.start().add(offset), stand_in.add(offset), bytes)
+                    ptr::copy_nonoverlapping(self.input.start().add(offset), bounce_buffer.add(offset), bytes)
                 };
             }
         }
         Descriptor::new(Head { opcode: Opcode::Collective as u8, ..head }, named.as_bytes())
     }
 
-    /// Brings the output home after success. `body` is the completion's.
+    /// After a success, copies the output to the caller's memory from its bounce buffer or from `body`, which is the
+    /// inline payload of the completion.
     #[inline]
     pub fn deliver(&self, body: &[u8]) {
-        let (from, bytes) = match self.stand_in(1) {
-            Some(stand_in) => (stand_in.cast_const(), self.output.len()),
+        let (from, bytes) = match self.bounce_buffer(1) {
+            Some(bounce_buffer) => (bounce_buffer.cast_const(), self.output.len()),
             None if self.named.is_none() => (body.as_ptr(), self.output.len().min(body.len())),
             None => return,
         };
         let all = [Extent { offset: 0, bytes: bytes as u64 }];
-        let blocks = self.held.plain.as_ref().and_then(|plain| plain.blocks.as_deref()).unwrap_or(&all);
+        let blocks = self.pinned.plain.as_ref().and_then(|plain| plain.blocks.as_deref()).unwrap_or(&all);
         for block in blocks.iter().filter(|block| block.bytes != 0) {
             let (offset, bytes) = (block.offset as usize, block.bytes as usize);
             // SAFETY: the output is writable, by the promise to `new`, and blocks were checked against its length.

@@ -10,16 +10,16 @@ use outboard_engine::{Layout, schedule};
 use outboard_proto::{Descriptor, Head, Opcode, TeamSpec};
 
 use crate::context::ContextState;
-use crate::form::{self, Seat};
-use crate::operation::{Operation, to_timeout_ms};
-use crate::session::{Orphan, Session};
-use crate::staging::Loan;
+use crate::form::{self, SplitKey};
+use crate::request_state::{RequestState, to_timeout_ms};
+use crate::session::{DetachedRequest, Session};
+use crate::staging::BufferLifetime;
 use crate::{
     Algorithm, Bootstrap, Buffers, Call, Collective, Context, DataType, Element, Failed, Op, Persistent,
     RawBuffer, RawBuffers, Request, Result, TeamOptions,
 };
 
-/// What a team's handle and its requests share. The team closes when the last of them goes.
+/// The state that a [`Team`] and its requests share. The team is closed when the last of them is dropped.
 pub(crate) struct TeamState {
     pub session: Arc<Session>,
     pub context: Arc<ContextState>,
@@ -30,7 +30,7 @@ pub(crate) struct TeamState {
     pub timeout_ms: u32,
     pub closed: AtomicBool,
     pub aborted: OnceLock<Instant>,
-    /// When it formed or was last resumed. `None` while it is quiesced.
+    /// When the team was formed or last resumed, or `None` while it is quiesced.
     pub running_since: Mutex<Option<Instant>>,
     pub former_ranks: Option<Vec<usize>>,
 }
@@ -60,22 +60,28 @@ impl TeamState {
         }
     }
 
-    /// Posts a request that nobody will wait for. If the link has ended, so has the team.
-    fn tell(&self, opcode: Opcode) {
+    /// Posts a close or an abort without waiting for it. A failure to post is ignored: if the link has ended, so has
+    /// the team.
+    fn post_detached(&self, opcode: Opcode) {
         let mut descriptor =
             Descriptor::new(Head { opcode: opcode as u8, team: self.handle, ..Head::default() }, &[]);
         if !self.context.fork.is_forked_child()
-            && let Ok(ticket) = self.session.post(&mut descriptor, &self.closed)
+            && let Ok(request_id) = self.session.post(&mut descriptor, &self.closed)
         {
-            self.session.adopt(Orphan { ticket, held: Default::default(), owned: None, patience: None });
-            self.context.lend_a_turn();
+            self.session.detach(DetachedRequest {
+                request_id,
+                pinned: Default::default(),
+                owned: None,
+                deadline: None,
+            });
+            self.context.make_progress();
         }
     }
 }
 
 impl Drop for TeamState {
     fn drop(&mut self) {
-        self.tell(Opcode::Close);
+        self.post_detached(Opcode::Close);
     }
 }
 
@@ -86,7 +92,7 @@ impl Drop for TeamState {
 pub struct Team(pub(crate) Arc<TeamState>);
 
 impl Team {
-    /// This rank.
+    /// This rank's number in the team.
     pub fn rank(&self) -> usize {
         self.0.rank as usize
     }
@@ -96,33 +102,34 @@ impl Team {
         self.0.layout.ranks() as usize
     }
 
-    /// The context that it was formed in.
+    /// The context in which the team was formed.
     pub fn context(&self) -> Context {
         Context(self.0.context.clone())
     }
 
-    /// The number of agents, or of the ranks that stand in for them in the `host` and `thread` modes.
+    /// The number of nodes: the team's agents, or in the `host` and `thread` modes the ranks that run a driver.
     pub fn agents(&self) -> usize {
         self.0.layout.vertices() as usize
     }
 
-    /// The name of its fabric.
+    /// The name of the fabric, which is the network between the team's agents.
     pub fn fabric(&self) -> &str {
         &self.0.layout.spec().fabric
     }
 
-    /// For `outboard tune` and `compare`: its agents and its table.
+    /// The team's nodes and tuning table. This is for `outboard tune` and `outboard compare`.
     #[doc(hidden)]
     pub fn layout(&self) -> &Layout {
         &self.0.layout
     }
 
-    /// The size from which offloading pays, if the site's tuning file says.
+    /// The smallest size in bytes at which offloading is worthwhile, if the site's tuning file gives one.
     pub fn offload_from_bytes(&self) -> Option<u64> {
         self.0.layout.spec().tuning.offload_from_bytes
     }
 
-    /// The algorithm that `call` uses for a vector, or for each rank's block, of `bytes`.
+    /// The algorithm that `call` would use. `bytes` is the size of the vector, or of one rank's block if the collective
+    /// has blocks.
     pub fn algorithm(&self, call: Call<'_>, dtype: DataType, bytes: u64) -> Result<Algorithm> {
         let signature = call.signature(dtype, bytes);
         schedule::validate(&signature, self.0.layout.ranks())?;
@@ -132,10 +139,10 @@ impl Team {
     /// Posts any collective. The request owns `buffers` until it is waited for.
     #[inline]
     pub fn post<B: Buffers>(&self, call: Call<'_>, buffers: B) -> Result<Request<B>, Failed<B>> {
-        self.own(&call, buffers, Operation::start)
+        self.own(&call, buffers, RequestState::start)
     }
 
-    /// Sets a collective up, to be started many times. That concerns only this rank.
+    /// Sets up a collective that can be started many times. Setting up is local, and involves no other rank.
     pub fn persistent<B: Buffers>(&self, call: Call<'_>, buffers: B) -> Result<Persistent<B>, Failed<B>> {
         self.own(&call, buffers, |_| Ok(())).map(Persistent)
     }
@@ -145,23 +152,25 @@ impl Team {
         &self,
         call: &Call<'_>,
         mut buffers: B,
-        then: impl FnOnce(&mut Operation) -> Result<()>,
+        then: impl FnOnce(&mut RequestState) -> Result<()>,
     ) -> Result<Request<B>, Failed<B>> {
         let (dtype, raw) = buffers.raw();
-        // SAFETY: the request owns the buffers, and gives them up only once it is released. If it is forgotten
-        // they are leaked.
-        let prepared = unsafe { Operation::prepare(&self.0, call, dtype, raw, Loan::UntilReleased) };
-        match prepared.and_then(|mut operation| then(&mut operation).map(|()| operation)) {
-            Ok(operation) => Ok(Request::new(operation, buffers)),
+        // SAFETY: the request owns the buffers, and gives them up only once it is released. Passing the request to
+        // `mem::forget` leaks them.
+        let prepared =
+            unsafe { RequestState::prepare(&self.0, call, dtype, raw, BufferLifetime::UntilReleased) };
+        match prepared.and_then(|mut state| then(&mut state).map(|()| state)) {
+            Ok(state) => Ok(Request::new(state, buffers)),
             Err(error) => Err(Failed::released(error, buffers)),
         }
     }
 
-    /// Posts a collective on memory that the caller goes on owning.
+    /// Posts a collective on memory that the caller still owns.
     ///
     /// # Safety
     /// The input must stay readable and unchanged, and the output writable and untouched, until the request
-    /// [is released](Request::is_released). A request that is dropped before that never is.
+    /// [is released](Request::is_released). If the request is dropped before that, the agent may
+    /// use the memory for ever.
     #[inline]
     pub unsafe fn post_raw(
         &self,
@@ -174,11 +183,11 @@ impl Team {
         persistent.start().map(|()| persistent.0)
     }
 
-    /// Sets a collective up on memory that the caller goes on owning.
+    /// Sets up a persistent collective on memory that the caller still owns.
     ///
     /// # Safety
-    /// The memory must stay valid until the request is dropped, and each start is bound as by
-    /// [`post_raw`](Self::post_raw).
+    /// The memory must stay valid until the request is dropped, and the rules of
+    /// [`post_raw`](Self::post_raw) apply to each start.
     #[inline]
     pub unsafe fn persistent_raw(
         &self,
@@ -187,14 +196,15 @@ impl Team {
         buffers: RawBuffers,
     ) -> Result<Persistent<()>> {
         // SAFETY: the caller's promise.
-        let operation = unsafe { Operation::prepare(&self.0, &call, dtype, buffers, Loan::UntilReleased) }?;
-        Ok(Persistent(Request::new(operation, ())))
+        let state =
+            unsafe { RequestState::prepare(&self.0, &call, dtype, buffers, BufferLifetime::UntilReleased) }?;
+        Ok(Persistent(Request::new(state, ())))
     }
 
     /// Runs any collective from `input` to `output`, and waits.
     ///
-    /// A borrowed slice must come back even if the agent has stopped answering, so the blocking forms copy through
-    /// library memory. Post a [`Buffer`](crate::Buffer) to avoid that.
+    /// A borrowed slice must be returned to the caller even if the agent has stopped answering, so the blocking calls
+    /// copy through library memory. Post a [`Buffer`](crate::Buffer) to avoid the copy.
     pub fn run<T: Element>(&self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
         let input = RawBuffer::plain(input.as_ptr().cast(), size_of_val(input));
         self.run_borrowed(&call, T::TYPE, RawBuffers::Two(input, writable(output)))
@@ -206,10 +216,11 @@ impl Team {
     }
 
     fn run_borrowed(&self, call: &Call<'_>, dtype: DataType, buffers: RawBuffers) -> Result<()> {
-        // SAFETY: the callers borrow the memory until this returns, and the operation ends here.
-        let mut operation = unsafe { Operation::prepare(&self.0, call, dtype, buffers, Loan::UntilReturn) }?;
-        operation.start()?;
-        Ok(Request::new(operation, ()).wait()?)
+        // SAFETY: the callers borrow the memory until this returns, and the request ends here.
+        let mut state =
+            unsafe { RequestState::prepare(&self.0, call, dtype, buffers, BufferLifetime::UntilReturn) }?;
+        state.start()?;
+        Ok(Request::new(state, ()).wait()?)
     }
 
     /// Posts an allreduce: in place on one buffer, or from the first of a pair to the second.
@@ -234,7 +245,7 @@ impl Team {
         self.run_in_place(Call::bcast(root), elements)
     }
 
-    /// Waits until every rank has entered.
+    /// Waits until every rank has entered the barrier.
     pub fn barrier(&self) -> Result<()> {
         self.run_in_place::<u8>(Call::new(Collective::Barrier), &mut [])
     }
@@ -244,13 +255,13 @@ impl Team {
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Team>> {
         form::form(
             &self.0.context,
-            &mut Parent(self),
+            &mut ParentTeam(self),
             &self.0.options,
-            color.map(|color| Seat { color, key }),
+            color.map(|color| SplitKey { color, key }),
         )
     }
 
-    /// Forms another team of the same ranks, whose calls are ordered apart from this one's.
+    /// Forms another team of the same ranks. The new team has its own order of calls, independent of this team's.
     pub fn dup(&self) -> Result<Team> {
         Ok(self.split(Some(0), 0)?.expect("a rank with a color gets a team"))
     }
@@ -259,14 +270,14 @@ impl Team {
     /// does not answer.
     pub fn abort(&self) {
         if self.0.aborted.set(Instant::now()).is_ok() {
-            self.0.tell(Opcode::Abort);
+            self.0.post_detached(Opcode::Abort);
         }
     }
 
-    /// Waits until every rank has closed the team. It fails if the team has, so it is where a rank whose own parts
-    /// all succeeded learns that the calls did not match.
+    /// Waits until every rank has closed the team, and returns an error if the team has failed. A rank whose own
+    /// requests all succeeded may learn only here that the ranks' calls did not match.
     pub fn close(self) -> Result<()> {
-        Operation::ask(&self.0, Opcode::Close, self.0.timeout_ms, &[], &mut [])
+        RequestState::run_team_request(&self.0, Opcode::Close, self.0.timeout_ms, &[], &mut [])
     }
 }
 
@@ -281,10 +292,10 @@ impl fmt::Debug for Team {
     }
 }
 
-/// A team as the bootstrap of its children.
-struct Parent<'a>(&'a Team);
+/// Uses a team as the bootstrap of the teams that are split from it.
+struct ParentTeam<'a>(&'a Team);
 
-impl Bootstrap for Parent<'_> {
+impl Bootstrap for ParentTeam<'_> {
     fn rank(&self) -> usize {
         self.0.rank()
     }

@@ -9,16 +9,16 @@ use crate::context::machine_id;
 use crate::settings::text;
 use crate::{Bootstrap, Context, ContextBuilder, Error, Launch, Progress, Result};
 
-/// Where a rank runs.
+/// The machine on which a rank runs.
 #[derive(Serialize, Deserialize)]
-struct Host {
+struct HostInfo {
     machine: u64,
     name: String,
 }
 
 /// How one rank's attempt to make its context ended.
 #[derive(Serialize, Deserialize)]
-enum Attempt {
+enum ContextAttempt {
     Made,
     /// Nobody named an agent or a mode, and no agent answered at the default address.
     NoAgent,
@@ -39,7 +39,7 @@ impl ContextBuilder {
     pub fn build_together(mut self, bootstrap: &mut dyn Bootstrap) -> Result<Context> {
         let machine = machine_id()?;
         let name = rustix::system::uname().nodename().to_string_lossy().into();
-        let hosts = exchange(bootstrap, &Host { machine, name })?;
+        let hosts = exchange(bootstrap, &HostInfo { machine, name })?;
         if !Launch::detect().is_ok_and(|launch| launch.is_some_and(|launch| launch.size >= hosts.len())) {
             let earlier = hosts[..bootstrap.rank()].iter().filter(|host| host.machine == machine);
             self.local_rank.get_or_insert(earlier.count());
@@ -58,19 +58,19 @@ impl ContextBuilder {
 
         let made = make(self.clone()).and_then(Context::with_settings);
         let attempt = match &made {
-            Ok(_) => Attempt::Made,
-            Err(Error::NoAgent { .. }) if !is_named => Attempt::NoAgent,
-            Err(error) => Attempt::Failed(error.to_string()),
+            Ok(_) => ContextAttempt::Made,
+            Err(Error::NoAgent { .. }) if !is_named => ContextAttempt::NoAgent,
+            Err(error) => ContextAttempt::Failed(error.to_string()),
         };
         let attempts = exchange(bootstrap, &attempt)?;
         let failure = attempts.iter().enumerate().find_map(|(rank, attempt)| match attempt {
-            Attempt::Failed(error) => Some(Error::Formation(format!("rank {rank}: {error}"))),
+            ContextAttempt::Failed(error) => Some(Error::Formation(format!("rank {rank}: {error}"))),
             _ => None,
         });
-        let lacking = (0..).zip(&attempts).filter(|(_, attempt)| matches!(attempt, Attempt::NoAgent));
+        let lacking = (0..).zip(&attempts).filter(|(_, attempt)| matches!(attempt, ContextAttempt::NoAgent));
         let lacking: crate::Ranks = lacking.map(|(rank, _)| rank).collect();
         match (attempt, failure) {
-            (Attempt::Failed(_), _) => made,
+            (ContextAttempt::Failed(_), _) => made,
             (_, Some(error)) => Err(error),
             _ if lacking.count() == 0 => made,
             // A rank that was told what to use keeps to it, and forming a team then reports the difference.
@@ -85,7 +85,7 @@ impl ContextBuilder {
 }
 
 /// The address of this machine that the kernel would use to reach the job's other machines, if there are any.
-fn outward_address(hosts: &[Host], machine: u64) -> Option<IpAddr> {
+fn outward_address(hosts: &[HostInfo], machine: u64) -> Option<IpAddr> {
     let other = hosts.iter().find(|host| host.machine != machine)?;
     let names = [Some(other.name.clone()), text("MASTER_ADDR")].into_iter().flatten();
     let targets = names.filter_map(|name| (name, 9).to_socket_addrs().ok()).flatten();

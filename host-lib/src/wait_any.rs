@@ -2,18 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use crate::operation::{CHECK_PERIOD, Operation};
+use crate::request_state::{CHECK_PERIOD, RequestState};
 use crate::{Buffers, Persistent, Request};
 
 /// A thread can sleep on one link only. It wakes this often to look at the requests that use other links.
 const OTHER_LINKS_PERIOD: Duration = Duration::from_millis(1);
 
 /// A borrowed [`Request`] or [`Persistent`] with any buffers, for [`wait_any`].
-pub struct AnyRequest<'a>(&'a mut Operation);
+pub struct AnyRequest<'a>(&'a mut RequestState);
 
 impl<'a, B: Buffers> From<&'a mut Request<B>> for AnyRequest<'a> {
     fn from(request: &'a mut Request<B>) -> Self {
-        Self(&mut request.operation)
+        Self(&mut request.state)
     }
 }
 
@@ -42,20 +42,20 @@ pub fn wait_any<'a>(
     requests: impl IntoIterator<Item = impl Into<AnyRequest<'a>>>,
     timeout: Duration,
 ) -> Option<usize> {
-    let mut operations: Vec<&mut Operation> = requests.into_iter().map(|request| request.into().0).collect();
+    let mut states: Vec<&mut RequestState> = requests.into_iter().map(|request| request.into().0).collect();
     let started = Instant::now();
     loop {
-        let ended = operations.iter_mut().position(|operation| operation.test().is_some());
-        let (waited, first) = (started.elapsed(), &operations.first()?.team);
+        let ended = states.iter_mut().position(|state| state.test().is_some());
+        let (waited, first) = (started.elapsed(), &states.first()?.team);
         if ended.is_some() || waited >= timeout {
             return ended;
         }
-        let has_one_link = operations.iter().all(|operation| operation.team.session.id == first.session.id);
+        let has_one_link = states.iter().all(|state| state.team.session.id == first.session.id);
         let period = if has_one_link { CHECK_PERIOD } else { OTHER_LINKS_PERIOD };
-        let is_complete = |operation: &&mut Operation| {
-            operation.ticket().is_some_and(|ticket| operation.team.session.is_complete(ticket))
+        let is_complete = |state: &&mut RequestState| {
+            state.request_id().is_some_and(|request_id| state.team.session.is_complete(request_id))
         };
-        let any_is_complete = || operations.iter().any(is_complete);
+        let any_is_complete = || states.iter().any(is_complete);
         first.context.wait(&first.session, &any_is_complete, period.min(timeout - waited), waited);
     }
 }

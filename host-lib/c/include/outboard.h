@@ -23,13 +23,15 @@
 // The color of a rank that joins no team in outboard_team_split.
 #define OUTBOARD_NO_COLOR -1
 
-// A flag: partial results of f16 and bf16 travel in their own type, at half the bytes and a rounding at each hop.
+// A flag that lets partial results of f16 and bf16 travel in their own type instead of f32. That halves the bytes
+// sent, but rounds at each hop.
 #define OUTBOARD_NARROW_PARTIALS 1
 
 // A timeout that never ends.
 #define OUTBOARD_FOREVER UINT64_MAX
 
-// A library buffer, or registered memory. Calls that name it cost the host the same at any size.
+// A library buffer, or registered memory. The agent already has access to it, so posting a call on it costs the
+// host the same at any size.
 typedef struct outboard_buffer outboard_buffer;
 
 // A process's connection to its agent.
@@ -44,13 +46,15 @@ typedef struct outboard_team outboard_team;
 // OUTBOARD_OK, or an OUTBOARD_ERROR_ code. Later releases may add codes.
 typedef int32_t outboard_status;
 
-// Who runs the collectives: an OUTBOARD_PROGRESS_ code. All give the same bits.
+// The progress mode, which says who runs the collectives: an OUTBOARD_PROGRESS_ code. All modes give bit-identical
+// results.
 typedef int32_t outboard_progress;
 
 // Which threads use a context and its handles: an OUTBOARD_THREADS_ code.
 typedef int32_t outboard_threads;
 
-// The parameters of a context. A string that is NULL comes from the variable named beside it.
+// The parameters of a context. A string that is NULL is taken from the environment variable that its comment
+// names.
 typedef struct outboard_context_params {
     // sizeof(outboard_context_params).
     size_t size;
@@ -78,9 +82,9 @@ typedef struct outboard_team_params {
     outboard_allgather_fn allgather;
     // Passed to allgather, which is called only on this thread and only while the team forms.
     void *user_data;
-    // With allgather: this rank.
+    // This rank's number, if allgather is set.
     int rank;
-    // With allgather: the number of ranks.
+    // The number of ranks, if allgather is set.
     int ranks;
     // The fabric's name in the agents' config, or NULL for the context's.
     const char *fabric;
@@ -88,20 +92,21 @@ typedef struct outboard_team_params {
     uint64_t timeout_ms;
 } outboard_team_params;
 
-// Where a team stands after outboard_team_quiesce. Operations are counted from the team's first, and the counts are
-// the same on every rank.
+// The state of a team after outboard_team_quiesce. Operations are counted from the team's first, and the counts
+// are the same on every rank.
 typedef struct outboard_quiesced {
     // The caller sets it to sizeof(outboard_quiesced), and zeroes the rest.
     size_t size;
     // How many operations every rank had posted. They are complete on all ranks.
     uint64_t drained;
-    // The most that any rank has posted. Those past `drained` are held, and their outputs are unspecified.
+    // The greatest number of operations that any rank has posted. Those after `drained` are held, and their
+    // outputs are unspecified.
     uint64_t most_posted;
     // One more than the last operation that is complete on any rank.
     uint64_t most_completed;
-    // From this rank's call until all ranks had called.
+    // The time from this rank's call until all ranks had called.
     uint64_t agree_ns;
-    // From then until nothing moved anywhere.
+    // The further time until all data movement had stopped on all ranks.
     uint64_t drain_ns;
 } outboard_quiesced;
 
@@ -119,12 +124,12 @@ typedef int32_t outboard_algorithm;
 
 // One rank's part of a collective. Fields that the collective does not use on this rank are ignored.
 //
-// The same pointer as input and output means in place. Where the two differ in length it points to the longer, and
-// the other is this rank's own block of it.
+// If input and output are the same pointer, the call is in place. If the two differ in length, as in an allgather,
+// the pointer is to the longer one, and the shorter one is this rank's own block of it.
 typedef struct outboard_call {
     // sizeof(outboard_call).
     size_t size;
-    // What to do.
+    // The collective to run.
     outboard_collective collective;
     // The type of the elements.
     outboard_dtype dtype;
@@ -134,20 +139,22 @@ typedef struct outboard_call {
     int root;
     // What this rank supplies. A broadcast takes one buffer, as the input, the output or both.
     const void *input;
-    // Where its result goes.
+    // Where this rank's result goes.
     void *output;
-    // The elements of the vector, or of one rank's block. In a v collective it is this rank's own block.
+    // The number of elements in the vector, or in one rank's block. In a v collective, such as allgatherv, it is
+    // the number in this rank's own block.
     size_t count;
     // The buffer that the input lies in, or NULL for plain memory.
     const struct outboard_buffer *input_buffer;
     // The buffer that the output lies in, or NULL for plain memory. In place, either handle is enough.
     const struct outboard_buffer *output_buffer;
-    // The elements of each rank's block of the input: for alltoallv (NULL means in place), reduce-scatterv and the
-    // root of scatterv. Tables are read only during the call.
+    // The number of elements in each rank's block of the input: for alltoallv (where NULL means in place),
+    // reduce-scatterv and the root of scatterv. The arrays of counts and offsets are read only during the call.
     const size_t *input_counts;
     // The element at which each of those blocks starts, or NULL if they lie end to end, as reduce-scatterv's must.
     const size_t *input_offsets;
-    // The elements of each rank's block of the output: for alltoallv, allgatherv and the root of gatherv.
+    // The number of elements in each rank's block of the output: for alltoallv, allgatherv and the root of
+    // gatherv.
     const size_t *output_counts;
     // The element at which each of those blocks starts, or NULL if they lie end to end.
     const size_t *output_offsets;
@@ -157,7 +164,7 @@ typedef struct outboard_call {
     uint16_t radix;
     // OUTBOARD_NARROW_PARTIALS, or 0.
     uint16_t flags;
-    // How long it may take, or OUTBOARD_FOREVER. 0 means the team's timeout.
+    // How long the request may take, or OUTBOARD_FOREVER. 0 means the team's timeout.
     uint64_t timeout_ms;
 } outboard_call;
 
@@ -185,10 +192,10 @@ typedef struct outboard_call {
 // No agent answered.
 #define OUTBOARD_ERROR_NO_AGENT 7
 
-// The agent answered, and said no.
+// The agent answered, but refused the request.
 #define OUTBOARD_ERROR_REFUSED 8
 
-// This rank's own agent has died, dropped it, or stopped answering. Make a new context.
+// This rank's own agent has died, has disconnected the rank, or has stopped answering. Make a new context.
 #define OUTBOARD_ERROR_AGENT_LOST 9
 
 // The team could not form.
@@ -209,7 +216,8 @@ typedef struct outboard_call {
 // The team has failed for another reason.
 #define OUTBOARD_ERROR_TEAM_FAILED 15
 
-// A shrink has left this rank out, or may have: it was late, or cannot reach a majority of the agents.
+// A shrink has left this rank out, or may have done so: the rank called too late, or its agent cannot reach a
+// majority of the agents.
 #define OUTBOARD_ERROR_EXCLUDED 16
 
 // A fault in the library itself. Do not use the call's handles again, and please report the message.
@@ -377,7 +385,7 @@ typedef struct outboard_call {
 // Two binary trees that carry half the data each.
 #define OUTBOARD_ALGORITHM_DOUBLE_TREE 4
 
-// Each vertex sends to the next.
+// Each node sends to the next. A node is the ranks of a team that share one agent.
 #define OUTBOARD_ALGORITHM_RING 5
 
 // Exchanges over distances 1, 2, 4 and so on.
@@ -386,28 +394,30 @@ typedef struct outboard_call {
 // Scatters or reduce-scatters, then allgathers.
 #define OUTBOARD_ALGORITHM_SCATTER_GATHER 7
 
-// Each block goes straight to the vertex that wants it.
+// Each block goes straight to the node that needs it.
 #define OUTBOARD_ALGORITHM_DIRECT 8
 
 // Blocks are forwarded over distances that are powers of two.
 #define OUTBOARD_ALGORITHM_BRUCK 9
 
-// As the variable OUTBOARD_PROGRESS says, or else offload.
+// The mode that the environment variable OUTBOARD_PROGRESS names, or else offload.
 #define OUTBOARD_PROGRESS_DEFAULT 0
 
-// The agent does.
+// The agent runs the collectives.
 #define OUTBOARD_PROGRESS_OFFLOAD 1
 
-// The lowest rank of each machine does, inside test and wait.
+// The lowest rank of each machine runs them, inside test and wait.
 #define OUTBOARD_PROGRESS_HOST 2
 
-// A thread in that rank does.
+// A progress thread in the lowest rank of each machine runs them.
 #define OUTBOARD_PROGRESS_THREAD 3
 
-// Any, at the same time. A call on a request that another thread is inside gives OUTBOARD_ERROR_BUSY.
+// Any threads may make calls at the same time. A call on a request that another thread is using returns
+// OUTBOARD_ERROR_BUSY.
 #define OUTBOARD_THREADS_MULTIPLE 0
 
-// One at a time, so requests are not guarded. Any thread may still call outboard_team_abort.
+// Only one thread makes calls at a time, so requests are not guarded against concurrent use. Any thread may still
+// call outboard_team_abort.
 #define OUTBOARD_THREADS_SINGLE 1
 
 #ifdef __cplusplus
@@ -417,11 +427,11 @@ extern "C" {
 // The release of the library that is loaded, in the form of OUTBOARD_VERSION.
 uint32_t outboard_version(void);
 
-// The same as text, such as "0.1.0".
+// The release of the library that is loaded, as text such as "0.1.0".
 const char *outboard_version_string(void);
 
-// What went wrong in this thread's last failed call, and what to do about it. It is never NULL, and is valid until
-// the thread's next failed call or its end.
+// Returns a message that says what went wrong in this thread's last failed call, and what to do about it. The
+// pointer is never NULL, and is valid until the thread's next failed call or until the thread exits.
 const char *outboard_error_message(void);
 
 // The name of a code, such as "OUTBOARD_ERROR_TIMEOUT". It is never NULL, and is always valid.
@@ -431,7 +441,8 @@ const char *outboard_status_name(outboard_status status);
 outboard_status outboard_context_create(const struct outboard_context_params *params,
                                         struct outboard_context **context);
 
-// Frees a context, or does nothing with NULL. The connection ends with its last team, buffer and request.
+// Frees a context. A NULL handle is ignored. The connection to the agent ends once the context's teams, buffers
+// and requests have been freed too.
 outboard_status outboard_context_free(struct outboard_context *context);
 
 // Allocates a library buffer of zeros, aligned to a page. In the host and thread modes, form a team first.
@@ -447,10 +458,11 @@ outboard_status outboard_buffer_register(const struct outboard_context *context,
                                          size_t bytes,
                                          struct outboard_buffer **buffer);
 
-// The buffer's first byte. It is NULL if the handle is NULL or the parent process's.
+// Returns the address of the buffer's first byte, or NULL if the handle is NULL or was inherited through fork.
 void *outboard_buffer_address(const struct outboard_buffer *buffer);
 
-// Frees a library buffer or ends a registration, once no request names it. It does nothing with NULL.
+// Frees a library buffer or ends a registration. If a request still uses the buffer, that happens when the request
+// is freed. A NULL handle is ignored.
 outboard_status outboard_buffer_free(struct outboard_buffer *buffer);
 
 // Forms a team. All its ranks call this, and it returns when they have. params may be NULL.
@@ -458,7 +470,7 @@ outboard_status outboard_team_create(const struct outboard_context *context,
                                      const struct outboard_team_params *params,
                                      struct outboard_team **team);
 
-// This rank, or -1 if the team is NULL.
+// This rank's number in the team, or -1 if the team is NULL.
 int outboard_team_rank(const struct outboard_team *team);
 
 // The number of ranks, or -1 if the team is NULL.
@@ -471,29 +483,34 @@ outboard_status outboard_team_split(const struct outboard_team *team,
                                     int64_t key,
                                     struct outboard_team **part);
 
-// Forms another team of the same ranks, whose calls are ordered apart from this one's. Every rank calls it.
-outboard_status outboard_team_dup(const struct outboard_team *team, struct outboard_team **copy);
+// Forms another team of the same ranks. The new team has its own order of calls, independent of this team's. Every
+// rank calls it.
+outboard_status outboard_team_dup(const struct outboard_team *team,
+                                  struct outboard_team **copy);
 
 // Fails the team on every rank. It returns at once, and this rank's requests fail promptly even if its agent does
 // not answer. Ask outboard_request_is_released before using their memory again.
 outboard_status outboard_team_abort(const struct outboard_team *team);
 
-// Waits until every rank has closed the team, and frees it, also on an error. It fails if the team has, so it is
-// where a rank whose own parts all succeeded learns that the calls did not match.
+// Waits until every rank has closed the team, and frees it, even on an error. It returns an error if the team has
+// failed. A rank whose own requests all succeeded may learn only here that the ranks' calls did not match.
 outboard_status outboard_team_close(struct outboard_team *team);
 
-// Frees a team without waiting for the other ranks, or does nothing with NULL. It closes with its last request.
+// Frees a team without waiting for the other ranks. A NULL handle is ignored. The team is closed once its last
+// request has been freed.
 outboard_status outboard_team_free(struct outboard_team *team);
 
-// Forms a team of the ranks that survive this one, in their old order. Every survivor calls it, and all get the same
-// team. It aborts this team if that has not failed; free it as usual. Ranks that have not called patience_ms after
-// the first are left out; 0 means the team's timeout.
+// Forms a new team of this team's surviving ranks, in their old order. Every survivor calls it, and all get the
+// same team. If the old team has not failed yet, the call aborts it. The old team must still be freed. Ranks that
+// have not called within patience_ms of the first caller are left out; 0 means the team's timeout.
 outboard_status outboard_team_shrink(const struct outboard_team *team,
                                      uint64_t patience_ms,
                                      struct outboard_team **survivors);
 
-// For a team that outboard_team_shrink made: the number that `rank` had in the team before. Otherwise -1.
-int outboard_team_former_rank(const struct outboard_team *team, int rank);
+// If outboard_team_shrink made this team, returns the number that `rank` had in the old team. Otherwise returns
+// -1.
+int outboard_team_former_rank(const struct outboard_team *team,
+                              int rank);
 
 // Finishes the operations that every rank has posted, and holds the rest. From its return until every rank has called
 // outboard_team_resume, nothing touches this team's buffers, so a checkpoint is safe. Every rank calls it. report may
@@ -501,7 +518,7 @@ int outboard_team_former_rank(const struct outboard_team *team, int rank);
 outboard_status outboard_team_quiesce(const struct outboard_team *team,
                                       struct outboard_quiesced *report);
 
-// Waits until every rank has called it, and lets the held operations go on.
+// Waits until every rank has called this function, and lets the held operations continue.
 outboard_status outboard_team_resume(const struct outboard_team *team);
 
 // Posts any collective. Leave its input unchanged and its output untouched until the request has finished, or after
@@ -510,13 +527,13 @@ outboard_status outboard_post(const struct outboard_team *team,
                               const struct outboard_call *call,
                               struct outboard_request **request);
 
-// Sets a collective up, for outboard_request_start to post many times. That concerns only this rank. Its memory must
-// stay mapped until the request is freed.
+// Sets up a collective that outboard_request_start can post many times. Setting up is local, and involves no other
+// rank. The collective's memory must stay mapped until the request is freed.
 outboard_status outboard_persistent(const struct outboard_team *team,
                                     const struct outboard_call *call,
                                     struct outboard_request **request);
 
-// outboard_post for an allreduce of plain memory.
+// A short form of outboard_post for an allreduce of plain memory, which is memory that has no outboard_buffer.
 outboard_status outboard_iallreduce(const struct outboard_team *team,
                                     const void *input,
                                     void *output,
@@ -525,7 +542,7 @@ outboard_status outboard_iallreduce(const struct outboard_team *team,
                                     outboard_op op,
                                     struct outboard_request **request);
 
-// outboard_post for a broadcast of plain memory.
+// A short form of outboard_post for a broadcast of plain memory.
 outboard_status outboard_ibcast(const struct outboard_team *team,
                                 void *data,
                                 size_t count,
@@ -533,21 +550,24 @@ outboard_status outboard_ibcast(const struct outboard_team *team,
                                 int root,
                                 struct outboard_request **request);
 
-// Waits until every rank has entered.
+// Waits until every rank has entered the barrier.
 outboard_status outboard_barrier(const struct outboard_team *team);
 
-// Posts a persistent request. Starts count in the order of the team's calls like any other.
+// Posts a persistent request. Each start counts as one call in the team's order of calls.
 outboard_status outboard_request_start(struct outboard_request *request);
 
-// Says whether it has finished, and gives its error if it has failed. In offload mode it needs no call to make
-// progress. The output is valid once done is true, which it is only with OUTBOARD_OK.
+// Sets done to whether the request has finished, or returns its error if it has failed. The output is valid once
+// done is true, and done is true only if the status is OUTBOARD_OK. In offload mode the collective makes progress
+// whether or not this is called.
 outboard_status outboard_request_test(struct outboard_request *request,
                                       bool *done);
 
-// Waits until it has finished or failed, spinning briefly and then sleeping. It does not free the request.
+// Waits until the request has finished or failed. The wait polls briefly and then sleeps. It does not free the
+// request.
 outboard_status outboard_request_wait(struct outboard_request *request);
 
-// outboard_request_test, after waiting for at most timeout_ms. The request goes on if it has not finished.
+// Like outboard_request_test, but first waits for at most timeout_ms. A request that has not finished keeps
+// running.
 outboard_status outboard_request_wait_timeout(struct outboard_request *request,
                                               uint64_t timeout_ms,
                                               bool *done);
@@ -560,13 +580,13 @@ outboard_status outboard_request_wait_any(struct outboard_request *const *reques
                                           uint64_t timeout_ms,
                                           size_t *index);
 
-// Says whether its buffers have come back: nothing will touch them again. That is so once it has finished. After a
-// failure it can take until the agent has acknowledged, has lost access or is known to be dead.
-outboard_status outboard_request_is_released(struct outboard_request *request,
-                                             bool *released);
+// Sets released to whether the request is released, which means that nothing will touch its buffers again. A
+// request that has finished is released. A failed one is released only once the agent has acknowledged the
+// failure, has lost access to the buffers, or is known to be dead.
+outboard_status outboard_request_is_released(struct outboard_request *request, bool *released);
 
-// Frees a request, or does nothing with NULL. If its buffers have not come back it gives OUTBOARD_ERROR_BUSY, and
-// the request stays valid.
+// Frees a request. A NULL handle is ignored. If the request is not released yet, it returns OUTBOARD_ERROR_BUSY,
+// and the request stays valid.
 outboard_status outboard_request_free(struct outboard_request *request);
 
 #ifdef __cplusplus

@@ -1,25 +1,28 @@
-//! Reads what C passes.
+//! Validates and converts the arguments that C passes.
 
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 use std::time::Duration;
 use std::{ptr, slice};
 
-use crate::status::{Failure, Result};
+use crate::status::{CallError, Result};
 
-/// More than any release's struct will have. A larger size was never set.
+/// No release will have a struct this large, so a larger `size` field must be uninitialised.
 const LARGEST_STRUCT_BYTES: usize = 1024;
 
 /// Refuses a null pointer.
 #[inline]
-pub(crate) fn given<T>(pointer: Option<T>, name: &str) -> Result<T> {
-    pointer.ok_or_else(|| Failure::argument(format!("{name} is NULL")))
+pub(crate) fn non_null<T>(pointer: Option<T>, name: &str) -> Result<T> {
+    pointer.ok_or_else(|| CallError::argument(format!("{name} is NULL")))
 }
 
-/// Where a new handle goes. It is null from now until the call succeeds.
+/// Checks the output argument for a new handle, and sets it to null, which it stays unless the call succeeds.
 #[inline]
-pub(crate) fn cleared<'a, T>(out: Option<&'a mut MaybeUninit<*mut T>>, name: &str) -> Result<&'a mut *mut T> {
-    let out = out.ok_or_else(|| Failure::argument(format!("the place for the {name} is NULL")))?;
+pub(crate) fn handle_output<'a, T>(
+    out: Option<&'a mut MaybeUninit<*mut T>>,
+    name: &str,
+) -> Result<&'a mut *mut T> {
+    let out = out.ok_or_else(|| CallError::argument(format!("the place for the {name} is NULL")))?;
     Ok(out.write(ptr::null_mut()))
 }
 
@@ -48,14 +51,14 @@ pub(crate) unsafe fn params<T: Params>(from: *const T) -> Result<T> {
             // SAFETY: the caller's promise.
             return Ok(unsafe { from.read() });
         } else if !(T::FIRST_BYTES..=LARGEST_STRUCT_BYTES).contains(&size) || size % size_of::<usize>() != 0 {
-            return Err(Failure::argument(format!("{0}.size is {size}; set it to sizeof({0})", T::NAME)));
+            return Err(CallError::argument(format!("{0}.size is {size}; set it to sizeof({0})", T::NAME)));
         }
         // SAFETY: the caller's promise; no release's struct has padding.
         let bytes = unsafe { slice::from_raw_parts(from.cast::<u8>(), size) };
         let (known, unknown) = bytes.split_at(size.min(size_of::<T>()));
         if unknown.iter().any(|&byte| byte != 0) {
             let (name, version) = (T::NAME, env!("CARGO_PKG_VERSION"));
-            return Err(Failure::argument(format!(
+            return Err(CallError::argument(format!(
                 "{name} sets a field that release {version} does not have; upgrade liboutboard"
             )));
         }
@@ -89,7 +92,7 @@ pub(crate) unsafe fn text(pointer: *const c_char, name: &str) -> Result<Option<S
     }
     // SAFETY: the caller's promise.
     let text = unsafe { CStr::from_ptr(pointer) }.to_str();
-    let text = text.map_err(|_| Failure::argument(format!("{name} is not UTF-8")))?.trim();
+    let text = text.map_err(|_| CallError::argument(format!("{name} is not UTF-8")))?.trim();
     Ok((!text.is_empty()).then(|| text.into()))
 }
 

@@ -6,25 +6,26 @@ use std::{ptr, slice};
 
 use outboard::{Blocks, Call, Collective, DataType, Persistent, RawBuffer, RawBuffers, Team};
 
-use crate::arguments::{self, Params, cleared, duration, given};
+use crate::arguments::{self, Params, duration, handle_output, non_null};
 use crate::buffer::outboard_buffer;
 use crate::names::{self, *};
 use crate::request::outboard_request;
-use crate::status::{Failure, Result, guard, outboard_status};
+use crate::status::{CallError, Result, guard, outboard_status};
 use crate::team::outboard_team;
 
-/// A flag: partial results of f16 and bf16 travel in their own type, at half the bytes and a rounding at each hop.
+/// A flag that lets partial results of f16 and bf16 travel in their own type instead of f32. That halves the bytes
+/// sent, but rounds at each hop.
 pub const OUTBOARD_NARROW_PARTIALS: u16 = 1;
 
 /// One rank's part of a collective. Fields that the collective does not use on this rank are ignored.
 ///
-/// The same pointer as input and output means in place. Where the two differ in length it points to the longer, and
-/// the other is this rank's own block of it.
+/// If input and output are the same pointer, the call is in place. If the two differ in length, as in an allgather,
+/// the pointer is to the longer one, and the shorter one is this rank's own block of it.
 #[repr(C)]
 pub struct outboard_call {
     /// sizeof(outboard_call).
     pub size: usize,
-    /// What to do.
+    /// The collective to run.
     pub collective: outboard_collective,
     /// The type of the elements.
     pub dtype: outboard_dtype,
@@ -34,20 +35,22 @@ pub struct outboard_call {
     pub root: c_int,
     /// What this rank supplies. A broadcast takes one buffer, as the input, the output or both.
     pub input: *const c_void,
-    /// Where its result goes.
+    /// Where this rank's result goes.
     pub output: *mut c_void,
-    /// The elements of the vector, or of one rank's block. In a v collective it is this rank's own block.
+    /// The number of elements in the vector, or in one rank's block. In a v collective, such as allgatherv, it is
+    /// the number in this rank's own block.
     pub count: usize,
     /// The buffer that the input lies in, or NULL for plain memory.
     pub input_buffer: *const outboard_buffer,
     /// The buffer that the output lies in, or NULL for plain memory. In place, either handle is enough.
     pub output_buffer: *const outboard_buffer,
-    /// The elements of each rank's block of the input: for alltoallv (NULL means in place), reduce-scatterv and the
-    /// root of scatterv. Tables are read only during the call.
+    /// The number of elements in each rank's block of the input: for alltoallv (where NULL means in place),
+    /// reduce-scatterv and the root of scatterv. The arrays of counts and offsets are read only during the call.
     pub input_counts: *const usize,
     /// The element at which each of those blocks starts, or NULL if they lie end to end, as reduce-scatterv's must.
     pub input_offsets: *const usize,
-    /// The elements of each rank's block of the output: for alltoallv, allgatherv and the root of gatherv.
+    /// The number of elements in each rank's block of the output: for alltoallv, allgatherv and the root of
+    /// gatherv.
     pub output_counts: *const usize,
     /// The element at which each of those blocks starts, or NULL if they lie end to end.
     pub output_offsets: *const usize,
@@ -57,7 +60,7 @@ pub struct outboard_call {
     pub radix: u16,
     /// OUTBOARD_NARROW_PARTIALS, or 0.
     pub flags: u16,
-    /// How long it may take, or OUTBOARD_FOREVER. 0 means the team's timeout.
+    /// How long the request may take, or OUTBOARD_FOREVER. 0 means the team's timeout.
     pub timeout_ms: u64,
 }
 
@@ -67,13 +70,13 @@ unsafe impl Params for outboard_call {
     const FIRST_BYTES: usize = 112;
 }
 
-/// Refuses a range that no object could have.
+/// Fails if no object could occupy this range of addresses.
 #[inline]
 pub(crate) fn check_range(start: *const c_void, bytes: usize, name: &str) -> Result {
     if bytes != 0 && start.is_null() {
-        Err(Failure::argument(format!("{name} is NULL, and this call needs {bytes} bytes there")))
+        Err(CallError::argument(format!("{name} is NULL, and this call needs {bytes} bytes there")))
     } else if bytes > isize::MAX as usize || start.addr().checked_add(bytes).is_none() {
-        Err(Failure::argument(format!("{name} would be longer than memory; check for a negative count")))
+        Err(CallError::argument(format!("{name} would be longer than memory; check for a negative count")))
     } else {
         Ok(())
     }
@@ -92,7 +95,7 @@ fn operand(
         None => Ok(RawBuffer::plain(start.cast(), bytes)),
         Some(handle) => RawBuffer::within(&handle.buffer, start.cast(), bytes).ok_or_else(|| {
             let first = handle.buffer.as_raw_ptr();
-            Failure::argument(format!(
+            CallError::argument(format!(
                 "the {bytes} bytes of {name} at {start:p} are not all inside its buffer, which starts at {first:p}"
             ))
         }),
@@ -112,7 +115,7 @@ unsafe fn blocks<'a>(
     // SAFETY: the caller's promise.
     let table =
         |start: *const usize| (!start.is_null()).then(|| unsafe { slice::from_raw_parts(start, ranks) });
-    let counts = given(table(counts), name)?;
+    let counts = non_null(table(counts), name)?;
     Ok(match table(offsets) {
         None => (Blocks::packed(counts), counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count))),
         Some(offsets) => {
@@ -155,14 +158,15 @@ impl outboard_call {
         if collective.is_rooted() {
             let root = usize::try_from(self.root).ok().filter(|&root| root < ranks);
             let outside = || format!("root {} is not in the team; use a rank below {ranks}", self.root);
-            call = call.root(root.ok_or_else(|| Failure::argument(outside()))?);
+            call = call.root(root.ok_or_else(|| CallError::argument(outside()))?);
         }
         if self.radix != 0 {
-            let outside = |_| Failure::argument(format!("radix {} is out of range; use 2 to 64", self.radix));
+            let outside =
+                |_| CallError::argument(format!("radix {} is out of range; use 2 to 64", self.radix));
             call = call.radix(u8::try_from(self.radix).map_err(outside)?);
         }
         if self.flags & !OUTBOARD_NARROW_PARTIALS != 0 {
-            return Err(Failure::argument(format!(
+            return Err(CallError::argument(format!(
                 "flags is {:#x}, which this release does not know",
                 self.flags
             )));
@@ -176,7 +180,7 @@ impl outboard_call {
     /// Checks the call and sets it up.
     ///
     /// # Safety
-    /// Its tables and handles are null or valid, and its memory is lent as for [`Team::persistent_raw`].
+    /// Its tables and handles are null or valid, and its memory meets the conditions of [`Team::persistent_raw`].
     #[inline]
     unsafe fn prepare(&self, team: &Team) -> Result<Persistent<()>> {
         use Collective::*;
@@ -188,16 +192,16 @@ impl outboard_call {
         let (mut input, mut output) = (self.input, self.output.cast_const());
         if collective == Bcast {
             if !input.is_null() && !output.is_null() && input != output {
-                return Err(Failure::argument("a broadcast takes one buffer; leave input or output NULL"));
+                return Err(CallError::argument("a broadcast takes one buffer; leave input or output NULL"));
             }
             output = input.max(output);
             input = output;
         } else if collective == Alltoallv && self.input_counts.is_null() && input != output {
-            return Err(Failure::argument(
+            return Err(CallError::argument(
                 "input_counts is NULL, which means in place, but input is not output",
             ));
         } else if collective == ReduceScatterv && !self.input_offsets.is_null() {
-            return Err(Failure::argument(
+            return Err(CallError::argument(
                 "the blocks of a reduce-scatterv lie end to end; leave input_offsets NULL",
             ));
         }
@@ -216,9 +220,10 @@ impl outboard_call {
             Scatter => [at_root(all), one],
             Allgatherv | Gatherv => [one, 0],
             ReduceScatterv | Scatterv => [0, one],
-            _ => return Err(Failure::argument(format!("{collective} cannot be called from C"))),
+            _ => return Err(CallError::argument(format!("{collective} cannot be called from C"))),
         };
-        // The blocks of an alltoallv may interleave in one array, so there the tables tell.
+        // The input and output blocks of an alltoallv may interleave in one array, so it is in place only if
+        // `input_counts` is null too.
         let in_place = input == output && (collective != Alltoallv || self.input_counts.is_null());
         if collective == ReduceScatterv
             || (collective == Scatterv && is_root)
@@ -267,8 +272,8 @@ unsafe fn make_request(
     is_persistent: bool,
 ) -> outboard_status {
     guard(|| {
-        let (out, team) = (cleared(request, "request")?, outboard_team::checked(team)?);
-        given((!call.is_null()).then_some(()), "call")?;
+        let (out, team) = (handle_output(request, "request")?, outboard_team::checked(team)?);
+        non_null((!call.is_null()).then_some(()), "call")?;
         // SAFETY: the caller's promise. `outboard_request_free` refuses a request that is not released.
         let mut prepared = unsafe { arguments::params(call)?.prepare(&team.team) }?;
         if !is_persistent {
@@ -291,8 +296,8 @@ pub unsafe extern "C" fn outboard_post(
     unsafe { make_request(team, call, request, false) }
 }
 
-/// Sets a collective up, for outboard_request_start to post many times. That concerns only this rank. Its memory must
-/// stay mapped until the request is freed.
+/// Sets up a collective that outboard_request_start can post many times. Setting up is local, and involves no other
+/// rank. The collective's memory must stay mapped until the request is freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_persistent(
     team: Option<&outboard_team>,
@@ -303,7 +308,7 @@ pub unsafe extern "C" fn outboard_persistent(
     unsafe { make_request(team, call, request, true) }
 }
 
-/// outboard_post for an allreduce of plain memory.
+/// A short form of outboard_post for an allreduce of plain memory, which is memory that has no outboard_buffer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_iallreduce(
     team: Option<&outboard_team>,
@@ -327,7 +332,7 @@ pub unsafe extern "C" fn outboard_iallreduce(
     unsafe { outboard_post(team, &call, request) }
 }
 
-/// outboard_post for a broadcast of plain memory.
+/// A short form of outboard_post for a broadcast of plain memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_ibcast(
     team: Option<&outboard_team>,
@@ -349,7 +354,7 @@ pub unsafe extern "C" fn outboard_ibcast(
     unsafe { outboard_post(team, &call, request) }
 }
 
-/// Waits until every rank has entered.
+/// Waits until every rank has entered the barrier.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_barrier(team: Option<&outboard_team>) -> outboard_status {
     guard(|| Ok(outboard_team::checked(team)?.team.barrier()?))

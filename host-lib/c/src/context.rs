@@ -1,34 +1,38 @@
-//! Contexts, and what every handle keeps of its own.
+//! Contexts. Every other handle keeps a clone of its context.
 
 use std::ffi::c_char;
 use std::mem::{self, MaybeUninit};
 
 use outboard::{Context, Error, Progress};
 
-use crate::arguments::{self, Params, cleared, text};
-use crate::status::{Failure, Result, guard, outboard_status};
+use crate::arguments::{self, Params, handle_output, text};
+use crate::status::{CallError, Result, guard, outboard_status};
 
-/// Who runs the collectives: an OUTBOARD_PROGRESS_ code. All give the same bits.
+/// The progress mode, which says who runs the collectives: an OUTBOARD_PROGRESS_ code. All modes give bit-identical
+/// results.
 pub type outboard_progress = i32;
 
-/// As the variable OUTBOARD_PROGRESS says, or else offload.
+/// The mode that the environment variable OUTBOARD_PROGRESS names, or else offload.
 pub const OUTBOARD_PROGRESS_DEFAULT: outboard_progress = 0;
-/// The agent does.
+/// The agent runs the collectives.
 pub const OUTBOARD_PROGRESS_OFFLOAD: outboard_progress = 1;
-/// The lowest rank of each machine does, inside test and wait.
+/// The lowest rank of each machine runs them, inside test and wait.
 pub const OUTBOARD_PROGRESS_HOST: outboard_progress = 2;
-/// A thread in that rank does.
+/// A progress thread in the lowest rank of each machine runs them.
 pub const OUTBOARD_PROGRESS_THREAD: outboard_progress = 3;
 
 /// Which threads use a context and its handles: an OUTBOARD_THREADS_ code.
 pub type outboard_threads = i32;
 
-/// Any, at the same time. A call on a request that another thread is inside gives OUTBOARD_ERROR_BUSY.
+/// Any threads may make calls at the same time. A call on a request that another thread is using returns
+/// OUTBOARD_ERROR_BUSY.
 pub const OUTBOARD_THREADS_MULTIPLE: outboard_threads = 0;
-/// One at a time, so requests are not guarded. Any thread may still call outboard_team_abort.
+/// Only one thread makes calls at a time, so requests are not guarded against concurrent use. Any thread may still
+/// call outboard_team_abort.
 pub const OUTBOARD_THREADS_SINGLE: outboard_threads = 1;
 
-/// The parameters of a context. A string that is NULL comes from the variable named beside it.
+/// The parameters of a context. A string that is NULL is taken from the environment variable that its comment
+/// names.
 #[repr(C)]
 pub struct outboard_context_params {
     /// sizeof(outboard_context_params).
@@ -59,14 +63,15 @@ pub struct outboard_context {
 }
 
 impl outboard_context {
-    /// Refuses a forked child.
+    /// Fails in a forked child.
     #[inline]
     pub(crate) fn check(&self) -> Result {
         if self.context.is_inherited() { Err(Error::Forked.into()) } else { Ok(()) }
     }
 }
 
-/// Takes a handle back from C. A forked child leaves it as it is, since a lock in it may be held for good.
+/// Takes ownership of a handle in order to free it. A forked child leaks the handle instead, because a thread of
+/// the parent may have held a lock in it at the fork.
 pub(crate) fn take<T>(handle: Box<T>, owner: fn(&T) -> &outboard_context) -> Result<Box<T>> {
     match owner(&handle).check() {
         Ok(()) => Ok(handle),
@@ -84,7 +89,7 @@ pub unsafe extern "C" fn outboard_context_create(
     context: Option<&mut MaybeUninit<*mut outboard_context>>,
 ) -> outboard_status {
     guard(|| {
-        let out = cleared(context, "context")?;
+        let out = handle_output(context, "context")?;
         // SAFETY: the header's rules for pointers.
         let params = unsafe { arguments::params(params) }?;
         // SAFETY: as above.
@@ -97,14 +102,16 @@ pub unsafe extern "C" fn outboard_context_create(
             OUTBOARD_PROGRESS_HOST => Context::builder().progress(Progress::Host),
             OUTBOARD_PROGRESS_THREAD => Context::builder().progress(Progress::Thread),
             code => {
-                return Err(Failure::argument(format!("progress is {code}; use an OUTBOARD_PROGRESS_ code")));
+                return Err(CallError::argument(format!(
+                    "progress is {code}; use an OUTBOARD_PROGRESS_ code"
+                )));
             }
         };
         let is_shared = match params.threads {
             OUTBOARD_THREADS_MULTIPLE => true,
             OUTBOARD_THREADS_SINGLE => false,
             code => {
-                return Err(Failure::argument(format!("threads is {code}; use an OUTBOARD_THREADS_ code")));
+                return Err(CallError::argument(format!("threads is {code}; use an OUTBOARD_THREADS_ code")));
             }
         };
         if let Some(agent) = agent {
@@ -121,7 +128,8 @@ pub unsafe extern "C" fn outboard_context_create(
     })
 }
 
-/// Frees a context, or does nothing with NULL. The connection ends with its last team, buffer and request.
+/// Frees a context. A NULL handle is ignored. The connection to the agent ends once the context's teams, buffers
+/// and requests have been freed too.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_context_free(context: Option<Box<outboard_context>>) -> outboard_status {
     guard(|| context.map_or(Ok(()), |context| take(context, |context| context).map(drop)))

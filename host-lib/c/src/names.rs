@@ -5,7 +5,7 @@
 
 use outboard::{Algorithm, Collective, DataType, Op};
 
-use crate::status::{Failure, Result};
+use crate::status::{CallError, Result};
 
 /// What a team does together: OUTBOARD_BARRIER to OUTBOARD_EXSCAN.
 pub type outboard_collective = i32;
@@ -130,13 +130,13 @@ pub const OUTBOARD_ALGORITHM_BINOMIAL: outboard_algorithm = 2;
 pub const OUTBOARD_ALGORITHM_RADIX: outboard_algorithm = 3;
 /// Two binary trees that carry half the data each.
 pub const OUTBOARD_ALGORITHM_DOUBLE_TREE: outboard_algorithm = 4;
-/// Each vertex sends to the next.
+/// Each node sends to the next. A node is the ranks of a team that share one agent.
 pub const OUTBOARD_ALGORITHM_RING: outboard_algorithm = 5;
 /// Exchanges over distances 1, 2, 4 and so on.
 pub const OUTBOARD_ALGORITHM_RECURSIVE_DOUBLING: outboard_algorithm = 6;
 /// Scatters or reduce-scatters, then allgathers.
 pub const OUTBOARD_ALGORITHM_SCATTER_GATHER: outboard_algorithm = 7;
-/// Each block goes straight to the vertex that wants it.
+/// Each block goes straight to the node that needs it.
 pub const OUTBOARD_ALGORITHM_DIRECT: outboard_algorithm = 8;
 /// Blocks are forwarded over distances that are powers of two.
 pub const OUTBOARD_ALGORITHM_BRUCK: outboard_algorithm = 9;
@@ -146,7 +146,7 @@ fn decode<T: Copy>(all: &[T], first: i32, code: i32, field: &str, example: &str)
     let found = usize::try_from(code.wrapping_sub(first)).ok().and_then(|index| all.get(index));
     found
         .copied()
-        .ok_or_else(|| Failure::argument(format!("{field} is {code}; use a code such as {example}")))
+        .ok_or_else(|| CallError::argument(format!("{field} is {code}; use a code such as {example}")))
 }
 
 #[inline]

@@ -3,25 +3,26 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use crate::arguments::{Params, cleared, duration, params, write_params};
+use crate::arguments::{Params, duration, handle_output, params, write_params};
 use crate::status::{guard, outboard_status};
 use crate::team::outboard_team;
 
-/// Where a team stands after outboard_team_quiesce. Operations are counted from the team's first, and the counts are
-/// the same on every rank.
+/// The state of a team after outboard_team_quiesce. Operations are counted from the team's first, and the counts
+/// are the same on every rank.
 #[repr(C)]
 pub struct outboard_quiesced {
     /// The caller sets it to sizeof(outboard_quiesced), and zeroes the rest.
     pub size: usize,
     /// How many operations every rank had posted. They are complete on all ranks.
     pub drained: u64,
-    /// The most that any rank has posted. Those past `drained` are held, and their outputs are unspecified.
+    /// The greatest number of operations that any rank has posted. Those after `drained` are held, and their
+    /// outputs are unspecified.
     pub most_posted: u64,
     /// One more than the last operation that is complete on any rank.
     pub most_completed: u64,
-    /// From this rank's call until all ranks had called.
+    /// The time from this rank's call until all ranks had called.
     pub agree_ns: u64,
-    /// From then until nothing moved anywhere.
+    /// The further time until all data movement had stopped on all ranks.
     pub drain_ns: u64,
 }
 
@@ -31,9 +32,9 @@ unsafe impl Params for outboard_quiesced {
     const FIRST_BYTES: usize = 48;
 }
 
-/// Forms a team of the ranks that survive this one, in their old order. Every survivor calls it, and all get the same
-/// team. It aborts this team if that has not failed; free it as usual. Ranks that have not called patience_ms after
-/// the first are left out; 0 means the team's timeout.
+/// Forms a new team of this team's surviving ranks, in their old order. Every survivor calls it, and all get the
+/// same team. If the old team has not failed yet, the call aborts it. The old team must still be freed. Ranks that
+/// have not called within patience_ms of the first caller are left out; 0 means the team's timeout.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_team_shrink(
     team: Option<&outboard_team>,
@@ -41,7 +42,7 @@ pub extern "C" fn outboard_team_shrink(
     survivors: Option<&mut MaybeUninit<*mut outboard_team>>,
 ) -> outboard_status {
     guard(|| {
-        let (out, old) = (cleared(survivors, "new team")?, outboard_team::checked(team)?);
+        let (out, old) = (handle_output(survivors, "new team")?, outboard_team::checked(team)?);
         let new =
             if patience_ms == 0 { old.team.shrink() } else { old.team.shrink_within(duration(patience_ms)) };
         *out = outboard_team::handle(new?, &old.owner);
@@ -49,7 +50,8 @@ pub extern "C" fn outboard_team_shrink(
     })
 }
 
-/// For a team that outboard_team_shrink made: the number that `rank` had in the team before. Otherwise -1.
+/// If outboard_team_shrink made this team, returns the number that `rank` had in the old team. Otherwise returns
+/// -1.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_team_former_rank(team: Option<&outboard_team>, rank: c_int) -> c_int {
     let former = || team?.team.former_ranks()?.get(usize::try_from(rank).ok()?);
@@ -83,7 +85,7 @@ pub unsafe extern "C" fn outboard_team_quiesce(
     })
 }
 
-/// Waits until every rank has called it, and lets the held operations go on.
+/// Waits until every rank has called this function, and lets the held operations continue.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_team_resume(team: Option<&outboard_team>) -> outboard_status {
     guard(|| Ok(outboard_team::checked(team)?.team.resume()?))

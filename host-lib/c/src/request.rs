@@ -8,35 +8,36 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use outboard::Persistent;
 
-use crate::arguments::{duration, given};
+use crate::arguments::{duration, non_null};
 use crate::context::outboard_context;
-use crate::status::{Failure, OUTBOARD_ERROR_BUSY, Result, guard, outboard_status};
+use crate::status::{CallError, OUTBOARD_ERROR_BUSY, Result, guard, outboard_status};
 
 /// A timeout that never ends.
 pub const OUTBOARD_FOREVER: u64 = u64::MAX;
 
 /// The most handles that a thread keeps for reuse.
-const SPARE_HANDLES: usize = 1024;
+const MAX_FREE_HANDLES: usize = 1024;
 
 thread_local! {
     /// The memory of freed handles, so that a post does not allocate.
     #[allow(clippy::vec_box)]
-    static SPARE: RefCell<Vec<Box<MaybeUninit<outboard_request>>>> = const { RefCell::new(Vec::new()) };
+    static FREE_HANDLES: RefCell<Vec<Box<MaybeUninit<outboard_request>>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// A collective that is running, has finished, or is set up to be started.
 pub struct outboard_request {
-    operation: UnsafeCell<Persistent<()>>,
-    /// Whether a thread is using `operation`. It is kept only in a shared context.
+    persistent: UnsafeCell<Persistent<()>>,
+    /// Whether a thread is using `persistent`. The flag is set under `OUTBOARD_THREADS_MULTIPLE`, and by
+    /// `outboard_request_wait_any`.
     is_entered: AtomicBool,
     is_persistent: bool,
     owner: outboard_context,
 }
 
-/// Lets the next thread into a request, also after a panic.
-struct Exit<'a>(&'a AtomicBool);
+/// Clears a request's `is_entered` flag when it is dropped, even after a panic.
+struct EntryGuard<'a>(&'a AtomicBool);
 
-impl Drop for Exit<'_> {
+impl Drop for EntryGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         self.0.store(false, Release);
@@ -46,23 +47,23 @@ impl Drop for Exit<'_> {
 impl outboard_request {
     #[inline]
     pub(crate) fn handle(
-        operation: Persistent<()>,
+        persistent: Persistent<()>,
         owner: &outboard_context,
         is_persistent: bool,
     ) -> *mut Self {
-        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
+        let memory = FREE_HANDLES.try_with(|free_handles| free_handles.borrow_mut().pop()).ok().flatten();
         let request = Self {
-            operation: operation.into(),
+            persistent: persistent.into(),
             is_entered: false.into(),
             is_persistent,
             owner: owner.clone(),
         };
-        Box::into_raw(Box::write(spare.unwrap_or_else(Box::new_uninit), request))
+        Box::into_raw(Box::write(memory.unwrap_or_else(Box::new_uninit), request))
     }
 }
 
-/// Makes this thread the only user of a request until the `Exit` is dropped. The flag is used if `is_contended` or
-/// if the context is shared.
+/// Makes this thread the only user of a request until the guard is dropped. It checks for another user only if
+/// `is_contended` is true or the context is shared between threads.
 ///
 /// # Safety
 /// `request` is null or stays live for `'a`.
@@ -70,15 +71,15 @@ impl outboard_request {
 unsafe fn claim<'a>(
     request: *const outboard_request,
     is_contended: bool,
-) -> Result<(&'a outboard_request, Exit<'a>)> {
+) -> Result<(&'a outboard_request, EntryGuard<'a>)> {
     // SAFETY: a handle is null or live. All that changes in it is in a cell.
-    let request = given(unsafe { request.as_ref() }, "request")?;
+    let request = non_null(unsafe { request.as_ref() }, "request")?;
     request.owner.check()?;
     if (is_contended || request.owner.is_shared) && request.is_entered.swap(true, Acquire) {
         let message = "another thread is using this request, or the call names it twice";
-        return Err(Failure::new(OUTBOARD_ERROR_BUSY, message));
+        return Err(CallError::new(OUTBOARD_ERROR_BUSY, message));
     }
-    Ok((request, Exit(&request.is_entered)))
+    Ok((request, EntryGuard(&request.is_entered)))
 }
 
 /// Runs `body` as the only user of a request.
@@ -91,45 +92,48 @@ unsafe fn enter<T>(
     body: impl FnOnce(&mut Persistent<()>, bool) -> Result<T>,
 ) -> Result<T> {
     // SAFETY: the header's rules for handles.
-    let (request, _exit) = unsafe { claim(request, false) }?;
+    let (request, _guard) = unsafe { claim(request, false) }?;
     // SAFETY: the flag or the caller's promise keeps other threads out, and `body` calls no code of the program.
-    body(unsafe { &mut *request.operation.get() }, request.is_persistent)
+    body(unsafe { &mut *request.persistent.get() }, request.is_persistent)
 }
 
-/// Posts a persistent request. Starts count in the order of the team's calls like any other.
+/// Posts a persistent request. Each start counts as one call in the team's order of calls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_request_start(request: *mut outboard_request) -> outboard_status {
-    let start = |operation: &mut Persistent<()>, is_persistent| match is_persistent {
-        true => Ok(operation.start()?),
-        false => Err(Failure::argument("only a request from outboard_persistent can be started")),
+    let start = |persistent: &mut Persistent<()>, is_persistent| match is_persistent {
+        true => Ok(persistent.start()?),
+        false => Err(CallError::argument("only a request from outboard_persistent can be started")),
     };
     // SAFETY: the header's rules for handles and threads.
     guard(|| unsafe { enter(request, start) })
 }
 
-/// Says whether it has finished, and gives its error if it has failed. In offload mode it needs no call to make
-/// progress. The output is valid once done is true, which it is only with OUTBOARD_OK.
+/// Sets done to whether the request has finished, or returns its error if it has failed. The output is valid once
+/// done is true, and done is true only if the status is OUTBOARD_OK. In offload mode the collective makes progress
+/// whether or not this is called.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_request_test(
     request: *mut outboard_request,
     done: Option<&mut MaybeUninit<bool>>,
 ) -> outboard_status {
     guard(|| {
-        let done = given(done, "done")?.write(false);
+        let done = non_null(done, "done")?.write(false);
         // SAFETY: the header's rules for handles and threads.
-        *done = unsafe { enter(request, |operation, _| Ok(operation.test()?)) }?;
+        *done = unsafe { enter(request, |persistent, _| Ok(persistent.test()?)) }?;
         Ok(())
     })
 }
 
-/// Waits until it has finished or failed, spinning briefly and then sleeping. It does not free the request.
+/// Waits until the request has finished or failed. The wait polls briefly and then sleeps. It does not free the
+/// request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_request_wait(request: *mut outboard_request) -> outboard_status {
     // SAFETY: the header's rules for handles and threads.
-    guard(|| unsafe { enter(request, |operation, _| Ok(operation.wait()?)) })
+    guard(|| unsafe { enter(request, |persistent, _| Ok(persistent.wait()?)) })
 }
 
-/// outboard_request_test, after waiting for at most timeout_ms. The request goes on if it has not finished.
+/// Like outboard_request_test, but first waits for at most timeout_ms. A request that has not finished keeps
+/// running.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_request_wait_timeout(
     request: *mut outboard_request,
@@ -137,9 +141,10 @@ pub unsafe extern "C" fn outboard_request_wait_timeout(
     done: Option<&mut MaybeUninit<bool>>,
 ) -> outboard_status {
     guard(|| {
-        let done = given(done, "done")?.write(false);
+        let done = non_null(done, "done")?.write(false);
         // SAFETY: the header's rules for handles and threads.
-        *done = unsafe { enter(request, |operation, _| Ok(operation.wait_timeout(duration(timeout_ms))?)) }?;
+        *done =
+            unsafe { enter(request, |persistent, _| Ok(persistent.wait_timeout(duration(timeout_ms))?)) }?;
         Ok(())
     })
 }
@@ -155,8 +160,8 @@ pub unsafe extern "C" fn outboard_request_wait_any(
     index: Option<&mut MaybeUninit<usize>>,
 ) -> outboard_status {
     guard(|| {
-        let index = given(index, "index")?.write(count);
-        given((count == 0 || !requests.is_null()).then_some(()), "requests")?;
+        let index = non_null(index, "index")?.write(count);
+        non_null((count == 0 || !requests.is_null()).then_some(()), "requests")?;
         let mut claimed = Vec::new();
         for at in 0..count {
             // SAFETY: the array has `count` entries, each of them null or a live handle.
@@ -168,57 +173,59 @@ pub unsafe extern "C" fn outboard_request_wait_any(
             }
         }
         // SAFETY: each request's flag keeps other threads out, and shows that it is listed only once.
-        let mut operations: Vec<_> =
-            claimed.iter().map(|(_, (request, _))| unsafe { &mut *request.operation.get() }).collect();
-        if let Some(ended) =
-            outboard::wait_any(operations.iter_mut().map(|operation| &mut **operation), duration(timeout_ms))
-        {
+        let mut persistents: Vec<_> =
+            claimed.iter().map(|(_, (request, _))| unsafe { &mut *request.persistent.get() }).collect();
+        if let Some(ended) = outboard::wait_any(
+            persistents.iter_mut().map(|persistent| &mut **persistent),
+            duration(timeout_ms),
+        ) {
             *index = claimed[ended].0;
-            operations[ended].wait()?;
+            persistents[ended].wait()?;
         }
         Ok(())
     })
 }
 
-/// Says whether its buffers have come back: nothing will touch them again. That is so once it has finished. After a
-/// failure it can take until the agent has acknowledged, has lost access or is known to be dead.
+/// Sets released to whether the request is released, which means that nothing will touch its buffers again. A
+/// request that has finished is released. A failed one is released only once the agent has acknowledged the
+/// failure, has lost access to the buffers, or is known to be dead.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_request_is_released(
     request: *mut outboard_request,
     released: Option<&mut MaybeUninit<bool>>,
 ) -> outboard_status {
     guard(|| {
-        let released = given(released, "released")?.write(false);
+        let released = non_null(released, "released")?.write(false);
         // SAFETY: the header's rules for handles and threads.
-        *released = unsafe { enter(request, |operation, _| Ok(operation.is_released())) }?;
+        *released = unsafe { enter(request, |persistent, _| Ok(persistent.is_released())) }?;
         Ok(())
     })
 }
 
-/// Frees a request, or does nothing with NULL. If its buffers have not come back it gives OUTBOARD_ERROR_BUSY, and
-/// the request stays valid.
+/// Frees a request. A NULL handle is ignored. If the request is not released yet, it returns OUTBOARD_ERROR_BUSY,
+/// and the request stays valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn outboard_request_free(request: *mut outboard_request) -> outboard_status {
     guard(|| {
         let Some(request) = NonNull::new(request) else { return Ok(()) };
         // SAFETY: the header's rules for handles and threads.
-        if !unsafe { enter(request.as_ptr(), |operation, _| Ok(operation.is_released())) }? {
+        if !unsafe { enter(request.as_ptr(), |persistent, _| Ok(persistent.is_released())) }? {
             let message = "the agent may still use this request's buffers; wait for it, or after an error until \
                            outboard_request_is_released";
-            return Err(Failure::new(OUTBOARD_ERROR_BUSY, message));
+            return Err(CallError::new(OUTBOARD_ERROR_BUSY, message));
         }
         // SAFETY: it came from `Box::into_raw`, and the program gives it up. The box that is kept counts as empty.
         let memory = unsafe {
             request.drop_in_place();
             Box::from_raw(request.as_ptr().cast::<MaybeUninit<outboard_request>>())
         };
-        let keep = |spare: &RefCell<Vec<_>>| {
-            let mut spare = spare.borrow_mut();
-            if spare.len() < SPARE_HANDLES {
-                spare.push(memory);
+        let keep = |free_handles: &RefCell<Vec<_>>| {
+            let mut free_handles = free_handles.borrow_mut();
+            if free_handles.len() < MAX_FREE_HANDLES {
+                free_handles.push(memory);
             }
         };
-        SPARE.try_with(keep).ok();
+        FREE_HANDLES.try_with(keep).ok();
         Ok(())
     })
 }

@@ -25,9 +25,9 @@ pub const OUTBOARD_ERROR_FORKED: outboard_status = 5;
 pub const OUTBOARD_ERROR_SYSTEM: outboard_status = 6;
 /// No agent answered.
 pub const OUTBOARD_ERROR_NO_AGENT: outboard_status = 7;
-/// The agent answered, and said no.
+/// The agent answered, but refused the request.
 pub const OUTBOARD_ERROR_REFUSED: outboard_status = 8;
-/// This rank's own agent has died, dropped it, or stopped answering. Make a new context.
+/// This rank's own agent has died, has disconnected the rank, or has stopped answering. Make a new context.
 pub const OUTBOARD_ERROR_AGENT_LOST: outboard_status = 9;
 /// The team could not form.
 pub const OUTBOARD_ERROR_FORMATION: outboard_status = 10;
@@ -41,19 +41,20 @@ pub const OUTBOARD_ERROR_TIMEOUT: outboard_status = 13;
 pub const OUTBOARD_ERROR_ABORTED: outboard_status = 14;
 /// The team has failed for another reason.
 pub const OUTBOARD_ERROR_TEAM_FAILED: outboard_status = 15;
-/// A shrink has left this rank out, or may have: it was late, or cannot reach a majority of the agents.
+/// A shrink has left this rank out, or may have done so: the rank called too late, or its agent cannot reach a
+/// majority of the agents.
 pub const OUTBOARD_ERROR_EXCLUDED: outboard_status = 16;
 /// A fault in the library itself. Do not use the call's handles again, and please report the message.
 pub const OUTBOARD_ERROR_INTERNAL: outboard_status = 17;
 
-pub(crate) struct Failure {
+pub(crate) struct CallError {
     status: outboard_status,
     message: String,
 }
 
-pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
+pub(crate) type Result<T = ()> = std::result::Result<T, CallError>;
 
-impl Failure {
+impl CallError {
     #[cold]
     pub(crate) fn new(status: outboard_status, message: impl ToString) -> Self {
         Self { status, message: message.to_string() }
@@ -65,7 +66,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for CallError {
     #[cold]
     fn from(error: Error) -> Self {
         let status = match &error {
@@ -99,7 +100,7 @@ thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
 }
 
-/// Runs the body of an exported function.
+/// Runs the body of an exported function, and turns its error or panic into a status and a message.
 #[inline]
 pub(crate) fn guard(body: impl FnOnce() -> Result) -> outboard_status {
     match panic::catch_unwind(AssertUnwindSafe(body)) {
@@ -108,21 +109,21 @@ pub(crate) fn guard(body: impl FnOnce() -> Result) -> outboard_status {
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
-            report(Failure::new(OUTBOARD_ERROR_INTERNAL, format!("a fault in outboard itself: {text}")))
+            report(CallError::new(OUTBOARD_ERROR_INTERNAL, format!("a fault in outboard itself: {text}")))
         }
     }
 }
 
 #[cold]
-fn report(failure: Failure) -> outboard_status {
+fn report(failure: CallError) -> outboard_status {
     let message = CString::new(failure.message.replace('\0', " ")).unwrap_or_default();
-    // A thread that is ending has nowhere to keep it.
+    // This fails only in a thread that is exiting, whose thread-local storage is gone.
     MESSAGE.try_with(|kept| kept.replace(message)).ok();
     failure.status
 }
 
-/// What went wrong in this thread's last failed call, and what to do about it. It is never NULL, and is valid until
-/// the thread's next failed call or its end.
+/// Returns a message that says what went wrong in this thread's last failed call, and what to do about it. The
+/// pointer is never NULL, and is valid until the thread's next failed call or until the thread exits.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_error_message() -> *const c_char {
     MESSAGE.try_with(|kept| kept.borrow().as_ptr()).unwrap_or(c"".as_ptr())

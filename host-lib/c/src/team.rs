@@ -7,9 +7,9 @@ use std::ptr;
 
 use outboard::{Bootstrap, Team, TeamOptions};
 
-use crate::arguments::{self, Params, cleared, duration, given, text};
+use crate::arguments::{self, Params, duration, handle_output, non_null, text};
 use crate::context::{outboard_context, take};
-use crate::status::{Failure, Result, guard, outboard_status};
+use crate::status::{CallError, Result, guard, outboard_status};
 
 /// The color of a rank that joins no team in outboard_team_split.
 pub const OUTBOARD_NO_COLOR: c_int = -1;
@@ -34,9 +34,9 @@ pub struct outboard_team_params {
     pub allgather: outboard_allgather_fn,
     /// Passed to allgather, which is called only on this thread and only while the team forms.
     pub user_data: *mut c_void,
-    /// With allgather: this rank.
+    /// This rank's number, if allgather is set.
     pub rank: c_int,
-    /// With allgather: the number of ranks.
+    /// The number of ranks, if allgather is set.
     pub ranks: c_int,
     /// The fabric's name in the agents' config, or NULL for the context's.
     pub fabric: *const c_char,
@@ -81,10 +81,10 @@ pub struct outboard_team {
 }
 
 impl outboard_team {
-    /// A team that this process may use.
+    /// Returns the team, unless it is null or was inherited through fork.
     #[inline]
     pub(crate) fn checked(team: Option<&Self>) -> Result<&Self> {
-        let team = given(team, "team")?;
+        let team = non_null(team, "team")?;
         team.owner.check().map(|()| team)
     }
 
@@ -101,7 +101,7 @@ pub unsafe extern "C" fn outboard_team_create(
     team: Option<&mut MaybeUninit<*mut outboard_team>>,
 ) -> outboard_status {
     guard(|| {
-        let (out, owner) = (cleared(team, "team")?, given(context, "context")?);
+        let (out, owner) = (handle_output(team, "team")?, non_null(context, "context")?);
         owner.check()?;
         // SAFETY: the header's rules for pointers.
         let mut params = unsafe { arguments::params(params) }?;
@@ -115,12 +115,12 @@ pub unsafe extern "C" fn outboard_team_create(
         }
         let team = match (params.allgather, params.rank, params.ranks) {
             (None, 0, 0) => owner.context.team_from_env_with(&options)?,
-            (None, ..) => return Err(Failure::argument("rank and ranks are set, but allgather is NULL")),
+            (None, ..) => return Err(CallError::argument("rank and ranks are set, but allgather is NULL")),
             (Some(_), rank, ranks) if (0..ranks).contains(&rank) => {
                 owner.context.team(&mut params, &options)?
             }
             (Some(_), rank, ranks) => {
-                return Err(Failure::argument(format!(
+                return Err(CallError::argument(format!(
                     "rank is {rank}; it must be from 0 to below ranks, {ranks}"
                 )));
             }
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn outboard_team_create(
     })
 }
 
-/// This rank, or -1 if the team is NULL.
+/// This rank's number in the team, or -1 if the team is NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_team_rank(team: Option<&outboard_team>) -> c_int {
     team.map_or(-1, |team| team.team.rank() as c_int)
@@ -152,9 +152,11 @@ pub extern "C" fn outboard_team_split(
     part: Option<&mut MaybeUninit<*mut outboard_team>>,
 ) -> outboard_status {
     guard(|| {
-        let (out, parent) = (cleared(part, "new team")?, outboard_team::checked(team)?);
+        let (out, parent) = (handle_output(part, "new team")?, outboard_team::checked(team)?);
         if color < OUTBOARD_NO_COLOR {
-            return Err(Failure::argument(format!("color is {color}; use 0 or more, or OUTBOARD_NO_COLOR")));
+            return Err(CallError::argument(format!(
+                "color is {color}; use 0 or more, or OUTBOARD_NO_COLOR"
+            )));
         }
         let part = parent.team.split(u32::try_from(color).ok(), key)?;
         *out = part.map_or(ptr::null_mut(), |part| outboard_team::handle(part, &parent.owner));
@@ -162,7 +164,8 @@ pub extern "C" fn outboard_team_split(
     })
 }
 
-/// Forms another team of the same ranks, whose calls are ordered apart from this one's. Every rank calls it.
+/// Forms another team of the same ranks. The new team has its own order of calls, independent of this team's. Every
+/// rank calls it.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_team_dup(
     team: Option<&outboard_team>,
@@ -178,14 +181,15 @@ pub extern "C" fn outboard_team_abort(team: Option<&outboard_team>) -> outboard_
     guard(|| outboard_team::checked(team).map(|team| team.team.abort()))
 }
 
-/// Waits until every rank has closed the team, and frees it, also on an error. It fails if the team has, so it is
-/// where a rank whose own parts all succeeded learns that the calls did not match.
+/// Waits until every rank has closed the team, and frees it, even on an error. It returns an error if the team has
+/// failed. A rank whose own requests all succeeded may learn only here that the ranks' calls did not match.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_team_close(team: Option<Box<outboard_team>>) -> outboard_status {
-    guard(|| Ok(take(given(team, "team")?, |team| &team.owner)?.team.close()?))
+    guard(|| Ok(take(non_null(team, "team")?, |team| &team.owner)?.team.close()?))
 }
 
-/// Frees a team without waiting for the other ranks, or does nothing with NULL. It closes with its last request.
+/// Frees a team without waiting for the other ranks. A NULL handle is ignored. The team is closed once its last
+/// request has been freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_team_free(team: Option<Box<outboard_team>>) -> outboard_status {
     guard(|| team.map_or(Ok(()), |team| take(team, |team| &team.owner).map(drop)))

@@ -1,4 +1,4 @@
-//! Which release this is.
+//! The library's version.
 
 use std::ffi::c_char;
 
@@ -11,7 +11,7 @@ pub extern "C" fn outboard_version() -> u32 {
     OUTBOARD_VERSION
 }
 
-/// The same as text, such as "0.1.0".
+/// The release of the library that is loaded, as text such as "0.1.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_version_string() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

@@ -51,7 +51,7 @@ pub struct Status {
     count: usize,
 }
 
-/// As in `abi.c`.
+/// The values of MPI's constants. The layout must match the struct in `abi.c`.
 #[repr(C)]
 pub struct Constants {
     pub in_place: usize,
@@ -78,7 +78,7 @@ pub struct Constants {
 
 pub type OnDelete = unsafe extern "C" fn(Comm, c_int, *mut c_void, *mut c_void) -> c_int;
 /// Any callback of a generalized request. C lets it ignore its arguments.
-type Idle = extern "C" fn() -> c_int;
+type RequestCallback = extern "C" fn() -> c_int;
 type OnCopy = extern "C" fn(Comm, c_int, *mut c_void, *mut c_void, *mut c_void, &mut c_int) -> c_int;
 
 unsafe extern "C" {
@@ -126,9 +126,9 @@ unsafe extern "C" {
     pub safe fn PMPI_Type_free(datatype: &mut Datatype) -> c_int;
 
     safe fn PMPI_Grequest_start(
-        query: Idle,
-        free: Idle,
-        cancel: Idle,
+        query: RequestCallback,
+        free: RequestCallback,
+        cancel: RequestCallback,
         state: usize,
         new: &mut Request,
     ) -> c_int;
@@ -167,22 +167,22 @@ impl Comm {
         self.0 as usize
     }
 
-    fn ask(self, call: extern "C" fn(Comm, &mut c_int) -> c_int) -> usize {
+    fn query(self, call: extern "C" fn(Comm, &mut c_int) -> c_int) -> usize {
         let mut answer = 0;
         call(self, &mut answer);
         answer as usize
     }
 
     pub fn rank(self) -> usize {
-        self.ask(PMPI_Comm_rank)
+        self.query(PMPI_Comm_rank)
     }
 
     pub fn size(self) -> usize {
-        self.ask(PMPI_Comm_size)
+        self.query(PMPI_Comm_size)
     }
 
     pub fn is_inter(self) -> bool {
-        self.ask(PMPI_Comm_test_inter) != 0
+        self.query(PMPI_Comm_test_inter) != 0
     }
 
     /// Each member's rank in `MPI_COMM_WORLD`. `None`, on every member, if they come from different worlds.
@@ -208,8 +208,8 @@ impl Comm {
         copy
     }
 
-    /// The greatest of each value over all ranks.
-    pub fn greatest<const N: usize>(self, mine: [i64; N]) -> Option<[i64; N]> {
+    /// Returns the maximum of each value over all ranks. This is a blocking collective call.
+    pub fn allreduce_max<const N: usize>(self, mine: [i64; N]) -> Option<[i64; N]> {
         let (mut all, max) = ([0; N], MPI.operators[3]);
         let allreduce = native!("MPI_Allreduce", *const i64, *mut i64, c_int, Datatype, Operator, Comm);
         // SAFETY: both arrays have `N` elements of that type.
@@ -222,8 +222,8 @@ impl Comm {
         unsafe { native!("MPI_Barrier", Comm)(self) };
     }
 
-    /// Lets MPI make progress. Nothing may ever be sent on this communicator.
-    pub fn drive(self) {
+    /// Lets MPI make progress, by probing this communicator. No message may ever be sent on it.
+    pub fn progress_mpi(self) {
         PMPI_Iprobe(MPI.any_source, MPI.any_tag, self, &mut 0, MPI.no_status);
     }
 }
@@ -263,13 +263,15 @@ impl Request {
         (unsafe { init(0, 0, MPI.byte, 0, 0, only_self, &mut request) } == SUCCESS).then_some(request)
     }
 
-    /// The same. It has to be a collective, since Open MPI's Fortran bindings write to fields that only those have. And it
-    /// has to copy something, or Open MPI gives a shorter request that does nothing.
+    /// A real request that is never started, for Open MPI. It has to be a collective, because Open MPI's Fortran
+    /// bindings write to fields that only collective requests have. It also has to copy something, or Open MPI returns
+    /// a smaller request that does nothing.
     #[cfg(open_mpi)]
     pub fn inactive(only_self: Comm) -> Option<Self> {
-        // Threads may not make collective calls on one communicator at once. This one makes no progress.
-        static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
-        let (_turn, mut request) = (crate::lock(&TURN), MPI.no_request);
+        // Threads may not make collective calls on one communicator at the same time. Holding a lock is safe here,
+        // because this call does not progress MPI.
+        static LOCK: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let (_guard, mut request) = (crate::lock(&LOCK), MPI.no_request);
         static UNUSED: [u8; 2] = [0; 2];
         let [from, to] = UNUSED.each_ref().map(std::ptr::from_ref);
         let init = native!(

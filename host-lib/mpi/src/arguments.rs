@@ -1,4 +1,4 @@
-//! The arguments of any collective call in one form, and which of them count on this rank.
+//! The arguments of any collective call in one common form, and which of them are significant on this rank.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -74,21 +74,21 @@ pub struct Arguments {
     pub root: c_int,
 }
 
-/// A rank's place in a communicator.
+/// A rank's number in a communicator, and the communicator's size.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct CommRank {
     pub rank: usize,
     pub size: usize,
 }
 
-/// A side that MPI says is significant on this rank, so that its arrays may be read.
+/// A send or receive buffer that MPI says is significant on this rank, so that its arrays of counts may be read.
 #[derive(Clone, Copy)]
 pub struct Operand {
     side: Side,
-    seat: Seat,
+    comm_rank: CommRank,
 }
 
-/// Elements that lie together.
+/// A run of consecutive elements of one datatype.
 #[derive(Clone, Copy)]
 pub struct Block {
     pub start: *mut u8,
@@ -121,17 +121,19 @@ impl Side {
 }
 
 impl Arguments {
-    /// `None` if MPI would refuse the root, or where `MPI_IN_PLACE` stands.
+    /// Works out what this rank reads and writes. Returns `None` if the root is out of range, or if `MPI_IN_PLACE` is
+    /// given where MPI does not allow it.
     ///
     /// # Safety
-    /// The arguments must be those of a call on an intra-communicator in which this rank has `seat`, and the flow
+    /// The arguments must be those of a call on an intra-communicator in which this rank has `comm_rank`, and the flow
     /// may be used only during that call.
     #[inline(always)]
-    pub unsafe fn flow(&self, seat: Seat) -> Option<Flow> {
+    pub unsafe fn flow(&self, comm_rank: CommRank) -> Option<Flow> {
         use Collective::*;
-        let is_root = usize::try_from(self.root).ok().filter(|&root| root < seat.size)? == seat.rank;
+        let is_root =
+            usize::try_from(self.root).ok().filter(|&root| root < comm_rank.size)? == comm_rank.rank;
         let Self { send, receive, .. } = *self;
-        let operand = |side: Side| (!side.is_in_place()).then_some(Operand { side, seat });
+        let operand = |side: Side| (!side.is_in_place()).then_some(Operand { side, comm_rank });
         let reads = |side| Some(Flow::Apart { input: Some(operand(side)?), output: None });
         let both = |side| Some(Flow::Apart { input: Some(operand(side)?), output: Some(operand(receive)?) });
         match self.collective {
@@ -141,7 +143,7 @@ impl Arguments {
             Bcast | Scatter | Scatterv if !is_root => {
                 Some(Flow::Apart { input: None, output: Some(operand(receive)?) })
             }
-            Exscan if seat.rank == 0 => reads(if send.is_in_place() { receive } else { send }),
+            Exscan if comm_rank.rank == 0 => reads(if send.is_in_place() { receive } else { send }),
             Scatter | Scatterv if receive.is_in_place() => operand(send).map(Flow::KeepsOwn),
             Scatter | Scatterv => both(send),
             // The result goes to the start of the buffer, and not to this rank's block of it.
@@ -168,7 +170,7 @@ impl Flow {
         };
         let Some(operand) = operand else { return Some(Some(0)) };
         let is_one_of_many = matches!(collective, Gather | Scatter) && !operand.is_divided();
-        operand.bytes()?.checked_mul(if is_one_of_many { operand.seat.size as u64 } else { 1 }).map(Some)
+        operand.bytes()?.checked_mul(if is_one_of_many { operand.comm_rank.size as u64 } else { 1 }).map(Some)
     }
 
     /// Whether all counts and types are such as MPI accepts.
@@ -194,10 +196,10 @@ impl Operand {
         matches!(self.side.shape, Shape::Packed(_) | Shape::Placed(..) | Shape::Typed(..))
     }
 
-    /// How many of its blocks have to be told apart. Equal ones are one long block.
+    /// The number of blocks that must be handled separately. Blocks of equal length count as one long block.
     #[inline]
     fn len(&self) -> usize {
-        if self.is_uneven() { self.seat.size } else { 1 }
+        if self.is_uneven() { self.comm_rank.size } else { 1 }
     }
 
     /// The count and the type of a block, for an `index` below `len`.
@@ -208,8 +210,8 @@ impl Operand {
         let count = unsafe {
             match shape {
                 Shape::Single(count) => count,
-                Shape::Own(counts) => counts.get(self.seat.rank)?,
-                Shape::Even(count) => count.checked_mul(self.seat.size as i64)?,
+                Shape::Own(counts) => counts.get(self.comm_rank.rank)?,
+                Shape::Even(count) => count.checked_mul(self.comm_rank.size as i64)?,
                 Shape::Packed(counts) | Shape::Placed(counts, _) => counts.get(index)?,
                 Shape::Typed(counts, _, types) => {
                     datatype = (!types.is_null()).then(|| types.add(index).read())?;
@@ -270,8 +272,8 @@ impl Operand {
             if count == 0 { Some(0) } else { Some(count * datatype.size()?) }
         };
         match self.is_uneven() {
-            true => self.elements(self.seat.rank).and_then(whole).unwrap_or(0),
-            false => self.bytes().unwrap_or(0) / self.seat.size as u64,
+            true => self.elements(self.comm_rank.rank).and_then(whole).unwrap_or(0),
+            false => self.bytes().unwrap_or(0) / self.comm_rank.size as u64,
         }
     }
 }

@@ -10,53 +10,55 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::abi::{self, Comm, MPI, SUCCESS};
-use crate::arguments::Seat;
-use crate::known::Known;
+use crate::arguments::CommRank;
+use crate::handle_cache::HandleCache;
 use crate::lock;
 use crate::report::Reason;
-use crate::teams::{Lease, Need, Teams};
+use crate::teams::{Need, TeamLease, Teams};
 
-/// After a refusal, this many chances to form a team are let go.
+/// After a team has failed to form, the communicator skips this many opportunities before it tries again.
 const CHANCES_AFTER_REFUSAL: u32 = 1000;
 
-/// The attributes that are certain to be deleted. One that is first set during some other call may not be: that call
-/// can come from another attribute's callback, while MPI is freeing the communicator.
-static KNOWN: Known<Communicator> = Known::new();
+/// Caches the attributes that were set when their communicator was made, because MPI is certain to delete those. An
+/// attribute that is first set during some other call might never be deleted, since that call can come from another
+/// attribute's callback while MPI is freeing the communicator.
+static HANDLE_CACHE: HandleCache<Communicator> = HandleCache::new();
 
 pub struct Communicator {
     comm: Comm,
-    /// Or why nothing on it is ever offloaded.
-    pub seat: Result<Seat, Reason>,
-    /// Whether a call has gone to MPI for want of a team. This and `team` change alike on every rank.
+    /// This rank and the communicator's size, or the reason why no call on the communicator is ever offloaded.
+    pub comm_rank: Result<CommRank, Reason>,
+    /// Whether a call has been passed to MPI because there was no team. This and `team` change in the same way on every
+    /// rank.
     wants_team: AtomicBool,
-    team: Mutex<Standing>,
+    team: Mutex<TeamStatus>,
     is_freed: AtomicBool,
 }
 
-enum Standing {
-    Formed(Arc<Lease>),
+enum TeamStatus {
+    Formed(Arc<TeamLease>),
     Absent { reason: Reason, chances_to_skip: u32 },
 }
 
 pub struct Communicators {
     key: c_int,
     world: Arc<Communicator>,
-    /// Those that have had a team.
-    equipped: Mutex<Vec<Weak<Communicator>>>,
+    /// The communicators that have been given a team.
+    with_team: Mutex<Vec<Weak<Communicator>>>,
 }
 
 impl Communicator {
     fn new(comm: Comm) -> Arc<Self> {
-        let seat = match comm.size() {
+        let comm_rank = match comm.size() {
             _ if comm.is_inter() => Err(Reason::Inter),
             1 => Err(Reason::OneRank),
-            size => Ok(Seat { rank: comm.rank(), size }),
+            size => Ok(CommRank { rank: comm.rank(), size }),
         };
-        let team = Mutex::new(Standing::Absent { reason: Reason::NoTeam, chances_to_skip: 0 });
-        Arc::new(Self { comm, seat, wants_team: false.into(), team, is_freed: false.into() })
+        let team = Mutex::new(TeamStatus::Absent { reason: Reason::NoTeam, chances_to_skip: 0 });
+        Arc::new(Self { comm, comm_rank, wants_team: false.into(), team, is_freed: false.into() })
     }
 
-    /// Where its errors go. Requests may outlive it.
+    /// The communicator whose error handler gets the errors. Requests may outlive their own communicator.
     pub fn error_comm(&self) -> Comm {
         if self.is_freed.load(Relaxed) { MPI.world } else { self.comm }
     }
@@ -66,12 +68,12 @@ impl Communicator {
         self.wants_team.load(Relaxed)
     }
 
-    /// Its team, without blocking.
+    /// Returns the team if it exists, and otherwise records that one is wanted. It never blocks.
     #[inline]
-    pub fn team(&self) -> Result<Arc<Lease>, Reason> {
+    pub fn team(&self) -> Result<Arc<TeamLease>, Reason> {
         match &*lock(&self.team) {
-            Standing::Formed(lease) => Ok(lease.clone()),
-            Standing::Absent { reason, .. } => {
+            TeamStatus::Formed(lease) => Ok(lease.clone()),
+            TeamStatus::Absent { reason, .. } => {
                 self.wants_team.store(true, Relaxed);
                 Err(*reason)
             }
@@ -84,14 +86,14 @@ impl Communicators {
         unsafe extern "C" fn forget(_: Comm, _: c_int, value: *mut c_void, _: *mut c_void) -> c_int {
             // SAFETY: the value is the reference that `find` gave the attribute, and MPI deletes it once.
             let communicator = unsafe { Arc::from_raw(value.cast::<Communicator>()) };
-            KNOWN.remove(communicator.comm, Arc::as_ptr(&communicator));
+            HANDLE_CACHE.remove(communicator.comm, Arc::as_ptr(&communicator));
             communicator.is_freed.store(true, Relaxed);
             SUCCESS
         }
         Self {
             key: abi::attribute_key(forget),
             world: Communicator::new(MPI.world),
-            equipped: Mutex::default(),
+            with_team: Mutex::default(),
         }
     }
 
@@ -104,16 +106,16 @@ impl Communicators {
     pub fn find(&self, comm: Comm) -> Option<ManuallyDrop<Arc<Communicator>>> {
         let found = match comm == MPI.world {
             true => Arc::as_ptr(&self.world),
-            false => KNOWN.get(comm).or_else(|| self.attribute(comm))?,
+            false => HANDLE_CACHE.get(comm).or_else(|| self.attribute(comm))?,
         };
         // SAFETY: the attribute holds a reference until the communicator is freed, which cannot be during a call on it;
         // and this borrows that reference without dropping it.
         Some(ManuallyDrop::new(unsafe { Arc::from_raw(found) }))
     }
 
-    /// Like `find`, for a communicator that has just been made. From now on it is found quickly.
-    pub fn adopt(&self, comm: Comm) -> Option<ManuallyDrop<Arc<Communicator>>> {
-        self.find(comm).inspect(|new| KNOWN.insert(comm, Arc::as_ptr(new)))
+    /// Like `find`, for a communicator that has just been made. It also adds the communicator to the handle cache.
+    pub fn register_new(&self, comm: Comm) -> Option<ManuallyDrop<Arc<Communicator>>> {
+        self.find(comm).inspect(|new| HANDLE_CACHE.insert(comm, Arc::as_ptr(new)))
     }
 
     #[inline(never)]
@@ -131,35 +133,35 @@ impl Communicators {
     }
 
     /// Gives a communicator a team if it has none and can get one. It is a blocking collective call.
-    pub fn equip(&self, communicator: &Arc<Communicator>, teams: &Teams, need: Need) {
+    pub fn create_team(&self, communicator: &Arc<Communicator>, teams: &Teams, need: Need) {
         communicator.wants_team.store(false, Relaxed);
         match &mut *lock(&communicator.team) {
-            Standing::Absent { chances_to_skip: 0, .. } if communicator.seat.is_ok() => {}
-            Standing::Absent { chances_to_skip, .. } => {
+            TeamStatus::Absent { chances_to_skip: 0, .. } if communicator.comm_rank.is_ok() => {}
+            TeamStatus::Absent { chances_to_skip, .. } => {
                 return *chances_to_skip = chances_to_skip.saturating_sub(1);
             }
-            Standing::Formed(_) => return,
+            TeamStatus::Formed(_) => return,
         }
-        let standing = match teams.lease(communicator.comm, need) {
+        let status = match teams.lease(communicator.comm, need) {
             Ok(lease) => {
-                let mut equipped = lock(&self.equipped);
-                equipped.retain(|other| other.strong_count() != 0);
-                equipped.push(Arc::downgrade(communicator));
-                Standing::Formed(lease)
+                let mut with_team = lock(&self.with_team);
+                with_team.retain(|other| other.strong_count() != 0);
+                with_team.push(Arc::downgrade(communicator));
+                TeamStatus::Formed(lease)
             }
-            Err(reason) => Standing::Absent {
+            Err(reason) => TeamStatus::Absent {
                 reason,
                 chances_to_skip: if need == Need::Now { CHANCES_AFTER_REFUSAL } else { 0 },
             },
         };
-        *lock(&communicator.team) = standing;
+        *lock(&communicator.team) = status;
     }
 
-    /// Takes the teams of the communicators that were never freed.
+    /// Releases the teams of the communicators that the program never freed.
     pub fn close(&self) {
-        for communicator in std::mem::take(&mut *lock(&self.equipped)).iter().filter_map(Weak::upgrade) {
+        for communicator in std::mem::take(&mut *lock(&self.with_team)).iter().filter_map(Weak::upgrade) {
             *lock(&communicator.team) =
-                Standing::Absent { reason: Reason::NoTeam, chances_to_skip: u32::MAX };
+                TeamStatus::Absent { reason: Reason::NoTeam, chances_to_skip: u32::MAX };
         }
     }
 }

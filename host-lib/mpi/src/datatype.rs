@@ -5,10 +5,10 @@ use outboard::{DataType, Op};
 use crate::abi::{self, Datatype, MPI, Operator};
 use crate::report::Reason;
 
-/// As in `abi.c`.
+/// The standard's groups of datatypes for reductions. The values must match `enum group` in `abi.c`.
 #[derive(Clone, Copy, strum::FromRepr)]
 #[repr(i32)]
-enum Group {
+enum TypeGroup {
     Signed = 1,
     Unsigned,
     FortranInteger,
@@ -38,7 +38,7 @@ impl Datatype {
         extent
     }
 
-    /// Whether an array of it is its own packed form.
+    /// Whether an array of this type is contiguous and in order, so that packing would not change it.
     pub fn is_dense(self) -> bool {
         abi::outboard_mpi_is_dense(self) != 0
     }
@@ -62,12 +62,13 @@ impl Drop for Retained {
     }
 }
 
-/// The agents' names for a reduction. A pair that the standard does not define is left to MPI, to refuse or not.
+/// Translates a reduction to outboard's data type and operator. A pair that the standard does not define is passed to
+/// MPI, which may or may not accept it.
 pub fn reduction(datatype: Datatype, operator: Operator) -> Result<(DataType, Op), Reason> {
-    use {DataType::*, Group::*, Op::*};
+    use {DataType::*, Op::*, TypeGroup::*};
     let ops = [Sum, Prod, Min, Max, Land, Lor, Lxor, Band, Bor, Bxor, Minloc, Maxloc];
     let op = ops[MPI.operators.iter().position(|&known| known == operator).ok_or(Reason::Operator)?];
-    let group = Group::from_repr(abi::outboard_mpi_group(datatype)).ok_or(Reason::Datatype)?;
+    let group = TypeGroup::from_repr(abi::outboard_mpi_group(datatype)).ok_or(Reason::Datatype)?;
     let dtype = match (group, datatype.size().unwrap_or(0)) {
         (Signed | FortranInteger, 1) => I8,
         (Signed | FortranInteger, 2) => I16,

@@ -9,15 +9,16 @@ use crate::abi::{
     Comm, MPI, PMPI_Add_error_class, PMPI_Add_error_code, PMPI_Add_error_string, PMPI_Comm_call_errhandler,
     SUCCESS,
 };
-use crate::{lock, say};
+use crate::{lock, print_message};
 
-/// Open MPI's limit, which is the lower.
+/// The longest error string that Open MPI accepts. MPICH accepts longer ones.
 const MESSAGE_BYTES: usize = 255;
 /// MPI never forgets a code, and MPICH has room for only so many. Later messages get `MPI_ERR_OTHER`.
 const MOST_CODES: usize = 256;
 
-/// A code in a class of the layer's own, since MPICH loses the string of one in a predefined class.
-/// A message is also printed the first time, since a fatal handler may not.
+/// Returns an MPI error code whose string is `message`. The code is in an error class of the layer's own, because MPICH
+/// loses the string of a code in a predefined class. Each message is also printed the first time, because a fatal error
+/// handler may not print it.
 #[cold]
 pub fn code_for(message: &str) -> c_int {
     static CODES: Mutex<Vec<(String, c_int)>> = Mutex::new(Vec::new());
@@ -27,7 +28,7 @@ pub fn code_for(message: &str) -> c_int {
     }
     let has_room = codes.len() < MOST_CODES;
     drop(codes);
-    say(format!("rank {} of MPI_COMM_WORLD: {message}", MPI.world.rank()));
+    print_message(format!("rank {} of MPI_COMM_WORLD: {message}", MPI.world.rank()));
     static CLASS: AtomicI32 = AtomicI32::new(0);
     let (mut class, mut code) = (CLASS.load(Relaxed), 0);
     if class == 0 && PMPI_Add_error_class(&mut class) == SUCCESS {
@@ -47,12 +48,12 @@ pub fn code_for(message: &str) -> c_int {
 
 /// An error on its way to a communicator's handler.
 #[derive(Clone, Copy)]
-pub struct Failure {
+pub struct MpiError {
     pub comm: Comm,
     pub code: c_int,
 }
 
-impl Failure {
+impl MpiError {
     /// Calls the handler, which may call MPI or never return. So the caller must hold no lock.
     #[cold]
     pub fn raise(self) -> c_int {
@@ -61,8 +62,8 @@ impl Failure {
     }
 }
 
-/// What a call returns for this result.
+/// Calls the error handler if `result` is an error, and returns the MPI call's return code.
 #[inline]
-pub fn finish(result: Result<(), Failure>) -> c_int {
-    result.map_or_else(Failure::raise, |()| SUCCESS)
+pub fn finish(result: Result<(), MpiError>) -> c_int {
+    result.map_or_else(MpiError::raise, |()| SUCCESS)
 }

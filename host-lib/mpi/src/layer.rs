@@ -11,24 +11,24 @@ use outboard::{Context, Progress, TeamOptions};
 use crate::abi::{self, Comm, MPI, SUCCESS, Status};
 use crate::communicator::Communicators;
 use crate::policy::Policy;
+use crate::print_message;
 use crate::report::{Reason, Report};
-use crate::requests::Requests;
-use crate::say;
-use crate::settings::Settings;
+use crate::requests::RequestTable;
+use crate::settings::LayerSettings;
 use crate::teams::{Need, Teams};
 
 pub struct Layer {
-    /// `None` on every rank if any has no agent.
+    /// This is `None` on every rank if any rank has no agent.
     pub teams: Option<Teams>,
     pub policy: Policy,
     pub communicators: Communicators,
-    pub requests: Requests,
-    /// Only on the rank that prints it.
+    pub requests: RequestTable,
+    /// This is `Some` only on the rank that prints the report.
     pub report: Option<Report>,
     pub spin: Duration,
     pub empty_status: Status,
-    /// The layer's own duplicates of `MPI_COMM_SELF` and `MPI_COMM_WORLD`. Probing the first would not make MPICH
-    /// progress.
+    /// The layer's own duplicates of `MPI_COMM_SELF` and `MPI_COMM_WORLD`. The layer probes the second to progress MPI,
+    /// because probing the first would not make MPICH progress.
     pub only_self: Comm,
     world: Comm,
     has_ended: AtomicBool,
@@ -42,8 +42,8 @@ pub fn running() -> Option<&'static Layer> {
     LAYER.get().filter(|layer| !layer.has_ended.load(Relaxed))
 }
 
-/// Ends a job whose ranks all call this, after one has said why.
-fn give_up() -> ! {
+/// Finalizes MPI and exits with an error. All ranks must call it, after one of them has printed the reason.
+fn exit_job() -> ! {
     MPI.world.barrier();
     abi::PMPI_Finalize();
     std::process::exit(1)
@@ -52,50 +52,52 @@ fn give_up() -> ! {
 /// Starts the layer, on all ranks together, just after MPI.
 pub fn start() {
     let (rank, size) = (MPI.world.rank(), MPI.world.size());
-    let settings = Settings::from_env();
-    // Waits must drive MPI, so the layer does its own spinning.
+    let settings = LayerSettings::from_env();
+    // A wait must keep progressing MPI, so the layer polls and the library does not.
     let context = Context::builder().progress(Progress::Offload).spin(Duration::ZERO).build();
-    let (settings, complaint) = match (settings, &context) {
-        (Err(complaint), _) => (Settings::default(), Some(complaint)),
+    let (settings, settings_error) = match (settings, &context) {
+        (Err(settings_error), _) => (LayerSettings::default(), Some(settings_error)),
         (Ok(settings), Err(error @ outboard::Error::Setting { .. })) => (settings, Some(error.to_string())),
         (Ok(settings), _) => (settings, None),
     };
 
-    // The lowest rank with a problem has the greatest mark, and speaks for the others.
+    // Lower ranks have greater marks, so the maximum finds the lowest rank with each problem. Only that rank prints it.
     let mark = (size - rank) as i64;
-    let Some([complainer, agentless, require, min_bytes]) = MPI.world.greatest([
-        if complaint.is_some() { mark } else { 0 },
+    let Some([misconfigured, agentless, require, min_bytes]) = MPI.world.allreduce_max([
+        if settings_error.is_some() { mark } else { 0 },
         if context.is_err() { mark } else { 0 },
         settings.require.into(),
         settings.min_bytes.map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX)),
     ]) else {
         return;
     };
-    if complainer != 0 {
-        complaint.filter(|_| complainer == mark).into_iter().for_each(say);
-        give_up();
+    if misconfigured != 0 {
+        settings_error.filter(|_| misconfigured == mark).into_iter().for_each(print_message);
+        exit_job();
     }
 
-    // MPI lets a rank be any time late.
+    // MPI allows a rank to be arbitrarily late, so by default there is no timeout.
     let options = TeamOptions::default().timeout(settings.timeout.unwrap_or(Duration::MAX));
     let communicators = Communicators::new();
-    // The error is what this rank has to say about it.
+    // On failure, the error is the message that this rank should print, if any.
     let teams = match context {
         Err(error) => Err((agentless == mark).then(|| format!("rank {rank} has no agent: {error}"))),
         Ok(_) if agentless != 0 => Err(None),
         Ok(context) => {
             let teams = Teams::new(context, options);
-            communicators.equip(communicators.world(), &teams, Need::Now);
+            communicators.create_team(communicators.world(), &teams, Need::Now);
             teams.refusal().map_or(Ok(teams), |refusal| Err((rank == 0).then_some(refusal)))
         }
     };
     match &teams {
-        Err(Some(cause)) if require != 0 => say(format!("error: OUTBOARD_MPI_REQUIRE is set, and {cause}")),
-        Err(Some(cause)) => say(format!("warning: the job runs on plain MPI, because {cause}")),
+        Err(Some(cause)) if require != 0 => {
+            print_message(format!("error: OUTBOARD_MPI_REQUIRE is set, and {cause}"))
+        }
+        Err(Some(cause)) => print_message(format!("warning: the job runs on plain MPI, because {cause}")),
         _ => {}
     }
     if teams.is_err() && require != 0 {
-        give_up();
+        exit_job();
     }
 
     let tuned = communicators.world().team().ok().and_then(|lease| lease.team().offload_from_bytes());
@@ -105,7 +107,7 @@ pub fn start() {
         teams: teams.ok(),
         policy: Policy::new(min_bytes.try_into().ok(), tuned),
         communicators,
-        requests: Requests::default(),
+        requests: RequestTable::default(),
         report: (settings.report && rank == 0).then(Report::default),
         spin: settings.spin,
         empty_status: Status::empty(),
@@ -114,10 +116,11 @@ pub fn start() {
         has_ended: false.into(),
     };
     if LAYER.set(layer).is_ok() {
-        // `MPI_Finalize` starts by deleting these attributes, the oldest last. Libraries make their last calls there.
+        // `MPI_Finalize` starts by deleting the attributes of `MPI_COMM_SELF`, the oldest last. Other libraries make
+        // their last MPI calls in those callbacks, so this first attribute ends the layer after them.
         // SAFETY: `end` ignores the value.
         unsafe { abi::PMPI_Comm_set_attr(MPI.only_self, abi::attribute_key(end), std::ptr::null_mut()) };
-        running().and_then(|layer| layer.communicators.adopt(MPI.only_self));
+        running().and_then(|layer| layer.communicators.register_new(MPI.only_self));
     }
 }
 
@@ -130,7 +133,9 @@ extern "C" fn end(_: Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
         layer.communicators.close();
     }
     if let Some(report) = &layer.report {
-        say(report.text(layer.policy.min_bytes(), layer.teams.as_ref().and_then(Teams::refusal).as_deref()));
+        print_message(
+            report.text(layer.policy.min_bytes(), layer.teams.as_ref().and_then(Teams::refusal).as_deref()),
+        );
     }
     for mut comm in [layer.only_self, layer.world] {
         abi::PMPI_Comm_free(&mut comm);
@@ -141,8 +146,8 @@ extern "C" fn end(_: Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
 impl Layer {
     /// Lets MPI make progress.
     #[inline]
-    pub fn drive(&self) {
-        self.world.drive();
+    pub fn progress_mpi(&self) {
+        self.world.progress_mpi();
     }
 
     #[inline]

@@ -7,24 +7,24 @@
 //! - No lock that another request could want is held during a call to MPI, which may call back into the layer.
 
 mod abi;
-mod area;
+mod agent_buffer;
 mod arguments;
 mod communicator;
 mod datatype;
 mod errors;
 mod exports;
-mod known;
+mod handle_cache;
 mod layer;
 mod library;
 mod memory;
-mod operation;
-mod pace;
+mod offloaded_call;
 mod pack_buffer;
 mod policy;
 mod report;
 mod requests;
 mod settings;
 mod teams;
+mod waiter;
 
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -35,6 +35,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Prints to standard error in one write, so that the launcher does not mix it with other ranks' output.
-fn say(message: impl std::fmt::Display) {
+fn print_message(message: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("outboard: {message}\n").as_bytes());
 }

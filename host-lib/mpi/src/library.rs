@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
-use crate::say;
+use crate::print_message;
 
 /// The MPI library's own function of this name and these argument types.
 macro_rules! native {
@@ -33,7 +33,7 @@ pub fn find(name: &str) -> *mut c_void {
     // SAFETY: the name is a C string.
     let address = unsafe { libc::dlsym(libc::RTLD_NEXT, symbol.as_ptr()) };
     if address.is_null() {
-        say(format!(
+        print_message(format!(
             "no MPI library after liboutboard_mpi.so has {name}; link the layer before MPI, and {REMEDY}"
         ));
         std::process::exit(1);
@@ -51,7 +51,7 @@ pub fn refuse_another_mpi() {
     let described: Vec<String> = versions.into_iter().map(describe).collect();
     if described.len() > 1 || described.iter().any(|text| text.starts_with("Open MPI") != cfg!(open_mpi)) {
         let loaded = described.join(" and ");
-        say(format!(
+        print_message(format!(
             "wrong MPI: liboutboard_mpi.so was built for {BUILT_FOR}, and this process has loaded {loaded}; {REMEDY}"
         ));
         std::process::exit(1);
@@ -87,10 +87,10 @@ fn version_call(file: &CStr) -> Option<*mut c_void> {
 
 /// A library's name and release.
 fn describe(version_call: *mut c_void) -> String {
-    type Call = unsafe extern "C" fn(*mut c_char, &mut c_int) -> c_int;
+    type VersionFn = unsafe extern "C" fn(*mut c_char, &mut c_int) -> c_int;
     let mut text = vec![0u8; 16 << 10];
     // SAFETY: every MPI has this call with this type, allows it at any time, and writes at most 8 KiB.
-    unsafe { std::mem::transmute::<*mut c_void, Call>(version_call)(text.as_mut_ptr().cast(), &mut 0) };
+    unsafe { std::mem::transmute::<*mut c_void, VersionFn>(version_call)(text.as_mut_ptr().cast(), &mut 0) };
     let first = text.split(|byte| b"\0\n,".contains(byte)).next().unwrap_or_default();
     String::from_utf8_lossy(first)
         .split_whitespace()

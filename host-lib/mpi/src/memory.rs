@@ -9,13 +9,13 @@ use crate::lock;
 
 /// A library buffer takes whole pages and several system calls, so smaller blocks come from MPI.
 const SMALLEST_BYTES: usize = 4 << 10;
-/// Further blocks come from MPI too, which leaves most of the agent's quota of regions for calls in flight.
+/// Blocks beyond this number come from MPI too, which leaves most of the agent's quota of regions for calls in flight.
 const MOST_BUFFERS: usize = 1024;
 
-/// By address. They outlive `MPI_Finalize`.
+/// The buffers, by their addresses. They stay valid after `MPI_Finalize`.
 static BUFFERS: Mutex<BTreeMap<usize, Buffer<u8>>> = Mutex::new(BTreeMap::new());
 
-/// `None` if the block should come from MPI.
+/// Allocates a library buffer, or returns `None` if the block should come from MPI.
 pub fn allocate(context: &Context, bytes: usize) -> Option<*mut u8> {
     if bytes < SMALLEST_BYTES || lock(&BUFFERS).len() >= MOST_BUFFERS {
         return None;
@@ -26,13 +26,14 @@ pub fn allocate(context: &Context, bytes: usize) -> Option<*mut u8> {
     Some(start)
 }
 
-/// False if the block is not the layer's.
+/// Frees a block, or returns false if the layer did not allocate it.
 pub fn free(start: *mut u8) -> bool {
     let buffer = lock(&BUFFERS).remove(&start.addr());
     buffer.is_some()
 }
 
-/// Names memory as a part of a library buffer, if it is one and that is of use.
+/// Describes a range as a part of one of these buffers. Returns `None` if it lies in none, or if it is small enough to
+/// travel inline in the descriptor.
 #[inline]
 pub fn within(start: *const u8, bytes: usize) -> Option<RawBuffer> {
     if bytes <= outboard_proto::INLINE_BYTES {

@@ -1,4 +1,4 @@
-//! Which sizes are worth offloading. `cargo xtask mpi --bench sizes` measures that.
+//! Decides which sizes are worth offloading. `cargo xtask mpi --bench sizes` measures the thresholds.
 
 use outboard::Collective;
 
@@ -12,7 +12,7 @@ const MIN_BYTES: u64 = 32 << 10;
 const BLOCKING_MIN_BYTES: u64 = 32 << 20;
 const FASTER_BLOCKING: &[Collective] = &[Collective::Allreduce];
 
-/// The same on every rank.
+/// The thresholds for offloading, which are the same on every rank.
 pub struct Policy {
     min_bytes: u64,
     /// Whether the user gave the size, which then holds for blocking calls too.
@@ -31,7 +31,8 @@ impl Policy {
         self.min_bytes
     }
 
-    /// `bytes` is `None` where no rank knows the size of the whole call.
+    /// Succeeds if the call is worth offloading. `bytes` is `None` for gatherv, scatterv and alltoallv, where the ranks
+    /// do not all know the size of the whole call.
     #[inline]
     pub fn admit(&self, collective: Collective, bytes: Option<u64>, blocks: bool) -> Result<(), Reason> {
         let pays = match bytes {

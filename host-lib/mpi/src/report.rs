@@ -35,7 +35,7 @@ impl Report {
             .fetch_add(1, Relaxed);
     }
 
-    /// `refusal` is why a team last failed to form.
+    /// Formats the report. `refusal` is the reason why a team last failed to form.
     pub fn text(&self, min_bytes: u64, refusal: Option<&str>) -> String {
         let offloaded = self.offloaded.load(Relaxed);
         let passed = self.passed.each_ref().map(|count| count.load(Relaxed));

@@ -1,7 +1,7 @@
 //! The `MPI_Request`s of offloaded calls.
 //!
-//! Each is a real persistent request that is never started. So its handle is unique and converts to and from Fortran,
-//! and MPI's own Wait and Test calls pass over it in an array. Handles are kept for reuse.
+//! Each handle is a real persistent request of MPI's that is never started. So the handle is unique, it converts to and
+//! from Fortran, and MPI's own Wait and Test calls skip it in an array. Handles are kept for reuse.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -9,46 +9,47 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::abi::{MPI, Request};
-use crate::errors::Failure;
+use crate::errors::MpiError;
 use crate::layer::Layer;
 use crate::lock;
-use crate::operation::Operation;
+use crate::offloaded_call::OffloadedCall;
 use crate::report::Reason;
 
-/// One handle, and what it stands for now. Only the thread that has the request waits for its lock, apart from a
-/// moment in [`Requests::collect_finished`].
-pub struct Slot {
+/// One handle, and the offloaded call that currently uses it. Only the thread that owns the request ever waits for the
+/// lock. [`RequestTable::collect_finished`] only tries the lock, and holds it briefly.
+pub struct RequestEntry {
     handle: Request,
     /// Started, and not yet reported complete.
     is_active: AtomicBool,
     is_persistent: AtomicBool,
-    operation: Mutex<Option<Operation>>,
+    offloaded: Mutex<Option<OffloadedCall>>,
 }
 
 #[derive(Default)]
-struct Table {
-    slots: BTreeMap<Request, &'static Slot>,
-    unused: Vec<&'static Slot>,
-    /// MPI's own persistent collectives, if calls are being counted.
+struct TableState {
+    entries: BTreeMap<Request, &'static RequestEntry>,
+    unused: Vec<&'static RequestEntry>,
+    /// The persistent collectives that were passed to MPI, with the reason. They are recorded only if the report is on.
     passed: BTreeMap<Request, Reason>,
 }
 
-/// The counts let calls that concern none of these requests skip the table. A thread that was handed a request has
-/// synchronised with the one that made it, so it sees a count that includes it.
+/// All of the layer's requests. The counts let MPI calls skip the table's lock while the layer has no such request. A
+/// thread that was handed a request has synchronised with the thread that made it, so it sees a count that includes
+/// that request.
 #[derive(Default)]
-pub struct Requests {
-    table: Mutex<Table>,
+pub struct RequestTable {
+    table: Mutex<TableState>,
     active: AtomicUsize,
     persistent: AtomicUsize,
 }
 
-/// What a persistent request is to the layer.
-pub enum Persistent {
-    Offloaded(&'static Slot),
+/// Whether a persistent collective was offloaded or passed to MPI.
+pub enum PersistentKind {
+    Offloaded(&'static RequestEntry),
     Passed(Reason),
 }
 
-impl Requests {
+impl RequestTable {
     #[inline]
     pub fn any_is_active(&self) -> bool {
         self.active.load(Relaxed) != 0
@@ -60,66 +61,71 @@ impl Requests {
     }
 
     #[inline]
-    pub fn active(&self, handle: Request) -> Option<&'static Slot> {
-        lock(&self.table).slots.get(&handle).copied().filter(|slot| slot.is_active.load(Relaxed))
+    pub fn active(&self, handle: Request) -> Option<&'static RequestEntry> {
+        lock(&self.table).entries.get(&handle).copied().filter(|entry| entry.is_active.load(Relaxed))
     }
 
-    pub fn persistent(&self, handle: Request) -> Option<Persistent> {
+    pub fn persistent(&self, handle: Request) -> Option<PersistentKind> {
         let table = lock(&self.table);
-        let slot = table.slots.get(&handle).filter(|slot| slot.is_persistent.load(Relaxed));
-        slot.map(|slot| Persistent::Offloaded(slot)).or(table
+        let entry = table.entries.get(&handle).filter(|entry| entry.is_persistent.load(Relaxed));
+        entry.map(|entry| PersistentKind::Offloaded(entry)).or(table
             .passed
             .get(&handle)
             .copied()
-            .map(Persistent::Passed))
+            .map(PersistentKind::Passed))
     }
 
-    /// Gives an operation a handle, and starts it unless it is persistent.
+    /// Gives a call a handle, and starts the call unless it is persistent.
     #[inline]
-    pub fn add(&self, layer: &Layer, operation: Operation, is_persistent: bool) -> Result<Request, Failure> {
+    pub fn add(
+        &self,
+        layer: &Layer,
+        offloaded: OffloadedCall,
+        is_persistent: bool,
+    ) -> Result<Request, MpiError> {
         let unused = lock(&self.table).unused.pop();
-        let Some(slot) = unused.or_else(|| self.new_slot(layer)) else {
-            return Err(operation.refuse("MPI cannot make another request"));
+        let Some(entry) = unused.or_else(|| self.new_entry(layer)) else {
+            return Err(offloaded.refuse("MPI cannot make another request"));
         };
-        *lock(&slot.operation) = Some(operation);
+        *lock(&entry.offloaded) = Some(offloaded);
         if is_persistent {
-            slot.is_persistent.store(true, Relaxed);
+            entry.is_persistent.store(true, Relaxed);
             self.persistent.fetch_add(1, Relaxed);
         } else {
-            slot.start(layer).inspect_err(|_| self.recycle(slot))?;
+            entry.start(layer).inspect_err(|_| self.recycle(entry))?;
         }
-        Ok(slot.handle)
+        Ok(entry.handle)
     }
 
     #[cold]
-    fn new_slot(&self, layer: &Layer) -> Option<&'static Slot> {
+    fn new_entry(&self, layer: &Layer) -> Option<&'static RequestEntry> {
         let handle = Request::inactive(layer.only_self)?;
-        let slot = Slot {
+        let entry = RequestEntry {
             handle,
             is_active: false.into(),
             is_persistent: false.into(),
-            operation: Mutex::default(),
+            offloaded: Mutex::default(),
         };
-        let slot = &*Box::leak(Box::new(slot));
-        lock(&self.table).slots.insert(handle, slot);
-        Some(slot)
+        let entry = &*Box::leak(Box::new(entry));
+        lock(&self.table).entries.insert(handle, entry);
+        Some(entry)
     }
 
     #[inline]
-    fn recycle(&self, slot: &'static Slot) {
-        slot.clear();
-        lock(&self.table).unused.push(slot);
+    fn recycle(&self, entry: &'static RequestEntry) {
+        entry.clear();
+        lock(&self.table).unused.push(entry);
     }
 
     /// Ends a request that has its result, and returns what the application's handle becomes.
     #[inline]
-    pub fn complete(&self, slot: &'static Slot) -> Request {
-        slot.is_active.store(false, Relaxed);
+    pub fn complete(&self, entry: &'static RequestEntry) -> Request {
+        entry.is_active.store(false, Relaxed);
         self.active.fetch_sub(1, Relaxed);
-        if slot.is_persistent.load(Relaxed) {
-            return slot.handle;
+        if entry.is_persistent.load(Relaxed) {
+            return entry.handle;
         }
-        self.recycle(slot);
+        self.recycle(entry);
         MPI.no_request
     }
 
@@ -129,61 +135,62 @@ impl Requests {
         }
     }
 
-    /// `MPI_Request_free`, or `None` if that is for MPI to do.
-    pub fn free(&self, handle: Request) -> Option<Result<(), Failure>> {
-        if let Some(slot) = self.active(handle) {
-            // The standard forbids it, since nothing could tell when the buffers are free.
-            return Some(Err(slot.with(|operation| operation.failure(MPI.err_request))));
+    /// Implements `MPI_Request_free`, or returns `None` if MPI itself must free the request.
+    pub fn free(&self, handle: Request) -> Option<Result<(), MpiError>> {
+        if let Some(entry) = self.active(handle) {
+            // The standard forbids freeing an active collective request, since nothing could then tell when its buffers
+            // are free.
+            return Some(Err(entry.with(|offloaded| offloaded.failure(MPI.err_request))));
         }
         let found = self.persistent(handle)?;
         self.persistent.fetch_sub(1, Relaxed);
-        let Persistent::Offloaded(slot) = found else {
+        let PersistentKind::Offloaded(entry) = found else {
             lock(&self.table).passed.remove(&handle);
             return None;
         };
-        slot.is_persistent.store(false, Relaxed);
-        self.recycle(slot);
+        entry.is_persistent.store(false, Relaxed);
+        self.recycle(entry);
         Some(Ok(()))
     }
 
-    /// Makes room at the agent, for a program that posts many calls before it waits for any.
+    /// Frees the agent's slots of all finished requests, for a program that posts many calls before it waits for any.
     pub fn collect_finished(&self) {
-        for slot in lock(&self.table).slots.values().filter(|slot| slot.is_active.load(Relaxed)) {
-            if let Ok(Some(operation)) = slot.operation.try_lock().as_deref_mut() {
-                operation.collect();
+        for entry in lock(&self.table).entries.values().filter(|entry| entry.is_active.load(Relaxed)) {
+            if let Ok(Some(offloaded)) = entry.offloaded.try_lock().as_deref_mut() {
+                offloaded.collect();
             }
         }
     }
 
-    /// Gives the unused handles back to MPI; the others are the program's to free. A request that it never completed
-    /// keeps its operation, since the agent may still be using the copies.
+    /// Frees the unused handles; the program must free the others. A request that the program never completed keeps its
+    /// call, since the agent may still be using the packed copies.
     pub fn close(&self) {
         let table = std::mem::take(&mut *lock(&self.table));
-        for slot in table.slots.values().filter(|slot| !slot.is_active.load(Relaxed)) {
-            slot.clear();
+        for entry in table.entries.values().filter(|entry| !entry.is_active.load(Relaxed)) {
+            entry.clear();
         }
-        table.unused.iter().for_each(|slot| slot.handle.free());
+        table.unused.iter().for_each(|entry| entry.handle.free());
     }
 }
 
-impl Slot {
-    /// Drops the operation. That may free a library buffer, so the lock is released first.
+impl RequestEntry {
+    /// Drops the call. That may free a library buffer, so the lock is released first.
     #[inline]
     fn clear(&self) {
-        let operation = lock(&self.operation).take();
-        drop(operation);
+        let offloaded = lock(&self.offloaded).take();
+        drop(offloaded);
     }
 
     #[inline]
-    fn with<T>(&self, act: impl FnOnce(&mut Operation) -> T) -> T {
-        act(lock(&self.operation).as_mut().expect("a request in use has its operation"))
+    fn with<T>(&self, act: impl FnOnce(&mut OffloadedCall) -> T) -> T {
+        act(lock(&self.offloaded).as_mut().expect("a request in use has its call"))
     }
 
     #[inline]
-    pub fn start(&self, layer: &Layer) -> Result<(), Failure> {
-        self.with(|operation| match self.is_active.load(Relaxed) {
-            true => Err(operation.failure(MPI.err_request)),
-            false => operation.start(layer),
+    pub fn start(&self, layer: &Layer) -> Result<(), MpiError> {
+        self.with(|offloaded| match self.is_active.load(Relaxed) {
+            true => Err(offloaded.failure(MPI.err_request)),
+            false => offloaded.start(layer),
         })?;
         self.is_active.store(true, Relaxed);
         layer.requests.active.fetch_add(1, Relaxed);
@@ -191,16 +198,16 @@ impl Slot {
     }
 
     #[inline]
-    pub fn poll(&self, layer: &Layer) -> Option<Result<(), Failure>> {
-        self.with(|operation| operation.poll(layer))
+    pub fn poll(&self, layer: &Layer) -> Option<Result<(), MpiError>> {
+        self.with(|offloaded| offloaded.poll(layer))
     }
 
     #[inline]
-    pub fn wait(&self, layer: &Layer) -> Result<(), Failure> {
-        self.with(|operation| operation.wait(layer))
+    pub fn wait(&self, layer: &Layer) -> Result<(), MpiError> {
+        self.with(|offloaded| offloaded.wait(layer))
     }
 
-    pub fn nap(&self, time: Duration) {
-        self.with(|operation| operation.nap(time));
+    pub fn sleep(&self, time: Duration) {
+        self.with(|offloaded| offloaded.sleep(time));
     }
 }

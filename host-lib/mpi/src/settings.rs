@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-/// How long a wait polls before it starts to nap, unless `OUTBOARD_SPIN` says.
-const SPIN: Duration = Duration::from_micros(100);
+use outboard_transport::backoff::DEFAULT_SPIN_TIME;
 
 #[derive(Default)]
-pub struct Settings {
+pub struct LayerSettings {
     pub min_bytes: Option<u64>,
     pub require: bool,
     pub report: bool,
@@ -38,14 +37,14 @@ fn duration(name: &str) -> Result<Option<Duration>, String> {
     variable(name, remedy, |text| humantime::parse_duration(text).ok())
 }
 
-impl Settings {
+impl LayerSettings {
     pub fn from_env() -> Result<Self, String> {
         let size = |text: &str| outboard_proto::parse_bytes(text).ok();
         Ok(Self {
             min_bytes: variable("OUTBOARD_MPI_MIN_BYTES", "write a size, such as 0, 64K or 16MiB", size)?,
             require: switch("OUTBOARD_MPI_REQUIRE")?,
             report: switch("OUTBOARD_MPI_REPORT")?,
-            spin: duration("OUTBOARD_SPIN")?.unwrap_or(SPIN),
+            spin: duration("OUTBOARD_SPIN")?.unwrap_or(DEFAULT_SPIN_TIME),
             timeout: duration("OUTBOARD_TIMEOUT")?,
         })
     }

@@ -1,5 +1,5 @@
-//! The teams of this process. One that is no longer needed waits for the next communicator of the same ranks, so
-//! that a loop of dup and free does not talk to the agent.
+//! The teams of this process. A team that is no longer needed is cached for the next communicator of the same ranks, so
+//! that a loop of `MPI_Comm_dup` and `MPI_Comm_free` does not talk to the agent.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,17 +17,17 @@ use crate::report::Reason;
 const EAGER_TEAMS: usize = 48;
 const IDLE_TEAMS: usize = 8;
 
-struct Formed {
-    /// Positive, the same on all its ranks, and never used again.
+struct FormedTeam {
+    /// A positive number that is the same on all the team's ranks, and is never used for another team.
     id: i64,
-    /// Their ranks in `MPI_COMM_WORLD`.
+    /// The members' ranks in `MPI_COMM_WORLD`.
     members: Vec<c_int>,
     team: Team,
 }
 
 #[derive(Default)]
-struct Stock {
-    idle: Vec<Formed>,
+struct TeamCache {
+    idle: Vec<FormedTeam>,
     in_use: usize,
     ids_proposed: i64,
     refusal: Option<String>,
@@ -37,100 +37,103 @@ struct Stock {
 pub struct Teams {
     pub context: Context,
     options: TeamOptions,
-    stock: Arc<Mutex<Stock>>,
+    cache: Arc<Mutex<TeamCache>>,
 }
 
-/// The sole use of a team, by one communicator or one persistent request.
-pub struct Lease {
-    formed: Option<Formed>,
+/// The exclusive use of a team by one communicator or one persistent request.
+pub struct TeamLease {
+    formed: Option<FormedTeam>,
     has_failed: AtomicBool,
-    stock: Arc<Mutex<Stock>>,
+    cache: Arc<Mutex<TeamCache>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
-    Perhaps,
+    /// The communicator is new, and may never make a call that is worth offloading.
+    Speculative,
+    /// A call is waiting for the team.
     Now,
 }
 
 impl Teams {
     pub fn new(context: Context, options: TeamOptions) -> Self {
-        Self { context, options, stock: Arc::default() }
+        Self { context, options, cache: Arc::default() }
     }
 
-    /// A team of the ranks of an intra-communicator. It is a blocking collective call on `comm`, with the same outcome
-    /// on every rank.
-    pub fn lease(&self, mut comm: Comm, need: Need) -> Result<Arc<Lease>, Reason> {
+    /// Returns a cached or new team of the ranks of an intra-communicator. This is a blocking collective call on
+    /// `comm`, and has the same outcome on every rank.
+    pub fn lease(&self, mut comm: Comm, need: Need) -> Result<Arc<TeamLease>, Reason> {
         let members = comm.members().ok_or(Reason::OtherWorld)?;
         let world_rank = MPI.world.rank() as i64;
-        let mut stock = lock(&self.stock);
-        let matching = (0..stock.idle.len()).filter(|&index| stock.idle[index].members == members);
-        let idle = matching.min_by_key(|&index| stock.idle[index].id).map(|index| stock.idle.remove(index));
-        stock.ids_proposed += 1;
-        let fresh_id = stock.ids_proposed * i64::from(MAX_RANKS) + world_rank;
-        let is_full = need == Need::Perhaps && stock.in_use >= EAGER_TEAMS;
-        drop(stock);
+        let mut cache = lock(&self.cache);
+        let matching = (0..cache.idle.len()).filter(|&index| cache.idle[index].members == members);
+        let idle = matching.min_by_key(|&index| cache.idle[index].id).map(|index| cache.idle.remove(index));
+        cache.ids_proposed += 1;
+        let fresh_id = cache.ids_proposed * i64::from(MAX_RANKS) + world_rank;
+        let is_full = need == Need::Speculative && cache.in_use >= EAGER_TEAMS;
+        drop(cache);
 
-        // Ranks free things at different times, so a team is taken again only if all of them propose it.
+        // Ranks free communicators at different times, so a cached team is reused only if all ranks propose the same
+        // one.
         let id = idle.as_ref().map_or(0, |formed| formed.id);
         let [highest, negated_lowest, fresh_id, any_is_full] =
-            comm.greatest([id, -id, fresh_id, is_full.into()]).ok_or(Reason::NoTeam)?;
+            comm.allreduce_max([id, -id, fresh_id, is_full.into()]).ok_or(Reason::NoTeam)?;
         let formed = match idle.filter(|_| highest == -negated_lowest) {
             Some(formed) => formed,
             None if any_is_full != 0 => return Err(Reason::NoTeam),
             None => match self.context.team(&mut comm, &self.options) {
-                Ok(team) => Formed { id: fresh_id, members, team },
+                Ok(team) => FormedTeam { id: fresh_id, members, team },
                 Err(error) => {
-                    lock(&self.stock).refusal = Some(error.to_string());
+                    lock(&self.cache).refusal = Some(error.to_string());
                     return Err(Reason::NoTeam);
                 }
             },
         };
-        lock(&self.stock).in_use += 1;
-        Ok(Arc::new(Lease { formed: Some(formed), has_failed: false.into(), stock: self.stock.clone() }))
+        lock(&self.cache).in_use += 1;
+        Ok(Arc::new(TeamLease { formed: Some(formed), has_failed: false.into(), cache: self.cache.clone() }))
     }
 
     /// Why a team last failed to form.
     pub fn refusal(&self) -> Option<String> {
-        lock(&self.stock).refusal.clone()
+        lock(&self.cache).refusal.clone()
     }
 
-    /// Closes the idle teams, and from now on each other one as its lease ends.
+    /// Closes the cached teams. From now on, every other team is closed when its lease ends.
     pub fn close(&self) {
-        let mut stock = lock(&self.stock);
-        stock.is_closed = true;
-        stock.idle.clear();
+        let mut cache = lock(&self.cache);
+        cache.is_closed = true;
+        cache.idle.clear();
     }
 }
 
-impl Lease {
+impl TeamLease {
     #[inline]
     pub fn team(&self) -> &Team {
         &self.formed.as_ref().expect("it is taken only by drop").team
     }
 
-    /// Makes sure that the other ranks fail too, instead of waiting for this one.
+    /// Aborts the team, so that the other ranks fail too instead of waiting for this one.
     #[cold]
     pub fn fail(&self) {
         self.has_failed.store(true, Relaxed);
         self.team().abort();
     }
 
-    /// Notes that the team has failed already.
+    /// Records that the team has already failed, so that it is not cached for reuse.
     pub fn note_failure(&self) {
         self.has_failed.store(true, Relaxed);
     }
 }
 
-impl Drop for Lease {
+impl Drop for TeamLease {
     fn drop(&mut self) {
-        let mut stock = lock(&self.stock);
-        stock.in_use -= 1;
-        if !stock.is_closed && !self.has_failed.load(Relaxed) {
-            stock.idle.extend(self.formed.take());
+        let mut cache = lock(&self.cache);
+        cache.in_use -= 1;
+        if !cache.is_closed && !self.has_failed.load(Relaxed) {
+            cache.idle.extend(self.formed.take());
         }
-        if stock.idle.len() > IDLE_TEAMS {
-            stock.idle.remove(0);
+        if cache.idle.len() > IDLE_TEAMS {
+            cache.idle.remove(0);
         }
     }
 }

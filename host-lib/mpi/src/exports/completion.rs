@@ -1,38 +1,39 @@
 //! The calls that start, test, wait for and free requests.
 //!
-//! MPI takes the layer's requests for inactive ones. So each call here lets MPI deal with the whole array, and adds
-//! what it knows of its own.
+//! To MPI, the layer's requests look inactive. So each call here lets MPI handle the whole array of requests, and then
+//! adds the state of the layer's own.
 
 use std::ffi::c_int;
 
 use crate::abi::{MPI, Request, SUCCESS, Status};
-use crate::errors::{Failure, finish};
+use crate::errors::{MpiError, finish};
 use crate::layer::{self, Layer};
 use crate::library::native;
-use crate::pace::Pace;
-use crate::requests::{Persistent, Slot};
+use crate::requests::{PersistentKind, RequestEntry};
+use crate::waiter::Waiter;
 
-/// The arguments of a call that has at least one active request of the layer's among its requests.
+/// The arguments of a Wait or Test call whose requests include at least one active request of the layer's.
 struct Batch {
     layer: &'static Layer,
     requests: *mut Request,
     count: usize,
-    /// Null if they are ignored.
+    /// This is null if the application ignores the statuses.
     statuses: *mut Status,
     /// False for the `MPI_Request_get_status` calls, which leave requests as they are.
     completes: bool,
 }
 
-/// What one look at a batch came to.
-enum Look {
-    /// The call's return code.
+/// The result of polling a batch once.
+enum PollOutcome {
+    /// A request has finished, or MPI has failed. The value is the call's return code.
     Found(c_int),
     /// Nothing has finished. The flag says whether one of MPI's own requests is active.
     Nothing(bool),
 }
 
 impl Batch {
-    /// `None` if the call is wholly MPI's, as it is if one of `outputs` is null.
+    /// Returns `None` if MPI should handle the whole call: none of the requests is an active one of the layer's, or an
+    /// argument is invalid, such as a null pointer in `outputs`.
     ///
     /// # Safety
     /// The pointers must be the application's arguments, with as many statuses as the call has.
@@ -54,20 +55,20 @@ impl Batch {
         has_ours.then_some(batch)
     }
 
-    fn only_looking(self) -> Self {
+    fn without_completing(self) -> Self {
         Self { completes: false, ..self }
     }
 
     /// The layer's active requests, with their indices.
     #[inline]
-    fn ours(&self) -> impl Iterator<Item = (usize, &'static Slot)> {
+    fn ours(&self) -> impl Iterator<Item = (usize, &'static RequestEntry)> {
         (0..self.count).filter_map(|index| {
             // SAFETY: the array has `count` entries.
             Some((index, self.layer.requests.active(unsafe { *self.requests.add(index) })?))
         })
     }
 
-    /// The status at a `position` that the call has, unless statuses are ignored.
+    /// The status at `position`, which must be in range, or `None` if statuses are ignored.
     #[inline]
     fn status(&self, position: usize) -> Option<*mut Status> {
         (!self.statuses.is_null()).then(|| self.statuses.wrapping_add(position))
@@ -75,7 +76,7 @@ impl Batch {
 
     /// Reports the request at `index` as complete. The error field of its status is left as it is.
     #[inline]
-    fn report(&self, index: usize, slot: &'static Slot, position: usize) {
+    fn report(&self, index: usize, entry: &'static RequestEntry, position: usize) {
         // SAFETY: the call has that request and that status. The latter may be uninitialised, so it is only copied.
         unsafe {
             if let Some(status) = self.status(position) {
@@ -85,7 +86,7 @@ impl Batch {
                 error.write(kept);
             }
             if self.completes {
-                *self.requests.add(index) = self.layer.requests.complete(slot);
+                *self.requests.add(index) = self.layer.requests.complete(entry);
             }
         }
     }
@@ -95,8 +96,9 @@ impl Batch {
         self.status(position).into_iter().for_each(|status| unsafe { (*status).error = code });
     }
 
-    /// Ends a call with many statuses, of which MPI has filled `filled` and returned `code`.
-    fn conclude(&self, code: c_int, filled: usize, failures: &[(usize, Failure)]) -> c_int {
+    /// Finishes a call that has an array of statuses, and returns its code. `filled` statuses have been written, and
+    /// MPI returned `code`. Any `failures` go into their statuses, and the first is raised.
+    fn finish_statuses(&self, code: c_int, filled: usize, failures: &[(usize, MpiError)]) -> c_int {
         let Some((_, first)) = failures.first() else { return code };
         if code == SUCCESS {
             (0..filled).for_each(|position| self.set_error(position, SUCCESS));
@@ -111,34 +113,35 @@ impl Batch {
         code == SUCCESS || crate::abi::error_class(code) == MPI.err_in_status
     }
 
-    /// Waits for all of the layer's requests, after MPI has reported its own with `code`. MPI's go first, since only
-    /// they need this rank's help.
+    /// Waits for all of the layer's requests, after MPI has reported its own with `code`. MPI's requests go first,
+    /// since only they need this rank in order to make progress.
     fn report_all(&self, code: c_int) -> c_int {
         let mut failures = Vec::new();
-        for (index, slot) in self.ours().filter(|_| Self::was_accepted(code)) {
-            failures.extend(slot.wait(self.layer).err().map(|failure| (index, failure)));
-            self.report(index, slot, index);
+        for (index, entry) in self.ours().filter(|_| Self::was_accepted(code)) {
+            failures.extend(entry.wait(self.layer).err().map(|failure| (index, failure)));
+            self.report(index, entry, index);
             self.set_error(index, SUCCESS);
         }
-        self.conclude(code, self.count, &failures)
+        self.finish_statuses(code, self.count, &failures)
     }
 
-    /// Asks after the first of MPI's own requests that is unfinished. MPICH 5's file requests move only then.
-    fn nudge(&self) {
-        let ask = native!("MPI_Request_get_status", Request, &mut c_int, usize);
+    /// Queries MPI's own requests in turn, up to the first that is unfinished. The file requests of MPICH 5 make
+    /// progress only when they are queried.
+    fn progress_native_requests(&self) {
+        let get_status = native!("MPI_Request_get_status", Request, &mut c_int, usize);
         for index in 0..self.count {
             let mut is_complete = 0;
             // SAFETY: the array has `count` entries, and the call changes none of them.
-            unsafe { ask(*self.requests.add(index), &mut is_complete, MPI.no_status) };
+            unsafe { get_status(*self.requests.add(index), &mut is_complete, MPI.no_status) };
             if is_complete == 0 {
                 return;
             }
         }
     }
 
-    /// Has MPI test its own requests, since MPICH 4's file requests move only then. An unfinished one is added, so
-    /// that it ends none of them unless one has failed.
-    fn test_theirs(&self) -> c_int {
+    /// Makes MPI test its own requests, because the file requests of MPICH 4 make progress only then. A request that
+    /// never finishes is added to the array, so that `MPI_Testall` completes none of them unless one has failed.
+    fn test_native_requests(&self) -> c_int {
         // SAFETY: the array has `count` entries, which are this call's alone.
         let given = unsafe { std::slice::from_raw_parts_mut(self.requests, self.count) };
         let is_theirs =
@@ -162,7 +165,7 @@ impl Batch {
             // SAFETY: the call has that status.
             self.status(position).into_iter().for_each(|place| unsafe { place.write(*status) });
         }
-        // The layer's own are pending, like the one that was added.
+        // The layer's requests get the same error field as the added request, which says that they are pending.
         self.ours().for_each(|(index, _)| self.set_error(index, statuses[self.count].error));
         code
     }
@@ -170,14 +173,14 @@ impl Batch {
     /// # Safety
     /// `flag` must be the one that `native` writes.
     unsafe fn test_all(&self, flag: *mut c_int, native: impl FnOnce() -> c_int) -> c_int {
-        if self.ours().any(|(_, slot)| slot.poll(self.layer).is_none()) {
-            self.layer.drive();
+        if self.ours().any(|(_, entry)| entry.poll(self.layer).is_none()) {
+            self.layer.progress_mpi();
             // SAFETY: the caller's promise.
             unsafe { *flag = 0 };
             if self.completes {
-                return self.test_theirs();
+                return self.test_native_requests();
             }
-            self.nudge();
+            self.progress_native_requests();
             return SUCCESS;
         }
         let code = native();
@@ -185,40 +188,46 @@ impl Batch {
         if code != SUCCESS || unsafe { *flag } != 0 { self.report_all(code) } else { code }
     }
 
-    /// Looks for one finished request. `native` is a test for any of MPI's, and returns its code, index and flag.
-    fn any(&self, index: &mut c_int, native: impl FnOnce(&mut c_int, &mut c_int) -> c_int) -> Look {
-        if let Some((at, slot, result)) =
-            self.ours().find_map(|(at, slot)| Some((at, slot, slot.poll(self.layer)?)))
+    /// Polls for one finished request. `native` tests for any of MPI's own requests: it writes the index and the flag,
+    /// and returns MPI's code.
+    fn any(&self, index: &mut c_int, native: impl FnOnce(&mut c_int, &mut c_int) -> c_int) -> PollOutcome {
+        if let Some((at, entry, result)) =
+            self.ours().find_map(|(at, entry)| Some((at, entry, entry.poll(self.layer)?)))
         {
             *index = at as c_int;
-            self.report(at, slot, 0);
-            return Look::Found(finish(result));
+            self.report(at, entry, 0);
+            return PollOutcome::Found(finish(result));
         }
         let mut flag = 0;
         match native(index, &mut flag) {
-            SUCCESS if flag == 0 || *index == MPI.undefined => Look::Nothing(flag == 0),
-            code => Look::Found(code),
+            SUCCESS if flag == 0 || *index == MPI.undefined => PollOutcome::Nothing(flag == 0),
+            code => PollOutcome::Found(code),
         }
     }
 
-    /// Looks for all finished requests. `native` is a test for some of MPI's.
+    /// Polls for all finished requests. `native` tests for some of MPI's own requests.
     ///
     /// # Safety
     /// `found` and `indices` must be the ones that `native` writes.
-    unsafe fn some(&self, found: *mut c_int, indices: *mut c_int, native: impl FnOnce() -> c_int) -> Look {
+    unsafe fn some(
+        &self,
+        found: *mut c_int,
+        indices: *mut c_int,
+        native: impl FnOnce() -> c_int,
+    ) -> PollOutcome {
         let code = native();
         if !Self::was_accepted(code) {
-            return Look::Found(code);
+            return PollOutcome::Found(code);
         }
         // SAFETY: the caller's promise, and MPI has written it.
         let theirs = Some(unsafe { *found }).filter(|&found| found != MPI.undefined);
         let (mut position, mut failures) = (theirs.unwrap_or(0) as usize, Vec::new());
-        for (index, slot, result) in
-            self.ours().filter_map(|(at, slot)| Some((at, slot, slot.poll(self.layer)?)))
+        for (index, entry, result) in
+            self.ours().filter_map(|(at, entry)| Some((at, entry, entry.poll(self.layer)?)))
         {
             // SAFETY: there is an entry for each request, and each is listed at most once.
             unsafe { *indices.add(position) = index as c_int };
-            self.report(index, slot, position);
+            self.report(index, entry, position);
             self.set_error(position, SUCCESS);
             failures.extend(result.err().map(|failure| (position, failure)));
             position += 1;
@@ -226,30 +235,32 @@ impl Batch {
         // SAFETY: the caller's promise.
         unsafe { *found = position as c_int };
         if position == 0 {
-            Look::Nothing(theirs.is_some())
+            PollOutcome::Nothing(theirs.is_some())
         } else {
-            Look::Found(self.conclude(code, position, &failures))
+            PollOutcome::Found(self.finish_statuses(code, position, &failures))
         }
     }
 
-    /// Ends a test, and says whether it found anything. A loop of tests must keep MPI going.
-    fn once(&self, look: Look) -> (c_int, bool) {
-        match look {
-            Look::Found(code) => return (code, true),
-            Look::Nothing(false) => self.layer.drive(),
-            Look::Nothing(true) => {}
+    /// Finishes a Test call, and returns its code and whether a request had finished. If the poll did not progress MPI,
+    /// this does, because a loop of tests must keep MPI progressing.
+    fn once(&self, poll: PollOutcome) -> (c_int, bool) {
+        match poll {
+            PollOutcome::Found(code) => return (code, true),
+            PollOutcome::Nothing(false) => self.layer.progress_mpi(),
+            PollOutcome::Nothing(true) => {}
         }
         (SUCCESS, false)
     }
 
-    /// Looks until something has finished. It sleeps only while nothing but the agent can end the wait.
-    fn until_found(&self, mut look: impl FnMut() -> Look) -> c_int {
-        let mut pace = Pace::new(self.layer);
+    /// Polls until a request has finished. It sleeps only while none of MPI's own requests is active, because only the
+    /// agent can wake it.
+    fn until_found(&self, mut poll: impl FnMut() -> PollOutcome) -> c_int {
+        let mut waiter = Waiter::new(self.layer);
         loop {
-            match (look(), self.ours().next()) {
-                (Look::Found(code), _) => return code,
-                (Look::Nothing(theirs_is_active), first) => match (pace.turn(), first) {
-                    (Some(time), Some((_, slot))) if !theirs_is_active => slot.nap(time),
+            match (poll(), self.ours().next()) {
+                (PollOutcome::Found(code), _) => return code,
+                (PollOutcome::Nothing(theirs_is_active), first) => match (waiter.progress_mpi(), first) {
+                    (Some(time), Some((_, entry))) if !theirs_is_active => entry.sleep(time),
                     (Some(_), _) => std::thread::yield_now(),
                     (None, _) => {}
                 },
@@ -286,9 +297,9 @@ impl Batch {
 
     #[inline]
     fn wait_one(&self) -> c_int {
-        let Some((_, slot)) = self.ours().next() else { return SUCCESS };
-        let result = slot.wait(self.layer);
-        self.report(0, slot, 0);
+        let Some((_, entry)) = self.ours().next() else { return SUCCESS };
+        let result = entry.wait(self.layer);
+        self.report(0, entry, 0);
         finish(result)
     }
 }
@@ -305,7 +316,7 @@ interpose!("MPI_Test", (request: Requests, flag: Int, status: Statuses), |native
 });
 interpose!("MPI_Request_get_status", (request: Request, flag: Int, status: Statuses), |native| {
     let mut copy = request;
-    Batch::new(1, &mut copy, status, &[flag]).map_or_else(native, |batch| batch.only_looking().test_one(flag))
+    Batch::new(1, &mut copy, status, &[flag]).map_or_else(native, |batch| batch.without_completing().test_one(flag))
 });
 
 interpose!("MPI_Waitall", (count: c_int, requests: Requests, statuses: Statuses), |native| {
@@ -344,21 +355,21 @@ interpose!("MPI_Testsome", (count: c_int, requests: Requests, found: Int, indice
 #[cfg(status_of_many)]
 const _: () = {
     interpose!("MPI_Request_get_status_all", (count: c_int, requests: Requests, flag: Int, statuses: Statuses), |native| {
-        Batch::new(count, requests, statuses, &[flag]).map_or_else(native, |batch| batch.only_looking().test_all(flag, native))
+        Batch::new(count, requests, statuses, &[flag]).map_or_else(native, |batch| batch.without_completing().test_all(flag, native))
     });
     interpose!(
         "MPI_Request_get_status_any",
         (count: c_int, requests: Requests, index: Int, flag: Int, status: Statuses),
         |native| Batch::new(count, requests, status, &[index, flag]).map_or_else(native, |batch| {
             let test = native!("MPI_Request_get_status_any", c_int, Requests, Int, Int, Statuses);
-            batch.only_looking().test_any(index, flag, |at, flag| test(count, requests, at, flag, status))
+            batch.without_completing().test_any(index, flag, |at, flag| test(count, requests, at, flag, status))
         })
     );
     interpose!(
         "MPI_Request_get_status_some",
         (count: c_int, requests: Requests, found: Int, indices: Int, statuses: Statuses),
         |native| Batch::new(count, requests, statuses, &[found, indices])
-            .map(Batch::only_looking)
+            .map(Batch::without_completing)
             .map_or_else(native, |batch| batch.once(batch.some(found, indices, native)).0)
     );
 };
@@ -375,12 +386,12 @@ unsafe fn start(count: c_int, requests: Requests) -> Option<c_int> {
     let find = |request: Requests| layer.requests.persistent(unsafe { *request });
     all.clone().find_map(find)?;
     let mut codes = all.map(|request| match find(request) {
-        Some(Persistent::Offloaded(slot)) => {
+        Some(PersistentKind::Offloaded(entry)) => {
             layer.count(Ok(()));
-            finish(slot.start(layer))
+            finish(entry.start(layer))
         }
         other => {
-            if let Some(Persistent::Passed(reason)) = other {
+            if let Some(PersistentKind::Passed(reason)) = other {
                 layer.count(Err(reason));
             }
             // SAFETY: the caller's promise.

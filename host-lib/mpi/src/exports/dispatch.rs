@@ -9,11 +9,11 @@ use crate::abi::{Comm, MPI, Request, SUCCESS};
 use crate::arguments::{Arguments, Flow};
 use crate::communicator::Communicator;
 use crate::datatype::reduction;
-use crate::errors::{Failure, finish};
+use crate::errors::{MpiError, finish};
 use crate::layer::{self, Layer};
-use crate::operation::{Operation, Plan};
+use crate::offloaded_call::{OffloadPlan, OffloadedCall};
 use crate::report::Reason;
-use crate::teams::{Lease, Need, Teams};
+use crate::teams::{Need, TeamLease, Teams};
 
 /// How a collective was called, and where its request goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,8 +23,9 @@ pub enum Form {
     Persistent(*mut Request),
 }
 
-/// Most calls that go to MPI do so for their size or their communicator. That much is compiled into each call, where
-/// its kind and the shapes of its buffers are constants, and it comes to what [`decide`] would.
+/// Offloads a collective call, or passes it to MPI through `native`. Most calls that go to MPI do so because of their
+/// size or their communicator. Those checks are inlined into each exported function, where the collective and the
+/// shapes of its buffers are constants. They reach the same decision as [`decide`] would.
 ///
 /// # Safety
 /// The arguments must be those of the MPI call that `native` passes on.
@@ -46,7 +47,7 @@ pub unsafe fn dispatch(
     native()
 }
 
-/// Why a call is for MPI, if that is quick to tell and the layer has nothing else to do for it.
+/// Returns why a call goes to MPI, if that can be decided quickly and the layer has nothing else to do for the call.
 ///
 /// # Safety
 /// As for `dispatch`.
@@ -98,7 +99,7 @@ unsafe fn decide(
     }
 }
 
-/// The result of the offloaded call, or why it is for MPI.
+/// Returns the result of the offloaded call, or the reason why the call goes to MPI.
 ///
 /// # Safety
 /// As for `dispatch`.
@@ -110,13 +111,13 @@ unsafe fn offload(
     comm: Comm,
     communicator: &Arc<Communicator>,
     form: Form,
-) -> Result<Result<(), Failure>, Reason> {
+) -> Result<Result<(), MpiError>, Reason> {
     // SAFETY: the caller's promise.
     let plan = unsafe { plan(layer, arguments, communicator, form) };
     let is_worth_a_team =
         plan.is_ok() || (communicator.wants_team() && !matches!(plan, Err(Reason::Invalid)));
     if form == Form::Blocking && is_worth_a_team {
-        layer.communicators.equip(communicator, teams, Need::Now);
+        layer.communicators.create_team(communicator, teams, Need::Now);
     }
     let plan = plan?;
     let lease = match form {
@@ -140,8 +141,8 @@ unsafe fn admit(
     form: Form,
 ) -> Result<Flow, Reason> {
     let collective = arguments.collective;
-    // SAFETY: the caller's promise, and only an intra-communicator has a seat.
-    let flow = unsafe { arguments.flow(communicator.seat?) }.ok_or(Reason::Invalid)?;
+    // SAFETY: the caller's promise, and only an intra-communicator has a `CommRank`.
+    let flow = unsafe { arguments.flow(communicator.comm_rank?) }.ok_or(Reason::Invalid)?;
     let bytes = flow.agreed_bytes(collective).ok_or(Reason::Invalid)?;
     layer.policy.admit(collective, bytes, form == Form::Blocking)?;
     Ok(flow)
@@ -155,7 +156,7 @@ unsafe fn plan(
     arguments: &Arguments,
     communicator: &Communicator,
     form: Form,
-) -> Result<Plan, Reason> {
+) -> Result<OffloadPlan, Reason> {
     // SAFETY: the caller's promise.
     let flow = unsafe { admit(layer, arguments, communicator, form) }?;
     let (dtype, op) = match arguments.operator {
@@ -167,7 +168,7 @@ unsafe fn plan(
     if lacks_request || !flow.is_valid() {
         return Err(Reason::Invalid);
     }
-    Ok(Plan { collective: arguments.collective, flow, dtype, op, root: arguments.root as usize })
+    Ok(OffloadPlan { collective: arguments.collective, flow, dtype, op, root: arguments.root as usize })
 }
 
 /// # Safety
@@ -175,21 +176,21 @@ unsafe fn plan(
 #[inline(never)]
 unsafe fn run(
     layer: &Layer,
-    plan: &Plan,
-    lease: Arc<Lease>,
+    plan: &OffloadPlan,
+    lease: Arc<TeamLease>,
     communicator: &Arc<Communicator>,
     form: Form,
-) -> Result<(), Failure> {
-    // SAFETY: the application lends the memory until the call or its request is complete, and neither is reported
-    // so, nor the operation dropped, before it has its result.
-    let operation = unsafe { Operation::new(plan, lease, communicator) };
+) -> Result<(), MpiError> {
+    // SAFETY: the application keeps the memory valid until the call or its request is complete. The layer does not
+    // report completion, or drop the offloaded call, before that call has its result.
+    let offloaded = unsafe { OffloadedCall::new(plan, lease, communicator) };
     let (Form::Immediate(request) | Form::Persistent(request)) = form else {
-        let mut operation = operation?;
-        operation.start(layer)?;
-        return operation.wait(layer);
+        let mut offloaded = offloaded?;
+        offloaded.start(layer)?;
+        return offloaded.wait(layer);
     };
     let is_persistent = matches!(form, Form::Persistent(_));
-    let handle = operation.and_then(|operation| layer.requests.add(layer, operation, is_persistent));
+    let handle = offloaded.and_then(|offloaded| layer.requests.add(layer, offloaded, is_persistent));
     // SAFETY: it is not null, and is where the application wants the request.
     unsafe { *request = handle.unwrap_or(MPI.no_request) };
     handle.map(drop)

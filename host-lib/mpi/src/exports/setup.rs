@@ -18,12 +18,12 @@ fn init(native: impl FnOnce() -> c_int) -> c_int {
 interpose!("MPI_Init", (argc: *mut c_int, argv: *mut c_void), |native| init(native));
 interpose!("MPI_Init_thread", (argc: *mut c_int, argv: *mut c_void, wanted: c_int, given: *mut c_int), |native| init(native));
 
-fn equip(comm: Comm) {
+fn create_team(comm: Comm) {
     if let Some(layer) = layer::running()
         && let Some(teams) = &layer.teams
-        && let Some(new) = layer.communicators.adopt(comm)
+        && let Some(new) = layer.communicators.register_new(comm)
     {
-        layer.communicators.equip(&new, teams, Need::Perhaps);
+        layer.communicators.create_team(&new, teams, Need::Speculative);
     }
 }
 
@@ -33,7 +33,7 @@ macro_rules! constructors {
         interpose!($name, ($($argument: $type,)* new: *mut Comm), |native| {
             let code = native();
             if code == SUCCESS {
-                equip(*new);
+                create_team(*new);
             }
             code
         });

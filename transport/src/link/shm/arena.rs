@@ -91,16 +91,16 @@ impl Allocator {
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Region> {
         let len = whole_pages(bytes).unwrap_or(usize::MAX);
-        let lease = Lease { listing: self.reserve(len as u64)?, allocator: self.clone() };
-        let mapping = Mapping::window(self.file.as_fd(), lease.listing.offset(), len)?;
+        let guard = RegionGuard { listing: self.reserve(len as u64)?, allocator: self.clone() };
+        let mapping = Mapping::window(self.file.as_fd(), guard.listing.offset(), len)?;
         // The pages are made here, so that they count against this process and cost the agent no time.
         mapping.use_huge_pages();
         mapping.prefault(len)?;
         // The stamp of a descriptor that names the region publishes this.
-        self.shared.regions()[lease.listing.index()].store(lease.listing.0, Relaxed);
+        self.shared.regions()[guard.listing.index()].store(guard.listing.0, Relaxed);
         let kind = MemoryKind::Region as u32;
-        let buffer = BufferRef { address: 0, bytes: len as u64, key: lease.listing.key(), kind };
-        Ok(Region { exposure: Exposure { buffer, guard: Some(Box::new(lease)) }, mapping })
+        let buffer = BufferRef { address: 0, bytes: len as u64, key: guard.listing.key(), kind };
+        Ok(Region { exposure: Exposure { buffer, guard: Some(Box::new(guard)) }, mapping })
     }
 
     fn reserve(&self, bytes: u64) -> io::Result<Listing> {
@@ -121,12 +121,12 @@ impl Allocator {
 }
 
 /// Frees a region when dropped.
-struct Lease {
+struct RegionGuard {
     allocator: Arc<Allocator>,
     listing: Listing,
 }
 
-impl Drop for Lease {
+impl Drop for RegionGuard {
     fn drop(&mut self) {
         let Self { allocator, listing } = self;
         // A forked child shares the file with its parent, whose buffer this still is.

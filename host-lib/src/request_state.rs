@@ -1,4 +1,4 @@
-//! One request, from its post until the agent is done with its memory.
+//! The state of one request, from its preparation until the agent has finished with its memory.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -7,57 +7,58 @@ use std::time::{Duration, Instant};
 
 use outboard_proto::{DataType, Descriptor, Fault, Head, INLINE_BYTES, Misuse, Opcode, Status};
 
-use crate::session::{Orphan, Ticket};
-use crate::staging::{Loan, Staged};
+use crate::session::{DetachedRequest, RequestId};
+use crate::staging::{BufferLifetime, StagedCall};
 use crate::team::TeamState;
 use crate::{Call, Error, Op, RawBuffer, RawBuffers, Result, lock};
 
-/// How often a waiting rank asks the kernel whether its agent lives.
+/// How often a waiting rank asks the kernel whether its agent is still alive.
 pub(crate) const CHECK_PERIOD: Duration = Duration::from_millis(50);
-/// How long after a request's timeout the agent may take to report it. It first asks the team who is late.
+/// How long after a request's timeout the agent may take to report it. The agent first queries the team for late ranks.
 const TIMEOUT_GRACE: Duration = Duration::from_secs(10);
-/// The same for a shrink, which may have to find one silent agent after another on each level of the control tree.
+/// The same allowance for a shrink, which may have to time out on an agent at each level of the control tree in turn.
 const SHRINK_GRACE: Duration = Duration::from_secs(300);
 /// How long after an abort the agent may take to hand the buffers back.
 const ABORT_GRACE: Duration = Duration::from_millis(200);
-/// No agent moves data faster than this.
+/// An upper bound on any agent's bandwidth, which gives a lower bound on a request's duration.
 const FASTEST_BYTES_PER_NS: u64 = 40;
 
-pub(crate) struct Operation {
+pub(crate) struct RequestState {
     pub team: Arc<TeamState>,
     head: Head,
-    staged: Staged,
-    /// Held for as long as the agent may be working on it.
-    ticket: Option<Ticket>,
-    /// `None` while it runs. An error can come before the ticket ends.
+    staged: StagedCall,
+    /// The request's slot, which it keeps for as long as the agent may be working on it.
+    request_id: Option<RequestId>,
+    /// `None` while the request runs. The rank may fail a request while the agent still has its slot.
     result: Option<Result<()>>,
-    /// When it was posted, unless it is inline. Such a post is too short to read a clock in.
+    /// When the request was posted. It is `None` for an inline request, whose post is so short that reading the clock
+    /// would slow it.
     posted: Option<Instant>,
-    /// When it was first found running, and when the agent was last checked on.
+    /// When the request was first found to be running, and when the agent's liveness was last checked.
     watch: Option<(Instant, Instant)>,
-    /// What owns its memory, once its request is dropped.
+    /// The owner of the request's memory, which must be kept if the request is detached.
     pub owned: Option<Box<dyn Any + Send + Sync>>,
 }
 
-/// A timeout as descriptors carry it.
+/// Converts a timeout to the form in a descriptor, where 0 means no limit.
 pub(crate) fn to_timeout_ms(timeout: Duration) -> u32 {
     u32::try_from(timeout.as_millis().max(1)).unwrap_or(0)
 }
 
-impl Operation {
+impl RequestState {
     /// Checks and stages a call, without posting it.
     ///
     /// # Safety
-    /// As for [`Staged::new`].
+    /// As for [`StagedCall::new`].
     #[inline]
     pub unsafe fn prepare(
         team: &Arc<TeamState>,
         call: &Call<'_>,
         dtype: DataType,
         buffers: RawBuffers,
-        loan: Loan,
+        lifetime: BufferLifetime,
     ) -> Result<Self> {
-        team.context.refuse_child()?;
+        team.context.check_not_forked()?;
         let resolved = call.resolve(dtype, buffers, team.rank, team.layout.ranks())?;
         let timeout_ms = call.timeout.map_or(team.timeout_ms, to_timeout_ms);
         let head = Head {
@@ -67,12 +68,12 @@ impl Operation {
             ..Head::default()
         };
         // SAFETY: the caller's promise.
-        let staged = unsafe { Staged::new(resolved, &team.session, team.context.id, loan) }?;
+        let staged = unsafe { StagedCall::new(resolved, &team.session, team.context.id, lifetime) }?;
         Ok(Self {
             team: team.clone(),
             head,
             staged,
-            ticket: None,
+            request_id: None,
             result: Some(Ok(())),
             posted: None,
             watch: None,
@@ -80,29 +81,31 @@ impl Operation {
         })
     }
 
-    /// Makes a call that concerns the team itself, and waits for its `reply`, of at most `INLINE_BYTES`.
-    pub fn ask(
+    /// Posts a request that concerns the team itself, such as a close or a shrink, and waits for it. The agent's answer
+    /// goes into `reply`, which is at most `INLINE_BYTES` long.
+    pub fn run_team_request(
         team: &Arc<TeamState>,
         opcode: Opcode,
         timeout_ms: u32,
         body: &[u8],
         reply: &mut [u8],
     ) -> Result<()> {
-        // It is staged as a collective whose output comes back in the completion.
+        // The request is staged like an inline collective, whose output also comes back in the completion.
         let bytes = reply.len();
         let (call, buffers) =
             (Call::allreduce(Op::Sum), RawBuffers::One(RawBuffer::plain(reply.as_mut_ptr(), bytes)));
-        // SAFETY: `reply` is borrowed until this returns, and the operation ends here.
-        let mut operation = unsafe { Self::prepare(team, &call, DataType::U8, buffers, Loan::UntilReturn) }?;
-        operation.head = Head { opcode: opcode as u8, timeout_ms, ..operation.head };
-        operation.post(Descriptor::new(operation.head, body))?;
-        operation.wait(Duration::MAX).expect("it waits for ever")
+        // SAFETY: `reply` is borrowed until this returns, and the request ends here.
+        let mut state =
+            unsafe { Self::prepare(team, &call, DataType::U8, buffers, BufferLifetime::UntilReturn) }?;
+        state.head = Head { opcode: opcode as u8, timeout_ms, ..state.head };
+        state.post(Descriptor::new(state.head, body))?;
+        state.wait(Duration::MAX).expect("it waits for ever")
     }
 
     #[inline]
     pub fn start(&mut self) -> Result<()> {
-        self.team.context.refuse_child()?;
-        if self.ticket.is_some() && !self.collect() {
+        self.team.context.check_not_forked()?;
+        if self.request_id.is_some() && !self.collect() {
             return Err(Error::Running);
         } else if self.team.aborted.get().is_some() {
             return Err(self.aborted());
@@ -112,7 +115,7 @@ impl Operation {
 
     #[inline]
     fn post(&mut self, mut descriptor: Descriptor) -> Result<()> {
-        self.ticket = Some(self.team.session.post(&mut descriptor, &self.team.closed)?);
+        self.request_id = Some(self.team.session.post(&mut descriptor, &self.team.closed)?);
         (self.result, self.watch) = (None, None);
         self.posted = (descriptor.head.opcode == Opcode::Collective as u8).then(Instant::now);
         Ok(())
@@ -122,17 +125,20 @@ impl Operation {
         Fault::Aborted { rank: self.team.rank }.into()
     }
 
-    pub fn ticket(&self) -> Option<Ticket> {
-        self.ticket
+    pub fn request_id(&self) -> Option<RequestId> {
+        self.request_id
     }
 
-    /// Takes the completion, if it is there.
+    /// Reads the completion and frees the slot, if the completion has arrived. Returns whether it had.
     #[inline]
     fn collect(&mut self) -> bool {
         let session = &self.team.session;
-        let Some(ticket) = self.ticket.filter(|&ticket| session.is_complete(ticket)) else { return false };
+        let Some(request_id) = self.request_id.filter(|&request_id| session.is_complete(request_id)) else {
+            return false;
+        };
         let mut body = [0; INLINE_BYTES];
-        let Some((status, body)) = session.link.completion(ticket.slot, ticket.generation, &mut body) else {
+        let Some((status, body)) = session.link.completion(request_id.slot, request_id.generation, &mut body)
+        else {
             return false;
         };
         if self.result.is_none() {
@@ -144,28 +150,29 @@ impl Operation {
                 Status::Failed => Err(Fault::decode(body).map_or(Misuse::Malformed.into(), Error::Fault)),
             });
         }
-        session.retire(ticket);
-        self.ticket = None;
+        session.retire(request_id);
+        self.request_id = None;
         true
     }
 
-    /// The result, once there is one.
+    /// Returns the result, or `None` while the request runs.
     #[inline]
     pub fn test(&mut self) -> Option<Result<()>> {
-        if let Err(error) = self.team.context.refuse_child() {
+        if let Err(error) = self.team.context.check_not_forked() {
             return Some(Err(error));
         }
         if self.result.is_none() && !self.collect() {
-            self.team.context.lend_a_turn();
+            self.team.context.make_progress();
             if !self.collect() {
-                self.check_on_agent();
+                self.check_agent_liveness();
             }
         }
         self.result.clone()
     }
 
-    /// Fails the request if the agent cannot be expected to.
-    fn check_on_agent(&mut self) {
+    /// Fails the request if the agent will never complete it: the link is lost, or the answer to an abort or a timeout
+    /// is overdue.
+    fn check_agent_liveness(&mut self) {
         let now = Instant::now();
         let (since, checked) = self.watch.get_or_insert((now, now));
         if now - *checked < CHECK_PERIOD {
@@ -173,7 +180,8 @@ impl Operation {
         }
         let opcode = Opcode::from_repr(self.head.opcode);
         let shrinks = matches!(opcode, Some(Opcode::Shrink | Opcode::Survivors));
-        // Only the team's own calls have an opcode here, and their time runs while it is quiesced.
+        // `head` has an opcode only for requests that concern the team itself. Their timeouts run even while the team
+        // is quiesced.
         let running = if opcode.is_some() { Some(*since) } else { *lock(&self.team.running_since) };
         let waited = running.map_or(Duration::ZERO, |running| now - running.max(*since));
         let grace = if shrinks { SHRINK_GRACE } else { TIMEOUT_GRACE };
@@ -184,7 +192,8 @@ impl Operation {
             Ok(()) if !shrinks && self.team.aborted.get().is_some_and(|at| at.elapsed() > ABORT_GRACE) => {
                 self.aborted()
             }
-            // A rank's own driver stands still whenever the rank does, and will report the timeout itself.
+            // A leader's own driver stops whenever the leader does, so its silence is no failure. It will report the
+            // timeout itself.
             Ok(()) if !timeout.is_zero() && waited > timeout + grace && !self.team.context.leads(session) => {
                 let cause = format!("it has not answered a request whose timeout was {timeout:?}");
                 Error::AgentLost { agent: session.agent.clone(), cause }
@@ -197,7 +206,8 @@ impl Operation {
         }
     }
 
-    /// How much of the spin time a wait skips. A request that is too long to finish within it is not polled for at all.
+    /// How much of the spin time a wait skips. A request that is too large to finish within the spin time skips all of
+    /// it.
     #[inline]
     fn spin_discount(&self, age: Duration) -> Duration {
         let spin = self.team.context.settings.spin;
@@ -210,11 +220,11 @@ impl Operation {
     pub fn wait(&mut self, timeout: Duration) -> Option<Result<()>> {
         let mut started = None;
         loop {
-            if let Some(ticket) =
-                self.ticket.filter(|_| self.result.is_none() && !self.team.context.fork.is_forked_child())
+            if let Some(request_id) =
+                self.request_id.filter(|_| self.result.is_none() && !self.team.context.fork.is_forked_child())
             {
                 let session = &self.team.session;
-                if !session.is_complete(ticket) {
+                if !session.is_complete(request_id) {
                     let now = Instant::now();
                     let started = *started.get_or_insert(now);
                     let left = timeout.saturating_sub(now - started);
@@ -223,7 +233,7 @@ impl Operation {
                     }
                     self.team.context.wait(
                         session,
-                        &|| session.is_complete(ticket),
+                        &|| session.is_complete(request_id),
                         left.min(CHECK_PERIOD),
                         self.spin_discount(now - self.posted.unwrap_or(started)),
                     );
@@ -235,32 +245,38 @@ impl Operation {
         }
     }
 
-    /// Whether the caller's memory is its own again: the agent has answered, has lost access, or never had it.
+    /// Whether the caller may use its memory again, because the agent has answered, has lost access to it, or never had
+    /// access.
     pub fn is_released(&mut self) -> bool {
-        if self.ticket.is_none() || self.team.context.fork.is_forked_child() {
+        if self.request_id.is_none() || self.team.context.fork.is_forked_child() {
             return true;
         }
-        self.team.context.lend_a_turn();
+        self.team.context.make_progress();
         let link = self.team.session.link.clone();
         if self.result.is_some() && link.check().is_err() && link.sever() {
-            self.ticket = None;
+            self.request_id = None;
         }
-        self.collect() || self.ticket.is_none() || (self.result.is_some() && !self.staged.is_direct)
+        self.collect() || self.request_id.is_none() || (self.result.is_some() && !self.staged.is_direct)
     }
 }
 
-impl Drop for Operation {
+impl Drop for RequestState {
     #[inline]
     fn drop(&mut self) {
-        let held = std::mem::take(&mut self.staged.held);
-        match self.ticket {
-            _ if self.team.context.fork.is_forked_child() => std::mem::forget(held),
-            None => held.release(&self.team.session),
-            Some(ticket) => {
+        let pinned = std::mem::take(&mut self.staged.pinned);
+        match self.request_id {
+            _ if self.team.context.fork.is_forked_child() => std::mem::forget(pinned),
+            None => pinned.release(&self.team.session),
+            Some(request_id) => {
                 let timeout_ms = if self.head.timeout_ms == 0 { u32::MAX } else { self.head.timeout_ms };
-                let patience =
+                let deadline =
                     self.result.is_none().then(|| Instant::now() + Duration::from_millis(timeout_ms.into()));
-                self.team.session.adopt(Orphan { ticket, held, owned: self.owned.take(), patience });
+                self.team.session.detach(DetachedRequest {
+                    request_id,
+                    pinned,
+                    owned: self.owned.take(),
+                    deadline,
+                });
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Finds a communicator's attribute from its handle in a few instructions, where MPI takes a lock and a search.
+//! A cache that finds a communicator's attribute from its handle in a few instructions. `MPI_Comm_get_attr` takes a
+//! lock and a search.
 
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -6,13 +7,13 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use crate::abi::Comm;
 
-const PLACE_BITS: u32 = 10;
+const INDEX_BITS: u32 = 10;
 /// No handle has this value.
 const VACANT: usize = 0;
 
-/// Each handle has one place. One that finds it taken is left out, so an entry changes only when its own communicator
-/// is made or freed, and never during a call on it.
-pub struct Known<T>([Entry<T>; 1 << PLACE_BITS]);
+/// A direct-mapped table. A handle whose entry is taken is not cached, and nothing is evicted. So an entry changes only
+/// when its own communicator is made or freed, and never during a call on that communicator.
+pub struct HandleCache<T>([Entry<T>; 1 << INDEX_BITS]);
 
 struct Entry<T> {
     handle: AtomicUsize,
@@ -20,17 +21,17 @@ struct Entry<T> {
     value: AtomicPtr<T>,
 }
 
-impl<T> Known<T> {
+impl<T> HandleCache<T> {
     pub const fn new() -> Self {
         Self([const { Entry { handle: AtomicUsize::new(VACANT), value: AtomicPtr::new(null_mut()) } }; _])
     }
 
     #[inline(always)]
     fn entry(&self, comm: Comm) -> &Entry<T> {
-        &self.0[comm.bits().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - PLACE_BITS)]
+        &self.0[comm.bits().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - INDEX_BITS)]
     }
 
-    /// The value must be removed before MPI can use the handle again.
+    /// Caches `value` if the handle's entry is free. The value must be removed before MPI can reuse the handle.
     pub fn insert(&self, comm: Comm, value: *const T) {
         let entry = self.entry(comm);
         if entry.value.compare_exchange(null_mut(), value.cast_mut(), Acquire, Relaxed).is_ok() {

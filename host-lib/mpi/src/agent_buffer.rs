@@ -1,5 +1,5 @@
-//! An operand as the agent sees it: the caller's own memory if that holds plain bytes and is quick to reach, and
-//! otherwise a packed copy.
+//! An operand as the agent sees it. That is the caller's own memory if its datatype is contiguous and the agent can
+//! access it quickly, and otherwise a packed copy.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -14,14 +14,14 @@ use crate::datatype::Retained;
 use crate::memory;
 use crate::pack_buffer::{PackBuffer, is_better_copied};
 
-/// Blocks that fill less than one part in this many of the memory that they span are packed. A link may have to
+/// An operand is packed if the memory that its blocks span is more than this many times their size. A link may have to
 /// register or copy the whole span, and a wide gap may not even be mapped.
-const SPARSEST: usize = 8;
+const MAX_SPARSENESS: usize = 8;
 
-pub struct Area {
+pub struct AgentBuffer {
     pub start: *mut u8,
     pub bytes: usize,
-    /// Each block's length and offset in elements of the call, if they may differ.
+    /// The length of each rank's block, in elements of the call, if the lengths may differ. `offsets` has their starts.
     counts: Vec<usize>,
     offsets: Vec<usize>,
     copy: Option<Box<Packed>>,
@@ -29,32 +29,33 @@ pub struct Area {
 
 struct Packed {
     memory: PackBuffer,
-    /// Each block in the caller's memory, and here.
+    /// Each block in the caller's memory, with its counterpart in the copy.
     pairs: Vec<(Block, Block)>,
     types: Vec<Retained>,
 }
 
-/// The bytes that the agent takes a block to have. An element of a reduction includes its padding.
+/// The length of a block in bytes, as the agent counts it. An element of a reduction includes its padding.
 fn length(block: &Block, dtype: DataType) -> usize {
     let size = block.datatype.size().unwrap_or(0) as usize;
     (block.count as usize).saturating_mul(size.next_multiple_of(dtype.bytes()))
 }
 
-impl Area {
+impl AgentBuffer {
     pub const EMPTY: Self =
         Self { start: std::ptr::null_mut(), bytes: 0, counts: Vec::new(), offsets: Vec::new(), copy: None };
 
     #[inline]
     pub fn new(operand: &Operand, dtype: DataType) -> Result<Self, String> {
         Self::direct(operand, dtype)
-            .filter(|area| !is_better_copied(area.start, area.bytes))
+            .filter(|buffer| !is_better_copied(buffer.start, buffer.bytes))
             .map_or_else(|| Self::packed(operand, dtype), Ok)
     }
 
-    /// The caller's memory from its lowest block to its highest, if all are dense and they lie close.
+    /// Uses the caller's memory, from its lowest block to its highest. Returns `None` if a block's datatype is not
+    /// contiguous, or if the blocks lie too far apart.
     #[inline]
     fn direct(operand: &Operand, dtype: DataType) -> Option<Self> {
-        let mut area = Self::EMPTY;
+        let mut buffer = Self::EMPTY;
         let (mut end, mut filled, mut dense) = (0, 0usize, MPI.byte);
         for block in operand.blocks() {
             if block.datatype != dense && block.count != 0 {
@@ -62,41 +63,42 @@ impl Area {
             }
             let bytes = length(&block, dtype);
             if bytes != 0 {
-                if end == 0 || block.start < area.start {
-                    area.start = block.start;
+                if end == 0 || block.start < buffer.start {
+                    buffer.start = block.start;
                 }
                 end = end.max(block.start.addr().checked_add(bytes)?);
                 filled = filled.saturating_add(bytes);
             }
             if operand.is_uneven() {
-                area.counts.push(bytes / dtype.bytes());
-                area.offsets.push(block.start.addr());
+                buffer.counts.push(bytes / dtype.bytes());
+                buffer.offsets.push(block.start.addr());
             }
         }
-        area.bytes = end - area.start.addr();
-        if area.bytes / SPARSEST > filled {
+        buffer.bytes = end - buffer.start.addr();
+        if buffer.bytes / MAX_SPARSENESS > filled {
             return None;
         }
-        for (offset, &count) in area.offsets.iter_mut().zip(&area.counts) {
-            *offset = if count == 0 { 0 } else { (*offset - area.start.addr()) / dtype.bytes() };
+        for (offset, &count) in buffer.offsets.iter_mut().zip(&buffer.counts) {
+            *offset = if count == 0 { 0 } else { (*offset - buffer.start.addr()) / dtype.bytes() };
         }
-        Some(area)
+        Some(buffer)
     }
 
-    /// A copy with the blocks end to end.
+    /// Allocates a copy in which the blocks lie end to end. [`pack`](Self::pack) fills it.
     pub fn packed(operand: &Operand, dtype: DataType) -> Result<Self, String> {
         let total = operand.blocks().fold(0, |sum: usize, block| sum.saturating_add(length(&block, dtype)));
-        let mut area = Self::spare(total)?;
-        let copy = area.copy.as_mut().expect("a spare area has its memory");
-        area.start = copy.memory.start_for(operand.blocks().next().map_or(area.start, |first| first.start));
+        let mut buffer = Self::temporary(total)?;
+        let copy = buffer.copy.as_mut().expect("a temporary has its memory");
+        buffer.start =
+            copy.memory.start_for(operand.blocks().next().map_or(buffer.start, |first| first.start));
         let (mut offset, mut retained) = (0, MPI.no_datatype);
         for block in operand.blocks() {
             let bytes = length(&block, dtype);
             if operand.is_uneven() {
-                area.counts.push(bytes / dtype.bytes());
-                area.offsets.push(offset / dtype.bytes());
+                buffer.counts.push(bytes / dtype.bytes());
+                buffer.offsets.push(offset / dtype.bytes());
             }
-            let start = area.start.wrapping_add(offset);
+            let start = buffer.start.wrapping_add(offset);
             let as_bytes = |start| Block { start, count: bytes as u64, datatype: MPI.byte };
             if bytes != 0 && block.datatype.is_dense() {
                 copy.pairs.push((as_bytes(block.start), as_bytes(start)));
@@ -113,23 +115,23 @@ impl Area {
             }
             offset += bytes;
         }
-        Ok(area)
+        Ok(buffer)
     }
 
-    /// Memory that stands for none of the caller's.
-    pub fn spare(bytes: usize) -> Result<Self, String> {
+    /// Allocates memory that corresponds to none of the caller's.
+    pub fn temporary(bytes: usize) -> Result<Self, String> {
         let mut copy =
             Box::new(Packed { memory: PackBuffer::new(bytes)?, pairs: Vec::new(), types: Vec::new() });
         Ok(Self { start: copy.memory.start_for(std::ptr::null()), bytes, copy: Some(copy), ..Self::EMPTY })
     }
 
     #[inline]
-    pub fn name(&self) -> RawBuffer {
-        let buffer = match &self.copy {
+    pub fn raw_buffer(&self) -> RawBuffer {
+        let registered = match &self.copy {
             Some(copy) => copy.memory.raw_buffer(self.start, self.bytes),
             None => memory::within(self.start, self.bytes),
         };
-        buffer.unwrap_or_else(|| RawBuffer::plain(self.start, self.bytes))
+        registered.unwrap_or_else(|| RawBuffer::plain(self.start, self.bytes))
     }
 
     fn addresses(&self) -> Range<usize> {
@@ -147,7 +149,7 @@ impl Area {
         Blocks::at(&self.counts, &self.offsets)
     }
 
-    /// Fills the copy, if it is one.
+    /// Copies the caller's data into the packed copy, if there is one.
     ///
     /// # Safety
     /// The operand's memory must be readable, and the agent must not be using the copy.
@@ -157,7 +159,7 @@ impl Area {
         self.pairs().try_for_each(|(theirs, ours)| unsafe { transfer(theirs, ours, only_self) })
     }
 
-    /// Writes the copy back, if it is one.
+    /// Copies the packed copy back to the caller's memory, if there is one.
     ///
     /// # Safety
     /// The operand's memory must be writable, and the agent must not be using the copy.
@@ -173,7 +175,8 @@ impl Area {
     }
 }
 
-/// Copies bytes directly, and other types by a message to this rank itself, which unlike `MPI_Pack` takes any size.
+/// Copies one block. Plain bytes are copied directly. Other datatypes are copied by an MPI message from this rank to
+/// itself, which unlike `MPI_Pack` works for any size.
 ///
 /// # Safety
 /// `from` must be readable and `to` writable.
@@ -183,7 +186,7 @@ unsafe fn transfer(from: &Block, to: &Block, only_self: Comm) -> Result<(), Stri
         unsafe { std::ptr::copy_nonoverlapping(from.start, to.start, from.count as usize) };
         return Ok(());
     }
-    // Threads must not take each other's messages. Every MPI has tags up to 32767.
+    // Each copy has its own tag, so that threads do not receive each other's messages. Every MPI has tags up to 32767.
     static TAGS: AtomicU16 = AtomicU16::new(0);
     let tag = c_int::from(TAGS.fetch_add(1, Relaxed) & 0x7fff);
     let (from_count, to_count) = (from.count as i64, to.count as i64);
