@@ -75,7 +75,8 @@ impl DriverMemory {
     }
 
     /// Prepares a reduction of `elements` elements between local places.
-    #[inline]
+    // It is always inlined so that the job is built where it runs, and is not copied there.
+    #[inline(always)]
     pub fn plan_reduction(
         &self,
         how: &Reduction,
@@ -88,11 +89,15 @@ impl DriverMemory {
         let work = CpuWork::Reduce(KernelCall {
             how: *how,
             is_non_temporal: how.finish.is_some() && outputs.iter().all(|&place| self.is_non_temporal(place)),
-            inputs: inputs.iter().enumerate().map(input).collect(),
-            outputs: outputs.iter().map(output).collect(),
+            inputs: ArrayVec::new(),
+            outputs: ArrayVec::new(),
             elements,
         });
-        CpuJob { work, memory: PhantomData }
+        let mut job = CpuJob { work, memory: PhantomData };
+        let CpuWork::Reduce(call) = &mut job.work else { unreachable!("the job is a reduction") };
+        inputs.iter().enumerate().for_each(|place| call.inputs.push(input(place)));
+        outputs.iter().for_each(|place| call.outputs.push(output(place)));
+        job
     }
 
     /// Posts a receive for a put from `peer`, and returns the remote descriptor that the peer needs for it.
@@ -148,7 +153,8 @@ impl CpuJob<'_> {
     }
 
     /// Starts the job for the engine's work request `ticket`: on a worker if one takes it, and otherwise here.
-    #[inline]
+    // It is always inlined so that a job that runs here is not copied first.
+    #[inline(always)]
     pub fn start(self, ticket: Ticket, workers: &mut Workers) -> Outcome {
         if !workers.takes(self.work.bytes()) {
             return self.run();
