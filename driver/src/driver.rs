@@ -10,6 +10,7 @@ use crossbeam_channel::Receiver;
 use outboard_engine::connections::ConnectionTable;
 use outboard_engine::{Engine, Nanos, Ticket};
 use outboard_proto::{Descriptor, MESSAGE_BYTES, NodeId};
+use outboard_transport::backoff::Backoff;
 use outboard_transport::fabric::Inbox;
 use outboard_transport::{Mapping, link};
 use slab::Slab;
@@ -21,7 +22,6 @@ use crate::io::Io;
 use crate::memory::DriverMemory;
 use crate::poller::{EventSource, LONGEST_SLEEP, Poller, ProgressWaker};
 use crate::quota::ClientCounts;
-use crate::spin::Spin;
 use crate::survey::SurveyListener;
 use crate::teams::TeamTable;
 use crate::workers::Workers;
@@ -162,11 +162,11 @@ impl Driver {
     pub fn spawn(mut self) -> io::Result<JoinHandle<()>> {
         thread::Builder::new().name("ob-progress".into()).spawn(move || {
             affinity::pin(self.core);
-            let mut backoff = Spin::new(self.spin_time);
+            let mut backoff = Backoff::new(self.spin_time);
             while !self.is_stopping {
                 if self.turn() {
                     backoff.reset();
-                } else if !backoff.again() {
+                } else if !backoff.spin() {
                     self.sleep(LONGEST_SLEEP);
                 }
             }

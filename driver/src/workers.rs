@@ -8,10 +8,10 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender};
 use crossbeam_queue::ArrayQueue;
 use outboard_engine::{Outcome, Ticket};
+use outboard_transport::backoff::Backoff;
 
 use crate::memory::QueuedJob;
 use crate::poller::ProgressWaker;
-use crate::spin::Spin;
 use crate::{Config, affinity};
 
 /// A smaller job takes less time to run than to hand to another thread.
@@ -33,8 +33,8 @@ impl JobRunner {
 
     /// Polls for a job for `spin_time`, and then sleeps until there is one. Returns `None` when the driver is dropped.
     fn wait_for_job(&self, spin_time: Duration) -> Option<QueuedJob> {
-        let mut backoff = Spin::new(spin_time);
-        while self.jobs.is_empty() && backoff.again() {}
+        let mut backoff = Backoff::new(spin_time);
+        while self.jobs.is_empty() && backoff.spin() {}
         self.jobs.recv().ok()
     }
 }
