@@ -1,7 +1,7 @@
 //! Checks that all ranks posted the same signatures, even if they never exchange data.
 //!
 //! Each node keeps a log with one signature for each operation. Every signature that it learns, from its
-//! opened ranks or from a neighbour, is sent on to all its neighbours in the control tree. Two signatures
+//! own ranks or from a neighbour, is sent on to all its neighbours in the control tree. Two signatures
 //! that differ therefore meet at some node, whether or not the ranks in between have posted.
 //!
 //! The log is bounded. An entry is dropped once a local rank has posted its operation and it has crossed each

@@ -35,7 +35,7 @@ pub(super) fn chain(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &
     tree::run(&line, context, cursor, round)
 }
 
-/// BlockRuns allreduce, reduce-scatter or allgather. `cursor.item` is the first stripe under way.
+/// Runs allreduce, reduce-scatter or allgather. `cursor.item` is the first stripe under way.
 pub(super) fn run(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
     let ring = Ring::new(context, cursor);
     let stage = ring.first_stage + cursor.step;

@@ -103,7 +103,7 @@ impl TreeLinks {
     }
 }
 
-/// BlockRuns the collective over the one tree of `pattern`.
+/// Runs the collective over the one tree of `pattern`.
 #[inline]
 pub(super) fn run_over(
     pattern: &impl TreePattern,
@@ -116,7 +116,7 @@ pub(super) fn run_over(
     run(&trees, context, cursor, round)
 }
 
-/// BlockRuns the collective over `trees`, each of which carries an equal part of the vector.
+/// Runs the collective over `trees`, each of which carries an equal part of the vector.
 pub(super) fn run(
     trees: &[TreeLinks],
     context: &ScheduleContext<'_>,
