@@ -37,6 +37,8 @@ pub fn check() -> Result<()> {
     fuzzer.current_dir(&folder).stderr(fs::File::create(&log_file)?);
     // A case takes milliseconds, so libFuzzer cannot afford its default of starting with very short inputs.
     fuzzer.args(["-len_control=0", "-max_len=1024", "-timeout=120", &format!("-max_total_time={seconds}")]);
+    // A case reaches thousands of edges, and the entropic schedule's bookkeeping for them takes longer than the case.
+    fuzzer.arg("-entropic=0");
     let status = fuzzer.arg(format!("-artifact_prefix={}/", folder.display())).status()?;
     let log = String::from_utf8_lossy(&fs::read(&log_file)?).into_owned();
     if !status.success() {
@@ -44,7 +46,7 @@ pub fn check() -> Result<()> {
     }
     ensure!(
         status.success(),
-        "libFuzzer found a failure; replay it with FUZZ_INPUT=FILE cargo test --test fuzz"
+        "libFuzzer found a failure; replay the file named above with FUZZ_INPUT=FILE cargo test --test fuzz"
     );
 
     let (first, last) = (edges(&log, "INITED")?, edges(&log, "DONE")?);
