@@ -1,0 +1,185 @@
+//! Contexts, and their end.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use outboard::{Bootstrap, ContextBuilder, Error, Progress};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::arguments::{named, team_options};
+use crate::buffer::{Buffer, Buffers};
+use crate::errors::{argument, raise};
+use crate::interruptible::{self, Peers};
+use crate::team::Team;
+
+const MODES: [Progress; 3] = [Progress::Offload, Progress::Host, Progress::Thread];
+
+/// The contexts that are ending: the process of each, and a token that lives until it has ended.
+static ENDING: Mutex<Vec<(u32, Weak<()>)>> = Mutex::new(Vec::new());
+
+/// What a context's teams and requests hold, and drop last.
+///
+/// The end of a context waits for requests that were dropped, and for other ranks that depend on this one's progress
+/// thread. The garbage collector must not wait for those, so the context ends on a thread of its own.
+pub struct SharedContext {
+    context: Option<outboard::Context>,
+    pub buffers: Buffers,
+}
+
+impl SharedContext {
+    fn new(context: outboard::Context) -> Arc<Self> {
+        Arc::new(Self { context: Some(context), buffers: Buffers::default() })
+    }
+
+    fn get(&self) -> &outboard::Context {
+        self.context.as_ref().expect("it is taken only by drop")
+    }
+}
+
+impl Drop for SharedContext {
+    fn drop(&mut self) {
+        if let Some(context) = self.context.take().filter(|context| !context.is_inherited()) {
+            let token = Arc::new(());
+            let mut ending = ENDING.lock();
+            ending.retain(|(_, token)| token.strong_count() > 0);
+            ending.push((std::process::id(), Arc::downgrade(&token)));
+            drop(ending);
+            // Without a thread the closure is dropped here, which ends the context too.
+            drop(std::thread::Builder::new().name("ob-close".into()).spawn(move || drop((context, token))));
+        }
+    }
+}
+
+/// Waits until the contexts that nothing holds any more have ended.
+#[pyfunction]
+pub fn wait_for_contexts(py: Python<'_>) -> PyResult<()> {
+    let is_running =
+        |(process, token): &(u32, Weak<()>)| *process == std::process::id() && token.strong_count() > 0;
+    while ENDING.lock().iter().any(is_running) {
+        py.detach(|| std::thread::sleep(Duration::from_millis(2)));
+        py.check_signals()?;
+    }
+    Ok(())
+}
+
+/// A process's connection to whatever runs its collectives.
+#[pyclass(frozen, module = "outboard._native")]
+pub struct Context(Mutex<Option<Arc<SharedContext>>>);
+
+impl Context {
+    fn shared(&self) -> PyResult<Arc<SharedContext>> {
+        self.0.lock().clone().ok_or_else(|| argument("the context is closed; make a new one"))
+    }
+}
+
+#[pymethods]
+impl Context {
+    #[new]
+    #[pyo3(signature = (agent, progress, link, fabric, local_rank))]
+    fn new(
+        py: Python<'_>,
+        agent: Option<String>,
+        progress: Option<&str>,
+        link: Option<String>,
+        fabric: Option<String>,
+        local_rank: Option<usize>,
+    ) -> PyResult<Self> {
+        let progress = progress.map(|name| named("progress mode", name, &MODES)).transpose()?;
+        let mut builder = progress.into_iter().fold(outboard::Context::builder(), ContextBuilder::progress);
+        builder = agent.into_iter().fold(builder, ContextBuilder::agent);
+        builder = link.into_iter().fold(builder, ContextBuilder::link);
+        builder = fabric.into_iter().fold(builder, ContextBuilder::fabric);
+        builder = local_rank.into_iter().fold(builder, ContextBuilder::local_rank);
+        interruptible::run(py, || Ok(Self(Some(SharedContext::new(builder.build()?)).into())))
+    }
+
+    #[getter]
+    fn progress(&self) -> PyResult<String> {
+        Ok(self.shared()?.get().progress().to_string())
+    }
+
+    #[getter]
+    fn link(&self) -> PyResult<String> {
+        Ok(self.shared()?.get().link().into())
+    }
+
+    #[getter]
+    fn is_connected(&self) -> bool {
+        self.0.lock().as_ref().is_some_and(|shared| shared.get().is_connected())
+    }
+
+    #[getter]
+    fn ranks_without_agent(&self) -> PyResult<Option<String>> {
+        Ok(self.shared()?.get().ranks_without_agent().map(ToString::to_string))
+    }
+
+    #[getter]
+    fn buffer_count(&self) -> PyResult<usize> {
+        Ok(self.shared()?.buffers.count())
+    }
+
+    fn team(
+        &self,
+        py: Python<'_>,
+        peers: Option<Peers<'_>>,
+        timeout: Option<f64>,
+        fabric: Option<String>,
+    ) -> PyResult<Team> {
+        let shared = self.shared()?;
+        interruptible::run_with_bootstrap(py, peers, team_options(timeout, fabric)?, |bootstrap, options| {
+            Ok(Team::new(shared.get().team(bootstrap, options)?, shared))
+        })
+    }
+
+    /// A library buffer. A `recycled` one may hold old data, and is much cheaper to get again.
+    fn allocate(&self, py: Python<'_>, bytes: usize, recycled: bool) -> PyResult<Buffer> {
+        let shared = self.shared()?;
+        let context = shared.get();
+        let buffer =
+            py.detach(|| if recycled { context.recycled_buffer(bytes) } else { context.buffer(bytes) });
+        Ok(shared.buffers.adopt(buffer.map_err(raise)?))
+    }
+
+    /// Whether an address lies in one of its library buffers.
+    fn owns(&self, address: usize) -> bool {
+        self.0.lock().as_ref().is_some_and(|shared| shared.buffers.find(address, 1).is_some())
+    }
+
+    /// Lets go of the context, which ends with its last team and request.
+    fn release(&self) {
+        self.0.lock().take();
+    }
+}
+
+/// Forms a team in `candidate` if every rank has a working one in the same mode, and otherwise in a new context, which
+/// it returns too.
+#[pyfunction]
+pub fn init(
+    py: Python<'_>,
+    candidate: Option<&Context>,
+    peers: Option<Peers<'_>>,
+    timeout: Option<f64>,
+    fabric: Option<String>,
+) -> PyResult<(Option<Context>, Team)> {
+    let candidate = candidate.filter(|context| context.is_connected()).map(Context::shared).transpose()?;
+    interruptible::run_with_bootstrap(py, peers, team_options(timeout, fabric)?, |bootstrap, options| {
+        let is_reused = all_have_one_mode(bootstrap, candidate.as_deref())?;
+        let shared = match candidate.filter(|_| is_reused) {
+            Some(shared) => shared,
+            None => SharedContext::new(outboard::Context::builder().build_together(bootstrap)?),
+        };
+        let team = Team::new(shared.get().team(bootstrap, options)?, shared.clone());
+        Ok(((!is_reused).then(|| Context(Some(shared).into())), team))
+    })
+}
+
+fn all_have_one_mode(
+    bootstrap: &mut dyn Bootstrap,
+    context: Option<&SharedContext>,
+) -> outboard::Result<bool> {
+    let mine = context.map_or(u8::MAX, |shared| shared.get().progress() as u8);
+    let mut all = vec![0; bootstrap.size()];
+    bootstrap.allgather(&[mine], &mut all).map_err(|error| Error::Formation(error.to_string()))?;
+    Ok(context.is_some() && all.iter().all(|&mode| mode == mine))
+}
