@@ -25,12 +25,14 @@ def run(agent_variables, monkeypatch, tmp_path):
         monkeypatch.setenv(variable, value)
 
     def run_one(name):
+        ranks = 4 if name.startswith("test_new_subgroups") else 3
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
         result = unittest.TestResult()
         unittest.TestSuite([upstream.Suite(name)]).run(result)
         if result.skipped:
             pytest.skip(f"{name}: {result.skipped[0][1]}")
         problems = "".join(text for _, text in result.errors + result.failures)
-        assert problems or len(list(tmp_path.glob(f"{name}.*"))) == 3, "not every rank ran the test"
+        assert problems or len(list(tmp_path.glob(f"{name}.*"))) == ranks, "not every rank ran the test"
         return problems
 
     return run_one
@@ -44,4 +46,4 @@ def test_passes(run, name):
 
 def test_the_harness_notices_a_backend_that_gives_wrong_sums(run, monkeypatch):
     monkeypatch.setenv("SABOTAGE", "1")
-    assert "Tensor-likes are not" in run("test_all_reduce_sum")
+    assert "AssertionError" in run("test_reduce_sum")

@@ -62,7 +62,7 @@ def train(rank: int, arguments: argparse.Namespace, folder: Path) -> None:
             (folder / "killed").write_text(str(time.time()))
             os.kill(os.getpid(), signal.SIGKILL)
 
-    next(model.parameters()).register_hook(die)  # type: ignore[no-untyped-call]
+    next(model.parameters()).register_hook(die)
 
     while True:
         try:
@@ -76,7 +76,7 @@ def train(rank: int, arguments: argparse.Namespace, folder: Path) -> None:
             break
         except RuntimeError:
             fault = outboard.torch.fault()
-            if not isinstance(fault, outboard.PeerLostError):
+            if not isinstance(fault, outboard.PeerLostError | outboard.AbortedError):
                 raise
             delay = time.time() - float((folder / "killed").read_text())
             print(f"rank {rank}: {fault} ({delay * 1000:.0f} ms ago)\n", end="", flush=True)

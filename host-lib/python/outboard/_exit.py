@@ -1,16 +1,20 @@
 """Closes teams and contexts when the process exits.
 
-The other ranks take a process that exits with an open team for dead, and in `thread` mode they may still need its
-progress thread. So a program that ends without closing anything gets an orderly close here.
+The other ranks take a process that exits with an open team for dead. They may also still need its unfinished requests,
+and in `thread` mode its progress thread. So a program that ends without closing anything gets an orderly close here.
+Nothing here waits for other ranks: the extension module does that later, once it knows that the exit status is 0.
 """
 
+import multiprocessing
 import multiprocessing.util
 import os
-import sys
 import weakref
 from typing import Protocol
 
 from outboard import _native
+
+# A forked worker of `multiprocessing` ends in a way that hides its status, so it waits in any case, but not for long.
+_WORKER_SECONDS = 10
 
 
 class Closable(Protocol):
@@ -34,9 +38,11 @@ def register(closable: Closable) -> None:
 
 
 def _close_all() -> None:
-    # After an uncaught exception the process exits at once, and the other ranks are told that it died.
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return
-    for closable in reversed(list(_open[os.getpid()])):
+    closables = list(_open[os.getpid()])
+    for closable in closables:
+        if isinstance(native := getattr(closable, "_native", None), _native.Context):
+            native.detach_requests()
+    for closable in reversed(closables):
         closable._close_at_exit()
-    _native.wait_for_contexts()
+    if multiprocessing.parent_process() is not None and multiprocessing.get_start_method() != "spawn":
+        _native.wait_for_contexts(_WORKER_SECONDS)

@@ -15,9 +15,11 @@ class Request:
     sure to be written.
     """
 
-    __slots__ = ("_native", "_result")
+    __slots__ = ("_context", "_native", "_result")
 
-    def __init__(self, native: _native.Request, result: object) -> None:
+    def __init__(self, native: _native.Request, result: object, context: object) -> None:
+        # At exit, the context is where unfinished requests are found.
+        self._context = context
         self._native = native
         self._result = result
 

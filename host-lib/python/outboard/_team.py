@@ -79,7 +79,7 @@ class Team:
     def ibcast(self, array: Array, root: int = 0, **options: Unpack[Options]) -> Request:
         """Copies `array` from `root` to every other rank."""
         if self.rank == root:
-            return Request(self._post("bcast", array, None, options, root=root)._native, array)
+            return Request(self._post("bcast", array, None, options, root=root)._native, array, self.context)
         return self._post("bcast", None, array, options, root=root)
 
     def iallreduce(self, array: Array, op: str = "sum", *, out: Array = None, **options: Unpack[Options]) -> Request:
@@ -296,7 +296,7 @@ class Team:
             options.get("algorithm"),
             options.get("timeout"),
         )
-        return Request(native, out)
+        return Request(native, out, self.context)
 
 
 def _either(out: Array, array: Array) -> Array:

@@ -1,7 +1,6 @@
-//! Contexts, and their end.
+//! Contexts.
 
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
 
 use outboard::{Bootstrap, ContextBuilder, Error, Progress};
 use parking_lot::Mutex;
@@ -10,26 +9,23 @@ use pyo3::prelude::*;
 use crate::arguments::{named, team_options};
 use crate::buffer::{Buffer, Buffers};
 use crate::errors::{argument, raise};
+use crate::exit;
 use crate::interruptible::{self, Peers};
+use crate::request::Requests;
 use crate::team::Team;
 
 const MODES: [Progress; 3] = [Progress::Offload, Progress::Host, Progress::Thread];
 
-/// The contexts that are ending: the process of each, and a token that lives until it has ended.
-static ENDING: Mutex<Vec<(u32, Weak<()>)>> = Mutex::new(Vec::new());
-
 /// What a context's teams and requests hold, and drop last.
-///
-/// The end of a context waits for requests that were dropped, and for other ranks that depend on this one's progress
-/// thread. The garbage collector must not wait for those, so the context ends on a thread of its own.
 pub struct SharedContext {
     context: Option<outboard::Context>,
     pub buffers: Buffers,
+    pub requests: Requests,
 }
 
 impl SharedContext {
     fn new(context: outboard::Context) -> Arc<Self> {
-        Arc::new(Self { context: Some(context), buffers: Buffers::default() })
+        Arc::new(Self { context: Some(context), buffers: Buffers::default(), requests: Requests::default() })
     }
 
     fn get(&self) -> &outboard::Context {
@@ -40,27 +36,9 @@ impl SharedContext {
 impl Drop for SharedContext {
     fn drop(&mut self) {
         if let Some(context) = self.context.take().filter(|context| !context.is_inherited()) {
-            let token = Arc::new(());
-            let mut ending = ENDING.lock();
-            ending.retain(|(_, token)| token.strong_count() > 0);
-            ending.push((std::process::id(), Arc::downgrade(&token)));
-            drop(ending);
-            // Without a thread the closure is dropped here, which ends the context too.
-            drop(std::thread::Builder::new().name("ob-close".into()).spawn(move || drop((context, token))));
+            exit::end_in_background(context);
         }
     }
-}
-
-/// Waits until the contexts that nothing holds any more have ended.
-#[pyfunction]
-pub fn wait_for_contexts(py: Python<'_>) -> PyResult<()> {
-    let is_running =
-        |(process, token): &(u32, Weak<()>)| *process == std::process::id() && token.strong_count() > 0;
-    while ENDING.lock().iter().any(is_running) {
-        py.detach(|| std::thread::sleep(Duration::from_millis(2)));
-        py.check_signals()?;
-    }
-    Ok(())
 }
 
 /// A process's connection to whatever runs its collectives.
@@ -144,6 +122,13 @@ impl Context {
     /// Whether an address lies in one of its library buffers.
     fn owns(&self, address: usize) -> bool {
         self.0.lock().as_ref().is_some_and(|shared| shared.buffers.find(address, 1).is_some())
+    }
+
+    /// Lets its unfinished requests run on as if they had been dropped, so that they no longer keep it from ending.
+    fn detach_requests(&self, py: Python<'_>) {
+        if let Ok(shared) = self.shared() {
+            shared.requests.detach(py);
+        }
     }
 
     /// Lets go of the context, which ends with its last team and request.

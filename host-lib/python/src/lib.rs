@@ -7,6 +7,7 @@ mod arguments;
 mod buffer;
 mod context;
 mod errors;
+mod exit;
 mod interruptible;
 mod request;
 mod team;
@@ -16,7 +17,9 @@ mod _native {
     #[pymodule_export]
     use crate::buffer::{Buffer, address_of};
     #[pymodule_export]
-    use crate::context::{Context, init, wait_for_contexts};
+    use crate::context::{Context, init};
+    #[pymodule_export]
+    use crate::exit::wait_for_contexts;
     #[pymodule_export]
     use crate::request::{Request, wait_any};
     #[pymodule_export]

@@ -87,6 +87,24 @@ def test_a_rank_that_exits_without_closing_lets_the_others_finish(progress):
     assert run(leaves_early, 2, agent_count=2, variables={"OUTBOARD_PROGRESS": progress}) == [7, 7]
 
 
+ENDS = """
+import sys, time, numpy, outboard
+team = outboard.init()
+if team.rank == 0:
+    request = team.iallreduce(numpy.ones(9000))
+    sys.exit(int(sys.argv[1]))
+time.sleep(1 if sys.argv[1] == "0" else 9999)
+print(team.allreduce(numpy.ones(9000)).min())
+"""
+
+
+@pytest.mark.parametrize("progress", ["offload", "thread"])
+def test_an_exit_waits_for_unfinished_requests_only_if_its_status_is_0(progress):
+    words, variables = ["outboard", "run", "-n", "2", "--", "python", "-c", ENDS], {"OUTBOARD_PROGRESS": progress}
+    assert command(*words, 0, variables=variables).stdout == "2.0\n"
+    assert command(*words, 3, variables=variables, check=False).returncode == 3
+
+
 def test_the_package_brings_its_programs_and_needs_neither_torch_nor_an_agent():
     script = """
 import sys, numpy, outboard

@@ -54,6 +54,10 @@ def every_layout(job):
             dist.reduce_scatter(outputs[rank], [place(part) for part in uneven])
             same(outputs[rank], size * uneven[rank])
             outputs = [place(0 * uneven[rank]) for _ in range(size)]
+            splits = torch.arange(size).numpy()
+            joined = place(torch.cat(outputs))
+            dist.all_to_all_single(joined, torch.cat(uneven), 0 * splits + rank, splits)
+            same(joined, torch.cat([uneven[rank]] * size))
             dist.all_to_all(outputs, [place(part + rank) for part in uneven])
             same(outputs, [uneven[rank] + other for other in range(size)])
             outputs = [place(0 * mine) for _ in range(size)] if rank == 2 else None

@@ -42,6 +42,21 @@ def test_a_rank_that_is_killed_in_backward_is_named_and_the_group_shrinks(victim
     assert [results[rank] for rank in survivors] == [("rank_died", victim, survivors, sum(survivors))] * 2
 
 
+def dies_in_a_subgroup(job):
+    job.init_process_group()
+    first, second = dist.new_group([0, 1]), dist.new_group([1, 2])
+    dist.barrier()
+    if job.rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(outboard.TeamError):
+        dist.barrier(first if job.rank == 1 else second)
+    return outboard.torch.fault().cause, outboard.torch.shrink()
+
+
+def test_a_shrink_reaches_a_rank_that_waits_in_a_healthy_subgroup():
+    assert run(dies_in_a_subgroup, 3, killed=[0])[1:] == [("rank_died", [1, 2]), ("aborted", [1, 2])]
+
+
 def test_the_example_finishes_with_the_weights_of_a_single_process():
     done = command("outboard", "run", "--agents", "2", "--", "python", EXAMPLES / "survive.py", "--kill-rank", "0")
     assert len(re.findall(r"rank [12]: rank 0 exited or was killed", done.stdout)) == 2

@@ -1,5 +1,7 @@
 """Training with each of torch's kinds of parallelism, against a single process."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -74,8 +76,10 @@ def hooks(job):
     model = DistributedDataParallel(network())
     model.register_comm_hook(None, default_hooks.allreduce_hook)
     torch.testing.assert_close(train(model, job.rank, job.size), train(network()), **TOLERANCE)
-    model = DistributedDataParallel(network())
+    # The buckets are of one size, so a rank that posted their collectives in another order would get no error.
+    model = DistributedDataParallel(nn.Sequential(*(nn.Linear(128, 128) for _ in range(8))), bucket_cap_mb=0.06)
     model.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
+    model.register_forward_hook(lambda *_: time.sleep(0.05 * job.rank))
     return [weight.sum().item() for weight in train(model, job.rank, job.size)]
 
 

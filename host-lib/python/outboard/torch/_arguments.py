@@ -4,6 +4,7 @@ Callers reach those methods in two ways. The functions of torch.distributed pass
 object. Programs that call a group directly may pass one tensor, and an operator, a root or a timeout in its place.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -123,7 +124,7 @@ def reduction_of(tensor: Tensor, options: Options) -> tuple[str, str]:
 def blocks_of(tensor: Tensor, splits: Sequence[int], size: int) -> list[int]:
     """The bytes of each rank's block, when the first dimension is cut into `splits`, or else evenly."""
     rows = tensor.shape[0] if tensor.dim() else 1
-    splits = splits or [rows // size] * size
+    splits = [operator.index(split) for split in splits] or [rows // size] * size
     if len(splits) != size or sum(splits) != rows or min(splits) < 0:
         raise ArgumentError(
             f"a tensor of {rows} rows cannot be cut into {list(splits)} for {size} ranks; "

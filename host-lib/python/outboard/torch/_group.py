@@ -42,10 +42,9 @@ def create(options: Any, backend_options: object) -> ProcessGroup:
     return ProcessGroup(options.store, options.group_rank, options.group_size, options.timeout, ranks, team)
 
 
-def abort_all() -> None:
-    """Aborts every group of this process."""
-    for group in list(_groups):
-        group.abort()
+def open_groups() -> list[ProcessGroup]:
+    """The groups of this process that have not been shut down."""
+    return list(_groups)
 
 
 class _Call(NamedTuple):
@@ -78,7 +77,7 @@ class ProcessGroup(dist.ProcessGroup):
         team: outboard.Team | None = None,
     ) -> None:
         # Only this form of the constructor makes an object whose methods C++ finds in Python.
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._may_move = _memory.moves_tensors()
         self.timeout = timeout
         self._store = store
@@ -114,6 +113,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Finishes this rank's collectives, and closes the team without waiting for the other ranks."""
+        _groups.discard(self)
         self.works.finish()
         self.team._native.release()
 
@@ -293,9 +293,11 @@ class ProcessGroup(dist.ProcessGroup):
         post, seconds = self.team._native.post, (options.timeout or self.timeout).total_seconds()
         requests: list[_native.Request] = []
         while len(requests) < len(calls):
-            call = calls[len(requests)]
+            collective, source, target, dtype, op, root, sent, received = calls[len(requests)]
             try:
-                requests.append(post(*call[:3], operands.held, *call[3:], None, seconds))
+                requests.append(
+                    post(collective, source, target, operands.held, dtype, op, root, sent, received, None, seconds)
+                )
             except outboard.TeamError as error:
                 raise copy.copy(self.works.failed(error)) from None
             except Error as error:
@@ -306,7 +308,7 @@ class ProcessGroup(dist.ProcessGroup):
 
 def _wait_for_a_slot(posted: list[_native.Request]) -> bool:
     """Waits until a request of any group has ended. It is false if the requests in flight are not those of groups."""
-    works = [work for group in list(_groups) for work in list(group.works.unfinished)]
+    works = [work for group in open_groups() for work in list(group.works.unfinished)]
     requests = [*posted, *(request for work in works for request in work.requests)]
     was_running = [request for request in requests if request.is_running]
     return bool(was_running) and _native.wait_any(was_running, None) is not None

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from outboard._errors import ArgumentError, Error, PeerLostError
 from outboard._team import Team
-from outboard.torch._group import Formed, ProcessGroup, abort_all
+from outboard.torch._group import Formed, ProcessGroup, open_groups
 
 # A host's name has at most 64 bytes, and a port five digits.
 _ADDRESS_BYTES = 80
@@ -26,12 +26,13 @@ def team(group: dist.ProcessGroup | None = None) -> Team:
 
 
 def fault(group: dist.ProcessGroup | None = None) -> Error | None:
-    """The error that has failed a process group, by default the whole job's, or None if this rank has seen none.
+    """The error that has failed `group`, or by default any of this rank's groups. It is None if there is none.
 
     Torch turns an error that passes through a future, as in DDP's `backward()`, into a plain `RuntimeError`. This tells
     such an error from any other, and gives its cause and its ranks.
     """
-    return _ours(group).works.fault
+    groups = [_ours(group), *(open_groups() if group is None else ())]
+    return next((one.works.fault for one in groups if one.works.fault), None)
 
 
 def shrink(timeout: timedelta | None = None) -> list[int]:
@@ -41,6 +42,10 @@ def shrink(timeout: timedelta | None = None) -> list[int]:
     timeout. All subgroups are destroyed. Make them again, and also whatever holds a group, such as the DDP wrapper.
     """
     old = _ours(None)
+    # A survivor may be waiting for this rank in a subgroup that the fault has not touched.
+    for group in open_groups():
+        if group is not old:
+            group.abort()
     survivors, former = old.team, list(range(old.team.size))
     while True:
         survivors = survivors.shrink(timeout.total_seconds() if timeout else None)
@@ -51,7 +56,6 @@ def shrink(timeout: timedelta | None = None) -> list[int]:
         except PeerLostError:
             # A rank that died during the shrink is still in the new team, so that is shrunk in turn.
             continue
-    abort_all()
     dist.destroy_process_group()
     dist.init_process_group(
         "outboard",

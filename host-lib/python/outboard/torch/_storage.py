@@ -47,7 +47,7 @@ def is_movable(tensor: torch.Tensor) -> bool:
     return storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
 
 
-def is_sole_user(tensor: torch.Tensor) -> bool:
+def is_sole_user(tensor: Any) -> bool:
     """Whether nothing but this tensor and its base holds the storage. A DLPack capsule, for one, would."""
     base = tensor._base
     holders = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
@@ -88,9 +88,10 @@ def can_move() -> bool:
 @_trial
 def can_move_any() -> bool:
     """Whether `move` keeps a storage resizable, and `is_sole_user` sees DLPack capsules."""
-    tensor, view = _sample(), _sample()[4:]
-    for owner, user in (tensor, tensor), (view, view), (view._base, view):
-        was_alone, capsule = is_sole_user(user), torch.utils.dlpack.to_dlpack(owner)  # type: ignore[arg-type]
+    tensor, base = _sample(), _sample()
+    view = base[4:]
+    for owner, user in (tensor, tensor), (view, view), (base, view):
+        was_alone, capsule = is_sole_user(user), torch.utils.dlpack.to_dlpack(owner)
         if not was_alone or is_sole_user(user):
             return False
         del capsule

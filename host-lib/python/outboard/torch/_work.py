@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from outboard import _native
 from outboard._errors import Error
-from outboard.torch._frames import never_compiled
+from outboard.torch._frames import is_called_by_power_sgd, never_compiled
 from outboard.torch._memory import Operands
 
 # With more unfinished works than this, each new one first finishes those that nobody has waited for.
@@ -29,7 +29,7 @@ class Works:
     """A process group's unfinished works, its fault, and the thread that completes its futures.
 
     The thread starts with the first future that is not complete at once. It sleeps in `wait`, and takes the works in
-    order, so that callbacks which post collectives post them in the same order on every rank.
+    the order of their calls.
     """
 
     def __init__(self, note: str) -> None:
@@ -51,6 +51,8 @@ class Works:
         """Records the team's fault, and returns it in the words for this group."""
         # Errors are kept and raised as copies, since a traceback would keep the caller's frames alive.
         message = f"{error} ({self._note})" if self._note and error.ranks else str(error)
+        if error.cause == "timeout":
+            message += "; raise the process group's timeout if that is to be expected"
         error = type(error)(message, error.cause, error.ranks)
         self.fault = self.fault or error
         return error
@@ -108,7 +110,7 @@ class Work(dist.Work):
         self._future: torch.futures.Future[Any] | None = None
         works.add(self)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:  # type: ignore[override]
+    def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else None
         if not self._advance(seconds):
             raise Error(f"the collective is still running after {seconds:g} s; wait again, or abort", "wait_timeout")
@@ -141,7 +143,7 @@ class Work(dist.Work):
             # on. An exception that a callback raises makes a future fail in earnest.
             self._future = self._promise.then(lambda promise: promise.value())
         # A callback that waits for the future of a collective of its own would otherwise wait for its own thread.
-        if self._advance(0) or hasattr(_this_thread, "completes_futures"):
+        if self._advance(0) or hasattr(_this_thread, "completes_futures") or is_called_by_power_sgd():
             self._complete_future()
         else:
             self._works.complete_later(self)

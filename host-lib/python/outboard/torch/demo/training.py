@@ -45,7 +45,7 @@ def train(task: Task, model: nn.Module, steps: int) -> Run:
         batch, started = task.batch(random), time.perf_counter()
         optimizer.zero_grad()
         loss = task.loss(model, batch)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         seconds[step], losses[step] = time.perf_counter() - started, loss.item()
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
