@@ -3,6 +3,8 @@ Version: @VERSION@
 Release: @REVISION@
 Summary: Daemon that runs collectives for the ranks of its host
 License: Apache-2.0
+# The programs load it at run time, so rpm does not find it by itself.
+Requires: libibverbs.so.1()(64bit)
 Requires: systemd
 Requires(post,preun): systemd
 Recommends: outboard

@@ -3,6 +3,8 @@ Version: @VERSION@
 Release: @REVISION@
 Summary: Non-blocking collectives that a DPU runs while the host computes
 License: Apache-2.0
+# The programs load it at run time, so rpm does not find it by itself.
+Requires: libibverbs.so.1()(64bit)
 
 %description
 The C library with its header, and the outboard command, which benchmarks,

@@ -18,6 +18,7 @@ const QUICK: &[Check] = &[
     ("clippy", || clippy(&[])),
     ("clippy-all-features", || clippy(&["--all-features"])),
     ("doca-header", crate::doca::check_header),
+    ("verbs-header", verbs_header),
     ("doca", crate::doca::check),
     ("shellcheck", shellcheck),
     ("prometheus", prometheus),
@@ -32,7 +33,9 @@ const QUICK: &[Check] = &[
     ("lab", || Suite::default().run()),
     ("neon", crate::neon::check),
     ("mpi", crate::mpi::quick),
-    ("mpi-python", crate::mpi::lint),
+    ("mpi-python", crate::mpi::check_types),
+    ("python-lint", crate::python::lint),
+    ("python", crate::python::test),
 ];
 
 /// What is too slow for that.
@@ -47,6 +50,10 @@ const SLOW: &[Check] = &[
     ("mpi-newest", crate::mpi::newest),
     ("packages", || crate::package::Package::TRIED.run().map(drop)),
     ("from-git", crate::package::trials::from_git),
+    ("wheel", || crate::python::Wheel {}.run().map(drop)),
+    ("pip-from-git", crate::python::from_git),
+    ("torch-conformance", crate::python::conformance),
+    ("lab-ddp", crate::python::in_the_lab),
     ("telemetry-cost", crate::instructions::telemetry_cost),
     ("aarch64-simulator", || Toolchain::find(false)?.test(true)),
     ("lab-long", || Suite::only_long().run()),
@@ -118,6 +125,12 @@ fn deny() -> Result<()> {
     run(Command::new(program)
         .current_dir(workspace())
         .args(["--locked", "check", "licenses", "bans", "sources"]))
+}
+
+/// Compares our declarations of libibverbs with its header.
+fn verbs_header() -> Result<()> {
+    require(&[("/usr/include/infiniband/verbs.h", "libibverbs-dev"), ("c++", "g++")])?;
+    run(cargo("test").args(["--package", "outboard-verbs-sys", "--", "--ignored"]))
 }
 
 fn prometheus() -> Result<()> {

@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 
 use crate::cross::FEATURES;
-use crate::tools::{FEATURE_NEEDS, cargo, require, run, target_dir, workspace};
+use crate::tools::{LIBCLANG, cargo, require, run, target_dir, workspace};
 
 const SDK_HEADERS: &str = "/opt/mellanox/doca/include";
 
@@ -70,7 +70,7 @@ fn stand_in() -> Result<PathBuf> {
 /// Runs the end-to-end tests on the stand-in.
 pub fn check() -> Result<()> {
     // With every feature, so that the lab uses the same build.
-    require(&FEATURE_NEEDS)?;
+    require(&[LIBCLANG])?;
     let folder = stand_in()?;
     let tests = |filters: &[&str]| {
         let mut test = cargo("test");

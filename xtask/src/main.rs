@@ -13,6 +13,7 @@ mod mpi;
 mod neon;
 mod package;
 mod peers;
+mod python;
 mod release;
 mod tools;
 
@@ -35,6 +36,7 @@ enum Task {
     Doca(doca::Doca),
     Lab(lab::Lab),
     Package(package::Package),
+    Wheel(python::Wheel),
     Mpi(mpi::Task),
     Peers(peers::Peers),
     /// Measure this machine, and make the README's picture of the report again.
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Task::Doca(task) => task.run(),
         Task::Lab(task) => task.run(),
         Task::Package(task) => task.run(),
+        Task::Wheel(task) => task.run(),
         Task::Mpi(task) => task.run(),
         Task::Peers(task) => task.run(),
         Task::Picture => compare::picture(),

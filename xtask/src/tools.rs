@@ -40,6 +40,10 @@ pub fn build_with_layer() -> Command {
         "--exclude",
         "doca-sys",
         "--exclude",
+        "outboard-python",
+        "--exclude",
+        "outboard-verbs-sys",
+        "--exclude",
         "xtask",
         "--lib",
         "--bins",
@@ -50,11 +54,13 @@ pub fn build_with_layer() -> Command {
 
 /// A cargo command with the cargo of another toolchain.
 pub fn cargo_at(program: &Path, subcommand: &str) -> Command {
-    let mut command = Command::new(program);
-    // `ibverbs-sys` spends over a minute compiling a copy of rdma-core with cmake, and then uses the
-    // system's headers and library instead. Nothing else in the workspace runs cmake.
-    command.current_dir(workspace()).arg(subcommand).env("CMAKE", "true");
-    // What cargo tells this program of itself would make `ring`, and all above it, build again.
+    let mut command = without_cargo_variables(Command::new(program));
+    command.current_dir(workspace()).arg(subcommand);
+    command
+}
+
+/// Hides what cargo tells this program of itself, which would make `ring`, and all above it, build again.
+pub fn without_cargo_variables(mut command: Command) -> Command {
     let is_own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_own)) {
         command.env_remove(name);
@@ -113,11 +119,8 @@ pub fn require(needs: &[(&str, &str)]) -> Result<()> {
     Ok(())
 }
 
-/// What building with the `verbs` or the `doca` feature needs, for any target.
+/// What building with the `doca` feature needs, for any target.
 pub const LIBCLANG: (&str, &str) = ("/usr/share/doc/libclang-dev", "libclang-dev");
-/// What building with both needs, for this machine.
-pub const FEATURE_NEEDS: [(&str, &str); 2] =
-    [("/usr/include/infiniband/verbs.h", "libibverbs-dev"), LIBCLANG];
 
 /// A folder of the user's cache, which `fill` makes the first time that `recipe` is asked for.
 pub fn cached(name: &str, recipe: impl Hash, fill: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
@@ -145,11 +148,14 @@ pub fn cached(name: &str, recipe: impl Hash, fill: impl FnOnce(&Path) -> Result<
 
 /// A cached folder with these packages of conda-forge.
 pub fn conda(name: &str, packages: &[impl AsRef<OsStr> + Hash]) -> Result<PathBuf> {
-    cached(name, packages, |prefix| {
-        let create = ["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"];
-        run(Command::new("micromamba").args(create).arg(prefix).args(packages))
-            .with_context(|| format!("cannot get {name} from conda-forge; that needs micromamba"))
-    })
+    cached(name, packages, |prefix| create_conda(prefix, packages))
+}
+
+/// Installs packages of conda-forge in a new folder.
+pub fn create_conda(prefix: &Path, packages: &[impl AsRef<OsStr>]) -> Result<()> {
+    let create = ["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"];
+    run(Command::new("micromamba").args(create).arg(prefix).args(packages))
+        .with_context(|| format!("cannot make {} from conda-forge; that needs micromamba", prefix.display()))
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::guest::{Guest, Plan};
-pub use self::suite::Suite;
+pub use self::suite::{SETTINGS, Suite};
 use crate::debian::Arch;
 
 /// Run the RDMA tests, or a command of yours, on emulated machines with a RoCE device.

@@ -16,7 +16,7 @@ use crate::tools::{self, cargo, read, require, target_dir};
 const TESTS: [&str; 3] = ["verbs", "e2e", "counts"];
 
 /// An emulated machine is slow to pin memory, has no core to spare for polling, and can stall for seconds.
-const SETTINGS: &str = "export LAB=1 OUTBOARD_LINK=rdma OUTBOARD_FABRIC=verbs OUTBOARD_POOL=4M OUTBOARD_SPIN=0us \
+pub const SETTINGS: &str = "export LAB=1 OUTBOARD_LINK=rdma OUTBOARD_FABRIC=verbs OUTBOARD_POOL=4M OUTBOARD_SPIN=0us \
                         OUTBOARD_RDMA_DEVICE=rxe0 OUTBOARD_RDMA_TIMEOUT_MS=3500\n";
 const AGENT_FLAGS: &str =
     "E2E_AGENT_FLAGS=--link rdma --fabric verbs --set pool=4M --set spin=0us --set silence=1min";
@@ -54,7 +54,7 @@ impl Suite {
     }
 
     pub fn run(&self) -> Result<()> {
-        require(&tools::FEATURE_NEEDS)?;
+        require(&[tools::LIBCLANG])?;
         Guest::prepare(Arch::NATIVE)?;
         let mut script = format!("status=0\n{SETTINGS}");
         if !self.no_arm {

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 
 use self::library::{Library, Mpi, Profile};
 use self::programs::Program;
-use crate::tools::{conda, run};
+use crate::tools::run;
 
 /// Test the MPI layer, or measure what it costs.
 #[derive(clap::Args)]
@@ -61,18 +61,12 @@ pub fn newest() -> Result<()> {
     test(&[Library::Openmpi5, Library::Mpich5], |_, is_slow| !is_slow)
 }
 
-/// Lints the Python programs.
-pub fn lint() -> Result<()> {
-    let tools = conda("python-lint", &["ruff", "mypy"])?.join("bin");
-    let checks = [
-        ("ruff", "check --no-cache"),
-        ("ruff", "format --no-cache --check"),
-        ("mypy", "--strict --ignore-missing-imports --cache-dir /dev/null"),
-    ];
-    let check = |(tool, words): (&str, &str)| {
-        run(Command::new(tools.join(tool)).args(words.split(' ')).arg(library::sources()))
-    };
-    checks.into_iter().try_for_each(check)
+/// Checks the types of the Python programs. The check `python-lint` lints them.
+pub fn check_types() -> Result<()> {
+    let mut mypy = Command::new(crate::python::Environment::conda_forge()?.program("mypy"));
+    run(mypy
+        .args(["--strict", "--ignore-missing-imports", "--cache-dir", "/dev/null"])
+        .arg(library::sources()))
 }
 
 /// Runs every wanted test, also after one has failed.

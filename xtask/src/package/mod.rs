@@ -12,6 +12,7 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 
 use self::formats::Bundle;
+pub use self::notices::third_party_notices;
 use self::tree::{Built, Manual};
 use crate::cross::{FEATURES, PRODUCT, Toolchain};
 use crate::debian::Arch;
@@ -84,7 +85,7 @@ impl Package {
 
     pub fn run(self) -> Result<ExitCode> {
         ensure!(self.arch != Some(Arch::Amd64) || Arch::NATIVE == Arch::Amd64, "build for amd64 on amd64");
-        require(&[&[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm")][..], &tools::FEATURE_NEEDS].concat())?;
+        require(&[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm"), tools::LIBCLANG])?;
         let is_wanted = |arch: Arch| self.arch.is_none_or(|only| only == arch);
         let dist = &workspace().join("dist");
         fs::create_dir_all(dist)?;

@@ -10,11 +10,13 @@ use serde_json::Value;
 use crate::cross::PRODUCT;
 use crate::tools::{cargo, read};
 
-/// Each text once, under the names of the crates that carry it.
-pub fn third_party() -> Result<String> {
+/// Each text once, under the names of the crates that carry it. It covers the product, and the packages in `more`.
+pub fn third_party_notices(more: &[&str]) -> Result<String> {
     let mut tree = cargo("tree");
     tree.args(["--locked", "--all-features", "--edges", "normal,no-proc-macro", "--prefix", "none"]);
-    let tree = read(tree.args(PRODUCT.iter().flat_map(|(package, _)| ["--package", package])))?;
+    let tree = read(tree.args(
+        PRODUCT.iter().map(|(package, _)| package).chain(more).flat_map(|package| ["--package", package]),
+    ))?;
     let linked: HashSet<&str> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
 
     let flags = ["--locked", "--all-features", "--format-version", "1", "--filter-platform", "host-tuple"];

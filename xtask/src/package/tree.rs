@@ -28,7 +28,7 @@ impl Manual {
     pub fn new(folder: &Path) -> Result<Self> {
         let share = TempDir::with_prefix("outboard-manual-")?;
         run(Command::new(folder.join("outboard")).arg("manual").arg(share.path()))?;
-        let notices = super::notices::third_party()?;
+        let notices = super::notices::third_party_notices(&[])?;
         for documents in super::PACKAGES.map(|name| share.path().join("doc").join(name)) {
             fs::create_dir_all(&documents)?;
             fs::write(documents.join("third-party.txt"), &notices)?;
@@ -95,9 +95,8 @@ impl Built<'_> {
         put("host-lib/c/include/outboard.h", prefix.join("include/outboard.h"), "644")?;
 
         let depth = libdir.components().filter(|part| matches!(part, Component::Normal(_))).count();
-        let verbs = if dynamic.contains("libibverbs") { "-libverbs " } else { "" };
-        let (up, libs) = (vec![".."; depth].join("/"), format!("{verbs}{SYSTEM_LIBS}"));
-        let values = [("SONAME", soname), ("LIBDIR_TO_PREFIX", &up), ("STATIC_LIBS", &libs)];
+        let up = vec![".."; depth].join("/");
+        let values = [("SONAME", soname), ("LIBDIR_TO_PREFIX", &up), ("STATIC_LIBS", SYSTEM_LIBS)];
         for (folder, name) in [
             ("pkgconfig", "outboard.pc"),
             ("cmake/outboard", "outboard-config.cmake"),

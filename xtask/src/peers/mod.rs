@@ -1,7 +1,8 @@
-//! `cargo xtask peers`: outboard beside Open MPI, UCC and MPICH. `docs/performance.md` has the method.
+//! `cargo xtask peers`: outboard beside Open MPI, UCC, MPICH and gloo. `docs/performance.md` has the method.
 
 mod programs;
 mod table;
+mod torch;
 
 use std::fs::File;
 use std::io::Write;
@@ -31,16 +32,18 @@ enum Part {
     Others,
     /// Overlap, the kinds of memory, and growth with size and ranks.
     Scaling,
+    /// The PyTorch backend beside gloo.
+    Torch,
 }
 
-/// Measure outboard beside Open MPI, UCC and MPICH, and print the table.
+/// Measure outboard beside Open MPI, UCC, MPICH and gloo, and print the table.
 #[derive(clap::Args)]
 pub struct Peers {
     /// How often every contender runs.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only these parts.
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "headline,others,scaling")]
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "headline,others,scaling,torch")]
     only: Vec<Part>,
 }
 
@@ -51,36 +54,35 @@ struct Run {
     command: Command,
 }
 
-struct Plan<'a> {
-    programs: &'a Programs,
+#[derive(Default)]
+struct Plan {
     runs: Vec<Run>,
 }
 
-impl Plan<'_> {
+impl Plan {
     fn add(&mut self, who: &str, setting: &str, command: Command) {
         self.runs.push(Run { who: who.into(), setting: setting.into(), command });
     }
 
     /// Every peer with both of MPI's calls, and then outboard on as many agents as the setting has.
-    fn contest(&mut self, setting: &str, words: &str, peers: &[Peer]) {
+    fn contest(&mut self, programs: &Programs, setting: &str, words: &str, peers: &[Peer]) {
         for (&peer, call) in peers.iter().flat_map(|peer| [(peer, "blocking"), (peer, "nonblocking")]) {
-            let command = self.programs.peer(peer, setting == "tcp", &format!("{words} --call {call}"));
+            let command = programs.peer(peer, setting == "tcp", &format!("{words} --call {call}"));
             self.add(&format!("{}, {call}", peer.name()), setting, command);
         }
         let agents = if setting == "tcp" { 2 } else { 1 };
-        self.add(OURS, setting, self.programs.bench(&format!("{words} --agents {agents}")));
+        self.add(OURS, setting, programs.bench(&format!("{words} --agents {agents}")));
         if setting == "shm" {
-            let command = self.programs.bench(&format!("{words} --agents 1 --agent-set workers=1"));
+            let command = programs.bench(&format!("{words} --agents 1 --agent-set workers=1"));
             self.add(OURS_WITH_WORKERS, setting, command);
         }
     }
 
-    fn headline(&mut self, work_sweeps: u64) {
-        let programs = self.programs;
+    fn headline(&mut self, programs: &Programs, work_sweeps: u64) {
         self.add(LIMIT, "", programs.limits());
-        self.contest("shm", "allreduce,bcast --sizes 8,1M,16M --time-only", &Peer::ALL);
-        self.contest("tcp", "allreduce,bcast --sizes 8,1M,16M --time-only", &Peer::ALL);
-        self.contest("step", &format!("allreduce --sizes 16M --work {work_sweeps}"), &Peer::ALL);
+        self.contest(programs, "shm", "allreduce,bcast --sizes 8,1M,16M --time-only", &Peer::ALL);
+        self.contest(programs, "tcp", "allreduce,bcast --sizes 8,1M,16M --time-only", &Peer::ALL);
+        self.contest(programs, "step", &format!("allreduce --sizes 16M --work {work_sweeps}"), &Peer::ALL);
         self.add(OURS, "latency", programs.latency());
         let malloc = "allreduce --sizes 16M --time-only --call nonblocking --buffers malloc";
         self.add(OURS, "malloc", programs.layer("", malloc));
@@ -88,28 +90,24 @@ impl Plan<'_> {
     }
 
     /// MPICH's progress thread only takes a core from a rank that waits at once, so it is left out here.
-    fn others(&mut self) {
+    fn others(&mut self, programs: &Programs) {
         let peers = [Peer::OpenMpi, Peer::Ucc, Peer::Mpich];
-        self.contest("shm", &format!("{OF_VECTORS} --sizes 1M,16M --time-only"), &peers);
-        self.contest("shm", &format!("{OF_BLOCKS} --sizes 2M,32M --time-only"), &peers);
+        self.contest(programs, "shm", &format!("{OF_VECTORS} --sizes 1M,16M --time-only"), &peers);
+        self.contest(programs, "shm", &format!("{OF_BLOCKS} --sizes 2M,32M --time-only"), &peers);
     }
 
-    fn scaling(&mut self) {
-        self.add(OURS, "overlap", self.programs.bench("--agents 2 --sizes 1M,4M,16M,64M"));
-        self.add(
-            OURS,
-            "sizes",
-            self.programs.bench("--agents 1 --sizes 16M,64M,256M,1G --time-only --iters 5"),
-        );
+    fn scaling(&mut self, programs: &Programs) {
+        self.add(OURS, "overlap", programs.bench("--agents 2 --sizes 1M,4M,16M,64M"));
+        self.add(OURS, "sizes", programs.bench("--agents 1 --sizes 16M,64M,256M,1G --time-only --iters 5"));
         let memory = "--agents 1 --sizes 16M --buffers";
-        self.add(OURS, "memory", self.programs.bench(&format!("{memory} library,registered,plain")));
+        self.add(OURS, "memory", programs.bench(&format!("{memory} library,registered,plain")));
         let confined = format!("{memory} plain --agent-set cross_process_copy=false");
-        self.add(OURS, "copied", self.programs.bench(&confined));
+        self.add(OURS, "copied", programs.bench(&confined));
         for ranks in [2, 4, 8, 16, 32] {
             self.add(
                 OURS,
                 "ranks",
-                self.programs.bench(&format!("--agents 1 -n {ranks} --sizes 16M --time-only")),
+                programs.bench(&format!("--agents 1 -n {ranks} --sizes 16M --time-only")),
             );
         }
     }
@@ -139,13 +137,16 @@ fn work_sweeps(programs: &Programs) -> Result<u64> {
 impl Peers {
     pub fn run(self) -> Result<ExitCode> {
         require(&[("unshare", "util-linux"), ("taskset", "util-linux"), ("ip", "iproute2")])?;
-        let programs = Programs::build()?;
-        let mut plan = Plan { programs: &programs, runs: Vec::new() };
+        let mut plan = Plan::default();
         for part in &self.only {
             match part {
-                Part::Headline => plan.headline(work_sweeps(&programs)?),
-                Part::Others => plan.others(),
-                Part::Scaling => plan.scaling(),
+                Part::Headline => {
+                    let programs = Programs::build()?;
+                    plan.headline(&programs, work_sweeps(&programs)?);
+                }
+                Part::Others => plan.others(&Programs::build()?),
+                Part::Scaling => plan.scaling(&Programs::build()?),
+                Part::Torch => torch::plan(&mut plan)?,
             }
         }
         let path = target_dir().join("peers.jsonl");
@@ -164,6 +165,7 @@ impl Peers {
             }
         }
         table::print(&all);
+        torch::check_losses(&all)?;
         eprintln!("every contender's figures are in {}", path.display());
         Ok(ExitCode::SUCCESS)
     }

@@ -74,7 +74,7 @@ impl Programs {
 
     /// A command in a network namespace of its own, so that nothing leaves loopback. outboard's sockets avoid BBR, which
     /// slows the peers too, so everybody gets Reno.
-    fn command(program: &Path, words: &str) -> Command {
+    pub fn command(program: &Path, words: &str) -> Command {
         let mut command = crate::tools::on_loopback("sh");
         command
             .args(["-c", r#"echo reno > /proc/sys/net/ipv4/tcp_congestion_control && exec "$@""#, "sh"])

@@ -34,17 +34,17 @@ impl fmt::Display for Figure {
 }
 
 /// A collective and a size.
-#[derive(Clone, Copy)]
-struct Point<'a>(&'a str, u64);
+#[derive(Clone, Copy, PartialEq)]
+pub struct Point<'a>(pub &'a str, pub u64);
 
 #[derive(Clone, Copy)]
-enum Target {
+pub enum Target {
     /// As fast as the fastest peer.
     Times(f64),
     Microseconds(f64),
 }
 
-struct Rows<'a>(&'a [Value]);
+pub struct Rows<'a>(pub &'a [Value]);
 
 impl Rows<'_> {
     /// A field's figure for each value of `key`, over the rows of a setting that `keep` keeps.
@@ -76,7 +76,14 @@ impl Rows<'_> {
     }
 
     /// One line of the contest, if it was measured.
-    fn contest(&self, case: &str, [theirs, ours]: [&str; 2], point: Point<'_>, field: &str, target: Target) {
+    pub fn contest(
+        &self,
+        case: &str,
+        [theirs, ours]: [&str; 2],
+        point: Point<'_>,
+        field: &str,
+        target: Target,
+    ) {
         let (theirs, ours) = (self.contenders(theirs, point, field), self.contenders(ours, point, field));
         let peers =
             theirs.iter().filter(|(who, _)| ![OURS, OURS_WITH_WORKERS, LIMIT].contains(&who.as_str()));
@@ -89,7 +96,7 @@ impl Rows<'_> {
         let ratio = |figure: &Figure| fastest.median / figure.median;
         let cell = |figure: &Figure| format!("{figure}, {:.2}×", ratio(figure));
         let (longest, target) = match target {
-            Target::Times(times) => (fastest.median / times, format!("{times}×")),
+            Target::Times(times) => (fastest.median / times, format!("{}×", (times * 100.0).round() / 100.0)),
             Target::Microseconds(time) => (time, format!("{time} µs")),
         };
         let verdict = match () {
@@ -161,6 +168,7 @@ impl Rows<'_> {
 pub fn print(rows: &[Value]) {
     let rows = Rows(rows);
     rows.contests();
+    super::torch::print(&rows);
     rows.series("The 8 B allreduce, and one post:", "latency", "bytes", &["time_us", "post_us"]);
     rows.series("The step and its parts:", "step", "bytes", &["step_us", "work_us", "time_us"]);
     rows.series(
