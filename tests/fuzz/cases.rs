@@ -11,9 +11,12 @@ type FuzzCase = fn(&mut Cluster, &mut Input);
 
 /// Runs the kind of case that the input's first byte selects. Returns how its requests ended.
 pub fn run_any(cluster: &mut Cluster, input: &mut Input) -> Vec<String> {
-    let case = input.choose::<FuzzCase>(&[descriptors, team_specs, peer_messages]);
-    case(cluster, input);
-    cluster.clear()
+    const CASES: [FuzzCase; 3] = [descriptors, team_specs, peer_messages];
+    let selector = input.in_range(0..=8 * CASES.len() - 1);
+    CASES[selector % CASES.len()](cluster, input);
+    // The drivers keep a team for a grace period after its ranks have simply exited. That takes far longer than a
+    // case, so only one case in eight ends that way.
+    if selector / CASES.len() == 7 { cluster.clear() } else { cluster.abort_and_clear() }
 }
 
 /// Valid calls that every rank posts.

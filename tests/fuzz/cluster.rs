@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use outboard_driver::{Config, Driver};
 use outboard_proto::{BufferRef, Collective, Descriptor, Fault, Head, INLINE_BYTES, Signature, Status};
-use outboard_proto::{TeamId, TeamSpec};
+use outboard_proto::{Opcode, TeamId, TeamSpec};
 use outboard_transport::link::{HostEnd, LinkConfig, Region};
 
-use crate::calls::ValidCall;
+use crate::calls::{self, ValidCall};
 use crate::drivers;
 use crate::input::Input;
 use crate::proxy::Proxy;
@@ -202,6 +202,15 @@ impl Cluster {
             assert!(started.elapsed() < TIMEOUT, "gave up waiting until {what}");
             self.poll(1);
         }
+    }
+
+    /// Like [`Self::clear`], but the ranks abort their team before they exit.
+    pub fn abort_and_clear(&mut self) -> Vec<String> {
+        self.outcomes.extend(self.ranks.iter().flat_map(RawRank::outcomes));
+        self.ranks.iter_mut().for_each(|rank| rank.post(calls::team_operation(rank, Opcode::Abort as u8)));
+        self.poll(2);
+        self.ranks.clear();
+        self.clear()
     }
 
     /// Ends the clients, waits until the drivers hold nothing, and returns the case's outcomes.

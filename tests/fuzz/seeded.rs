@@ -7,7 +7,7 @@ use crate::cases;
 use crate::cluster::Cluster;
 use crate::input::Input;
 
-const SEEDS: u64 = 240;
+const SEEDS: u64 = 300;
 
 /// The seeded inputs must reach each of these. Otherwise they no longer get past the first checks of the drivers.
 const REQUIRED_OUTCOMES: [&str; 9] = [
