@@ -6,6 +6,7 @@ pub mod fabric;
 pub mod fork;
 pub mod link;
 mod memory;
+mod transfer_id;
 pub mod verbs;
 
 pub use memory::{Mapping, Span};

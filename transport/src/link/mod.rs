@@ -3,7 +3,6 @@
 //! A link has two ends. The rank holds a [`HostEnd`], and the driver holds one [`AgentEnd`] for each client.
 //! They are made in three steps, whose two messages travel over the control API or the team's allgather:
 //! the host's [`dial`] makes an offer, the agent's [`Acceptor`] answers it, and the host [finishes](Dialing).
-#![allow(unsafe_code)] // Declares the unsafe methods of the two ends.
 
 pub mod doca;
 mod process;
@@ -23,6 +22,7 @@ use outboard_proto::{BufferRef, Completion, Descriptor, INLINE_BYTES, Status, fo
 use thiserror::Error;
 
 pub use self::process::ProcessMemory;
+use crate::transfer_id::TransferId;
 use crate::verbs::RdmaConfig;
 use crate::{Mapping, Span};
 
@@ -165,6 +165,15 @@ pub enum Direction {
     Store,
 }
 
+/// The arguments of [`AgentEnd::start_copy`]. Only that method makes one, so its safety contract holds for each.
+#[cfg_attr(not(any(feature = "verbs", feature = "doca")), expect(dead_code))]
+pub struct CopyRequest {
+    direction: Direction,
+    host: BufferRef,
+    local: Span,
+    id: TransferId,
+}
+
 /// The driver's end of one client's link. No method blocks, and nothing from the host is trusted.
 ///
 /// Dropping it ends every copy: afterwards neither the pool nor the host's memory is touched.
@@ -179,7 +188,15 @@ pub trait AgentEnd: Send {
     ///
     /// # Safety
     /// `local` must lie in the pool, and be left alone until the ticket is reported or this end is dropped.
-    unsafe fn start_copy(&mut self, direction: Direction, host: BufferRef, local: Span, ticket: u32);
+    #[allow(unsafe_code)]
+    unsafe fn start_copy(&mut self, direction: Direction, host: BufferRef, local: Span, ticket: u32) {
+        self.queue_copy(CopyRequest { direction, host, local, id: TransferId(ticket) });
+    }
+
+    /// What a link with [`Reach::Device`] buffers implements for [`start_copy`](Self::start_copy).
+    fn queue_copy(&mut self, _copy: CopyRequest) {
+        unreachable!("this link has no buffer that a device copies");
+    }
 
     /// Appends the tickets of the copies that have finished, in any order. A failed copy ends the link.
     fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError>;
@@ -231,6 +248,7 @@ pub trait HostEnd: Send + Sync {
     /// # Safety
     /// `memory` must stay valid for that access until the exposure is dropped, and that must not happen
     /// while a request that names it is open.
+    #[allow(unsafe_code)]
     unsafe fn expose(&self, memory: Span, writable: bool) -> io::Result<Option<Exposure>>;
 
     /// Posts a descriptor, whose slot is free. It wakes the agent if that sleeps, and never waits for it.

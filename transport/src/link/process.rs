@@ -1,8 +1,9 @@
-//! Copies to and from the plain memory of a client on this machine.
+//! A client process on this machine: who it is, whether it lives, and copies to and from its plain memory with
+//! `process_vm_readv` and `process_vm_writev`.
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -71,6 +72,19 @@ pub(super) fn lends_no_privilege(agent_uid: u32, agent_can_trace_all: bool, clie
 pub(super) fn is_ready(fd: BorrowedFd<'_>, events: PollFlags) -> io::Result<bool> {
     let mut fds = [PollFd::new(&fd, events)];
     Ok(rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, Some(&Timespec::default())))? > 0)
+}
+
+/// The process id and user id of a Unix socket's peer. The process id is 0 if the peer is in another pid namespace.
+/// rustix has this call too, but cannot represent that.
+pub(super) fn peer_credentials(socket: &OwnedFd) -> io::Result<(i32, u32)> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (fd, into) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: the kernel writes at most `len` bytes of plain integers to `peer`.
+    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
+        0 => Ok((peer.pid, peer.uid)),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// A range of another process's memory.

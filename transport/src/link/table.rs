@@ -2,14 +2,13 @@
 //!
 //! An entry is the completion's word and then its body. Whoever fills it, a processor or a device, writes
 //! the word last.
-#![allow(unsafe_code)]
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use outboard_proto::{Completion, INLINE_BYTES, REQUEST_SLOTS, Status};
 
-use super::word::{ENTRY_BYTES, Entry, Word, load_bytes, store_bytes};
+use super::word::{ENTRY_BYTES, Entry, Word, entries, load_bytes, store_bytes};
 use crate::Mapping;
 
 /// The size of a table.
@@ -22,10 +21,7 @@ impl<'a> Table<'a> {
     /// The table in the first [`TABLE_BYTES`] of `mapping`.
     #[inline]
     pub fn at_start_of(mapping: &'a Mapping) -> Self {
-        let span = mapping.span().get(0, TABLE_BYTES).expect("the mapping holds a table");
-        // SAFETY: the range is page-aligned and lives as long as the borrow, and entries are only atomics,
-        // which hold any bits and may change at any time.
-        Self(unsafe { std::slice::from_raw_parts(span.start().cast(), REQUEST_SLOTS) })
+        Self(entries(mapping, REQUEST_SLOTS))
     }
 }
 

@@ -1,8 +1,10 @@
-//! The one atomic type that shared structures are made of, so that loom can check the real code.
+//! The 64-bit atomic words that every shared structure is made of, and views of a mapping as such words.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A 64-bit atomic.
+use crate::Mapping;
+
+/// A 64-bit atomic. The structures are generic over it so that loom can check the real code.
 pub(crate) trait Word {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);
@@ -58,6 +60,29 @@ pub(crate) struct Entry<W = AtomicU64> {
 pub(crate) const ENTRY_BYTES: usize = 256;
 
 const _: () = assert!(size_of::<Entry>() == ENTRY_BYTES);
+
+/// The first `count` entries of `mapping`.
+#[inline]
+#[allow(unsafe_code)]
+pub(crate) fn entries(mapping: &Mapping, count: usize) -> &[Entry] {
+    let span =
+        mapping.span().get(0, count.saturating_mul(ENTRY_BYTES)).expect("the entries lie in the mapping");
+    // SAFETY: the range is page-aligned and lives as long as the borrow, and entries are only atomics,
+    // which hold any bits and may change at any time.
+    unsafe { std::slice::from_raw_parts(span.start().cast(), count) }
+}
+
+/// The words that cover `bytes` bytes at `offset` of `mapping`. The offset is a whole number of words.
+#[cfg(feature = "doca")]
+#[inline]
+#[allow(unsafe_code)]
+pub(crate) fn words(mapping: &Mapping, offset: usize, bytes: usize) -> &[AtomicU64] {
+    const WORD_BYTES: usize = size_of::<AtomicU64>();
+    let span = mapping.span().get(offset, bytes.next_multiple_of(WORD_BYTES));
+    let span = span.filter(|_| offset.is_multiple_of(WORD_BYTES)).expect("the words lie in the mapping");
+    // SAFETY: the range is aligned and lives as long as the borrow, and atomics may change at any time.
+    unsafe { std::slice::from_raw_parts(span.start().cast(), span.len() / WORD_BYTES) }
+}
 
 /// Stores `bytes`, padded with zeros to whole words.
 #[inline]

@@ -4,6 +4,8 @@
 //! without the `verbs` feature too. Only `raw` calls libibverbs.
 
 mod config;
+#[cfg(feature = "verbs")]
+pub(crate) mod event_set;
 #[cfg(test)]
 mod machines;
 #[cfg(any(test, feature = "verbs"))]
@@ -12,11 +14,9 @@ mod port;
 #[cfg(feature = "verbs")]
 pub(crate) mod raw;
 #[cfg(feature = "verbs")]
-pub(crate) mod sender;
+pub(crate) mod send_queue;
 #[cfg(any(test, feature = "verbs"))]
 mod shortage;
-#[cfg(feature = "verbs")]
-pub(crate) mod watch;
 
 use std::io;
 

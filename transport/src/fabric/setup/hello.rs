@@ -6,8 +6,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const MAGIC: [u8; 8] = *b"outboard";
 
-/// The most that a fabric can send along.
-pub(crate) const BLOB_BYTES: usize = 184;
+/// The most private data that a backend can send in a hello.
+pub(crate) const PRIVATE_DATA_BYTES: usize = 184;
 
 /// The secret that a cluster's agents share.
 #[derive(Clone, Debug)]
@@ -20,16 +20,16 @@ impl FabricKey {
     }
 }
 
-/// What a hello says.
+/// What a hello asks or replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(super) enum HelloKind {
     /// The dialler wants a connection.
-    Call = 1,
+    Request = 1,
     /// The dialler only wants to know who listens.
     Probe,
-    /// The connection stands.
+    /// The listener accepts the connection.
     Accept,
-    /// It does not: the listener is another node, was only probed, or has a call of its own that wins.
+    /// The listener declines: it is another node, was only probed, or has a request of its own that wins.
     Decline,
 }
 
@@ -38,72 +38,72 @@ pub(super) enum Purpose {
 pub(super) struct Hello {
     magic: [u8; 8],
     protocol: u32,
-    purpose: u8,
-    /// How the sender proves itself: 0 for not at all, 1 for HMAC-SHA256.
+    kind: u8,
+    /// How the hello is signed: 0 for not at all, 1 for HMAC-SHA256.
     scheme: u8,
-    blob_bytes: u16,
+    private_data_bytes: u16,
     pub from: u64,
     pub to: u64,
-    /// Grows with each hello of the sender, which tells a late call from a new one.
+    /// Grows with each hello of the sender, which tells a delayed or replayed request from a new one.
     pub serial: u64,
-    proof: [u8; 32],
-    blob: [u8; BLOB_BYTES],
+    mac: [u8; 32],
+    private_data: [u8; PRIVATE_DATA_BYTES],
 }
 
 const _: () = assert!(size_of::<Hello>() == 256);
 
 impl Hello {
-    pub fn new(purpose: Purpose, from: NodeId, to: NodeId, serial: u64, blob: &[u8]) -> Self {
-        let (purpose, blob_bytes, from, to) = (purpose as u8, blob.len() as u16, from.0, to.0);
+    pub fn new(kind: HelloKind, from: NodeId, to: NodeId, serial: u64, private_data: &[u8]) -> Self {
+        let (kind, private_data_bytes, from, to) = (kind as u8, private_data.len() as u16, from.0, to.0);
         let mut hello = Self {
             magic: MAGIC,
             protocol: PROTOCOL,
-            purpose,
-            blob_bytes,
+            kind,
+            private_data_bytes,
             from,
             to,
             serial,
             ..Self::new_zeroed()
         };
-        hello.blob[..blob.len()].copy_from_slice(blob);
+        hello.private_data[..private_data.len()].copy_from_slice(private_data);
         hello
     }
 
-    /// What a proof covers: all else that it says, and the proof of the hello that it answers.
-    fn covered(&self, answers: Option<&Self>) -> Self {
-        Self { proof: answers.map_or([0; 32], |call| call.proof), ..*self }
+    /// What the MAC is computed over: every other field, and in a reply also the request's MAC.
+    fn signed_part(&self, request: Option<&Self>) -> Self {
+        Self { mac: request.map_or([0; 32], |request| request.mac), ..*self }
     }
 
-    pub fn signed(mut self, key: Option<&FabricKey>, answers: Option<&Self>) -> Self {
+    pub fn signed(mut self, key: Option<&FabricKey>, request: Option<&Self>) -> Self {
         if let Some(FabricKey(key)) = key {
             self.scheme = 1;
-            let proof = hmac::sign(key, self.covered(answers).as_bytes());
-            self.proof.copy_from_slice(proof.as_ref());
+            let mac = hmac::sign(key, self.signed_part(request).as_bytes());
+            self.mac.copy_from_slice(mac.as_ref());
         }
         self
     }
 
-    /// What it says, or why it is not understood or believed.
-    pub fn purpose(&self, key: Option<&FabricKey>, answers: Option<&Self>) -> Result<Purpose, &'static str> {
-        use Purpose::*;
-        let purpose = [Call, Probe, Accept, Decline].into_iter().find(|&known| known as u8 == self.purpose);
-        let is_proven = |FabricKey(key): &FabricKey| {
-            hmac::verify(key, self.covered(answers).as_bytes(), &self.proof).is_ok()
+    /// The kind of the hello, or why it is rejected. For a reply, `request` is the hello that this node sent.
+    pub fn verify(&self, key: Option<&FabricKey>, request: Option<&Self>) -> Result<HelloKind, &'static str> {
+        use HelloKind::*;
+        let kind = [Request, Probe, Accept, Decline].into_iter().find(|&known| known as u8 == self.kind);
+        let is_authentic = |FabricKey(key): &FabricKey| {
+            hmac::verify(key, self.signed_part(request).as_bytes(), &self.mac).is_ok()
         };
-        match purpose {
+        match kind {
             _ if self.magic != MAGIC => Err("it is not an outboard fabric"),
             _ if self.protocol != PROTOCOL => {
                 Err("it speaks another protocol; run one release on all agents")
             }
-            _ if self.scheme != u8::from(key.is_some()) || !key.is_none_or(is_proven) => {
+            _ if self.scheme != u8::from(key.is_some()) || !key.is_none_or(is_authentic) => {
                 Err("its credentials differ; give every agent the same agent.pem")
             }
-            Some(purpose) if usize::from(self.blob_bytes) <= BLOB_BYTES => Ok(purpose),
+            Some(kind) if usize::from(self.private_data_bytes) <= PRIVATE_DATA_BYTES => Ok(kind),
             _ => Err("its hello is malformed"),
         }
     }
 
-    pub fn blob(&self) -> &[u8] {
-        &self.blob[..BLOB_BYTES.min(self.blob_bytes.into())]
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data[..PRIVATE_DATA_BYTES.min(self.private_data_bytes.into())]
     }
 }

@@ -1,12 +1,12 @@
-//! Makes one TCP connection for each pair of nodes, without blocking, and finds out why one ended.
+//! Makes the one TCP stream between two nodes without blocking, and probes a node whose stream has ended.
 //!
-//! The dialler sends a hello and the listener answers with its own; each carries a blob for the fabric. When
-//! both dial at once, the lower node's call wins. A dialler waits for as long as the kernel holds its
-//! connection, since the peer may only be stopped. A listener drops callers that say nothing, and a real one
-//! then dials again.
+//! The node that dials sends a [`Hello`], and the listener replies with its own. Each hello carries the backend's
+//! private data. If two nodes dial each other at once, the request of the node with the lower name wins. A dial has no
+//! timeout beyond the kernel's, since the peer's process may only be stopped. A listener drops a connection on which no
+//! hello arrives, and a real peer then dials again.
 //!
-//! A caller must know the listener's random name, which is never told to one that does not, and hellos are signed
-//! with the fabric's key if it has one.
+//! Two things keep others out. A request must carry the listener's name, which is random and is never revealed to a
+//! caller that lacks it. And if the fabric has a key, every hello is signed with it.
 
 mod hello;
 mod socket;
@@ -22,77 +22,72 @@ use outboard_proto::NodeId;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-#[cfg(feature = "verbs")]
-pub(super) use self::hello::BLOB_BYTES;
 pub use self::hello::FabricKey;
-use self::hello::{Hello, Purpose};
+#[cfg(feature = "verbs")]
+pub(super) use self::hello::PRIVATE_DATA_BYTES;
+use self::hello::{Hello, HelloKind};
 use self::socket::Handshake;
 use super::{FabricConfig, Loss};
 
-/// Callers that have not said who they are. One more evicts the oldest.
-pub(super) const MAX_STRANGERS: usize = 128;
-const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
-const PROBE_PATIENCE: Duration = Duration::from_secs(1);
-/// How often a dial may be hung up on, and the pause after the first time, which then doubles.
-const MAX_HANG_UPS: u32 = 8;
+/// The most accepted connections whose hello has not arrived. One more evicts the oldest.
+const MAX_UNAUTHENTICATED: usize = 128;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often a dial is repeated after the listener has closed it, and the first pause, which doubles each time.
+const MAX_RETRIES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
-/// The kernel asks for an address three times, a second apart. A dial that fails sooner came at the end of a search that
-/// began before it, perhaps during a partition that has since healed.
-const ADDRESS_SEARCH: Duration = Duration::from_secs(2);
-/// The pause after a declined call, or when out of file descriptors.
+/// The kernel sends three ARP requests, a second apart. An EHOSTUNREACH that comes sooner than this is from an older ARP
+/// attempt, perhaps during a partition that has since healed, so the dial is retried.
+const ARP_TIME: Duration = Duration::from_secs(2);
+/// The pause after the peer has declined a request, or when this process is out of file descriptors.
 const LONG_PAUSE: Duration = Duration::from_millis(100);
 const REMEMBERED_NODES: usize = 1 << 14;
 const ACCEPTS_PER_STEP: usize = 32;
 
-/// Epoll tokens. A handshake's is a serial number, so none is used twice.
+/// Epoll tokens. The token of a handshake is a serial number, so none is used twice.
 const LISTENER: u64 = 0;
 const TIMER: u64 = 1;
 
-/// What became of a dial, or who has called.
-pub(crate) enum Outcome {
+/// The result of a dial or a probe, or the request of a peer.
+pub(crate) enum SetupEvent {
     /// A node wants a connection. It replaces any dial to that node, and any connection with it is lost.
-    Called(Call),
-    /// A dial was answered.
-    Connected {
-        node: NodeId,
-        stream: TcpStream,
-        #[cfg_attr(not(feature = "verbs"), expect(dead_code))] // TCP has nothing to exchange.
-        blob: Vec<u8>,
-    },
-    /// A dial failed, or a [`Setup::probe`] has its verdict.
+    Requested(ConnectRequest),
+    /// The peer has accepted a dial.
+    Accepted { node: NodeId, stream: TcpStream, private_data: Vec<u8> },
+    /// A dial failed, or a [`Setup::probe`] has ended.
     Failed { node: NodeId, loss: Loss },
 }
 
-/// Makes the accepting hello from a blob.
-type Answer = Box<dyn Fn(&[u8]) -> Hello>;
+/// Makes the signed hello that accepts a request, given its private data.
+type MakeReply = Box<dyn Fn(&[u8]) -> Hello>;
 
-/// A call, to be answered at once. To refuse it, drop it and [`Setup::cancel`] the node.
-pub(crate) struct Call {
+/// An authenticated request for a connection. The peer waits until it gets a [reply](Self::reply).
+pub(crate) struct ConnectRequest {
     pub node: NodeId,
-    #[cfg_attr(not(feature = "verbs"), expect(dead_code))] // TCP has nothing to exchange.
-    pub blob: Vec<u8>,
+    pub private_data: Vec<u8>,
     stream: TcpStream,
-    answer: Answer,
+    make_reply: MakeReply,
 }
 
-impl Call {
-    /// Accepts it. If the caller has gone meanwhile, reading the stream says so.
-    pub fn answer(self, blob: &[u8]) -> TcpStream {
-        if socket::send(&self.stream, &(self.answer)(blob)).is_err() {
+impl ConnectRequest {
+    /// Accepts the request. If the peer has gone meanwhile, a read of the stream finds its end.
+    pub fn reply(self, private_data: &[u8]) -> TcpStream {
+        if socket::send(&self.stream, &(self.make_reply)(private_data)).is_err() {
             let _ = self.stream.shutdown(std::net::Shutdown::Both);
         }
         self.stream
     }
 }
 
+/// A dial or a probe, which may take several attempts.
 struct Dial {
     address: SocketAddr,
     /// `None` for a probe.
-    blob: Option<Vec<u8>>,
-    /// The attempt under way, or `None` during a pause.
+    private_data: Option<Vec<u8>>,
+    /// The epoll token of the attempt under way, or `None` during a pause.
     token: Option<u64>,
-    hang_ups: u32,
-    /// When the pause ends, or a probe's attempt does.
+    retries: u32,
+    /// When the pause ends, or when a probe's attempt times out.
     due: Option<Instant>,
 }
 
@@ -102,19 +97,19 @@ pub(crate) struct Setup {
     key: Option<FabricKey>,
     listener: TcpListener,
     address: SocketAddr,
-    /// When to accept without being told to.
+    /// When to call `accept` again. The listener is edge-triggered, so epoll does not report what was left waiting.
     accept_due: Option<Instant>,
     events: OwnedFd,
     timer: OwnedFd,
     serial: u64,
-    /// Oldest first.
-    strangers: BTreeMap<u64, Handshake>,
+    /// Accepted connections whose hello has not arrived, by token and so oldest first.
+    unauthenticated: BTreeMap<u64, Handshake>,
     attempts: HashMap<u64, (NodeId, Handshake)>,
     dials: HashMap<NodeId, Dial>,
     /// The serial of the last hello that made a connection with each node, and the order in which to forget them.
     serials: HashMap<NodeId, u64>,
     remembered: VecDeque<NodeId>,
-    /// Tokens that are worth a look.
+    /// The tokens that [`next`](Self::next) has yet to handle.
     ready: VecDeque<u64>,
 }
 
@@ -138,7 +133,7 @@ impl Setup {
             events,
             timer,
             serial: TIMER,
-            strangers: BTreeMap::new(),
+            unauthenticated: BTreeMap::new(),
             attempts: HashMap::new(),
             dials: HashMap::new(),
             serials: HashMap::new(),
@@ -147,8 +142,9 @@ impl Setup {
         })
     }
 
-    /// What `node` is called on the fabric where it listens at `address`. Ranks say where agents are, and so a false
-    /// address makes another name, instead of diverting the true one's connection or getting a hello signed for it.
+    /// The name of `node` on the fabric where it listens at `address`. Agents learn each other's addresses from ranks,
+    /// which are not trusted. Hashing the address in means that a false one only yields an unrelated name: it cannot
+    /// divert the connection to the real node, or obtain a hello that is signed for that node.
     pub fn name(node: NodeId, address: SocketAddr) -> NodeId {
         let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", node.0).as_bytes());
         NodeId(u64::from_le_bytes(*digest.as_ref().first_chunk().expect("a digest is longer")))
@@ -163,12 +159,12 @@ impl Setup {
         self.events.as_fd()
     }
 
-    /// Starts to connect to `node`. One [`Outcome`] for it follows.
-    pub fn dial(&mut self, node: NodeId, address: SocketAddr, blob: &[u8]) {
-        self.start(node, address, Some(blob.to_vec()));
+    /// Starts to connect to `node`. One [`SetupEvent`] for it follows.
+    pub fn dial(&mut self, node: NodeId, address: SocketAddr, private_data: &[u8]) {
+        self.start(node, address, Some(private_data.to_vec()));
     }
 
-    /// Finds out whether `node`, which closed its connection, is dead or has only cut it. One [`Outcome`]
+    /// Finds out whether `node`, which closed its connection, is dead or has only given up on this node. One [`SetupEvent`]
     /// follows, at once if it is dead, and otherwise within about a second.
     pub fn probe(&mut self, node: NodeId, address: SocketAddr) {
         self.start(node, address, None);
@@ -182,7 +178,7 @@ impl Setup {
     }
 
     /// The next thing that has happened. Call it until it gives `None`.
-    pub fn next(&mut self) -> Option<Outcome> {
+    pub fn next(&mut self) -> Option<SetupEvent> {
         if self.ready.is_empty() {
             let mut space = [MaybeUninit::uninit(); 64];
             let events = epoll::wait(&self.events, &mut space, Some(&Timespec::default()));
@@ -191,25 +187,26 @@ impl Setup {
             self.ready.push_back(TIMER);
         }
         while let Some(token) = self.ready.pop_front() {
-            let outcome = match token {
+            let event = match token {
                 LISTENER => self.accept(),
                 TIMER => self.expire(),
-                _ if self.strangers.contains_key(&token) => self.hear_stranger(token),
-                _ => self.hear_attempt(token),
+                _ if self.unauthenticated.contains_key(&token) => self.read_request(token),
+                _ => self.read_reply(token),
             };
-            if outcome.is_some() {
+            if event.is_some() {
                 self.ready.push_back(TIMER);
-                return outcome;
+                return event;
             }
         }
         self.set_timer();
         None
     }
 
-    fn start(&mut self, node: NodeId, address: SocketAddr, blob: Option<Vec<u8>>) {
+    fn start(&mut self, node: NodeId, address: SocketAddr, private_data: Option<Vec<u8>>) {
         self.cancel(node);
-        self.dials.insert(node, Dial { address, blob, token: None, hang_ups: 0, due: Some(Instant::now()) });
-        // An error shows again when the timer repeats the attempt.
+        self.dials
+            .insert(node, Dial { address, private_data, token: None, retries: 0, due: Some(Instant::now()) });
+        // If the attempt fails, the timer repeats it at once and reports the error.
         let _ = self.attempt(node);
         self.set_timer();
     }
@@ -217,8 +214,9 @@ impl Setup {
     fn attempt(&mut self, node: NodeId) -> io::Result<()> {
         self.serial += 1;
         let (token, dial) = (self.serial, self.dials.get_mut(&node).expect("the node is being dialled"));
-        let purpose = if dial.blob.is_some() { Purpose::Call } else { Purpose::Probe };
-        let hello = Hello::new(purpose, self.node, node, token, dial.blob.as_deref().unwrap_or_default());
+        let kind = if dial.private_data.is_some() { HelloKind::Request } else { HelloKind::Probe };
+        let hello =
+            Hello::new(kind, self.node, node, token, dial.private_data.as_deref().unwrap_or_default());
         let mut handshake = Handshake::dial(dial.address, hello.signed(self.key.as_ref(), None))?;
         // Where the connection is made at once, the hello leaves even if this driver is not polled again.
         if let Err(error) = handshake.advance()
@@ -228,32 +226,34 @@ impl Setup {
         }
         let interest = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
         epoll::add(&self.events, &handshake.stream, EventData::new_u64(token), interest)?;
-        (dial.token, dial.due) = (Some(token), dial.blob.is_none().then(|| Instant::now() + PROBE_PATIENCE));
+        (dial.token, dial.due) =
+            (Some(token), dial.private_data.is_none().then(|| Instant::now() + PROBE_TIMEOUT));
         self.attempts.insert(token, (node, handshake));
         Ok(())
     }
 
     fn take(&mut self, token: u64) -> Option<Handshake> {
-        let handshake = self.strangers.remove(&token).or_else(|| Some(self.attempts.remove(&token)?.1))?;
-        // Closing would not do it while a forked child holds the socket.
+        let handshake =
+            self.unauthenticated.remove(&token).or_else(|| Some(self.attempts.remove(&token)?.1))?;
+        // Closing the socket would not remove it from epoll while a forked child holds the socket.
         let _ = epoll::delete(&self.events, &handshake.stream);
         Some(handshake)
     }
 
-    fn accept(&mut self) -> Option<Outcome> {
+    fn accept(&mut self) -> Option<SetupEvent> {
         self.accept_due = Some(Instant::now());
         for _ in 0..ACCEPTS_PER_STEP {
-            if self.strangers.len() > MAX_STRANGERS
-                && let Some(outcome) = self.evict_oldest()
+            if self.unauthenticated.len() > MAX_UNAUTHENTICATED
+                && let Some(event) = self.evict_oldest()
             {
-                return Some(outcome);
+                return Some(event);
             }
             match self.listener.accept().and_then(|(stream, _)| Handshake::new(stream)) {
                 Ok(handshake) => {
                     self.serial += 1;
                     let token = EventData::new_u64(self.serial);
                     if epoll::add(&self.events, &handshake.stream, token, EventFlags::IN).is_ok() {
-                        self.strangers.insert(self.serial, handshake);
+                        self.unauthenticated.insert(self.serial, handshake);
                         self.ready.push_back(self.serial);
                     }
                 }
@@ -271,36 +271,42 @@ impl Setup {
         None
     }
 
-    /// Drops the oldest stranger, unless it has spoken while this process was not looking.
-    fn evict_oldest(&mut self) -> Option<Outcome> {
-        let token = *self.strangers.first_key_value()?.0;
-        let outcome = self.hear_stranger(token);
+    /// Drops the oldest unauthenticated connection, unless its hello has arrived and was only not read yet.
+    fn evict_oldest(&mut self) -> Option<SetupEvent> {
+        let token = *self.unauthenticated.first_key_value()?.0;
+        let event = self.read_request(token);
         self.take(token);
-        outcome
+        event
     }
 
-    fn hear_stranger(&mut self, token: u64) -> Option<Outcome> {
-        let heard = self.strangers.get_mut(&token)?.advance().transpose()?;
-        let (stream, hello) = (self.take(token)?.stream, heard.ok()?);
+    fn read_request(&mut self, token: u64) -> Option<SetupEvent> {
+        let received = self.unauthenticated.get_mut(&token)?.advance().transpose()?;
+        let (stream, hello) = (self.take(token)?.stream, received.ok()?);
         let node = NodeId(hello.from);
-        let purpose = hello.purpose(self.key.as_ref(), None);
-        let purpose = purpose.inspect_err(|why| tracing::debug!(why, "declined a fabric connection"));
+        let kind = hello.verify(self.key.as_ref(), None);
+        let kind = kind.inspect_err(|why| tracing::debug!(why, "declined a fabric connection"));
         let is_late = self.serials.get(&node).is_some_and(|&serial| hello.serial <= serial);
-        let own_call_wins = self.node < node && self.dials.get(&node).is_some_and(|dial| dial.blob.is_some());
+        let own_request_wins =
+            self.node < node && self.dials.get(&node).is_some_and(|dial| dial.private_data.is_some());
         self.serial += 1;
         let own = if hello.to == self.node.0 { self.node } else { NodeId(0) };
         let (serial, key) = (self.serial, self.key.clone());
-        let reply = move |purpose, blob: &[u8]| {
-            Hello::new(purpose, own, node, serial, blob).signed(key.as_ref(), Some(&hello))
+        let reply = move |kind, private_data: &[u8]| {
+            Hello::new(kind, own, node, serial, private_data).signed(key.as_ref(), Some(&hello))
         };
-        if purpose != Ok(Purpose::Call) || own != self.node || is_late || own_call_wins {
-            let _ = socket::send(&stream, &reply(Purpose::Decline, &[]));
+        if kind != Ok(HelloKind::Request) || own != self.node || is_late || own_request_wins {
+            let _ = socket::send(&stream, &reply(HelloKind::Decline, &[]));
             return None;
         }
         self.cancel(node);
         self.remember(node, hello.serial);
-        let answer = Box::new(move |blob: &[u8]| reply(Purpose::Accept, blob));
-        Some(Outcome::Called(Call { node, blob: hello.blob().to_vec(), stream, answer }))
+        let make_reply = Box::new(move |private_data: &[u8]| reply(HelloKind::Accept, private_data));
+        Some(SetupEvent::Requested(ConnectRequest {
+            node,
+            private_data: hello.private_data().to_vec(),
+            stream,
+            make_reply,
+        }))
     }
 
     fn remember(&mut self, node: NodeId, serial: u64) {
@@ -312,47 +318,47 @@ impl Setup {
         }
     }
 
-    fn hear_attempt(&mut self, token: u64) -> Option<Outcome> {
+    fn read_reply(&mut self, token: u64) -> Option<SetupEvent> {
         let (node, handshake) = self.attempts.get_mut(&token)?;
-        let (node, heard) = (*node, handshake.advance().transpose()?);
+        let (node, received) = (*node, handshake.advance().transpose()?);
         let handshake = self.take(token)?;
         let dial = self.dials.get_mut(&node)?;
         let pause =
-            match heard.map(|hello| (hello.purpose(self.key.as_ref(), handshake.sent.as_ref()), hello)) {
+            match received.map(|hello| (hello.verify(self.key.as_ref(), handshake.sent.as_ref()), hello)) {
                 Ok((Err(why), _)) => {
                     tracing::warn!(address = %dial.address, why, "cannot use a peer");
                     return self.fail(node, Loss::Unreachable);
                 }
                 Ok((_, hello)) if hello.from != node.0 => return self.fail(node, Loss::Dead),
-                Ok(_) if dial.blob.is_none() => return self.fail(node, Loss::Unreachable),
-                Ok((Ok(Purpose::Accept), hello)) => {
+                Ok(_) if dial.private_data.is_none() => return self.fail(node, Loss::Unreachable),
+                Ok((Ok(HelloKind::Accept), hello)) => {
                     self.dials.remove(&node);
                     self.remember(node, hello.serial);
-                    return Some(Outcome::Connected {
+                    return Some(SetupEvent::Accepted {
                         node,
                         stream: handshake.stream,
-                        blob: hello.blob().to_vec(),
+                        private_data: hello.private_data().to_vec(),
                     });
                 }
-                // The peer's own call is on its way, unless it dies first.
+                // The peer has declined because its own request wins. Dial again later, in case that never arrives.
                 Ok(_) => LONG_PAUSE,
                 Err(error) => {
                     let hung_up = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
-                    let came_late = error.kind() == ErrorKind::HostUnreachable
-                        && handshake.started.elapsed() < ADDRESS_SEARCH;
-                    if !(hung_up || came_late) || dial.hang_ups == MAX_HANG_UPS {
+                    let is_stale_arp =
+                        error.kind() == ErrorKind::HostUnreachable && handshake.started.elapsed() < ARP_TIME;
+                    if !(hung_up || is_stale_arp) || dial.retries == MAX_RETRIES {
                         return self.fail_with(node, &error);
                     }
-                    // It is not the peer's fault if this process was too slow to speak.
-                    dial.hang_ups += u32::from(handshake.started.elapsed() < STRANGER_PATIENCE);
-                    RETRY_PAUSE * (1 << dial.hang_ups) / 2
+                    // The attempt does not count if the listener closed it because this process was slow to send its hello.
+                    dial.retries += u32::from(handshake.started.elapsed() < HELLO_TIMEOUT);
+                    RETRY_PAUSE * (1 << dial.retries) / 2
                 }
             };
         (dial.token, dial.due) = (None, Some(Instant::now() + pause));
         None
     }
 
-    fn fail_with(&mut self, node: NodeId, error: &io::Error) -> Option<Outcome> {
+    fn fail_with(&mut self, node: NodeId, error: &io::Error) -> Option<SetupEvent> {
         let (address, refused) =
             (self.dials.get(&node)?.address, error.kind() == ErrorKind::ConnectionRefused);
         if !refused {
@@ -361,33 +367,33 @@ impl Setup {
         self.fail(node, if refused { Loss::Dead } else { Loss::Unreachable })
     }
 
-    fn fail(&mut self, node: NodeId, loss: Loss) -> Option<Outcome> {
+    fn fail(&mut self, node: NodeId, loss: Loss) -> Option<SetupEvent> {
         self.cancel(node);
-        Some(Outcome::Failed { node, loss })
+        Some(SetupEvent::Failed { node, loss })
     }
 
-    fn expire(&mut self) -> Option<Outcome> {
+    fn expire(&mut self) -> Option<SetupEvent> {
         let now = Instant::now();
         let is_due = |due: Option<Instant>| due.is_some_and(|due| due <= now);
-        while is_due(self.stranger_due()) {
-            if let Some(outcome) = self.evict_oldest() {
-                return Some(outcome);
+        while is_due(self.hello_deadline()) {
+            if let Some(event) = self.evict_oldest() {
+                return Some(event);
             }
         }
         while let Some((&node, dial)) = self.dials.iter().find(|(_, dial)| is_due(dial.due)) {
-            let outcome = match dial.token {
-                Some(token) => self.hear_attempt(token).or_else(|| self.fail(node, Loss::Unreachable)),
+            let event = match dial.token {
+                Some(token) => self.read_reply(token).or_else(|| self.fail(node, Loss::Unreachable)),
                 None => self.attempt(node).err().and_then(|error| self.fail_with(node, &error)),
             };
-            if outcome.is_some() {
-                return outcome;
+            if event.is_some() {
+                return event;
             }
         }
         if is_due(self.accept_due) { self.accept() } else { None }
     }
 
-    fn stranger_due(&self) -> Option<Instant> {
-        self.strangers.first_key_value().map(|(_, oldest)| oldest.started + STRANGER_PATIENCE)
+    fn hello_deadline(&self) -> Option<Instant> {
+        self.unauthenticated.first_key_value().map(|(_, oldest)| oldest.started + HELLO_TIMEOUT)
     }
 
     /// Setting the timer also makes it unreadable until it fires.
@@ -396,7 +402,7 @@ impl Setup {
             .dials
             .values()
             .map(|dial| dial.due)
-            .chain([self.stranger_due(), self.accept_due])
+            .chain([self.hello_deadline(), self.accept_due])
             .flatten()
             .min();
         let left = due.map(|due| due.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1)));

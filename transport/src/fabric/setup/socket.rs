@@ -1,4 +1,4 @@
-//! A TCP socket until it has read its hello.
+//! The exchange of hellos on one non-blocking TCP socket.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
@@ -11,7 +11,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::hello::Hello;
 
 /// A silent machine is given up after `KEEPALIVE_IDLE + KEEPALIVE_PROBES * KEEPALIVE_INTERVAL`. The kernel of a
-/// stopped process still answers.
+/// stopped process still request.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(10);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
 const KEEPALIVE_PROBES: u32 = 10;
@@ -40,7 +40,8 @@ impl Handshake {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
-        // BBR paces each burst by timers, and now and then all but stops to probe. Every kernel has Reno.
+        // BBR paces bursts and periodically slows down to measure the round trip, which delays collectives. Every
+        // kernel has Reno.
         if sockopt::tcp_congestion(&stream).is_ok_and(|name| name.starts_with("bbr")) {
             let _ = sockopt::set_tcp_congestion(&stream, "reno");
         }

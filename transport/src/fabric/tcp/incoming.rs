@@ -1,152 +1,156 @@
-//! Turns one connection's bytes into events. A frame is a header and then its payload.
-#![allow(unsafe_code)]
+//! Reads one connection's frames, and turns them into events.
 
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::AsRawFd;
 
 use outboard_proto::{Header, Kind, MESSAGE_BYTES};
 use zerocopy::FromBytes;
 
-use super::loan::{CONFIRMATION, LENT, RECEIPT, WHOLE};
-use super::outgoing::Outgoing;
-use super::tickets::Tickets;
-use crate::Span;
+use super::outgoing::FrameQueue;
+use super::zero_copy::stage;
+use crate::fabric::sys::{self, Writable};
+use crate::fabric::transfers::TransferTable;
 use crate::fabric::{Event, Inbox, PeerId};
 
 const BUFFER_BYTES: usize = 32 << 10;
-/// How far to read ahead while puts are expected. It takes in a few grants and the next header, and the
-/// little of a put that comes with them is cheaper to copy than another system call.
+/// How far a read goes past the current frame while puts are expected. That covers a few clear-to-send messages and the
+/// next header. Any data of a put that comes with them must be copied, which costs less than another system call.
 const LOOKAHEAD_BYTES: usize = 1024;
-/// The work of one poll. Landed chunks are best used while they are in the cache.
+/// The most that one poll reads, so that the driver uses received chunks while they are still in the cache.
 const POLL_BYTES: usize = 512 << 10;
 const POLL_READS: usize = 16;
 
 const _: () = assert!(BUFFER_BYTES >= size_of::<Header>() + MESSAGE_BYTES + LOOKAHEAD_BYTES);
 
-/// A put that has begun to arrive.
-struct Arrival {
+/// A put whose header has been read, and whose data is arriving.
+struct IncomingPut {
     header: Header,
-    missing: usize,
-    /// Where the missing bytes go, or `None` to discard them.
-    into: Option<Span>,
+    missing_bytes: usize,
+    /// Whether a posted receive matched the header when it arrived. If none did, the put is discarded.
+    was_expected: bool,
 }
 
-pub(super) struct Incoming {
+impl IncomingPut {
+    /// Where the missing bytes go. `None` if they are to be discarded, which includes after a withdrawal.
+    #[inline]
+    fn destination<'a>(&self, peer: PeerId, transfers: &'a mut TransferTable) -> Option<Writable<'a>> {
+        let receive = transfers.matching_receive(peer, &self.header).filter(|_| self.was_expected)?;
+        receive.buffer.tail(self.missing_bytes)
+    }
+}
+
+pub(super) struct FrameReader {
     buffer: Box<[u8]>,
-    /// Between reads, the start of one frame. It is empty during an arrival.
+    /// How much of `buffer` is in use. Between reads that is the start of one frame, or nothing during a put.
     filled: usize,
-    arrival: Option<Arrival>,
+    put: Option<IncomingPut>,
 }
 
-impl Incoming {
+impl FrameReader {
     pub fn new() -> Self {
-        Self { buffer: vec![0; BUFFER_BYTES].into(), filled: 0, arrival: None }
+        Self { buffer: vec![0; BUFFER_BYTES].into(), filled: 0, put: None }
     }
 
-    /// Discards the rest of the put for `ticket`, if it is arriving.
-    pub fn withdraw(&mut self, ticket: u32) {
-        if let Some(arrival) = self.arrival.as_mut().filter(|arrival| arrival.header.landing.ticket == ticket)
-        {
-            arrival.into = None;
-        }
-    }
-
-    /// Reads a bounded amount. The end of the stream is `ConnectionReset`, and a bad frame `InvalidData`.
+    /// Reads a bounded amount. The end of the stream is `ConnectionReset`, and a bad frame is `InvalidData`.
     pub fn read(
         &mut self,
         stream: &TcpStream,
         peer: PeerId,
-        tickets: &mut Tickets,
-        replies: &mut Outgoing,
+        transfers: &mut TransferTable,
+        replies: &mut FrameQueue,
         inbox: &mut Inbox,
     ) -> io::Result<()> {
         let mut total = 0;
         for _ in 0..POLL_READS {
-            let direct = self.arrival.as_ref().and_then(|arrival| arrival.into).unwrap_or(Span::EMPTY);
-            let ahead = self.read_ahead(tickets.expects_from(peer));
-            let spare = &mut self.buffer[self.filled..][..ahead];
-            let pieces = [
-                libc::iovec { iov_base: direct.start().cast(), iov_len: direct.len() },
-                libc::iovec { iov_base: spare.as_mut_ptr().cast(), iov_len: spare.len() },
-            ];
-            // SAFETY: `direct` is the rest of an open ticket's span, and `spare` is borrowed.
-            let read = match super::moved(unsafe { libc::readv(stream.as_raw_fd(), pieces.as_ptr(), 2) })? {
-                None => break,
-                Some(0) => return Err(io::ErrorKind::ConnectionReset.into()),
-                Some(read) => read,
-            };
-            if let Some(arrival) = &mut self.arrival {
-                arrival.advance(read.min(direct.len()));
+            let expects_puts = transfers.has_receives_from(peer);
+            let direct = self.put.as_ref().and_then(|put| put.destination(peer, transfers));
+            let buffered_bytes = self.bytes_to_buffer(expects_puts, direct.is_some());
+            let direct = direct.unwrap_or(Writable::EMPTY);
+            let direct_bytes = direct.len();
+            let read =
+                match sys::read_scattered(stream, direct, &mut self.buffer[self.filled..][..buffered_bytes])?
+                {
+                    None => break,
+                    Some(0) => return Err(io::ErrorKind::ConnectionReset.into()),
+                    Some(read) => read,
+                };
+            if let Some(put) = &mut self.put {
+                put.missing_bytes -= read.min(direct_bytes);
                 inbox.has_progress = true;
             }
-            self.filled += read.saturating_sub(direct.len());
-            self.decode(peer, tickets, replies, inbox)?;
+            self.filled += read.saturating_sub(direct_bytes);
+            self.decode(peer, transfers, replies, inbox)?;
             total += read;
-            if read < direct.len() + ahead || total >= POLL_BYTES {
+            if read < direct_bytes + buffered_bytes || total >= POLL_BYTES {
                 break;
             }
         }
         Ok(())
     }
 
-    fn read_ahead(&self, expecting: bool) -> usize {
-        let known = match &self.arrival {
-            _ if !expecting => BUFFER_BYTES,
-            Some(Arrival { into: None, missing, .. }) => *missing,
-            Some(_) => 0,
+    /// How much the next read may put into `buffer`. While puts are expected, that is only the rest of the current
+    /// frame and a little more, so that the data of the next put can be read straight into its own buffer.
+    fn bytes_to_buffer(&self, expects_puts: bool, has_destination: bool) -> usize {
+        let rest_of_frame = match &self.put {
+            _ if !expects_puts => BUFFER_BYTES,
+            Some(_) if has_destination => 0,
+            Some(discarded) => discarded.missing_bytes,
             None => Header::read_from_prefix(&self.buffer[..self.filled])
                 .map_or(0, |(header, payload)| header.payload_bytes() - payload.len()),
         };
-        (known + LOOKAHEAD_BYTES).min(BUFFER_BYTES - self.filled)
+        (rest_of_frame + LOOKAHEAD_BYTES).min(BUFFER_BYTES - self.filled)
     }
 
+    /// Handles every whole frame in `buffer`, and keeps the incomplete one that may follow.
     fn decode(
         &mut self,
         peer: PeerId,
-        tickets: &mut Tickets,
-        replies: &mut Outgoing,
+        transfers: &mut TransferTable,
+        replies: &mut FrameQueue,
         inbox: &mut Inbox,
     ) -> io::Result<()> {
-        let land = |tickets: &mut Tickets, inbox: &mut Inbox, header: Header| {
-            tickets.close(header.landing.ticket);
-            inbox.events.push(Event::Landed { peer, header: Header { stage: WHOLE, ..header } });
-        };
         let mut bytes = &self.buffer[..self.filled];
         loop {
-            if let Some(arrival) = &mut self.arrival {
-                let (data, rest) = bytes.split_at(arrival.missing.min(bytes.len()));
-                if let Some(into) = arrival.into {
-                    // SAFETY: the ticket is open, and `into` is `missing` bytes long.
-                    unsafe { into.start().copy_from_nonoverlapping(data.as_ptr(), data.len()) };
+            if let Some(put) = &mut self.put {
+                let (data, rest) = bytes.split_at(put.missing_bytes.min(bytes.len()));
+                if let Some(destination) = put.destination(peer, transfers) {
+                    destination.write(data);
                 }
-                arrival.advance(data.len());
+                put.missing_bytes -= data.len();
                 bytes = rest;
-                if arrival.missing > 0 {
+                if put.missing_bytes > 0 {
                     break;
                 }
-                let (header, is_wanted) = (arrival.header, arrival.into.is_some());
-                if header.stage == LENT {
-                    replies.message(&Header { stage: RECEIPT, ..header }, &[]);
+                let IncomingPut { header, was_expected, .. } = *put;
+                self.put = None;
+                if header.stage == stage::ZERO_COPY_DATA {
+                    replies.push_message(&Header { stage: stage::RECEIPT, ..header }, &[]);
+                    if was_expected && let Some(receive) = transfers.matching_receive(peer, &header) {
+                        receive.awaits_confirmation = true;
+                    }
+                } else if was_expected {
+                    transfers.complete_receive(peer, Header { stage: stage::COPIED, ..header }, inbox);
                 }
-                match header.stage {
-                    _ if !is_wanted => {}
-                    LENT => *tickets.is_filled(header.landing.ticket) = true,
-                    _ => land(tickets, inbox, header),
-                }
-                self.arrival = None;
             }
             let Ok((header, rest)) = Header::read_from_prefix(bytes) else { break };
             let len = header.payload_bytes();
             if header.kind == Kind::Put as u8 {
-                let into = tickets.landing(peer, &header);
+                let receive = transfers.matching_receive(peer, &header);
                 match header.stage {
-                    RECEIPT => replies.take_receipt(),
-                    CONFIRMATION if into.is_some() && *tickets.is_filled(header.landing.ticket) => {
-                        land(tickets, inbox, header)
+                    stage::RECEIPT => replies.on_receipt(),
+                    stage::CONFIRMATION => {
+                        if receive.is_some_and(|receive| receive.awaits_confirmation) {
+                            transfers.complete_receive(
+                                peer,
+                                Header { stage: stage::COPIED, ..header },
+                                inbox,
+                            );
+                        }
                     }
-                    CONFIRMATION => {}
-                    _ => self.arrival = Some(Arrival { header, missing: len, into }),
+                    _ => {
+                        self.put =
+                            Some(IncomingPut { header, missing_bytes: len, was_expected: receive.is_some() })
+                    }
                 }
                 bytes = rest;
             } else if len > MESSAGE_BYTES {
@@ -163,12 +167,5 @@ impl Incoming {
         self.buffer.copy_within(self.filled - left..self.filled, 0);
         self.filled = left;
         Ok(())
-    }
-}
-
-impl Arrival {
-    fn advance(&mut self, bytes: usize) {
-        self.missing -= bytes;
-        self.into = self.into.map(|into| super::skip(into, bytes));
     }
 }

@@ -1,335 +1,236 @@
-//! The fabric over TCP. Bulk data goes between its span and the kernel with no copy of ours.
+//! The fabric over TCP.
+//!
+//! A connection is one stream of frames, each a [`Header`] followed by its payload. The data of a put goes between the
+//! driver's buffer and the kernel without a copy in this process.
+//!
+//! # The life of a put
+//!
+//! The receiver posts a buffer, and its driver sends the remote descriptor in a clear-to-send message. On TCP the
+//! descriptor holds no address: it is the receiver's transfer id and a generation number that is never reused. The
+//! sender repeats it in the put's header, and then sends the data in one of two ways.
+//!
+//! **A copied put** is one frame. This is the way for data that lies in the pool or is shorter than 64 KiB.
+//!
+//! 1. The sender writes the header and the data with `sendmsg`. It reports `Sent` once the kernel has copied the last
+//!    byte into the socket's buffer.
+//! 2. The receiver finds the posted buffer from the header, and reads the data straight into it. It reports `Landed`
+//!    after the last byte.
+//!
+//! **A zero-copy put** is three frames. This is the way for 64 KiB or more of a rank's own buffer, and
+//! [`zero_copy`] gives the reason for the two extra frames.
+//!
+//! 1. *Data*, from the sender, which passes the buffer's pages to the socket with `vmsplice` and `splice`.
+//! 2. *Receipt*, from the receiver, once it has read all the data into the posted buffer. It reports nothing yet.
+//! 3. *Confirmation*, from the sender, unless its driver has withdrawn the put meanwhile. The sender reports `Sent`
+//!    when it has written this frame, and the receiver reports `Landed` when it has read it.
+//!
+//! Messages and copied puts arrive in the order in which they were queued. A zero-copy put completes a round trip
+//! later, so frames that were queued after it can overtake it.
+//!
+//! Either side can withdraw at any time, and the stream stays intact. The sender copies whatever it has not yet written
+//! of a queued frame. The receiver discards data for which no posted buffer matches, and still sends the receipt.
 
 mod incoming;
-mod loan;
 mod outgoing;
 #[cfg(test)]
 mod tests;
-mod tickets;
+mod zero_copy;
 
 use std::io::{self, ErrorKind};
-use std::mem::MaybeUninit;
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::mem::{self, MaybeUninit};
+use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use outboard_proto::{Header, Landing, NodeId};
+use outboard_proto::{Header, Landing};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use self::incoming::Incoming;
-use self::outgoing::Outgoing;
-use self::tickets::{Ticket, Tickets};
-use super::roster::{Identity, Roster};
-use super::setup::{Outcome, Setup};
-use super::{Event, Fabric, Inbox, Loss, PeerId};
+use self::incoming::FrameReader;
+use self::outgoing::FrameQueue;
+use super::backend::Backend;
+use super::connections::Connections;
+use super::peer_table::{ConnectionState, Peer};
+use super::setup::Setup;
+use super::transfers::{TransferRole, TransferTable};
+use super::{Inbox, PeerId, sys};
 use crate::Span;
+use crate::transfer_id::TransferId;
 
-/// The epoll token of the set-up. A connection's is its peer's number.
+/// The epoll token of the set-up. The token of a connection is its peer's id.
 const SETUP: u64 = u64::MAX;
-/// Credits keep a peer's queue far below this, unless it asks for replies and never reads them.
+/// The teams' credits keep a peer's queue far below this, unless the peer asks for replies and never reads them.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
-#[derive(Default)]
-enum State {
-    #[default]
-    Idle,
-    Dialling,
-    Open(Connection),
-    /// The connection is over, and its loss is yet to be reported.
-    Ending,
+pub(super) struct TcpConnection {
+    reader: FrameReader,
+    /// Whether the socket's buffer was full at the last write.
+    is_blocked: bool,
+    /// Whether epoll reports the socket when it is writable.
+    watches_writable: bool,
 }
 
-struct Connection {
-    stream: TcpStream,
-    incoming: Incoming,
-    /// Whether the kernel's buffer was full at the last write.
-    blocked: bool,
-    watching_for_room: bool,
-}
-
-#[derive(Default)]
-struct Peer {
-    state: State,
-    outgoing: Outgoing,
-}
-
-pub(super) struct Tcp {
-    setup: Setup,
+pub(super) struct TcpBackend {
     pool: Span,
-    events: OwnedFd,
-    peers: Roster<Peer>,
-    tickets: Tickets,
-    /// Peers whose queues have stopped being empty since the last flush.
-    unflushed: Vec<PeerId>,
-    /// For the next poll: puts that have gone, and peers that were cut.
-    sent: Vec<u32>,
-    cut: Vec<PeerId>,
+    epoll: OwnedFd,
+    /// The number of receives posted so far. It tells apart the receives that have had the same transfer id.
+    generation: u64,
 }
 
-impl Tcp {
-    pub fn open(setup: Setup, pool: Span) -> io::Result<Self> {
-        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&events, setup.fd(), EventData::new_u64(SETUP), EventFlags::IN)?;
-        Ok(Self {
-            setup,
-            pool,
-            events,
-            peers: Roster::new(),
-            tickets: Tickets::default(),
-            unflushed: Vec::new(),
-            sent: Vec::new(),
-            cut: Vec::new(),
-        })
+impl TcpBackend {
+    pub fn open(setup: &Setup, pool: Span) -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, setup.fd(), EventData::new_u64(SETUP), EventFlags::IN)?;
+        Ok(Self { pool, epoll, generation: 0 })
+    }
+}
+
+/// Handles what epoll has reported for the connection with `id`.
+fn on_ready(fabric: &mut Connections<TcpBackend>, id: PeerId, flags: EventFlags, inbox: &mut Inbox) {
+    let Some(Peer { state: ConnectionState::Open(connection, stream), queue, .. }) = fabric.peers.get_mut(id)
+    else {
+        return;
+    };
+    let had_nothing_to_send = queue.is_empty();
+    if flags != EventFlags::OUT
+        && let Err(error) = connection.reader.read(stream, id, &mut fabric.transfers, queue, inbox)
+    {
+        match error.kind() {
+            ErrorKind::ConnectionReset => fabric.on_closed_by_peer(id),
+            _ => fabric.fail(id, &error),
+        }
+    } else if flags.contains(EventFlags::OUT) {
+        connection.is_blocked = false;
+        fabric.flush_peer(id);
+    } else if TcpBackend::is_overfull(queue) {
+        fabric.close(id);
+    } else if had_nothing_to_send && !queue.is_empty() {
+        // Reading has queued receipts or confirmations. The driver does not know of them, and would not flush.
+        fabric.flush_peer(id);
+    }
+}
+
+impl Backend for TcpBackend {
+    type Connection = TcpConnection;
+    type Queue = FrameQueue;
+    /// The stream of the set-up is the connection, so the two ends have nothing more to exchange.
+    type RemoteInfo = ();
+
+    const TAKES_ANY_MEMORY: bool = true;
+    const FAILURE_MESSAGE: &str = "a fabric connection has failed";
+
+    fn create(&mut self, _: PeerId, _: usize, _: Option<&()>) -> io::Result<TcpConnection> {
+        Ok(TcpConnection { reader: FrameReader::new(), is_blocked: false, watches_writable: false })
     }
 
-    /// The queue for `id`, with a connection on its way if there is none.
+    fn encode(_: &TcpConnection, _: u32) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn encode_refusal(_: &io::Error) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn decode(_: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn connect(_: &mut TcpConnection, (): &(), _: bool) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn watch(&self, stream: &TcpStream, peer: PeerId) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, stream, EventData::new_u64(peer.0.into()), EventFlags::IN)?)
+    }
+
+    fn unwatch(&self, stream: &TcpStream) {
+        let _ = epoll::delete(&self.epoll, stream);
+    }
+
+    /// Only a read finds the end of the stream, after all the frames that came before it.
+    fn was_closed_by_peer(_: &TcpStream) -> bool {
+        false
+    }
+
     #[inline]
-    fn queue(&mut self, id: PeerId) -> &mut Outgoing {
-        let peer = &mut self.peers[id];
-        match peer.state {
-            State::Idle => self.dial(id),
-            _ if peer.outgoing.backlog() > MAX_BACKLOG_BYTES => self.disconnect(id),
-            _ if peer.outgoing.is_empty() => self.unflushed.push(id),
-            _ => {}
-        }
-        &mut self.peers[id].outgoing
+    fn is_overfull(queue: &FrameQueue) -> bool {
+        queue.backlog_bytes() > MAX_BACKLOG_BYTES
     }
 
-    #[cold]
-    fn dial(&mut self, id: PeerId) {
-        let Identity { node, address: Some(address), .. } = self.peers.identity(id) else {
-            return self.disconnect(id);
-        };
-        self.peers[id].state = State::Dialling;
-        self.setup.dial(node, address, &[]);
+    fn is_drained(_: &TcpConnection, stream: &TcpStream, queue: &FrameQueue) -> bool {
+        queue.is_empty() && sys::is_acknowledged(stream)
     }
 
-    fn write(&mut self, id: PeerId) {
-        let Some(Peer { state: State::Open(connection), outgoing }) = self.peers.get_mut(id) else {
-            return;
-        };
-        if connection.blocked {
-            return;
+    #[inline]
+    fn queue_message(queue: &mut FrameQueue, header: &Header, payload: &[u8]) {
+        queue.push_message(header, payload);
+    }
+
+    #[inline]
+    fn queue_put(&self, queue: &mut FrameQueue, id: TransferId, header: &Header, source: Span) {
+        let is_in_pool = source.start().addr().wrapping_sub(self.pool.start().addr()) < self.pool.len();
+        if source.len() < zero_copy::MIN_BYTES || is_in_pool {
+            queue.push_copied_put(id, header);
+        } else {
+            queue.push_zero_copy_put(id, header);
         }
-        let was_empty = outgoing.is_empty();
-        let written = outgoing.write(&connection.stream, |ticket| self.sent.push(ticket));
-        connection.blocked = !matches!(written, Ok(true));
-        // Room is watched for until it is reported in vain, so a busy connection does not keep switching.
-        let watch = connection.blocked || (connection.watching_for_room && !was_empty);
+    }
+
+    #[inline]
+    fn remote_descriptor(&mut self, id: TransferId, _: Span, _: u32) -> Landing {
+        self.generation += 1;
+        Landing { address: self.generation, key: 0, ticket: id.0 }
+    }
+
+    /// A receive needs no work here: the reader discards the rest of a put once its buffer has left the table.
+    fn withdraw(peer: &mut Peer<Self>, id: TransferId, role: &TransferRole, _: bool) -> bool {
+        if let TransferRole::Send(buffer) = role {
+            peer.queue.withdraw(id, buffer);
+        }
+        true
+    }
+
+    fn flush(
+        &self,
+        peer: PeerId,
+        connection: &mut TcpConnection,
+        stream: &TcpStream,
+        queue: &mut FrameQueue,
+        transfers: &mut TransferTable,
+    ) -> io::Result<()> {
+        if connection.is_blocked {
+            return Ok(());
+        }
+        let was_empty = queue.is_empty();
+        let written = queue.write(stream, transfers);
+        connection.is_blocked = !matches!(written, Ok(true));
+        // Epoll keeps watching for writability until it reports that with nothing to write. That spares a busy
+        // connection two `epoll_ctl` calls for each burst.
+        let watch = connection.is_blocked || (connection.watches_writable && !was_empty);
         let interest = if watch { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-        let watched = std::mem::replace(&mut connection.watching_for_room, watch) == watch
-            || epoll::modify(&self.events, &connection.stream, EventData::new_u64(id.0.into()), interest)
-                .is_ok();
-        if written.is_err() || !watched {
-            // What the peer sent before is still read, and then the end of the stream.
-            let _ = connection.stream.shutdown(Shutdown::Both);
+        let is_watched = mem::replace(&mut connection.watches_writable, watch) == watch
+            || epoll::modify(&self.epoll, stream, EventData::new_u64(peer.0.into()), interest).is_ok();
+        if written.is_err() || !is_watched {
+            // Returning the error would lose the frames that have already arrived. The reader delivers them, and then
+            // finds the end of the stream.
+            let _ = stream.shutdown(Shutdown::Both);
         }
-    }
-
-    fn serve(&mut self, id: PeerId, flags: EventFlags, inbox: &mut Inbox) {
-        let Some(Peer { state: State::Open(connection), outgoing }) = self.peers.get_mut(id) else {
-            return;
-        };
-        let had_nothing_to_send = outgoing.is_empty();
-        if flags != EventFlags::OUT
-            && let Err(error) =
-                connection.incoming.read(&connection.stream, id, &mut self.tickets, outgoing, inbox)
-        {
-            let Identity { node, address, .. } = self.peers.identity(id);
-            let closed = error.kind() == ErrorKind::ConnectionReset;
-            if !closed {
-                tracing::warn!(?address, %error, "a fabric connection has failed");
-            }
-            // A live peer closes a connection too, when it has given up on this node.
-            let suspect = address.filter(|_| closed);
-            self.close(id);
-            match suspect {
-                Some(address) => self.setup.probe(node, address),
-                None => self.lose(id, Loss::Unreachable, inbox),
-            }
-        } else if flags.contains(EventFlags::OUT) {
-            connection.blocked = false;
-            self.write(id);
-        } else if outgoing.backlog() > MAX_BACKLOG_BYTES {
-            self.disconnect(id);
-        } else if had_nothing_to_send && !outgoing.is_empty() {
-            // Receipts and confirmations, which no event tells the driver of.
-            self.write(id);
-        }
-    }
-
-    #[cold]
-    fn serve_setup(&mut self, inbox: &mut Inbox) {
-        while let Some(outcome) = self.setup.next() {
-            match outcome {
-                Outcome::Failed { node, loss } => self.lose(self.peers.dialled(node), loss, inbox),
-                Outcome::Connected { node, stream, .. } => self.adopt(node, stream, inbox),
-                Outcome::Called(call) => self.adopt(call.node, call.answer(&[]), inbox),
-            }
-        }
-    }
-
-    fn adopt(&mut self, node: NodeId, stream: TcpStream, inbox: &mut Inbox) {
-        let id = self.peers.number(node, Peer::default);
-        if matches!(self.peers[id].state, State::Open(_) | State::Ending) {
-            self.lose(id, Loss::Unreachable, inbox);
-        }
-        if epoll::add(&self.events, &stream, EventData::new_u64(id.0.into()), EventFlags::IN).is_err() {
-            return self.disconnect(id);
-        }
-        let connection =
-            Connection { stream, incoming: Incoming::new(), blocked: false, watching_for_room: false };
-        self.peers[id].state = State::Open(connection);
-        self.write(id);
-    }
-
-    fn hang_up(&mut self, id: PeerId) {
-        if let State::Open(connection) = std::mem::replace(&mut self.peers[id].state, State::Ending) {
-            // Closing would do neither while a forked child holds the socket.
-            let _ = epoll::delete(&self.events, &connection.stream);
-            let _ = connection.stream.shutdown(Shutdown::Both);
-        }
-    }
-
-    fn close(&mut self, id: PeerId) {
-        self.hang_up(id);
-        self.setup.cancel(self.peers.identity(id).node);
-    }
-
-    #[cold]
-    fn lose(&mut self, id: PeerId, loss: Loss, inbox: &mut Inbox) {
-        self.hang_up(id);
-        self.report_sent(inbox);
-        self.tickets.close_all(id);
-        self.peers[id] = Peer::default();
-        self.cut.retain(|&cut| cut != id);
-        self.peers.lost(id);
-        inbox.events.push(Event::Lost { peer: id, loss });
+        Ok(())
     }
 
     #[inline]
-    fn report_sent(&mut self, inbox: &mut Inbox) {
-        for ticket in self.sent.drain(..) {
-            self.tickets.close(ticket);
-            inbox.events.push(Event::Sent { ticket });
-        }
-    }
-}
-
-#[allow(unsafe_code)] // The trait's two unsafe methods.
-impl Fabric for Tcp {
-    fn address(&self) -> SocketAddr {
-        self.setup.address()
-    }
-
-    fn takes_any_memory(&self) -> bool {
-        true
-    }
-
-    fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        self.peers.want(node, address, Peer::default)
-    }
-
-    fn forget(&mut self, peer: PeerId) {
-        self.peers.forget(peer);
-    }
-
-    fn has_connection(&self, peer: PeerId) -> bool {
-        !matches!(self.peers[peer].state, State::Idle)
-    }
-
-    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]) {
-        assert_eq!(header.payload_bytes(), payload.len());
-        self.queue(peer).message(header, payload);
-    }
-
-    unsafe fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing {
-        self.tickets.expect(peer, ticket, into)
-    }
-
-    unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span) {
-        assert_eq!(header.payload_bytes(), from.len());
-        self.tickets.put(peer, ticket);
-        let is_in_pool = from.start().addr().wrapping_sub(self.pool.start().addr()) < self.pool.len();
-        let start = if from.len() < loan::LEAST_BYTES || is_in_pool { Outgoing::put } else { Outgoing::lend };
-        // SAFETY: the caller's promise is the same, and a loss drops the queue.
-        unsafe { start(self.queue(peer), ticket, header, from) };
-    }
-
-    fn withdraw(&mut self, ticket: u32, _peer_is_done: bool) -> bool {
-        match self.tickets.close(ticket) {
-            Some(Ticket::Put { peer }) => {
-                self.peers[peer].outgoing.withdraw(ticket);
-                self.sent.retain(|&sent| sent != ticket);
-            }
-            Some(Ticket::Expect { peer, .. }) => {
-                if let Some(Peer { state: State::Open(connection), .. }) = self.peers.get_mut(peer) {
-                    connection.incoming.withdraw(ticket);
-                }
-            }
-            None => {}
-        }
-        true
-    }
-
-    fn flush(&mut self) {
-        for index in 0..self.unflushed.len() {
-            self.write(self.unflushed[index]);
-        }
-        self.unflushed.clear();
-    }
-
-    fn poll(&mut self, inbox: &mut Inbox) {
-        self.peers.release(|peer| matches!(peer.state, State::Idle));
-        while let Some(id) = self.cut.pop() {
-            self.lose(id, Loss::Unreachable, inbox);
-        }
+    fn poll(fabric: &mut Connections<Self>, inbox: &mut Inbox) {
         let mut space = [MaybeUninit::uninit(); 64];
-        // It fails only when a signal interrupts it.
-        let ready = epoll::wait(&self.events, &mut space, Some(&Timespec::default()));
+        // The wait fails only when a signal interrupts it.
+        let ready = epoll::wait(&fabric.backend.epoll, &mut space, Some(&Timespec::default()));
         for event in ready.iter().flat_map(|(ready, _)| ready.iter()) {
             match event.data.u64() {
-                SETUP => self.serve_setup(inbox),
-                id => self.serve(PeerId(id as u32), event.flags, inbox),
+                SETUP => fabric.poll_setup(inbox),
+                id => on_ready(fabric, PeerId(id as u32), event.flags, inbox),
             }
         }
-        self.report_sent(inbox);
-    }
-
-    fn is_drained(&mut self) -> bool {
-        self.flush();
-        self.peers.iter().all(|(_, peer)| match &peer.state {
-            State::Open(connection) => {
-                peer.outgoing.is_empty() && outgoing::is_acknowledged(&connection.stream)
-            }
-            State::Dialling => false,
-            State::Idle | State::Ending => true,
-        })
-    }
-
-    fn disconnect(&mut self, peer: PeerId) {
-        self.close(peer);
-        self.cut.push(peer);
-    }
-
-    fn arm(&mut self) -> bool {
-        self.flush();
-        self.sent.is_empty() && self.cut.is_empty()
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.epoll.as_fd()
     }
-}
-
-/// What a read or a write returned, or `None` if it would have blocked.
-fn moved(result: isize) -> io::Result<Option<usize>> {
-    match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
-        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
-        result => result.map(Some),
-    }
-}
-
-fn skip(span: Span, bytes: usize) -> Span {
-    span.get(bytes, span.len() - bytes).expect("no more has moved than there was")
 }

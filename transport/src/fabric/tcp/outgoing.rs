@@ -1,136 +1,153 @@
-//! What waits to be sent on one connection.
-#![allow(unsafe_code)]
+//! The frames that wait to be written to one connection.
 
 use std::collections::VecDeque;
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::AsRawFd;
 
 use outboard_proto::Header;
 use zerocopy::IntoBytes;
 
-use super::loan::{CONFIRMATION, LENT, Pipe, WINDOW_BYTES};
-use crate::Span;
+use super::zero_copy::{SplicePipe, WINDOW_BYTES, stage};
+use crate::fabric::sys::{GatherList, Readable, SendBuffer};
+use crate::fabric::transfers::TransferTable;
+use crate::transfer_id::TransferId;
 
-/// The most pieces in one system call.
-const PIECES: usize = 32;
+/// The written part of [`FrameQueue::bytes`] is removed once it is longer than this and than the rest.
 const COMPACT_BYTES: usize = 64 << 10;
 
-/// A put's data, which is sent from where it lies.
-struct Put {
-    /// It follows this much of [`Outgoing::bytes`].
-    after: usize,
-    unsent: Span,
-    source: Source,
+/// The payload of a put's frame, which is written from where it lies.
+struct Payload {
+    /// The offset in [`FrameQueue::bytes`] at which it belongs: just after its header.
+    offset: usize,
+    /// How many of its last bytes have not been written.
+    unsent_bytes: usize,
+    source: PayloadSource,
 }
 
-enum Source {
-    /// The ticket ends once this has gone.
-    Ticket(u32),
-    /// It ends with the confirmation.
-    Lent(u32),
-    /// What was unsent when the ticket was withdrawn.
-    Copy(#[allow(dead_code)] Vec<u8>),
+enum PayloadSource {
+    /// The buffer of a put that completes once this payload is written. The payload of a confirmation is empty.
+    Final(TransferId),
+    /// The buffer of a zero-copy put, which goes on to wait for its receipt.
+    ZeroCopy(TransferId),
+    /// A copy of what had not been written when the put was withdrawn.
+    Withdrawn(Vec<u8>),
+}
+
+impl Payload {
+    fn unsent<'a>(&'a self, transfers: &'a TransferTable) -> io::Result<Readable<'a>> {
+        match &self.source {
+            PayloadSource::Final(id) | PayloadSource::ZeroCopy(id) => transfers
+                .send_buffer(*id)
+                .and_then(|buffer| buffer.tail(self.unsent_bytes))
+                .ok_or_else(|| io::Error::other("the driver has reused the ticket of an open put")),
+            PayloadSource::Withdrawn(copy) => Ok(copy[copy.len() - self.unsent_bytes..].into()),
+        }
+    }
+
+    fn is_zero_copy(&self) -> bool {
+        matches!(self.source, PayloadSource::ZeroCopy(_))
+    }
+
+    fn belongs_to(&self, put: TransferId) -> bool {
+        matches!(self.source, PayloadSource::Final(id) | PayloadSource::ZeroCopy(id) if id == put)
+    }
 }
 
 #[derive(Default)]
-pub(super) struct Outgoing {
-    /// Headers and messages, end to end.
+pub(in crate::fabric) struct FrameQueue {
+    /// Headers and the payloads of messages, end to end.
     bytes: Vec<u8>,
-    /// How much of `bytes` has gone.
-    sent: usize,
-    puts: VecDeque<Put>,
-    /// The lent puts that lack a receipt, each with its ticket unless that was withdrawn.
-    loans: VecDeque<(Header, Option<u32>)>,
-    /// Loans that have not begun, since the others fill the window.
-    later: VecDeque<(u32, Header, Span)>,
-    /// Opened for the first loan. Where the system forbids lending, the data is copied.
-    pipe: Option<io::Result<Pipe>>,
+    /// How much of `bytes` has been written.
+    written: usize,
+    /// The payloads of puts, in order of their offsets.
+    payloads: VecDeque<Payload>,
+    /// The zero-copy puts that have started and have no receipt, oldest first. A withdrawn one has no id.
+    awaiting_receipt: VecDeque<(Header, Option<TransferId>)>,
+    /// The zero-copy puts that cannot start until a receipt makes room in the window.
+    awaiting_window: VecDeque<(TransferId, Header)>,
+    /// Opened for the first zero-copy put. If the system forbids `vmsplice`, the same frames go by `sendmsg`.
+    pipe: Option<io::Result<SplicePipe>>,
 }
 
-impl Outgoing {
+impl FrameQueue {
+    /// Whether there is nothing to write now. Puts may still be waiting for receipts.
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
-            && self.puts.is_empty()
+            && self.payloads.is_empty()
             && !matches!(&self.pipe, Some(Ok(pipe)) if pipe.held_bytes > 0)
     }
 
-    /// The bytes of headers and messages that wait.
-    pub fn backlog(&self) -> usize {
-        self.bytes.len() - self.sent
+    /// The length of the headers and messages that wait.
+    pub fn backlog_bytes(&self) -> usize {
+        self.bytes.len() - self.written
     }
 
-    pub fn message(&mut self, header: &Header, payload: &[u8]) {
+    pub fn push_message(&mut self, header: &Header, payload: &[u8]) {
         self.bytes.extend_from_slice(header.as_bytes());
         self.bytes.extend_from_slice(payload);
     }
 
-    /// # Safety
-    /// `from` must stay readable until the ticket is sent or withdrawn, or this is dropped.
-    pub unsafe fn put(&mut self, ticket: u32, header: &Header, from: Span) {
-        self.message(header, &[]);
-        self.puts.push_back(Put { after: self.bytes.len(), unsent: from, source: Source::Ticket(ticket) });
+    pub fn push_copied_put(&mut self, id: TransferId, header: &Header) {
+        self.push_put_frame(header, header.payload_bytes(), PayloadSource::Final(id));
     }
 
-    /// # Safety
-    /// As for [`put`](Self::put).
-    pub unsafe fn lend(&mut self, ticket: u32, header: &Header, from: Span) {
-        self.pipe.get_or_insert_with(Pipe::open);
-        self.later.push_back((ticket, *header, from));
-        self.begin_loans();
+    pub fn push_zero_copy_put(&mut self, id: TransferId, header: &Header) {
+        self.pipe.get_or_insert_with(SplicePipe::open);
+        self.awaiting_window.push_back((id, *header));
+        self.start_zero_copy_puts();
     }
 
-    fn begin_loans(&mut self) {
-        let mut lent_bytes: usize = self.loans.iter().map(|(header, _)| header.payload_bytes()).sum();
-        while lent_bytes < WINDOW_BYTES
-            && let Some((ticket, header, unsent)) = self.later.pop_front()
+    fn push_put_frame(&mut self, header: &Header, unsent_bytes: usize, source: PayloadSource) {
+        self.push_message(header, &[]);
+        self.payloads.push_back(Payload { offset: self.bytes.len(), unsent_bytes, source });
+    }
+
+    fn start_zero_copy_puts(&mut self) {
+        let mut in_flight: usize =
+            self.awaiting_receipt.iter().map(|(header, _)| header.payload_bytes()).sum();
+        while in_flight < WINDOW_BYTES
+            && let Some((id, header)) = self.awaiting_window.pop_front()
         {
-            self.message(&Header { stage: LENT, ..header }, &[]);
-            self.puts.push_back(Put { after: self.bytes.len(), unsent, source: Source::Lent(ticket) });
-            self.loans.push_back((header, Some(ticket)));
-            lent_bytes += unsent.len();
+            let data = Header { stage: stage::ZERO_COPY_DATA, ..header };
+            self.push_put_frame(&data, header.payload_bytes(), PayloadSource::ZeroCopy(id));
+            self.awaiting_receipt.push_back((header, Some(id)));
+            in_flight += header.payload_bytes();
         }
     }
 
-    /// Confirms the oldest loan, if its source is still held. A receipt for data that has yet to leave is a lie.
-    pub fn take_receipt(&mut self) {
-        let Some(&(header, ticket)) = self.loans.front() else { return };
-        if self.puts.iter().any(|put| matches!(put.source, Source::Lent(t) if Some(t) == ticket)) {
+    /// Handles a receipt, which is for the oldest zero-copy put, and confirms that put unless it was withdrawn. A
+    /// receipt for data that has not all been written cannot be genuine, and is ignored.
+    pub fn on_receipt(&mut self) {
+        let Some(&(header, id)) = self.awaiting_receipt.front() else { return };
+        if id.is_some_and(|id| self.payloads.iter().any(|payload| payload.belongs_to(id))) {
             return;
         }
-        self.loans.pop_front();
-        if let Some(ticket) = ticket {
-            self.message(&Header { stage: CONFIRMATION, ..header }, &[]);
-            self.puts.push_back(Put {
-                after: self.bytes.len(),
-                unsent: Span::EMPTY,
-                source: Source::Ticket(ticket),
-            });
+        self.awaiting_receipt.pop_front();
+        if let Some(id) = id {
+            self.push_put_frame(
+                &Header { stage: stage::CONFIRMATION, ..header },
+                0,
+                PayloadSource::Final(id),
+            );
         }
-        self.begin_loans();
+        self.start_zero_copy_puts();
     }
 
-    /// Copies what is left of a put, so that the stream stays whole without its source.
-    pub fn withdraw(&mut self, ticket: u32) {
-        self.later.retain(|&(held, ..)| held != ticket);
-        for (_, held) in &mut self.loans {
-            held.take_if(|held| *held == ticket);
+    /// Lets go of a put. A frame that is already queued must still be written whole, so its unwritten part is copied.
+    pub fn withdraw(&mut self, id: TransferId, buffer: &SendBuffer) {
+        self.awaiting_window.retain(|&(waiting, _)| waiting != id);
+        for (_, waiting) in &mut self.awaiting_receipt {
+            waiting.take_if(|waiting| *waiting == id);
         }
-        if let Some(put) = self
-            .puts
-            .iter_mut()
-            .find(|put| matches!(put.source, Source::Ticket(t) | Source::Lent(t) if t == ticket))
+        if let Some(payload) = self.payloads.iter_mut().find(|payload| payload.belongs_to(id))
+            && let Some(unsent) = buffer.tail(payload.unsent_bytes)
         {
-            let mut copy = vec![0; put.unsent.len()];
-            // SAFETY: the source is readable until this returns, and the copy is as long.
-            unsafe { put.unsent.start().copy_to_nonoverlapping(copy.as_mut_ptr(), copy.len()) };
-            put.unsent = Span::new(copy.as_mut_ptr(), copy.len());
-            put.source = Source::Copy(copy);
+            payload.source = PayloadSource::Withdrawn(unsent.to_vec());
         }
     }
 
-    /// Sends as much as the kernel takes, and reports each put that has gone. True if that was everything.
-    pub fn write(&mut self, stream: &TcpStream, mut on_sent: impl FnMut(u32)) -> io::Result<bool> {
+    /// Writes as much as the socket takes, and returns whether that was everything.
+    pub fn write(&mut self, stream: &TcpStream, transfers: &mut TransferTable) -> io::Result<bool> {
         while !self.is_empty() {
             if let Some(Ok(pipe)) = &mut self.pipe {
                 if pipe.held_bytes > 0 {
@@ -138,35 +155,22 @@ impl Outgoing {
                         return Ok(false);
                     }
                     continue;
-                } else if let Some(&Put { after, unsent, source: Source::Lent(_) }) = self.puts.front()
-                    && after == self.sent
+                } else if let Some(payload) = self.payloads.front()
+                    && payload.is_zero_copy()
+                    && payload.offset == self.written
                 {
-                    match pipe.fill(unsent) {
-                        Ok(taken) => self.consume(taken, &mut on_sent),
+                    match pipe.fill(payload.unsent(transfers)?) {
+                        Ok(taken) => self.advance(taken, transfers),
                         Err(error) => self.pipe = Some(Err(error)),
                     }
                     continue;
                 }
             }
-            let mut pieces = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; PIECES];
-            let (mut count, mut offered) = (0, 0);
-            let mut flags = libc::MSG_NOSIGNAL;
-            for (span, is_lent) in self.unsent().filter(|(span, _)| !span.is_empty()).take(PIECES) {
-                if is_lent && matches!(self.pipe, Some(Ok(_))) {
-                    flags |= libc::MSG_MORE;
-                    break;
-                }
-                pieces[count] = libc::iovec { iov_base: span.start().cast(), iov_len: span.len() };
-                (count, offered) = (count + 1, offered + span.len());
-            }
-            // SAFETY: a zeroed `msghdr` is valid, and each piece is `bytes`, a copy or an open put's source.
-            let taken = unsafe {
-                let mut message: libc::msghdr = std::mem::zeroed();
-                (message.msg_iov, message.msg_iovlen) = (pieces.as_mut_ptr(), count as _);
-                libc::sendmsg(stream.as_raw_fd(), &message, flags)
-            };
-            let Some(taken) = super::moved(taken)? else { return Ok(false) };
-            self.consume(taken, &mut on_sent);
+            let mut list = GatherList::new();
+            let splice_follows = self.gather(&mut list, transfers)?;
+            let offered = list.bytes();
+            let Some(taken) = list.send(stream, splice_follows)? else { return Ok(false) };
+            self.advance(taken, transfers);
             if taken < offered {
                 return Ok(false);
             }
@@ -174,41 +178,44 @@ impl Outgoing {
         Ok(true)
     }
 
-    /// Each piece, and whether it is lent.
-    fn unsent(&self) -> impl Iterator<Item = (Span, bool)> {
-        let mut at = self.sent;
-        let puts = self.puts.iter().map(|put| (put.after, put.unsent, matches!(put.source, Source::Lent(_))));
-        puts.chain([(self.bytes.len(), Span::EMPTY, false)]).flat_map(move |(after, data, is_lent)| {
-            let before = &self.bytes[std::mem::replace(&mut at, after)..after];
-            [(Span::new(before.as_ptr().cast_mut(), before.len()), false), (data, is_lent)]
-        })
+    /// Fills `list` with the next bytes of the stream. Returns true if it stopped at a payload that needs the pipe.
+    #[inline]
+    fn gather<'a>(&'a self, list: &mut GatherList<'a>, transfers: &'a TransferTable) -> io::Result<bool> {
+        let mut at = self.written;
+        for payload in &self.payloads {
+            if !list.push(self.bytes[at..payload.offset].into()) {
+                return Ok(false);
+            } else if payload.is_zero_copy() && matches!(self.pipe, Some(Ok(_))) {
+                return Ok(true);
+            } else if !list.push(payload.unsent(transfers)?) {
+                return Ok(false);
+            }
+            at = payload.offset;
+        }
+        list.push(self.bytes[at..].into());
+        Ok(false)
     }
 
-    fn consume(&mut self, mut taken: usize, on_sent: &mut impl FnMut(u32)) {
-        while let Some(put) = self.puts.front_mut().filter(|put| put.after <= self.sent + taken) {
-            taken -= put.after - std::mem::replace(&mut self.sent, put.after);
-            let of_put = taken.min(put.unsent.len());
-            (put.unsent, taken) = (super::skip(put.unsent, of_put), taken - of_put);
-            if !put.unsent.is_empty() {
+    /// Removes the `taken` bytes that the kernel has accepted, and completes the puts that end within them.
+    fn advance(&mut self, mut taken: usize, transfers: &mut TransferTable) {
+        while let Some(payload) = self.payloads.front_mut().filter(|next| next.offset <= self.written + taken)
+        {
+            taken -= payload.offset - std::mem::replace(&mut self.written, payload.offset);
+            let of_payload = taken.min(payload.unsent_bytes);
+            (payload.unsent_bytes, taken) = (payload.unsent_bytes - of_payload, taken - of_payload);
+            if payload.unsent_bytes > 0 {
                 break;
             }
-            if let Source::Ticket(ticket) = put.source {
-                on_sent(ticket);
+            if let PayloadSource::Final(id) = payload.source {
+                transfers.complete_send_later(id);
             }
-            self.puts.pop_front();
+            self.payloads.pop_front();
         }
-        self.sent += taken;
-        if self.backlog() == 0 || self.sent > COMPACT_BYTES.max(self.backlog()) {
-            self.bytes.drain(..self.sent);
-            self.puts.iter_mut().for_each(|put| put.after -= self.sent);
-            self.sent = 0;
+        self.written += taken;
+        if self.backlog_bytes() == 0 || self.written > COMPACT_BYTES.max(self.backlog_bytes()) {
+            self.bytes.drain(..self.written);
+            self.payloads.iter_mut().for_each(|payload| payload.offset -= self.written);
+            self.written = 0;
         }
     }
-}
-
-/// Whether the peer's kernel has acknowledged all that was written.
-pub(super) fn is_acknowledged(stream: &TcpStream) -> bool {
-    let mut waiting: libc::c_int = 0;
-    // SAFETY: this request writes one int.
-    unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut waiting) != 0 || waiting == 0 }
 }

@@ -1,22 +1,22 @@
-#![allow(unsafe_code)]
+//! Puts between two fabrics in this process, over loopback sockets.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_proto::Kind;
+use outboard_proto::{Kind, NodeId};
 
 use super::*;
 use crate::Mapping;
-use crate::fabric::{FabricConfig, FabricKind};
+use crate::fabric::{Event, Fabric, FabricConfig, FabricKind};
 
-struct End {
+struct TestEnd {
     fabric: Box<dyn Fabric>,
     other: PeerId,
     inbox: Inbox,
 }
 
 /// Two ends that are connected.
-fn pair() -> [End; 2] {
+fn pair() -> [TestEnd; 2] {
     let config = FabricConfig {
         name: "tcp".into(),
         listen: ([127, 0, 0, 1], 0).into(),
@@ -27,15 +27,18 @@ fn pair() -> [End; 2] {
     let open = |node| crate::fabric::open(&config, NodeId(node), &pool).unwrap();
     let (mut a, mut b) = (open(1), open(2));
     let others = (a.peer(NodeId(2), b.address()), b.peer(NodeId(1), a.address()));
-    let mut ends =
-        [(a, others.0), (b, others.1)].map(|(fabric, other)| End { fabric, other, inbox: Inbox::default() });
-    settle(&mut ends);
+    let mut ends = [(a, others.0), (b, others.1)].map(|(fabric, other)| TestEnd {
+        fabric,
+        other,
+        inbox: Inbox::default(),
+    });
+    exchange_messages(&mut ends);
     ends
 }
 
 /// Passes a message there and back often enough for everything earlier to have had its answers. Returns each end's
 /// other events.
-fn settle(ends: &mut [End; 2]) -> [Vec<Event>; 2] {
+fn exchange_messages(ends: &mut [TestEnd; 2]) -> [Vec<Event>; 2] {
     let (started, mut others) = (Instant::now(), [Vec::new(), Vec::new()]);
     for from in [0, 1, 0, 1] {
         ends[from].fabric.send(ends[from].other, &Header::default(), &[]);
@@ -55,38 +58,43 @@ fn settle(ends: &mut [End; 2]) -> [Vec<Event>; 2] {
     others
 }
 
-fn start_put([sender, receiver]: &mut [End; 2], from: &mut [u8], into: &mut [u8]) {
-    // SAFETY: the tests keep both until the tickets are over.
+#[allow(unsafe_code)]
+fn queue_put([sender, receiver]: &mut [TestEnd; 2], from: &mut [u8], into: &mut [u8]) {
+    // SAFETY: the tests keep both buffers until the transfers have ended.
     unsafe {
         let landing = receiver.fabric.expect(receiver.other, 7, Span::new(into.as_mut_ptr(), into.len()));
         let header = Header { kind: Kind::Put as u8, bytes: from.len() as u32, landing, ..Header::default() };
         sender.fabric.put(sender.other, 3, &header, Span::new(from.as_mut_ptr(), from.len()));
     }
-    sender.fabric.flush();
+}
+
+fn start_put(ends: &mut [TestEnd; 2], from: &mut [u8], into: &mut [u8]) {
+    queue_put(ends, from, into);
+    ends[0].fabric.flush();
 }
 
 #[test]
-fn puts_land_whether_copied_or_lent() {
+fn copied_and_zero_copy_puts_complete() {
     let mut ends = pair();
-    for bytes in [5000, loan::LEAST_BYTES - 1, loan::LEAST_BYTES, 16 << 20] {
+    for bytes in [5000, zero_copy::MIN_BYTES - 1, zero_copy::MIN_BYTES, 16 << 20] {
         let (mut from, mut into) =
             ((0..bytes).map(|at| (at % 251) as u8).collect::<Vec<_>>(), vec![0; bytes]);
         start_put(&mut ends, &mut from, &mut into);
-        let [sent, landed] = settle(&mut ends);
+        let [sent, landed] = exchange_messages(&mut ends);
         assert!(matches!((&sent[..], &landed[..]), ([Event::Sent { ticket: 3 }], [Event::Landed { .. }])));
         assert!(from == into, "{bytes}");
     }
 }
 
 #[test]
-fn a_lent_put_whose_source_was_taken_back_never_lands() {
+fn a_zero_copy_put_that_was_withdrawn_never_completes() {
     let mut ends = pair();
-    for bytes in [loan::LEAST_BYTES, 16 << 20] {
+    for bytes in [zero_copy::MIN_BYTES, 16 << 20] {
         let (mut from, mut into) = (vec![1; bytes], vec![0; bytes]);
         start_put(&mut ends, &mut from, &mut into);
         assert!(ends[0].fabric.withdraw(3, false));
         from.fill(2);
-        assert!(settle(&mut ends).iter().all(Vec::is_empty));
+        assert!(exchange_messages(&mut ends).iter().all(Vec::is_empty));
         assert!(ends[1].fabric.withdraw(7, false));
     }
 }
@@ -98,8 +106,37 @@ fn nothing_is_written_for_an_expect_that_was_withdrawn() {
         let (mut from, mut into) = (vec![1; bytes], vec![0; bytes]);
         start_put(&mut ends, &mut from, &mut into);
         assert!(ends[1].fabric.withdraw(7, false));
-        let [sent, landed] = settle(&mut ends);
+        let [sent, landed] = exchange_messages(&mut ends);
         assert!(matches!((&sent[..], &landed[..]), ([Event::Sent { ticket: 3 }], [])));
         assert!(!into.contains(&1));
     }
+}
+
+#[test]
+fn a_copied_put_that_was_withdrawn_arrives_with_the_data_that_it_had() {
+    let mut ends = pair();
+    let (mut from, mut into) = (vec![1; 5000], vec![0; 5000]);
+    queue_put(&mut ends, &mut from, &mut into);
+    assert!(ends[0].fabric.withdraw(3, false));
+    from.fill(2);
+    let [sent, landed] = exchange_messages(&mut ends);
+    assert!(matches!((&sent[..], &landed[..]), ([], [Event::Landed { .. }])));
+    assert!(into == [1; 5000]);
+}
+
+#[test]
+fn a_receive_that_is_withdrawn_in_the_middle_of_its_put_is_written_no_further() {
+    let mut ends = pair();
+    let (mut from, mut into) = (vec![1; 16 << 20], vec![0; 16 << 20]);
+    start_put(&mut ends, &mut from, &mut into);
+    let (receiver, started) = (&mut ends[1], Instant::now());
+    while !receiver.inbox.has_progress {
+        assert!(started.elapsed() < Duration::from_secs(60));
+        receiver.fabric.poll(&mut receiver.inbox);
+    }
+    assert!(receiver.fabric.withdraw(7, false) && into[0] == 1);
+    into.fill(0);
+    let [sent, landed] = exchange_messages(&mut ends);
+    assert!(matches!((&sent[..], &landed[..]), ([Event::Sent { ticket: 3 }], [])));
+    assert!(!into.contains(&1));
 }

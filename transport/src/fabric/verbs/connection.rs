@@ -1,5 +1,4 @@
-//! One peer's queue pair: messages go through a credited ring, and puts straight into the peer's pool.
-#![allow(unsafe_code)]
+//! One peer's queue pair: messages go through a ring with credit-based flow control, and puts go straight into the peer's pool.
 
 use std::collections::VecDeque;
 use std::io;
@@ -8,69 +7,72 @@ use std::sync::Arc;
 use outboard_proto::{Header, Kind, MESSAGE_BYTES};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::ring::{RING_BYTES, Rings, UNITS};
+use super::ring::{RING_BYTES, RingState, UNITS};
 use crate::Span;
+use crate::fabric::transfers::TransferTable;
 use crate::fabric::{Event, Inbox, PeerId};
+use crate::transfer_id::TransferId;
 use crate::verbs::Endpoint;
 use crate::verbs::raw::{Access, Buffer, CompletionQueue, Domain, Operation, QueuePair, Remote, Shape};
-use crate::verbs::sender::Sender;
+use crate::verbs::send_queue::{SendQueue, Signal};
 
-/// Receives are replaced this many at a time.
+/// Consumed receives are posted again this many at a time.
 const REPOST_EVERY: u32 = 16;
 
-/// Beside those that credits stand for, the receives cover the ones not yet replaced and empty batches.
-pub(super) const SHAPE: Shape = Shape { sends: 128, receives: UNITS + 2 * REPOST_EVERY, timeout_ms: 3700 };
+/// There is a receive for each credit. The extra ones cover those that wait to be posted again, and empty batches,
+/// which cost no credit.
+pub(super) const CAPACITY: Shape = Shape { sends: 128, receives: UNITS + 2 * REPOST_EVERY, timeout_ms: 3700 };
 
 const HEADER_BYTES: usize = size_of::<Header>();
 
-/// The peer writes the first ring of a connection's buffer. The second mirrors the peer's own.
+/// The offset of the staging ring in a connection's buffer. The ring that the peer writes comes before it.
 const OUTGOING: usize = RING_BYTES;
 
 /// What one end tells the other when they connect.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Greeting {
-    pub endpoint: Endpoint,
+pub(in crate::fabric) struct QueuePairInfo {
+    endpoint: Endpoint,
+    /// The ring to which the other end writes its batches.
     ring: Remote,
+    /// The rkey of the whole pool.
     pool_key: u32,
-    /// The grants that are good on this connection carry it in place of a key.
+    /// This end's remote descriptors are valid on this connection only if their `key` has this value.
     epoch: u32,
 }
 
-/// What waits for a connection, or for credits. The teams' own credits and grants bound it.
+/// The messages and puts that wait for the connection or for ring credits. The teams' own flow control bounds them.
 #[derive(Default)]
-pub(super) struct Outbox {
-    /// Each header, with the ticket and the source if it is a put's.
-    headers: VecDeque<(Header, Option<(u32, Span)>)>,
-    /// The payloads of the others, end to end.
+pub(in crate::fabric) struct Outbox {
+    /// Each header, with the id and the source if it is a put's.
+    headers: VecDeque<(Header, Option<(TransferId, Span)>)>,
+    /// The payloads of the messages, end to end.
     payloads: VecDeque<u8>,
 }
 
 impl Outbox {
     #[inline]
-    pub fn message(&mut self, header: &Header, payload: &[u8]) {
-        assert!(payload.len() == header.payload_bytes() && payload.len() <= MESSAGE_BYTES);
+    pub fn push_message(&mut self, header: &Header, payload: &[u8]) {
+        assert!(payload.len() <= MESSAGE_BYTES);
         self.headers.push_back((*header, None));
         self.payloads.extend(payload);
     }
 
-    /// # Safety
-    /// `from` must lie in the pool, and stay unchanged until the ticket is reported or withdrawn, or the
-    /// connection is dropped.
+    /// Queues a put. If `source` is not in the pool, posting it fails the connection.
     #[inline]
-    pub unsafe fn put(&mut self, header: &Header, ticket: u32, from: Span) {
-        self.headers.push_back((*header, Some((ticket, from))));
+    pub fn push_put(&mut self, header: &Header, id: TransferId, source: Span) {
+        self.headers.push_back((*header, Some((id, source))));
     }
 
-    /// Takes a put back, if it is still here.
-    pub fn withdraw(&mut self, ticket: u32) -> bool {
-        let at = self.headers.iter().position(|(_, put)| put.is_some_and(|(with, _)| with == ticket));
+    /// Removes a put, and returns false if it has already gone to the send queue.
+    pub fn withdraw_put(&mut self, id: TransferId) -> bool {
+        let at = self.headers.iter().position(|(_, put)| put.is_some_and(|(queued, _)| queued == id));
         at.and_then(|at| self.headers.remove(at)).is_some()
     }
 
-    pub fn withdraw_grant(&mut self, ticket: u32) {
-        self.headers
-            .retain(|(header, _)| header.kind != Kind::Grant as u8 || header.landing.ticket != ticket);
+    /// Removes the clear-to-send message for the receive `id`, if it is still here.
+    pub fn withdraw_clear_to_send(&mut self, id: TransferId) {
+        self.headers.retain(|(header, _)| header.kind != Kind::Grant as u8 || header.landing.ticket != id.0);
     }
 
     pub fn len(&self) -> usize {
@@ -82,48 +84,64 @@ impl Outbox {
     }
 }
 
-pub(super) struct Connection {
-    /// Dropped before the buffers that its requests name.
-    pub sender: Sender,
+pub(in crate::fabric) struct VerbsConnection {
+    pub send_queue: SendQueue,
+    /// The incoming ring and the staging ring.
     buffer: Buffer,
-    pool: Arc<Buffer>,
-    rings: Rings,
-    peer: Option<Greeting>,
-    /// Whether the peer's queue pair is known to be ready. It would drop anything sent before.
+    pool_key: u32,
+    rings: RingState,
+    peer: Option<QueuePairInfo>,
+    /// Whether the peer's queue pair is known to be ready. Until then it would drop whatever it was sent.
     may_send: bool,
-    /// Receives that have completed and not been replaced.
-    taken: u32,
+    /// Receives that have completed and have not been posted again.
+    consumed_receives: u32,
 }
 
-impl Connection {
-    /// This end's half. `peer` is known if the other end has spoken first.
+impl VerbsConnection {
+    /// This node's end, not connected yet. `peer` is known if the other node has dialled.
     pub fn new(
         domain: &Arc<Domain>,
         completions: &Arc<CompletionQueue>,
-        pool: &Arc<Buffer>,
+        pool: &Buffer,
         id: PeerId,
-        peer: Option<&Greeting>,
+        peer: Option<&QueuePairInfo>,
     ) -> io::Result<Self> {
-        let buffer = Buffer::new(domain, 2 * RING_BYTES, Access::PeersWrite)?;
-        let mut pair = QueuePair::new(domain, completions, SHAPE, id.0, peer.map(|peer| &peer.endpoint))?;
-        pair.expect_values(SHAPE.receives)?;
-        let (sender, rings) = (Sender::new(pair), Rings::new());
-        Ok(Self { sender, buffer, pool: pool.clone(), rings, peer: None, may_send: false, taken: 0 })
+        let buffer = Buffer::new(domain, 2 * RING_BYTES, Access::RemoteWrite)?;
+        let mut pair = QueuePair::new(
+            domain,
+            completions,
+            CAPACITY,
+            &[&buffer, pool],
+            id.0,
+            peer.map(|peer| &peer.endpoint),
+        )?;
+        pair.post_empty_receives(CAPACITY.receives)?;
+        let (send_queue, rings) = (SendQueue::new(pair), RingState::new());
+        Ok(Self {
+            send_queue,
+            buffer,
+            pool_key: pool.remote().key,
+            rings,
+            peer: None,
+            may_send: false,
+            consumed_receives: 0,
+        })
     }
 
-    pub fn greeting(&self, epoch: u32) -> Greeting {
-        let (ring, pool_key) = (self.buffer.registration.remote(), self.pool.registration.remote().key);
-        Greeting { endpoint: self.sender.pair.endpoint, ring, pool_key, epoch }
+    pub fn local_info(&self, epoch: u32) -> QueuePairInfo {
+        let (ring, pool_key) = (self.buffer.remote(), self.pool_key);
+        QueuePairInfo { endpoint: self.send_queue.pair.endpoint, ring, pool_key, epoch }
     }
 
-    /// Joins the two halves. The end that does so last says so with an empty batch.
-    pub fn connect(&mut self, peer: &Greeting, is_last: bool) -> io::Result<()> {
-        self.sender.pair.connect(&peer.endpoint)?;
+    /// Connects the queue pair to the peer's. The end that does so last sends an empty batch, which tells the other end
+    /// that it may send too.
+    pub fn connect(&mut self, peer: &QueuePairInfo, is_last: bool) -> io::Result<()> {
+        self.send_queue.pair.connect(&peer.endpoint)?;
         (self.peer, self.may_send) = (Some(*peer), is_last);
         if is_last {
-            self.sender.push_empty(Operation::WriteAndTell(peer.ring, 0));
+            self.send_queue.push_empty(Operation::WriteWithImmediate(peer.ring, 0));
         }
-        self.sender.flush()
+        self.send_queue.flush()
     }
 
     pub fn may_send(&self) -> bool {
@@ -135,46 +153,46 @@ impl Connection {
         let Some(peer) = self.peer.filter(|_| self.may_send) else { return Ok(()) };
         while !outbox.is_empty() {
             let (at, room) = self.rings.room();
-            let (bytes, ticket) = self.fill_batch(&peer, outbox, OUTGOING + at, room)?;
+            let (bytes, signal) = self.fill_batch(&peer, outbox, OUTGOING + at, room)?;
             if bytes == 0 {
                 break;
             }
-            let write = Operation::WriteAndTell(peer.ring.at(at), self.rings.send(bytes));
-            // SAFETY: the buffer outlives the sender, and these units stay until their credits return.
-            unsafe { self.sender.push(write, self.buffer.local(OUTGOING + at, bytes), ticket) };
+            let write = Operation::WriteWithImmediate(peer.ring.at(at), self.rings.send(bytes));
+            // This part of the staging ring is not overwritten until the peer has returned its credits.
+            self.send_queue.push(write, self.buffer.span(OUTGOING + at, bytes), signal);
         }
-        if self.rings.owes_much() {
-            self.sender.push_empty(Operation::WriteAndTell(peer.ring, self.rings.send(0)));
+        if self.rings.must_return_credits() {
+            self.send_queue.push_empty(Operation::WriteWithImmediate(peer.ring, self.rings.send(0)));
         }
-        self.sender.flush()
+        self.send_queue.flush()
     }
 
-    /// Moves messages to the `room` bytes at `at`, and returns how many bytes they take.
+    /// Moves messages from `outbox` to the `room` bytes at `at` of the buffer. Returns the length of the batch, and the
+    /// signal that its work request needs.
     ///
-    /// A put's data goes ahead as a write of its own, which has landed when the batch's receive completes.
-    /// Its header ends the batch, so that the receiver need not wait for later data.
+    /// The data of a put is queued first, as a WRITE of its own, so it is in place when the batch arrives. The put's
+    /// header ends the batch, so that its completion does not wait for the data of later puts.
     fn fill_batch(
         &mut self,
-        peer: &Greeting,
+        peer: &QueuePairInfo,
         outbox: &mut Outbox,
         at: usize,
         room: usize,
-    ) -> io::Result<(usize, Option<u32>)> {
+    ) -> io::Result<(usize, Signal)> {
         let mut bytes = 0;
         while let Some((header, put)) =
             outbox.headers.pop_front_if(|(header, _)| bytes + record_bytes(header) <= room)
         {
             self.buffer.write(at + bytes, header.as_bytes());
             bytes += HEADER_BYTES;
-            if let Some((ticket, from)) = put {
-                // A grant from before a loss names a slot that may belong to another team by now.
+            if let Some((id, source)) = put {
+                // A remote descriptor from an earlier connection names a slot that may belong to another team by now.
                 if header.landing.key != peer.epoch {
                     return Err(io::Error::other("the grant is from an earlier connection"));
                 }
                 let write = Operation::Write(Remote::new(header.landing.address, peer.pool_key));
-                // SAFETY: the outbox's caller vouched for the source until the batch's ticket is reported.
-                unsafe { self.sender.push(write, self.pool.registration.local(from), None) };
-                return Ok((bytes, Some(ticket)));
+                self.send_queue.push(write, source, Signal::Optional);
+                return Ok((bytes, Signal::Completes(id)));
             }
             let (len, (front, back)) = (header.payload_bytes(), outbox.payloads.as_slices());
             let first = len.min(front.len());
@@ -183,22 +201,22 @@ impl Connection {
             outbox.payloads.drain(..len);
             bytes += len;
         }
-        Ok((bytes, None))
+        Ok((bytes, Signal::Optional))
     }
 
-    /// Reads the batch that came with `immediate` into `inbox`. `lands` says whether a put was expected.
-    pub fn receive(
+    /// Reads the batch that came with `immediate`, and reports its messages and puts.
+    pub fn receive_batch(
         &mut self,
         peer: PeerId,
         immediate: u32,
+        transfers: &mut TransferTable,
         inbox: &mut Inbox,
-        mut lands: impl FnMut(&Header) -> bool,
     ) -> io::Result<()> {
         let broken = || io::Error::other("the peer broke the protocol; use the same release on all agents");
         self.may_send = true;
-        self.taken += 1;
-        if self.taken == REPOST_EVERY {
-            self.sender.pair.expect_values(std::mem::take(&mut self.taken))?;
+        self.consumed_receives += 1;
+        if self.consumed_receives == REPOST_EVERY {
+            self.send_queue.pair.post_empty_receives(std::mem::take(&mut self.consumed_receives))?;
         }
         let (mut at, bytes) = self.rings.receive(immediate).ok_or_else(broken)?;
         let (end, mut header) = (at + bytes, Header::new_zeroed());
@@ -214,9 +232,7 @@ impl Connection {
             if header.kind != Kind::Put as u8 {
                 inbox.events.push(Event::Message { peer, header, at: inbox.bytes.len() });
                 self.buffer.append(at + HEADER_BYTES, record - HEADER_BYTES, &mut inbox.bytes);
-            } else if lands(&header) {
-                inbox.events.push(Event::Landed { peer, header });
-            } else {
+            } else if !transfers.complete_receive(peer, header, inbox) {
                 return Err(broken());
             }
             at += record;

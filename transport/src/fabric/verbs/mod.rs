@@ -1,335 +1,323 @@
 //! The fabric over RoCE and InfiniBand.
 //!
-//! Two nodes exchange their queue pairs' addresses over a TCP connection, which then stays open and silent:
-//! its end is how each learns at once that the other process has gone. All queue pairs share one completion
-//! queue, and polling it makes no system call.
+//! A connection is one reliable queue pair. Two nodes exchange their [`QueuePairInfo`] over the set-up's TCP stream,
+//! which then stays open and carries nothing: its end tells each node at once that the other process has gone. All
+//! queue pairs share one completion queue, and polling it makes no system call.
+//!
+//! Messages travel in batches. The sender copies them into its staging ring, and one RDMA WRITE WITH IMMEDIATE moves
+//! the batch to the same offset of the receiver's [`ring`].
+//!
+//! # The life of a put
+//!
+//! Both buffers lie in the pools, which are registered once, when the fabric opens.
+//!
+//! 1. The receiver posts a buffer, and its driver sends the remote descriptor in a clear-to-send message. The descriptor
+//!    is the buffer's address, the connection's epoch and the receiver's transfer id. It has no rkey, because the sender
+//!    got the rkey of the whole pool when the two connected.
+//! 2. The sender queues the put. Until the connection is open and the ring has room for the header, it can still be
+//!    withdrawn.
+//! 3. The sender checks the epoch, since the address in a descriptor from an earlier connection may belong to another
+//!    team by now. It then posts two work requests: an RDMA WRITE of the data to the receiver's buffer, and the batch
+//!    that ends with the put's header. The queue pair executes them in order.
+//! 4. The data causes no completion at the receiver, but the batch does. The receiver reads the header, matches it with
+//!    its posted buffer, and reports `Landed`. A header that matches no buffer ends the connection.
+//! 5. The batch's work request completes at the sender, which then reports `Sent`.
+//!
+//! The receiver's processor has no part in placing the data, so it cannot refuse it. A posted buffer is therefore freed
+//! only by the put, by the sender's promise not to put, or by destroying the queue pair. Messages and puts complete in
+//! the order in which they were queued.
 
 mod connection;
-mod peers;
 mod ring;
 
 use std::io;
-use std::net::{SocketAddr, TcpStream};
-use std::os::fd::BorrowedFd;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outboard_proto::{Header, Landing, NodeId};
+use outboard_proto::{Header, Landing};
+use zerocopy::{FromBytes, IntoBytes};
 
-use self::connection::{Connection, Outbox, SHAPE};
-use super::roster::Roster;
-use super::setup::Setup;
-use super::{Event, Fabric, Inbox, PeerId};
+use self::connection::{CAPACITY, Outbox, QueuePairInfo, VerbsConnection};
+use super::backend::Backend;
+use super::connections::Connections;
+use super::peer_table::{ConnectionState, Peer};
+use super::setup::{PRIVATE_DATA_BYTES, Setup};
+use super::transfers::{TransferRole, TransferTable};
+use super::{Inbox, PeerId};
+use crate::transfer_id::TransferId;
 use crate::verbs::RdmaConfig;
+use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Finished};
-use crate::verbs::watch::Watch;
 use crate::{Mapping, Span};
 
-/// An end that only waits gets no error when the path fails, so each is tried this often.
-const PROBE_EVERY: Duration = Duration::from_secs(1);
+/// A queue pair that only receives gets no error when its path fails, so each is sent a keepalive this often.
+const KEEPALIVE_PERIOD: Duration = Duration::from_secs(1);
 
-/// The watch's token for the set-up. A connection's is its peer's number.
+/// The event set's token for the set-up. The token of a connection's stream is its peer's id.
 const SETUP: u32 = u32::MAX;
 
-/// Credits keep a peer's queue far below this, unless it asks for replies and never reads them.
+/// The teams' credits keep a peer's queue far below this, unless the peer asks for replies and never reads them.
 const MAX_BACKLOG: usize = 1 << 20;
 
-enum State {
-    Idle,
-    Dialling(Connection),
-    Open(Connection, TcpStream),
-    /// The queue pair is gone, and its loss is yet to be reported.
-    Ending,
-}
+/// The first byte of the private data says what follows: a [`QueuePairInfo`], or the text of a refusal.
+const INFO: u8 = 1;
+const REFUSAL: u8 = 2;
 
-struct Peer {
-    /// Names the present or the next connection in grants.
-    epoch: u32,
-    state: State,
-    outbox: Outbox,
-    is_unflushed: bool,
-}
-
-impl Peer {
-    /// With no connection, and the epoch that follows `epochs`.
-    fn idle(epochs: &mut u32) -> Self {
-        *epochs = epochs.wrapping_add(1);
-        Self { epoch: *epochs, state: State::Idle, outbox: Outbox::default(), is_unflushed: false }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Ticket {
-    Expect { peer: PeerId, bytes: usize },
-    Put { peer: PeerId },
-}
-
-pub(super) struct Verbs {
-    /// Dropped first, so that the queue pairs are gone before the set-up's listener is.
-    peers: Roster<Peer>,
-    tickets: Vec<Option<Ticket>>,
+pub(super) struct VerbsBackend {
     domain: Arc<Domain>,
-    pool: Arc<Buffer>,
+    pool: Buffer,
     completions: Arc<CompletionQueue>,
-    watch: Watch,
-    setup: Setup,
-    epochs: u32,
-    is_watch_due: bool,
-    /// What the adapter has completed, until a poll handles it.
-    finished: Vec<Finished>,
-    unflushed: Vec<PeerId>,
-    /// For the next poll: peers that were cut.
-    cut: Vec<PeerId>,
+    events: EventSet,
+    /// Whether the driver has found `events` readable since the last poll.
+    has_events: bool,
+    /// The work completions that have been taken from the adapter and not handled yet.
+    polled: Vec<Finished>,
 }
 
-impl Verbs {
-    pub fn open(config: &RdmaConfig, setup: Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
+impl VerbsBackend {
+    pub fn open(config: &RdmaConfig, setup: &Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
         let domain = Domain::new(Adapter::open(config, Some(setup.address().ip()), "the verbs fabric")?)?;
-        let pool = Arc::new(Buffer::of(&domain, pool.clone(), Access::PeersWrite)?);
-        let completions = CompletionQueue::new(&domain.adapter, 2 * SHAPE.completions())?;
-        let watch = Watch::new(completions.clone(), PROBE_EVERY)?;
-        watch.include(setup.fd(), SETUP)?;
-        Ok(Self {
-            peers: Roster::new(),
-            tickets: Vec::new(),
-            domain,
-            pool,
-            completions,
-            watch,
-            setup,
-            epochs: 0,
-            is_watch_due: false,
-            finished: Vec::with_capacity(SHAPE.completions() as usize),
-            unflushed: Vec::new(),
-            cut: Vec::new(),
-        })
+        let pool = Buffer::of(&domain, pool.clone(), Access::RemoteWrite)?;
+        let completions = CompletionQueue::new(&domain.adapter, 2 * CAPACITY.completions())?;
+        let events = EventSet::new(completions.clone(), KEEPALIVE_PERIOD)?;
+        events.add(setup.fd(), SETUP)?;
+        let polled = Vec::with_capacity(CAPACITY.completions() as usize);
+        Ok(Self { domain, pool, completions, events, has_events: false, polled })
     }
+}
 
+impl Connections<VerbsBackend> {
+    /// Takes one batch of work completions from the adapter, and returns whether there may be more.
     #[inline]
-    fn open_ticket(&mut self, number: u32, ticket: Ticket) {
-        if self.tickets.len() <= number as usize {
-            self.tickets.resize(number as usize + 1, None);
-        }
-        self.tickets[number as usize] = Some(ticket);
-    }
-
-    #[inline]
-    fn flush_later(&mut self, id: PeerId) {
-        if !std::mem::replace(&mut self.peers[id].is_unflushed, true) {
-            self.unflushed.push(id);
-        }
-    }
-
-    /// The queue for `id`, with a connection on its way if there is none.
-    #[inline]
-    fn outbox(&mut self, id: PeerId) -> &mut Outbox {
-        let peer = &self.peers[id];
-        match peer.state {
-            State::Idle => self.dial(id),
-            _ if peer.outbox.len() > MAX_BACKLOG => self.fail(id, &io::Error::other("it reads nothing")),
-            _ => self.flush_later(id),
-        }
-        &mut self.peers[id].outbox
-    }
-
-    /// Takes one batch from the adapter, and says whether there may be more.
-    #[inline]
-    fn collect(&mut self) -> bool {
-        self.completions.poll(|finished| self.finished.push(finished)).unwrap_or_else(|error| {
+    fn take_completions(&mut self) -> bool {
+        let VerbsBackend { completions, polled, .. } = &mut self.backend;
+        completions.poll(|completion| polled.push(completion)).unwrap_or_else(|error| {
             self.fail_all(&error);
             false
         })
     }
 
     #[inline]
-    fn handle_finished(&mut self, inbox: &mut Inbox) {
-        for index in 0..self.finished.len() {
-            let Finished { tag, queue_pair, outcome } = self.finished[index];
+    fn handle_completions(&mut self, inbox: &mut Inbox) {
+        for index in 0..self.backend.polled.len() {
+            let Finished { tag, queue_pair, result } = self.backend.polled[index];
             let id = PeerId(tag);
-            let Some(Peer { state: State::Open(connection, _), epoch, .. }) = self.peers.get_mut(id) else {
+            // A queue pair that has been destroyed can leave completions behind, and its peer may have a new one.
+            let Some(Peer { state: ConnectionState::Open(connection, _), .. }) = self.peers.get_mut(id)
+            else {
                 continue;
             };
-            if connection.sender.pair.endpoint.queue_pair != queue_pair {
+            if connection.send_queue.pair.endpoint.queue_pair != queue_pair {
                 continue;
             }
-            let handled = match outcome {
+            let handled = match result {
                 Ok(Done::Sent { id: request }) => {
-                    if let Some(ticket) = connection.sender.completed(request) {
-                        self.tickets[ticket as usize] = None;
-                        inbox.events.push(Event::Sent { ticket });
+                    if let Some(transfer) = connection.send_queue.on_completion(request) {
+                        self.transfers.complete_send(transfer, inbox);
                     }
                     Ok(())
                 }
-                Ok(Done::Received { immediate, .. }) => connection.receive(id, immediate, inbox, |header| {
-                    let granted = Ticket::Expect { peer: id, bytes: header.bytes as usize };
-                    let ticket = self.tickets.get_mut(header.landing.ticket as usize);
-                    header.landing.key == *epoch
-                        && ticket.is_some_and(|ticket| ticket.take_if(|open| *open == granted).is_some())
-                }),
+                Ok(Done::Received { immediate, .. }) => {
+                    connection.receive_batch(id, immediate, &mut self.transfers, inbox)
+                }
                 Err(failure) => Err(io::Error::other(failure.to_string())),
             };
             match handled {
-                // There may be new credits or room, or credits to return.
+                // The completion may have brought credits, made room in the send queue, or left credits to return.
                 Ok(()) => self.flush_later(id),
                 Err(error) => self.fail(id, &error),
             }
         }
-        self.finished.clear();
+        self.backend.polled.clear();
     }
 
-    /// Handles everything that has arrived, so that a peer's last words come before its loss.
-    fn drain(&mut self, inbox: &mut Inbox) {
-        let most = self.peers.iter().len() * SHAPE.completions() as usize;
-        while self.collect() && self.finished.len() <= most {}
-        self.handle_finished(inbox);
-    }
-
-    /// Handles sockets, timers and the device's events.
+    /// Handles the streams, the keepalive timer and the device's asynchronous events.
     #[cold]
-    fn serve_watch(&mut self, inbox: &mut Inbox) {
+    fn handle_events(&mut self, inbox: &mut Inbox) {
         let mut ready = Vec::new();
-        match self.watch.service(|token| ready.push(token)) {
+        match self.backend.events.service(|token| ready.push(token)) {
             Ok(false) => {}
-            Ok(true) => self.probe(),
+            Ok(true) => self.send_keepalives(),
             Err(error) => self.fail_all(&error),
         }
         if !ready.is_empty() {
-            self.drain(inbox);
+            // Whatever a peer sent before it closed its stream must be reported before its loss.
+            let most = self.peers.iter().len() * CAPACITY.completions() as usize;
+            while self.take_completions() && self.backend.polled.len() <= most {}
+            self.handle_completions(inbox);
         }
-        for &token in ready.iter().filter(|&&token| token != SETUP) {
-            self.hear_hang_up(PeerId(token));
+        for id in ready.iter().filter(|&&token| token != SETUP).map(|&token| PeerId(token)) {
+            if let Some(Peer { state: ConnectionState::Open(_, stream), .. }) = self.peers.get_mut(id)
+                && VerbsBackend::was_closed_by_peer(stream)
+            {
+                self.on_closed_by_peer(id);
+            }
         }
         if ready.contains(&SETUP) {
-            self.serve_setup(inbox);
+            self.poll_setup(inbox);
         }
     }
 
-    /// Has a completion come for every connection that is in use, or has sent something unconfirmed.
-    fn probe(&mut self) {
-        for id in self.peers_where(|peer| matches!(peer.state, State::Open(..))) {
-            let wanted = self.peers.identity(id).wanted;
-            if let State::Open(connection, _) = &mut self.peers[id].state
+    /// Makes sure that a work completion is due on every connection that is in use or has unsignalled requests.
+    fn send_keepalives(&mut self) {
+        for id in self.peers.ids_where(Peer::has_resources) {
+            if let Peer { state: ConnectionState::Open(connection, _), is_in_use, .. } = &mut self.peers[id]
                 && connection.may_send()
-                && (wanted || !connection.sender.is_idle())
-                && let Err(error) = connection.sender.probe()
+                && (*is_in_use || !connection.send_queue.is_idle())
+                && let Err(error) = connection.send_queue.send_keepalive()
             {
                 self.fail(id, &error);
             }
+        }
+    }
+
+    /// Ends every connection after a failure of the device or of the completion queue.
+    #[cold]
+    fn fail_all(&mut self, error: &io::Error) {
+        for id in self.peers.ids_where(Peer::has_resources) {
+            tracing::error!(%error, "the verbs fabric has failed");
+            self.close(id);
         }
     }
 }
 
-#[allow(unsafe_code)] // The trait's two unsafe methods.
-impl Fabric for Verbs {
-    fn address(&self) -> SocketAddr {
-        self.setup.address()
+impl Backend for VerbsBackend {
+    type Connection = VerbsConnection;
+    type Queue = Outbox;
+    type RemoteInfo = QueuePairInfo;
+
+    const TAKES_ANY_MEMORY: bool = false;
+    const FAILURE_MESSAGE: &str = "no RDMA connection with a peer";
+
+    fn create(
+        &mut self,
+        peer: PeerId,
+        existing: usize,
+        remote: Option<&QueuePairInfo>,
+    ) -> io::Result<VerbsConnection> {
+        // There must be room for the new queue pair, and for the completions that a destroyed one has left behind.
+        self.completions.reserve((existing as u32 + 2) * CAPACITY.completions())?;
+        VerbsConnection::new(&self.domain, &self.completions, &self.pool, peer, remote)
     }
 
-    fn takes_any_memory(&self) -> bool {
-        false
+    fn encode(connection: &VerbsConnection, epoch: u32) -> Vec<u8> {
+        [&[INFO], connection.local_info(epoch).as_bytes()].concat()
     }
 
-    fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        self.peers.want(node, address, || Peer::idle(&mut self.epochs))
+    fn encode_refusal(error: &io::Error) -> Vec<u8> {
+        [REFUSAL].into_iter().chain(error.to_string().into_bytes()).take(PRIVATE_DATA_BYTES).collect()
     }
 
-    fn forget(&mut self, peer: PeerId) {
-        self.peers.forget(peer);
+    fn decode(private_data: &[u8]) -> io::Result<QueuePairInfo> {
+        match private_data {
+            [INFO, rest @ ..] => QueuePairInfo::read_from_prefix(rest).map(|(info, _)| info).map_err(|_| {
+                io::Error::other("its queue pair's address is cut short; use the same release on all agents")
+            }),
+            [REFUSAL, reason @ ..] => {
+                Err(io::Error::other(format!("it says {:?}", String::from_utf8_lossy(reason))))
+            }
+            _ => Err(io::Error::other("its fabric of this name is not a verbs fabric")),
+        }
     }
 
-    fn has_connection(&self, peer: PeerId) -> bool {
-        !matches!(self.peers[peer].state, State::Idle)
+    fn connect(
+        connection: &mut VerbsConnection,
+        remote: &QueuePairInfo,
+        has_dialled: bool,
+    ) -> io::Result<()> {
+        connection.connect(remote, has_dialled)
     }
 
-    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]) {
-        self.outbox(peer).message(header, payload);
+    fn watch(&self, stream: &TcpStream, peer: PeerId) -> io::Result<()> {
+        self.events.add(stream.as_fd(), peer.0)
     }
 
-    unsafe fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing {
-        self.open_ticket(ticket, Ticket::Expect { peer, bytes: into.len() });
-        Landing { address: into.start() as u64, key: self.peers[peer].epoch, ticket }
+    fn unwatch(&self, stream: &TcpStream) {
+        self.events.remove(stream.as_fd());
     }
 
-    unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span) {
-        assert_eq!(header.payload_bytes(), from.len());
-        self.open_ticket(ticket, Ticket::Put { peer });
-        // SAFETY: the caller's promise is the same, and a loss drops the queue pair and the outbox.
-        unsafe { self.outbox(peer).put(header, ticket, from) };
+    /// Nothing is sent on the stream after the hellos, so it is readable only at its end.
+    fn was_closed_by_peer(stream: &TcpStream) -> bool {
+        !stream.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
-    fn withdraw(&mut self, ticket: u32, peer_is_done: bool) -> bool {
-        let Some(open) = self.tickets.get_mut(ticket as usize) else { return true };
-        let is_over = match *open {
-            Some(Ticket::Put { peer }) => self.peers[peer].outbox.withdraw(ticket),
-            Some(Ticket::Expect { peer, .. }) if peer_is_done => {
-                // A grant that waits for a fresh connection would let the peer write a slot that is free by then.
-                self.peers[peer].outbox.withdraw_grant(ticket);
+    #[inline]
+    fn is_overfull(queue: &Outbox) -> bool {
+        queue.len() > MAX_BACKLOG
+    }
+
+    fn is_drained(connection: &VerbsConnection, _: &TcpStream, queue: &Outbox) -> bool {
+        queue.is_empty() && connection.send_queue.is_idle()
+    }
+
+    #[inline]
+    fn queue_message(queue: &mut Outbox, header: &Header, payload: &[u8]) {
+        queue.push_message(header, payload);
+    }
+
+    #[inline]
+    fn queue_put(&self, queue: &mut Outbox, id: TransferId, header: &Header, source: Span) {
+        queue.push_put(header, id, source);
+    }
+
+    #[inline]
+    fn remote_descriptor(&mut self, id: TransferId, destination: Span, epoch: u32) -> Landing {
+        Landing { address: destination.start() as u64, key: epoch, ticket: id.0 }
+    }
+
+    fn withdraw(peer: &mut Peer<Self>, id: TransferId, role: &TransferRole, peer_is_done: bool) -> bool {
+        match role {
+            TransferRole::Send(_) => peer.queue.withdraw_put(id),
+            TransferRole::Receive(_) if peer_is_done => {
+                // A clear-to-send that still waits for a new connection would let the peer write a freed slot.
+                peer.queue.withdraw_clear_to_send(id);
                 true
             }
-            Some(Ticket::Expect { .. }) => false,
-            None => true,
-        };
-        if is_over {
-            *open = None;
-        }
-        is_over
-    }
-
-    fn flush(&mut self) {
-        while let Some(id) = self.unflushed.pop() {
-            let Some(peer) = self.peers.get_mut(id) else { continue };
-            peer.is_unflushed = false;
-            if let State::Open(connection, _) = &mut peer.state
-                && let Err(error) = connection.flush(&mut peer.outbox)
-            {
-                self.fail(id, &error);
-            }
+            TransferRole::Receive(_) => false,
         }
     }
 
-    fn poll(&mut self, inbox: &mut Inbox) {
-        self.peers.release(|peer| matches!(peer.state, State::Idle));
-        self.collect();
-        self.handle_finished(inbox);
-        if std::mem::take(&mut self.is_watch_due) {
-            self.serve_watch(inbox);
-        }
-        self.flush();
-        self.report_cuts(inbox);
+    #[inline]
+    fn flush(
+        &self,
+        _: PeerId,
+        connection: &mut VerbsConnection,
+        _: &TcpStream,
+        queue: &mut Outbox,
+        _: &mut TransferTable,
+    ) -> io::Result<()> {
+        connection.flush(queue)
     }
 
-    fn is_drained(&mut self) -> bool {
-        self.flush();
-        let is_drained = self.peers.iter().all(|(_, peer)| match &peer.state {
-            State::Open(connection, _) => peer.outbox.is_empty() && connection.sender.is_idle(),
-            State::Dialling(_) => false,
-            State::Idle | State::Ending => true,
-        });
-        if !is_drained {
-            self.probe();
+    #[inline]
+    fn poll(fabric: &mut Connections<Self>, inbox: &mut Inbox) {
+        fabric.take_completions();
+        fabric.handle_completions(inbox);
+        if std::mem::take(&mut fabric.backend.has_events) {
+            fabric.handle_events(inbox);
         }
-        is_drained
+        fabric.flush_all();
     }
 
-    fn disconnect(&mut self, peer: PeerId) {
-        self.close(peer);
-        self.cut.push(peer);
+    fn request_acknowledgements(fabric: &mut Connections<Self>) {
+        fabric.send_keepalives();
     }
 
-    fn arm(&mut self) -> bool {
-        self.flush();
-        if let Err(error) = self.watch.arm() {
-            self.fail_all(&error);
+    fn arm(fabric: &mut Connections<Self>) -> bool {
+        if let Err(error) = fabric.backend.events.arm() {
+            fabric.fail_all(&error);
         }
-        self.collect();
-        self.finished.is_empty() && self.cut.is_empty()
+        fabric.take_completions();
+        fabric.backend.polled.is_empty()
     }
 
     fn notice(&mut self) {
-        self.is_watch_due = true;
+        self.has_events = true;
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.watch.fd()
+        self.events.fd()
     }
 }

@@ -1,8 +1,9 @@
 //! The arithmetic of a message ring, which one end writes and the other reads.
 //!
-//! Messages travel in batches. A batch is one RDMA WRITE, whose immediate value gives its length and
-//! returns credits. A credit is a unit of the ring together with a posted receive, and every batch takes
-//! at least one, so a sender never finds the receiver unready.
+//! Messages travel in batches. A batch is one RDMA WRITE WITH IMMEDIATE. The low half of the immediate value is the
+//! batch's length, and the high half returns credits for the opposite direction. A credit stands for one 256-byte unit
+//! of the ring and one posted receive. Every batch with messages spends at least one, so a sender neither overwrites
+//! unread messages nor finds the receiver without a receive.
 
 use outboard_proto::{Header, MESSAGE_BYTES};
 
@@ -14,10 +15,10 @@ const BATCH_BYTES: usize = 8192;
 
 pub(super) const RING_BYTES: usize = UNITS as usize * UNIT_BYTES + BATCH_BYTES;
 
-/// Credits travel alone only once this many are owed, so at most two such writes are ever unread.
+/// An empty batch returns credits once this many are owed, so at most two empty batches are ever unread.
 const RETURN_AT: u32 = UNITS / 2;
 
-// A sender that lacks the credits for a message is owed enough to be sent them.
+// No deadlock: when a sender lacks the credits for a batch, the receiver will owe enough to return them unasked.
 const _: () = assert!(size_of::<Header>() + MESSAGE_BYTES <= BATCH_BYTES);
 const _: () = assert!(units(BATCH_BYTES) <= UNITS - RETURN_AT);
 
@@ -27,17 +28,17 @@ const fn units(bytes: usize) -> u32 {
 
 /// One end's view of the two rings of a connection.
 #[derive(Debug)]
-pub(super) struct Rings {
+pub(super) struct RingState {
     /// The unit at which the next batch starts, each way.
     outgoing: u32,
     incoming: u32,
     /// Free units of the peer's ring.
     credits: u32,
-    /// Units of this end's ring that have been read, and that the peer does not know of.
+    /// Units of this end's ring that have been read, and whose credits have not been returned.
     owed: u32,
 }
 
-impl Rings {
+impl RingState {
     pub fn new() -> Self {
         Self { outgoing: 0, incoming: 0, credits: UNITS, owed: 0 }
     }
@@ -58,7 +59,7 @@ impl Rings {
 
     /// Whether an empty batch is due, to return credits.
     #[inline]
-    pub fn owes_much(&self) -> bool {
+    pub fn must_return_credits(&self) -> bool {
         self.owed >= RETURN_AT
     }
 
@@ -87,7 +88,7 @@ mod tests {
     fn batches_never_overlap_and_credits_always_return() {
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut ends = [Rings::new(), Rings::new()];
+            let mut ends = [RingState::new(), RingState::new()];
             let mut unread: [VecDeque<(usize, usize, u32)>; 2] = Default::default();
             let (longest, sends_in_8, mut starved) = ([100, BATCH_BYTES][seed as usize % 2], 6, 0);
             for step in 0..6000 {
@@ -102,7 +103,7 @@ mod tests {
                     0
                 };
                 starved += u32::from(bytes > room);
-                if bytes <= room && (bytes > 0 || ends[me].owes_much()) {
+                if bytes <= room && (bytes > 0 || ends[me].must_return_credits()) {
                     let clear =
                         |&(other, len, _): &(_, _, _)| len == 0 || other + len <= at || at + bytes <= other;
                     assert!(at + bytes <= RING_BYTES && (bytes == 0 || unread[1 - me].iter().all(clear)));
@@ -117,9 +118,9 @@ mod tests {
 
     #[test]
     fn a_peer_that_breaks_the_rules_is_caught() {
-        assert_eq!(Rings::new().receive(BATCH_BYTES as u32 + 1), None);
-        assert_eq!(Rings::new().receive(1 << 16), None);
-        let mut flooded = Rings::new();
+        assert_eq!(RingState::new().receive(BATCH_BYTES as u32 + 1), None);
+        assert_eq!(RingState::new().receive(1 << 16), None);
+        let mut flooded = RingState::new();
         assert_eq!((0..).take_while(|_| flooded.receive(1).is_some()).count(), UNITS as usize);
     }
 }

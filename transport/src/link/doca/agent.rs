@@ -11,13 +11,14 @@ use zerocopy::IntoBytes;
 
 use super::DocaConfig;
 use super::hub::Hub;
-use super::mailbox::{self, Answer, MAX_REGIONS, Offer, WORD_BYTES, word, words};
+use super::mailbox::{self, Answer, MAX_REGIONS, Offer, WORD_BYTES, word};
 use super::raw::{Device, Side};
 use super::transfers::{Local, Purpose, Transfers};
+use crate::Mapping;
 use crate::link::table::Table;
-use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes};
-use crate::link::{Acceptor, AgentEnd, Caller, Direction, LinkError, MemoryQuota, Reach};
-use crate::{Mapping, Span};
+use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
+use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota, Reach};
+use crate::transfer_id::TransferId;
 
 /// How often the mailbox is read unasked, which fails once the client has gone. It is under the longest nap.
 const PROBE_EVERY: Duration = Duration::from_millis(150);
@@ -101,8 +102,8 @@ struct Client {
     /// Whether `heard` is being written or `posted` read.
     is_exchanging: bool,
     probed: Instant,
-    /// Tickets to report.
-    copied: Vec<u32>,
+    /// The copies that have finished and have not been reported.
+    copied: Vec<TransferId>,
     ended: Option<LinkError>,
 }
 
@@ -156,7 +157,7 @@ impl Client {
     fn advance(&mut self) -> Result<(), LinkError> {
         while let Some(purpose) = self.transfers.next_ended()? {
             match purpose {
-                Purpose::Data { ticket, .. } => self.copied.push(ticket),
+                Purpose::Data { id, .. } => self.copied.push(id),
                 Purpose::Body(slot) => self.store_word(slot),
                 Purpose::Heard => self.read_posted(),
                 Purpose::Posted => {
@@ -215,18 +216,16 @@ impl AgentEnd for Client {
         is_listed.then_some(Reach::Device)
     }
 
-    #[allow(unsafe_code)]
-    unsafe fn start_copy(&mut self, direction: Direction, host: BufferRef, local: Span, ticket: u32) {
-        if local.is_empty() {
-            return self.copied.push(ticket);
+    fn queue_copy(&mut self, copy: CopyRequest) {
+        if copy.local.is_empty() {
+            return self.copied.push(copy.id);
         }
-        // SAFETY: passed on to the caller.
-        unsafe { self.transfers.data(direction, host, local, ticket) }
+        self.transfers.data(copy);
     }
 
     fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError> {
         self.attempt(Self::advance);
-        tickets.append(&mut self.copied);
+        tickets.extend(self.copied.drain(..).map(|id| id.0));
         // The descriptors that came before the end are read first.
         if self.arrived == 0 { self.standing() } else { Ok(()) }
     }

@@ -1,5 +1,4 @@
 //! The rank's end.
-#![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,12 +10,12 @@ use rustix::process::{Pid, getpid};
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::mailbox::{self, Answer, Listing, MAX_REGIONS, Message, Offer, WORD_BYTES, word, words};
+use super::mailbox::{self, Answer, Listing, MAX_REGIONS, Message, Offer, WORD_BYTES, word};
 use super::raw::{Channel, Device, Event, Map, Side};
 use super::{DocaConfig, POLLING_SLEEPS};
 use crate::backoff::Backoff;
 use crate::link::table::DeviceTable;
-use crate::link::word::store_bytes;
+use crate::link::word::{store_bytes, words};
 use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
 use crate::memory::device_fence;
 use crate::{Mapping, Span};
@@ -26,6 +25,7 @@ const SEND_LIMIT: Duration = Duration::from_secs(10);
 /// How often a check sends a message, which wakes the agent.
 const ASK_EVERY: Duration = Duration::from_millis(200);
 
+#[allow(unsafe_code)]
 pub(in crate::link) fn dial(config: &DocaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     let device = Device::open(config, Side::Host)?;
     let mailbox = Mapping::private(mailbox::listing(MAX_REGIONS))?;
@@ -154,6 +154,7 @@ impl Drop for Guard {
 impl Host {
     /// # Safety
     /// As for [`Map::export`].
+    #[allow(unsafe_code)]
     unsafe fn export(&self, memory: Span, writable: bool) -> io::Result<Exposure> {
         let (address, bytes) = (memory.start().expose_provenance() as u64, memory.len() as u64);
         let mut buffer = BufferRef { address, bytes, key: 0, kind: MemoryKind::Region as u32 };
@@ -183,6 +184,7 @@ impl Host {
 }
 
 impl HostEnd for Host {
+    #[allow(unsafe_code)]
     fn allocate(&self, bytes: usize) -> io::Result<Region> {
         if let Ok(live) = &*self.state.lock() {
             self.quota.admit(live.regions.len(), live.exported_bytes, bytes as u64)?;
@@ -192,6 +194,7 @@ impl HostEnd for Host {
         Ok(Region { exposure: unsafe { self.export(mapping.span(), true) }?, mapping })
     }
 
+    #[allow(unsafe_code)]
     unsafe fn expose(&self, memory: Span, writable: bool) -> io::Result<Option<Exposure>> {
         // SAFETY: the caller keeps the memory valid for that access while the exposure lives.
         unsafe { self.export(memory, writable) }.map(Some)

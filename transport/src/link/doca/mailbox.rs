@@ -6,7 +6,6 @@
 //! sends, or is seen by that read.
 //!
 //! A buffer's key names an entry of the directory, which the agent fetches when it first meets that key.
-#![allow(unsafe_code)]
 
 use std::io;
 use std::sync::atomic::AtomicU64;
@@ -16,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::Mapping;
 use crate::link::table::TABLE_BYTES;
-use crate::link::word::ENTRY_BYTES;
+use crate::link::word::{ENTRY_BYTES, words};
 
 /// The completion table comes first.
 const RING: usize = TABLE_BYTES;
@@ -41,15 +40,7 @@ pub fn listing(index: u32) -> usize {
     DIRECTORY + index as usize * size_of::<Listing>()
 }
 
-/// `bytes` at `offset` of a mailbox, or of the agent's copy of one, in whole words.
-#[inline]
-pub fn words(mapping: &Mapping, offset: usize, bytes: usize) -> &[AtomicU64] {
-    let span = mapping.span().get(offset, bytes.next_multiple_of(WORD_BYTES));
-    let span = span.filter(|_| offset.is_multiple_of(WORD_BYTES)).expect("the words lie in the mailbox");
-    // SAFETY: the range is aligned and lives as long as the borrow, and atomics may change at any time.
-    unsafe { std::slice::from_raw_parts(span.start().cast(), span.len() / WORD_BYTES) }
-}
-
+/// The word at `offset` of a mailbox, or of the agent's mirror of one.
 #[inline]
 pub fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
     &words(mapping, offset, WORD_BYTES)[0]

@@ -1,19 +1,19 @@
 //! One client's DMA: splits copies to the device's limits, queues them, and imports the memory that they name.
-#![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use outboard_proto::{BufferRef, REQUEST_SLOTS};
+use outboard_proto::REQUEST_SLOTS;
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::mailbox::{self, Listing, MAX_REGIONS, words};
+use super::mailbox::{self, Listing, MAX_REGIONS};
 use super::raw::{Device, Dma, Map};
-use crate::link::word::load_bytes;
-use crate::link::{Direction, LinkError};
-use crate::{Mapping, Span};
+use crate::Mapping;
+use crate::link::word::{load_bytes, words};
+use crate::link::{CopyRequest, Direction, LinkError};
+use crate::transfer_id::TransferId;
 
 /// Memory of the card. The map is dropped first.
 pub struct Local {
@@ -22,6 +22,7 @@ pub struct Local {
 }
 
 impl Local {
+    #[allow(unsafe_code)]
     pub fn new(device: &Arc<Device>, mapping: Arc<Mapping>) -> io::Result<Self> {
         // SAFETY: the mapping is kept beside the map.
         Ok(Self { map: unsafe { Map::local(device, mapping.span()) }?, mapping })
@@ -34,7 +35,7 @@ pub enum Purpose {
     /// Between the pool and the buffer with `key`. All the others are between the mailbox and its mirror.
     Data {
         key: u32,
-        ticket: u32,
+        id: TransferId,
     },
     /// The body of this slot's completion.
     Body(u16),
@@ -122,19 +123,17 @@ impl Transfers {
         self.mail.push_back(self.open.insert(transfer));
     }
 
-    /// Queues a copy of data.
-    ///
-    /// # Safety
-    /// `local` must lie in the pool, and be left alone until the ticket is reported or this is dropped.
-    pub unsafe fn data(&mut self, direction: Direction, host: BufferRef, local: Span, ticket: u32) {
+    /// Queues a copy between the pool and a buffer of the host.
+    pub fn data(&mut self, CopyRequest { direction, host, local, id }: CopyRequest) {
         let (purpose, local) =
-            (Purpose::Data { key: host.key, ticket }, local.start().expose_provenance() as u64);
+            (Purpose::Data { key: host.key, id }, local.start().expose_provenance() as u64);
         let transfer = Transfer { purpose, direction, host: host.address, local, left: host.bytes, tasks: 0 };
         self.data.push_back(self.open.insert(transfer));
     }
 
     /// Submits what the device has room for. After an error this must only be dropped.
     #[inline]
+    #[allow(unsafe_code)]
     pub fn submit(&mut self) -> Result<(), LinkError> {
         while self.dma.has_room()
             && let Some(&tag) = self.mail.front().or(self.data.front().filter(|_| !self.awaits_listing))
@@ -159,8 +158,9 @@ impl Transfers {
             let (from, to) =
                 if transfer.direction == Direction::Fetch { (host, local) } else { (local, host) };
             let bytes = transfer.left.min(self.dma.most_bytes);
-            // SAFETY: the maps outlive the context, but for imports, which are replaced only when they have no
-            // task. All ends are on the driver's thread. The mirror is used by atomics, and `data` covers the pool.
+            // SAFETY: an import is replaced only when it has no task, and the other maps outlive `self.dma`. Only the
+            // driver's thread submits copies. The mirror is accessed only by atomics, and a `CopyRequest` promises that
+            // its part of the pool is left alone.
             unsafe { self.dma.submit(from, to, bytes as usize, tag as u64) }.map_err(unreachable_memory)?;
             (transfer.host, transfer.local) = (transfer.host.wrapping_add(bytes), transfer.local + bytes);
             (transfer.left, transfer.tasks) = (transfer.left - bytes, transfer.tasks + 1);

@@ -1,5 +1,4 @@
-//! The agent's end.
-#![allow(unsafe_code)]
+//! The agent's end of the `rdma` link.
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,30 +10,31 @@ use outboard_proto::{BufferRef, Completion, Descriptor, Head, MemoryKind, REQUES
 use tracing::info;
 use zerocopy::IntoBytes;
 
-use super::{GOODBYE_BYTES, HELLO_BYTES, Offer, TIMEOUT_MS, decode};
+use super::{GOODBYE_BYTES, HELLO_BYTES, RdmaOffer, TIMEOUT_MS, decode};
+use crate::Mapping;
 use crate::link::word::ENTRY_BYTES;
-use crate::link::{Acceptor, AgentEnd, Caller, Direction, LinkError, MemoryQuota, Reach};
+use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota, Reach};
+use crate::transfer_id::TransferId;
 use crate::verbs::RdmaConfig;
+use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Operation};
 use crate::verbs::raw::{QueuePair, Remote, Shape};
-use crate::verbs::sender::Sender;
-use crate::verbs::watch::Watch;
-use crate::{Mapping, Span};
+use crate::verbs::send_queue::{SendQueue, Signal};
 
-/// Receives are replaced this many at a time.
+/// Consumed receives are posted again this many at a time.
 const REPOST_EVERY: u32 = 32;
 
 /// There is a receive for every request slot, so a host can post while the agent is stopped.
-const SHAPE: Shape =
+const CAPACITY: Shape =
     Shape { sends: 256, receives: REQUEST_SLOTS as u32 + 2 * REPOST_EVERY, timeout_ms: TIMEOUT_MS };
 
-/// How often the host's adapter is asked whether the client's queue pair is still there.
-const PROBE_EVERY: Duration = Duration::from_millis(200);
+/// How often a keepalive checks that the client's queue pair still exists.
+const KEEPALIVE_PERIOD: Duration = Duration::from_millis(200);
 
-/// How long a host may take to finish the link. It cannot be probed before.
-const HELLO_LIMIT: Duration = Duration::from_secs(60);
+/// How long a host may take to finish the link. Until it has, its queue pair would not answer a keepalive.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Request slots and the pool keep the queue far below this, unless a client posts on and takes no completions.
+/// Request slots and the pool keep the queue far below this, unless a client keeps posting and accepts no completions.
 const MAX_BACKLOG: usize = 1 << 18;
 
 /// Where a completion's body starts in its entry.
@@ -42,81 +42,83 @@ const BODY_AT: usize = size_of::<u64>();
 
 pub(in crate::link) struct RdmaAcceptor {
     domain: Arc<Domain>,
-    pool: Arc<Buffer>,
+    pool: Buffer,
 }
 
 impl RdmaAcceptor {
     pub fn new(config: &RdmaConfig, pool: &Arc<Mapping>) -> io::Result<Self> {
         let domain = Domain::new(Adapter::open(config, None, "the rdma link")?)?;
-        Ok(Self { pool: Arc::new(Buffer::of(&domain, pool.clone(), Access::Private)?), domain })
+        Ok(Self { pool: Buffer::of(&domain, pool.clone(), Access::LocalWrite)?, domain })
     }
 }
 
 impl Acceptor for RdmaAcceptor {
     /// The agent holds none of the client's memory, so there is nothing for the quota to count.
     fn accept(&self, offer: &[u8], _: Caller, _: MemoryQuota) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)> {
-        let (offer, domain): (Offer, _) = (decode(offer)?, &self.domain);
-        let completions = CompletionQueue::new(&domain.adapter, SHAPE.completions())?;
-        let pair = QueuePair::new(domain, &completions, SHAPE, 0, Some(&offer.endpoint))?;
+        let (offer, domain): (RdmaOffer, _) = (decode(offer)?, &self.domain);
+        let completions = CompletionQueue::new(&domain.adapter, CAPACITY.completions())?;
+        let incoming = Buffer::new(domain, CAPACITY.receives as usize * ENTRY_BYTES, Access::LocalWrite)?;
+        let outgoing = Buffer::new(domain, REQUEST_SLOTS * ENTRY_BYTES, Access::LocalWrite)?;
+        let buffers = [&self.pool, &outgoing, &incoming];
+        let pair = QueuePair::new(domain, &completions, CAPACITY, &buffers, 0, Some(&offer.endpoint))?;
         let answer = pair.endpoint.as_bytes().to_vec();
-        let mut client = Client {
-            sender: Sender::new(pair),
-            incoming: Buffer::new(domain, SHAPE.receives as usize * ENTRY_BYTES, Access::Private)?,
-            outgoing: Buffer::new(domain, REQUEST_SLOTS * ENTRY_BYTES, Access::Private)?,
-            pool: self.pool.clone(),
-            watch: Watch::new(completions, PROBE_EVERY)?,
+        let mut client = RdmaAgentEnd {
+            send_queue: SendQueue::new(pair),
+            incoming,
+            outgoing,
+            events: EventSet::new(completions, KEEPALIVE_PERIOD)?,
             table: offer.table,
-            arrived: VecDeque::with_capacity(SHAPE.receives as usize),
+            arrived: VecDeque::with_capacity(CAPACITY.receives as usize),
             next: 0,
-            taken: SHAPE.receives,
-            copied: Vec::with_capacity(SHAPE.sends as usize),
+            consumed: CAPACITY.receives,
+            finished: Vec::with_capacity(CAPACITY.sends as usize),
             awaits_hello: Some(Instant::now()),
             ended: None,
         };
-        client.replace_receives()?;
-        client.sender.pair.connect(&offer.endpoint)?;
+        client.repost_receives()?;
+        client.send_queue.pair.connect(&offer.endpoint)?;
         Ok((Box::new(client), answer))
     }
 }
 
-struct Client {
-    /// Dropped before the buffers that its requests name.
-    sender: Sender,
-    /// A ring of receives.
+struct RdmaAgentEnd {
+    send_queue: SendQueue,
+    /// A ring of receive buffers, each for one descriptor.
     incoming: Buffer,
     /// The agent's copy of the completion table, from which the adapter writes the host's.
     outgoing: Buffer,
-    pool: Arc<Buffer>,
-    watch: Watch,
+    events: EventSet,
+    /// The host's completion table.
     table: Remote,
     /// The lengths of the messages that lie in `incoming` from entry `next` on.
     arrived: VecDeque<u32>,
     next: u32,
-    /// How many entries before `next` have no receive.
-    taken: u32,
-    /// Tickets to report.
-    copied: Vec<u32>,
+    /// How many entries before `next` have been read, and wait for their receives to be posted again.
+    consumed: u32,
+    /// The copies that have finished and have not been reported.
+    finished: Vec<TransferId>,
+    /// When the link was accepted, until the host's first message arrives.
     awaits_hello: Option<Instant>,
     ended: Option<LinkError>,
 }
 
-impl Client {
-    fn end_on(&mut self, outcome: io::Result<()>) {
-        if let Err(error) = outcome {
+impl RdmaAgentEnd {
+    fn fail_on(&mut self, result: io::Result<()>) {
+        if let Err(error) = result {
             self.ended.get_or_insert(LinkError::Broken(error.to_string()));
         }
     }
 
-    fn standing(&self) -> Result<(), LinkError> {
+    fn status(&self) -> Result<(), LinkError> {
         self.ended.clone().map_or(Ok(()), Err)
     }
 
-    /// Takes in the adapter's completions.
-    fn reap(&mut self) {
-        let Self { sender, arrived, copied, awaits_hello, ended, .. } = self;
+    /// Handles every work completion that the adapter has.
+    fn poll_completions(&mut self) {
+        let Self { send_queue, arrived, finished, awaits_hello, ended, .. } = self;
         let mut poll = || {
-            self.watch.completions.poll(|finished| match finished.outcome {
-                Ok(Done::Sent { id }) => copied.extend(sender.completed(id)),
+            self.events.completions.poll(|completion| match completion.result {
+                Ok(Done::Sent { id }) => finished.extend(send_queue.on_completion(id)),
                 Ok(Done::Received { bytes, .. }) => {
                     *awaits_hello = None;
                     arrived.push_back(bytes);
@@ -125,48 +127,47 @@ impl Client {
                     }
                 }
                 Err(_) if ended.is_some() => {}
-                Err(failure) if failure.is_silence() => {
+                Err(failure) if failure.is_retry_exceeded() => {
                     info!("a client has exited, or its host is out of reach: {failure}");
                     *ended = Some(LinkError::Closed);
                 }
                 Err(failure) => *ended = Some(LinkError::Broken(failure.to_string())),
             })
         };
-        let outcome = loop {
+        let result = loop {
             match poll() {
                 Ok(true) => {}
                 last => break last.map(drop),
             }
         };
-        self.end_on(outcome);
-        // What the adapter had no room for must not wait for the driver's next request.
+        self.fail_on(result);
+        // The completions have made room in the send queue, and the driver may not flush again soon.
         self.flush();
     }
 
-    fn replace_receives(&mut self) -> io::Result<()> {
-        let entries =
-            (0..self.taken).map(|nth| (self.next + SHAPE.receives - self.taken + nth) % SHAPE.receives);
-        let places =
-            entries.map(|entry| self.incoming.local(entry as usize * ENTRY_BYTES, size_of::<Descriptor>()));
-        // SAFETY: the buffer outlives the queue pair, and an entry is read only once its receive is done.
-        let outcome = unsafe { self.sender.pair.receive(places) };
-        self.taken = 0;
-        outcome
+    fn repost_receives(&mut self) -> io::Result<()> {
+        let entries = (0..self.consumed)
+            .map(|nth| (self.next + CAPACITY.receives - self.consumed + nth) % CAPACITY.receives);
+        let spans =
+            entries.map(|entry| self.incoming.span(entry as usize * ENTRY_BYTES, size_of::<Descriptor>()));
+        let result = self.send_queue.pair.post_receives(spans);
+        self.consumed = 0;
+        result
     }
 }
 
-impl AgentEnd for Client {
+impl AgentEnd for RdmaAgentEnd {
     fn next_descriptor(&mut self, into: &mut Descriptor) -> Result<bool, LinkError> {
         if self.arrived.is_empty() {
-            self.reap();
+            self.poll_completions();
         }
         while let Some(bytes) = self.arrived.pop_front() {
             let bytes = (bytes as usize).min(size_of::<Descriptor>());
             self.incoming.read(self.next as usize * ENTRY_BYTES, &mut into.as_mut_bytes()[..bytes]);
-            (self.next, self.taken) = ((self.next + 1) % SHAPE.receives, self.taken + 1);
-            if self.taken == REPOST_EVERY {
-                let outcome = self.replace_receives();
-                self.end_on(outcome);
+            (self.next, self.consumed) = ((self.next + 1) % CAPACITY.receives, self.consumed + 1);
+            if self.consumed == REPOST_EVERY {
+                let result = self.repost_receives();
+                self.fail_on(result);
             }
             match bytes {
                 HELLO_BYTES | GOODBYE_BYTES => {}
@@ -178,7 +179,7 @@ impl AgentEnd for Client {
                 }
             }
         }
-        self.standing().map(|()| false)
+        self.status().map(|()| false)
     }
 
     /// The host's adapter checks the key and the range.
@@ -187,78 +188,73 @@ impl AgentEnd for Client {
         (buffer.kind == MemoryKind::Rdma as u32).then_some(Reach::Device)
     }
 
-    unsafe fn start_copy(&mut self, direction: Direction, host: BufferRef, local: Span, ticket: u32) {
+    fn queue_copy(&mut self, copy: CopyRequest) {
+        let CopyRequest { direction, host, local, id } = copy;
         let remote = Remote::new(host.address, host.key);
         let operation = match direction {
             Direction::Fetch => Operation::Read(remote),
             Direction::Store => Operation::Write(remote),
         };
-        // SAFETY: the caller leaves this part of the pool alone until the ticket is reported.
-        unsafe { self.sender.push(operation, self.pool.registration.local(local), Some(ticket)) };
+        self.send_queue.push(operation, local, Signal::Completes(id));
     }
 
     fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError> {
-        self.reap();
-        tickets.append(&mut self.copied);
-        // The descriptors that came before the end are read first.
-        if self.arrived.is_empty() { self.standing() } else { Ok(()) }
+        self.poll_completions();
+        tickets.extend(self.finished.drain(..).map(|id| id.0));
+        // The end of the link is reported only after the driver has read every descriptor that arrived before it.
+        if self.arrived.is_empty() { self.status() } else { Ok(()) }
     }
 
     fn complete(&mut self, completion: &Completion<'_>) {
         let (at, body) = (usize::from(completion.slot) * ENTRY_BYTES, completion.body);
         self.outgoing.write(at, &completion.word().to_le_bytes());
         self.outgoing.write(at + BODY_AT, body);
-        // The bytes of one write may land in any order, so the word has a write of its own, which cannot
-        // pass the body or an earlier store.
-        // SAFETY: the buffer outlives the sender, and the slot has no new request until the word is there.
-        unsafe {
-            if !body.is_empty() {
-                let to = Operation::Write(self.table.at(at + BODY_AT));
-                self.sender.push(to, self.outgoing.local(at + BODY_AT, body.len()), None);
-            }
-            self.sender.push(
-                Operation::WriteAndTell(self.table.at(at), 0),
-                self.outgoing.local(at, BODY_AT),
-                None,
-            );
+        // The bytes of one WRITE may arrive in any order. The word therefore has its own WRITE, which cannot overtake
+        // the body or an earlier store. The entry is not overwritten meanwhile: the host reuses the slot only after it
+        // has seen the word.
+        if !body.is_empty() {
+            let write = Operation::Write(self.table.at(at + BODY_AT));
+            self.send_queue.push(write, self.outgoing.span(at + BODY_AT, body.len()), Signal::Optional);
         }
+        let write = Operation::WriteWithImmediate(self.table.at(at), 0);
+        self.send_queue.push(write, self.outgoing.span(at, BODY_AT), Signal::Optional);
     }
 
     fn flush(&mut self) {
-        if self.sender.has_waiting() && self.ended.is_none() {
-            let outcome = match self.sender.backlog() {
-                ..=MAX_BACKLOG => self.sender.flush(),
+        if self.send_queue.has_waiting() && self.ended.is_none() {
+            let result = match self.send_queue.backlog() {
+                ..=MAX_BACKLOG => self.send_queue.flush(),
                 _ => Err(io::Error::other("the client takes no completions")),
             };
-            self.end_on(outcome);
+            self.fail_on(result);
         }
     }
 
     fn arm(&mut self) -> bool {
-        let outcome = self.watch.arm();
-        self.end_on(outcome);
-        self.reap();
-        self.arrived.is_empty() && self.copied.is_empty() && self.ended.is_none()
+        let result = self.events.arm();
+        self.fail_on(result);
+        self.poll_completions();
+        self.arrived.is_empty() && self.finished.is_empty() && self.ended.is_none()
     }
 
-    /// The adapter disarms itself at its next completion.
+    /// A request for a completion event cannot be taken back, and lapses with the next completion.
     fn disarm(&mut self) {}
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.watch.fd()
+        self.events.fd()
     }
 
     fn service(&mut self) -> Result<(), LinkError> {
-        let ticked = self.watch.service(drop);
-        self.reap();
-        let outcome = ticked.and_then(|ticked| match self.awaits_hello {
-            Some(since) if since.elapsed() > HELLO_LIMIT => {
+        let ticked = self.events.service(drop);
+        self.poll_completions();
+        let result = ticked.and_then(|ticked| match self.awaits_hello {
+            Some(since) if since.elapsed() > HELLO_TIMEOUT => {
                 Err(io::Error::other("the client never finished its link"))
             }
-            None if ticked && self.ended.is_none() => self.sender.probe(),
+            None if ticked && self.ended.is_none() => self.send_queue.send_keepalive(),
             _ => Ok(()),
         });
-        self.end_on(outcome);
-        self.standing()
+        self.fail_on(result);
+        self.status()
     }
 }

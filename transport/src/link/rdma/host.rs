@@ -1,5 +1,4 @@
-//! The rank's end.
-#![allow(unsafe_code)]
+//! The rank's end of the `rdma` link.
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,99 +8,109 @@ use outboard_proto::{BufferRef, Descriptor, INLINE_BYTES, MemoryKind, REQUEST_SL
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::IntoBytes;
 
-use super::{GOODBYE_BYTES, Offer, TIMEOUT_MS, decode};
+use super::{GOODBYE_BYTES, RdmaOffer, TIMEOUT_MS, decode};
 use crate::link::table::{DeviceTable, TABLE_BYTES};
 use crate::link::word::ENTRY_BYTES;
 use crate::link::{Dialing, Exposure, HostEnd, LinkError, Region};
 use crate::verbs::RdmaConfig;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Operation};
 use crate::verbs::raw::{QueuePair, Registration, Shape};
-use crate::verbs::sender::{SIGNAL_EVERY, Sender};
+use crate::verbs::send_queue::{SIGNAL_EVERY, SendQueue, Signal};
 use crate::{Mapping, Span};
 
-/// Testing a request reads only the table, so the adapter's own completions are cleared after this
-/// many posts.
-const REAP_EVERY: u32 = 32;
+/// Testing a request reads only the completion table, so posting also polls the completion queue, once in this many posts.
+const POLL_EVERY: u32 = 32;
 
-/// Every completion takes a receive, and the agent must not run out while the host is away.
-const SHAPE: Shape = Shape {
+/// Each completion that the agent writes consumes a receive. There are enough for all request slots, because the host
+/// may not call the library for a long time.
+const CAPACITY: Shape = Shape {
     sends: 8 * SIGNAL_EVERY,
-    receives: REQUEST_SLOTS as u32 + 2 * REAP_EVERY,
+    receives: REQUEST_SLOTS as u32 + 2 * POLL_EVERY,
     timeout_ms: TIMEOUT_MS,
 };
 
-/// How long a farewell may hold up the end of the link. Without it the agent finds out by its probe.
-const GOODBYE_LIMIT: Duration = Duration::from_millis(50);
+/// How long closing the link waits for its goodbye message. If that is lost, the agent's keepalive fails instead.
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub(in crate::link) fn dial(config: &RdmaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     let domain = Domain::new(Adapter::open(config, None, "the rdma link")?)?;
-    let table = Buffer::new(&domain, TABLE_BYTES, Access::PeersWriteInOrder)?;
-    let outgoing = Buffer::new(&domain, REQUEST_SLOTS * ENTRY_BYTES, Access::Private)?;
-    let completions = CompletionQueue::new(&domain.adapter, SHAPE.completions())?;
-    let mut pair = QueuePair::new(&domain, &completions, SHAPE, 0, None)?;
-    pair.expect_values(SHAPE.receives)?;
-    let offer = Offer { endpoint: pair.endpoint, table: table.registration.remote() };
-    let state = State { sender: Ok(Sender::new(pair)), outgoing, unreaped: 0, has_watcher: false };
-    let host = Host { state: Mutex::new(state), watcher_woke: Condvar::new(), table, completions, domain };
+    let table = Buffer::new(&domain, TABLE_BYTES, Access::RemoteWriteInOrder)?;
+    let outgoing = Buffer::new(&domain, REQUEST_SLOTS * ENTRY_BYTES, Access::LocalWrite)?;
+    let completions = CompletionQueue::new(&domain.adapter, CAPACITY.completions())?;
+    let mut pair = QueuePair::new(&domain, &completions, CAPACITY, &[&outgoing], 0, None)?;
+    pair.post_empty_receives(CAPACITY.receives)?;
+    let offer = RdmaOffer { endpoint: pair.endpoint, table: table.remote() };
+    let state = RdmaHostState {
+        send_queue: Ok(SendQueue::new(pair)),
+        outgoing,
+        posts_since_poll: 0,
+        has_watcher: false,
+    };
+    let host =
+        RdmaHostEnd { state: Mutex::new(state), watcher_woke: Condvar::new(), table, completions, domain };
     Ok((offer.as_bytes().to_vec(), Box::new(host)))
 }
 
-struct Host {
-    state: Mutex<State>,
+struct RdmaHostEnd {
+    state: Mutex<RdmaHostState>,
     watcher_woke: Condvar,
     table: Buffer,
     completions: Arc<CompletionQueue>,
     domain: Arc<Domain>,
 }
 
-struct State {
-    /// Once this is an error the queue pair is gone, and the agent's access with it.
-    sender: Result<Sender, LinkError>,
+struct RdmaHostState {
+    /// Once this is an error the queue pair has been destroyed, and the agent can no longer reach this process.
+    send_queue: Result<SendQueue, LinkError>,
     /// A copy of each open request's descriptor, from which the adapter sends it.
     outgoing: Buffer,
-    unreaped: u32,
-    /// Whether a thread sleeps on the completion channel. Others wait for it.
+    posts_since_poll: u32,
+    /// Whether a thread sleeps on the completion channel. Other sleepers wait on `watcher_woke`.
     has_watcher: bool,
 }
 
-impl State {
+impl RdmaHostState {
     /// Works on the queue pair, and ends the link if that fails.
-    fn with_sender<T>(&mut self, work: impl FnOnce(&mut Sender) -> io::Result<T>) -> Result<T, LinkError> {
-        let sender = self.sender.as_mut().map_err(|error| error.clone())?;
-        work(sender).map_err(|error| {
+    fn with_send_queue<T>(
+        &mut self,
+        work: impl FnOnce(&mut SendQueue) -> io::Result<T>,
+    ) -> Result<T, LinkError> {
+        let send_queue = self.send_queue.as_mut().map_err(|error| error.clone())?;
+        work(send_queue).map_err(|error| {
             let error = LinkError::Broken(format!("the RDMA connection to the agent is lost: {error}"));
-            self.sender = Err(error.clone());
+            self.send_queue = Err(error.clone());
             error
         })
     }
 }
 
-impl Host {
-    fn state(&self) -> MutexGuard<'_, State> {
+impl RdmaHostEnd {
+    fn state(&self) -> MutexGuard<'_, RdmaHostState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Clears the adapter's completions, replaces the receives that they took, and posts what waits.
-    fn reap(&self, sender: &mut Sender) -> io::Result<()> {
+    /// Handles every work completion, posts the consumed receives again, and flushes the send queue.
+    fn poll_completions(&self, send_queue: &mut SendQueue) -> io::Result<()> {
         let (mut received, mut failure) = (0, None);
-        while self.completions.poll(|finished| match finished.outcome {
-            Ok(Done::Sent { id }) => drop(sender.completed(id)),
+        while self.completions.poll(|completion| match completion.result {
+            Ok(Done::Sent { id }) => drop(send_queue.on_completion(id)),
             Ok(Done::Received { .. }) => received += 1,
             Err(first) => drop(failure.get_or_insert(first)),
         })? {}
         if let Some(failure) = failure {
-            let causes = if failure.is_silence() { "; it has exited, or the network is down" } else { "" };
+            let causes =
+                if failure.is_retry_exceeded() { "; it has exited, or the network is down" } else { "" };
             return Err(io::Error::other(format!("{failure}{causes}")));
         }
-        sender.pair.expect_values(received)?;
-        sender.flush()
+        send_queue.pair.post_empty_receives(received)?;
+        send_queue.flush()
     }
 
-    /// Reaps until `done`. The adapter's timeout bounds the wait.
-    fn reap_until(&self, sender: &mut Sender, done: impl Fn(&Sender) -> bool) -> io::Result<()> {
+    /// Polls until `done`. The adapter's timeout bounds the wait.
+    fn poll_until(&self, send_queue: &mut SendQueue, done: impl Fn(&SendQueue) -> bool) -> io::Result<()> {
         loop {
-            self.reap(sender)?;
-            if done(sender) {
+            self.poll_completions(send_queue)?;
+            if done(send_queue) {
                 return Ok(());
             }
             thread::sleep(Duration::from_micros(20));
@@ -110,6 +119,7 @@ impl Host {
 
     /// # Safety
     /// As for [`Registration::new`].
+    #[allow(unsafe_code)]
     unsafe fn register(&self, memory: Span, access: Access) -> io::Result<Exposure> {
         let mut buffer =
             BufferRef { bytes: memory.len() as u64, kind: MemoryKind::Rdma as u32, ..Default::default() };
@@ -123,29 +133,31 @@ impl Host {
     }
 }
 
-impl Dialing for Host {
+impl Dialing for RdmaHostEnd {
     fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
-        let greeted = self.state().with_sender(|sender| {
-            sender.pair.connect(&decode(answer)?)?;
+        let connected = self.state().with_send_queue(|send_queue| {
+            send_queue.pair.connect(&decode(answer)?)?;
             // The agent's adapter acknowledges it, which proves the path in both directions.
-            sender.push_empty(Operation::Send);
-            self.reap_until(sender, Sender::is_idle)
+            send_queue.push_empty(Operation::Send);
+            self.poll_until(send_queue, SendQueue::is_idle)
         });
-        greeted.map_err(io::Error::other)?;
+        connected.map_err(io::Error::other)?;
         Ok(Arc::<Self>::from(self))
     }
 }
 
-impl HostEnd for Host {
+impl HostEnd for RdmaHostEnd {
+    #[allow(unsafe_code)]
     fn allocate(&self, bytes: usize) -> io::Result<Region> {
         let mapping = Mapping::private(bytes)?;
         // SAFETY: a region drops its exposure before its mapping.
-        let exposure = unsafe { self.register(mapping.span(), Access::PeersReadWrite) }?;
+        let exposure = unsafe { self.register(mapping.span(), Access::RemoteReadWrite) }?;
         Ok(Region { exposure, mapping })
     }
 
+    #[allow(unsafe_code)]
     unsafe fn expose(&self, memory: Span, writable: bool) -> io::Result<Option<Exposure>> {
-        let access = if writable { Access::PeersReadWrite } else { Access::PeersRead };
+        let access = if writable { Access::RemoteReadWrite } else { Access::RemoteRead };
         // SAFETY: the caller keeps the memory valid for that access while the exposure lives.
         unsafe { self.register(memory, access) }.map(Some)
     }
@@ -155,16 +167,16 @@ impl HostEnd for Host {
         let (at, bytes) =
             (usize::from(descriptor.head.slot) % REQUEST_SLOTS * ENTRY_BYTES, descriptor.used());
         state.outgoing.write(at, bytes);
-        let local = state.outgoing.local(at, bytes.len());
-        state.unreaped = (state.unreaped + 1) % REAP_EVERY;
-        let is_due = state.unreaped == 0;
-        state.with_sender(|sender| {
-            // SAFETY: the buffer outlives the sender, and this entry stays until its request has ended.
-            unsafe { sender.push(Operation::Send, local, None) };
-            sender.flush()?;
-            // A full send queue waits for the agent's adapter, never for the agent.
-            if is_due || sender.has_waiting() {
-                self.reap_until(sender, |sender| !sender.has_waiting())?;
+        let local = state.outgoing.span(at, bytes.len());
+        state.posts_since_poll = (state.posts_since_poll + 1) % POLL_EVERY;
+        let is_due = state.posts_since_poll == 0;
+        state.with_send_queue(|send_queue| {
+            // The slot's entry is not overwritten until its request has ended.
+            send_queue.push(Operation::Send, local, Signal::Optional);
+            send_queue.flush()?;
+            // Room in the send queue depends only on the agent's adapter, so this does not wait for the agent itself.
+            if is_due || send_queue.has_waiting() {
+                self.poll_until(send_queue, |send_queue| !send_queue.has_waiting())?;
             }
             Ok(())
         })
@@ -172,7 +184,7 @@ impl HostEnd for Host {
 
     #[inline]
     fn is_complete(&self, slot: u16, generation: u32) -> bool {
-        DeviceTable(&self.table.mapping).is_complete(slot, generation)
+        DeviceTable(self.table.mapping()).is_complete(slot, generation)
     }
 
     fn completion<'a>(
@@ -181,12 +193,13 @@ impl HostEnd for Host {
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
     ) -> Option<(Status, &'a [u8])> {
-        DeviceTable(&self.table.mapping).read(slot, generation, body)
+        DeviceTable(self.table.mapping()).read(slot, generation, body)
     }
 
     fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
-        // Arming and looking both happen under the lock. A completion after any sleeper's look therefore
-        // wakes the watcher, which needs the lock to wake the rest.
+        // One thread, the watcher, sleeps on the completion channel, and wakes the others. Arming the channel and calling
+        // `done` both happen under the lock. So a completion that comes after any thread's call of `done` wakes the
+        // watcher, and the watcher cannot notify before that thread is waiting.
         let mut state = self.state();
         if state.has_watcher {
             if !done() {
@@ -194,7 +207,11 @@ impl HostEnd for Host {
             }
             return;
         }
-        if state.with_sender(|sender| self.completions.arm(true).and_then(|()| self.reap(sender))).is_err()
+        if state
+            .with_send_queue(|send_queue| {
+                self.completions.arm(true).and_then(|()| self.poll_completions(send_queue))
+            })
+            .is_err()
             || done()
         {
             return;
@@ -203,18 +220,18 @@ impl HostEnd for Host {
         drop(state);
         let mut channel = [PollFd::from_borrowed_fd(self.completions.fd(), PollFlags::IN)];
         if poll(&mut channel, Timespec::try_from(timeout).ok().as_ref()) == Ok(1) {
-            self.completions.take_notice();
+            self.completions.take_event();
         }
         self.state().has_watcher = false;
         self.watcher_woke.notify_all();
     }
 
-    /// An agent that has gone fails the probe of one call, and a later call reports it.
+    /// Each call sends a keepalive. If the agent has gone, that fails, and a later call reports it.
     fn check(&self) -> Result<(), LinkError> {
-        self.state().with_sender(|sender| {
+        self.state().with_send_queue(|send_queue| {
             self.domain.adapter.read_events()?;
-            self.reap(sender)?;
-            sender.probe()
+            self.poll_completions(send_queue)?;
+            send_queue.send_keepalive()
         })
     }
 
@@ -223,20 +240,22 @@ impl HostEnd for Host {
             return true;
         }
         let mut state = self.state();
-        let (goodbye, start) = (state.outgoing.local(0, GOODBYE_BYTES), Instant::now());
-        let said = state.with_sender(|sender| {
-            // SAFETY: the buffer outlives the sender, and the byte's value means nothing.
-            unsafe { sender.push(Operation::Send, goodbye, Some(0)) };
-            self.reap_until(sender, |sender| sender.is_idle() || start.elapsed() > GOODBYE_LIMIT)
+        let (goodbye, start) = (state.outgoing.span(0, GOODBYE_BYTES), Instant::now());
+        let sent = state.with_send_queue(|send_queue| {
+            // Only the length of the message matters.
+            send_queue.push(Operation::Send, goodbye, Signal::Required);
+            self.poll_until(send_queue, |send_queue| {
+                send_queue.is_idle() || start.elapsed() > GOODBYE_TIMEOUT
+            })
         });
-        if said.is_ok() {
-            state.sender = Err(LinkError::Broken("this process has closed its link to the agent".into()));
+        if sent.is_ok() {
+            state.send_queue = Err(LinkError::Broken("this process has closed its link to the agent".into()));
         }
         true
     }
 }
 
-impl Drop for Host {
+impl Drop for RdmaHostEnd {
     fn drop(&mut self) {
         self.sever();
     }

@@ -2,7 +2,7 @@
 //!
 //! Each client has its own queue pair. The host sends a descriptor into a receive that the agent has
 //! posted; the agent reads the input, writes the output, and then writes the completion into the host's
-//! table. The agent's memory has no remote key, and the host's keys are good on this one queue pair.
+//! table. The agent's memory has no remote key, and the host's keys work only on this one queue pair.
 
 mod agent;
 mod host;
@@ -17,17 +17,18 @@ pub(super) use host::dial;
 use crate::verbs::Endpoint;
 use crate::verbs::raw::Remote;
 
-/// The way from a host to its own card has no cable and no switch, so silence soon means death.
+/// The retry time of both queue pairs. It is short because no cable or switch lies between a host and its own card, so
+/// a peer that does not answer is almost certainly gone.
 const TIMEOUT_MS: u32 = 450;
 
-/// A message shorter than a descriptor is told by its length: the host's first, and its last.
+/// The lengths of the host's first and last message. Both are shorter than any descriptor, and have no content.
 const HELLO_BYTES: usize = 0;
 const GOODBYE_BYTES: usize = 1;
 
 /// The host's offer. The answer is the agent's endpoint.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Offer {
+struct RdmaOffer {
     endpoint: Endpoint,
     table: Remote,
 }

@@ -16,9 +16,8 @@ use super::arena::Windows;
 use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
 use super::ring::FIRST_POSITION;
-use crate::Span;
-use crate::link::process::Process;
-use crate::link::{Acceptor, AgentEnd, Caller, Direction, LinkError, MemoryQuota, Reach};
+use crate::link::process::{Process, peer_credentials};
+use crate::link::{Acceptor, AgentEnd, Caller, LinkError, MemoryQuota, Reach};
 
 const DOORBELL: u64 = 0;
 const HOST_GONE: u64 = 1;
@@ -38,7 +37,7 @@ impl Acceptor for ShmAcceptor {
         let called_from = if let Caller::Local { pid, .. } = caller { Process::open(pid) } else { None };
         let socket = handshake::connect(offer.name, called_from.as_deref())?;
         // The files go to the listener alone, so it is the client even if the call came over a network.
-        let (pid, uid) = handshake::credentials(&socket)?;
+        let (pid, uid) = peer_credentials(&socket)?;
         if caller != Caller::Remote && caller != (Caller::Local { pid, uid }) {
             let message = "the shm offer was made by another process than the one that called";
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
@@ -119,11 +118,6 @@ impl AgentEnd for ShmAgent {
             }
             _ => None,
         }
-    }
-
-    #[allow(unsafe_code)] // The trait's signature.
-    unsafe fn start_copy(&mut self, _: Direction, _: BufferRef, _: Span, _: u32) {
-        unreachable!("no buffer of the shm link is reached by a device");
     }
 
     fn finished_copies(&mut self, _: &mut Vec<u32>) -> Result<(), LinkError> {

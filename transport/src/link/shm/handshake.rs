@@ -6,7 +6,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use outboard_proto::PROTOCOL;
 use rustix::io::Errno;
@@ -107,19 +107,6 @@ pub(super) fn connect(name: [u64; 2], host: Option<&Process>) -> io::Result<Owne
             })
         }
         result => result,
-    }
-}
-
-/// The process and user that made the listener. The process is 0 if it is outside this namespace.
-#[allow(unsafe_code)] // rustix cannot represent process 0.
-pub(super) fn credentials(socket: &OwnedFd) -> io::Result<(i32, u32)> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (fd, into) = (socket.as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: the kernel writes at most `len` bytes of plain integers to `peer`.
-    match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
-        0 => Ok((peer.pid, peer.uid)),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 

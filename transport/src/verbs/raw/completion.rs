@@ -10,6 +10,7 @@ use std::{fmt, io};
 use outboard_verbs_sys as sys;
 
 use super::{Adapter, created, set_nonblocking, status};
+use crate::verbs::send_queue::WorkRequestId;
 use crate::verbs::shortage::Wanted;
 
 /// How many completions one poll takes.
@@ -18,43 +19,43 @@ const BATCH: usize = 32;
 /// The size of an entry on common adapters.
 const ENTRY_BYTES: u64 = 64;
 
-/// Set in the id of a receive.
+/// Set in the `wr_id` of a receive. Bits 32 to 62 are the queue pair's tag, and the low half is a [`WorkRequestId`].
 pub(super) const RECEIVE: u64 = 1 << 63;
 
-/// One completion.
+/// One work completion.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Finished {
-    /// The queue pair's tag.
+    /// The tag that the queue pair was made with.
     pub tag: u32,
-    /// Its number, which tells it from an earlier one with the same tag.
+    /// The queue pair's number, which tells it from an earlier queue pair with the same tag.
     pub queue_pair: u32,
-    pub outcome: Result<Done, Failure>,
+    pub result: Result<Done, CompletionError>,
 }
 
-/// A request that succeeded.
+/// A work request that succeeded.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Done {
-    /// The request with this id, and all posted before it.
-    Sent { id: u32 },
-    /// The oldest receive.
+    /// The request of the send queue with this id, and so every request that was posted before it.
+    Sent { id: WorkRequestId },
+    /// The oldest posted receive.
     Received { bytes: u32, immediate: u32 },
 }
 
-/// A request that failed, and took its queue pair with it.
+/// A work request that failed. Its queue pair is in the error state from then on.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct CompletionError {
     status: u32,
     vendor: u32,
 }
 
-impl Failure {
-    /// Whether no adapter answered for the other queue pair.
-    pub fn is_silence(self) -> bool {
+impl CompletionError {
+    /// Whether the retries ran out, because the peer's queue pair is gone or cannot be reached.
+    pub fn is_retry_exceeded(self) -> bool {
         self.status == sys::IBV_WC_RETRY_EXC_ERR
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for CompletionError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let meaning = match self.status {
             sys::IBV_WC_RETRY_EXC_ERR => "the other end does not answer",
@@ -68,12 +69,12 @@ impl fmt::Display for Failure {
     }
 }
 
-struct Channel {
+struct CompletionChannel {
     raw: NonNull<sys::ibv_comp_channel>,
     adapter: Arc<Adapter>,
 }
 
-impl Drop for Channel {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
         if !self.adapter.device.is_inherited() {
             // SAFETY: its one queue is gone, or was never made.
@@ -82,10 +83,10 @@ impl Drop for Channel {
     }
 }
 
-/// A completion queue. One that overflows is lost, so its owner counts what can be outstanding.
+/// A completion queue. An overflow is fatal to it, so its owner reserves room for all that can be outstanding.
 pub(crate) struct CompletionQueue {
     pub(super) raw: NonNull<sys::ibv_cq>,
-    channel: Channel,
+    channel: CompletionChannel,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -100,7 +101,7 @@ impl CompletionQueue {
             |error| device.refused(error, Wanted::CompletionQueue(u64::from(entries) * ENTRY_BYTES));
         // SAFETY: the context is open.
         let raw = created(unsafe { sys::ibv_create_comp_channel(device.context()) }).map_err(refused)?;
-        let channel = Channel { raw, adapter: adapter.clone() };
+        let channel = CompletionChannel { raw, adapter: adapter.clone() };
         // SAFETY: the context is open, and the channel outlives the queue.
         let raw =
             unsafe { sys::ibv_create_cq(device.context(), entries as i32, ptr::null_mut(), raw.as_ptr(), 0) };
@@ -138,8 +139,8 @@ impl CompletionQueue {
             // for the status and the flags in question.
             let entry = unsafe { entry.assume_init_ref() };
             let id = entry.wr_id;
-            let outcome = match entry.status {
-                sys::IBV_WC_SUCCESS if id & RECEIVE == 0 => Ok(Done::Sent { id: id as u32 }),
+            let result = match entry.status {
+                sys::IBV_WC_SUCCESS if id & RECEIVE == 0 => Ok(Done::Sent { id: WorkRequestId(id as u32) }),
                 sys::IBV_WC_SUCCESS => Ok(Done::Received {
                     bytes: entry.byte_len,
                     immediate: if entry.wc_flags & sys::IBV_WC_WITH_IMM == 0 {
@@ -148,32 +149,32 @@ impl CompletionQueue {
                         u32::from_be(entry.imm_data)
                     },
                 }),
-                status => Err(Failure { status, vendor: entry.vendor_err }),
+                status => Err(CompletionError { status, vendor: entry.vendor_err }),
             };
-            handle(Finished { tag: ((id & !RECEIVE) >> 32) as u32, queue_pair: entry.qp_num, outcome });
+            handle(Finished { tag: ((id & !RECEIVE) >> 32) as u32, queue_pair: entry.qp_num, result });
         }
         Ok(count == BATCH)
     }
 
-    /// Has the next completion make [`fd`](Self::fd) readable, or only the next receive or failure. One
-    /// that came before does not, so look once more before sleeping.
+    /// Requests a completion event, which makes [`fd`](Self::fd) readable, for the next completion. With `receives_only`
+    /// that is the next solicited receive or failure. Earlier completions raise none, so poll once more before sleeping.
     pub fn arm(&self, receives_only: bool) -> io::Result<()> {
         let arm = self.channel.adapter.device.ops().req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is alive.
         status(unsafe { arm(self.raw.as_ptr(), receives_only.into()) })
     }
 
-    /// Takes the notice that made [`fd`](Self::fd) readable, and says whether there was one.
-    pub fn take_notice(&self) -> bool {
+    /// Reads the completion event that made [`fd`](Self::fd) readable, and says whether there was one.
+    pub fn take_event(&self) -> bool {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is alive and does not block. A notice that is not acknowledged would hold
+        // SAFETY: the channel is alive and does not block. An event that is not acknowledged would hold
         // up the queue's destruction.
         unsafe {
-            let noticed = sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut queue, &mut context) == 0;
-            if noticed {
+            let has_event = sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut queue, &mut context) == 0;
+            if has_event {
                 sys::ibv_ack_cq_events(queue, 1);
             }
-            noticed
+            has_event
         }
     }
 

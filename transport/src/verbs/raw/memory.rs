@@ -13,7 +13,7 @@ use super::{Adapter, created};
 use crate::verbs::shortage::Wanted;
 use crate::{Mapping, Span};
 
-/// A set of queue pairs and registrations. A key is good only on the queue pairs of its own domain.
+/// A protection domain. The keys of its memory regions work only on its own queue pairs.
 pub(crate) struct Domain {
     pub(super) raw: NonNull<sys::ibv_pd>,
     pub adapter: Arc<Adapter>,
@@ -45,35 +45,35 @@ impl Drop for Domain {
 /// Who may do what to registered memory. This end's adapter can always read it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Access {
-    /// This end's requests write it.
-    Private,
+    /// This end's READs and receives write it.
+    LocalWrite,
     /// Peers read it.
-    PeersRead,
+    RemoteRead,
     /// Peers read and write it.
-    PeersReadWrite,
+    RemoteReadWrite,
     /// Peers write it.
-    PeersWrite,
+    RemoteWrite,
     /// Peers write it, and no write passes an earlier one, so it can hold flags that are polled.
-    PeersWriteInOrder,
+    RemoteWriteInOrder,
 }
 
 impl Access {
     fn flags(self) -> u32 {
         let (read, local) = (sys::IBV_ACCESS_REMOTE_READ, sys::IBV_ACCESS_LOCAL_WRITE);
         let write = sys::IBV_ACCESS_REMOTE_WRITE | local;
-        // Some hosts reach only a part of the link's rate without it. Completions stay in order.
+        // Without PCIe relaxed ordering, some hosts reach only a part of the link's rate. Completions stay in order.
         let relaxed = sys::IBV_ACCESS_RELAXED_ORDERING;
         match self {
-            Self::Private => local | relaxed,
-            Self::PeersRead => read | relaxed,
-            Self::PeersReadWrite => read | write | relaxed,
-            Self::PeersWrite => write | relaxed,
-            Self::PeersWriteInOrder => write,
+            Self::LocalWrite => local | relaxed,
+            Self::RemoteRead => read | relaxed,
+            Self::RemoteReadWrite => read | write | relaxed,
+            Self::RemoteWrite => write | relaxed,
+            Self::RemoteWriteInOrder => write,
         }
     }
 }
 
-/// Registered bytes of this process, as a request names them.
+/// Registered bytes of this process, with their lkey.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Local {
     pub span: Span,
@@ -84,7 +84,7 @@ impl Local {
     pub const EMPTY: Self = Self { span: Span::EMPTY, key: 0 };
 }
 
-/// A place in another process's registered memory.
+/// An address in another process's registered memory, with its rkey.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Remote {
@@ -99,14 +99,14 @@ impl Remote {
         Self { address, key, reserved: 0 }
     }
 
-    /// The place `offset` bytes further on. The adapter at the other end checks it.
+    /// The address `offset` bytes further on. The peer's adapter checks that it is in range.
     #[inline]
     pub fn at(self, offset: usize) -> Self {
         Self::new(self.address.wrapping_add(offset as u64), self.key)
     }
 }
 
-/// Pinned memory with its keys. Dropping it revokes them.
+/// A memory region: pinned memory with its keys. Dropping it revokes the keys.
 pub(crate) struct Registration {
     raw: NonNull<sys::ibv_mr>,
     span: Span,
@@ -138,13 +138,14 @@ impl Registration {
         Ok(Self { raw, span, local_key: lkey, remote_key: rkey, domain: domain.clone() })
     }
 
-    /// `span`, which lies inside, for a request of this end.
+    /// `span` with its lkey, if it lies inside the region.
     #[inline]
-    pub fn local(&self, span: Span) -> Local {
-        Local { span, key: self.local_key }
+    pub(super) fn local(&self, span: Span) -> Option<Local> {
+        let offset = span.start().addr().checked_sub(self.span.start().addr())?;
+        self.span.get(offset, span.len()).map(|span| Local { span, key: self.local_key })
     }
 
-    /// Its start, for the requests of peers.
+    /// The start of the region, as a peer's work requests name it.
     #[inline]
     pub fn remote(&self) -> Remote {
         Remote::new(self.span.start() as u64, self.remote_key)
@@ -161,12 +162,15 @@ impl Drop for Registration {
     }
 }
 
-/// A registered mapping, reached only by copies.
-pub(crate) struct Buffer {
+/// A mapping and its memory region. Every queue pair whose work requests may name it holds a reference.
+pub(super) struct RegisteredMapping {
     /// Dropped before the mapping.
     pub registration: Registration,
-    pub mapping: Arc<Mapping>,
+    mapping: Arc<Mapping>,
 }
+
+/// Registered memory that an adapter may write at any time. The processor reaches it only by copies.
+pub(crate) struct Buffer(pub(super) Arc<RegisteredMapping>);
 
 impl Buffer {
     /// New, zeroed memory.
@@ -174,22 +178,33 @@ impl Buffer {
         Self::of(domain, Arc::new(Mapping::private(bytes)?), access)
     }
 
+    /// Registers an existing mapping, such as the pool.
     pub fn of(domain: &Arc<Domain>, mapping: Arc<Mapping>, access: Access) -> io::Result<Self> {
         // SAFETY: the buffer keeps the mapping, to whose bytes no reference is ever formed.
         let registration = unsafe { Registration::new(domain, mapping.span(), access) }?;
-        Ok(Self { registration, mapping })
+        Ok(Self(Arc::new(RegisteredMapping { registration, mapping })))
+    }
+
+    #[inline]
+    pub fn mapping(&self) -> &Mapping {
+        &self.0.mapping
+    }
+
+    /// The start of the buffer, as a peer's work requests name it.
+    pub fn remote(&self) -> Remote {
+        self.0.registration.remote()
     }
 
     /// The `bytes` at `offset`.
     #[inline]
-    pub fn local(&self, offset: usize, bytes: usize) -> Local {
-        self.registration.local(self.mapping.span().get(offset, bytes).expect("the range is in the buffer"))
+    pub fn span(&self, offset: usize, bytes: usize) -> Span {
+        self.0.registration.span.get(offset, bytes).expect("the range is in the buffer")
     }
 
     /// Copies `bytes` to `offset`.
     #[inline]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
-        let to = self.local(offset, bytes.len()).span.start();
+        let to = self.span(offset, bytes.len()).start();
         // SAFETY: the range is in the mapping, which no slice can overlap.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
     }
@@ -197,7 +212,7 @@ impl Buffer {
     /// Fills `into` from `offset`.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
-        let from = self.local(offset, into.len()).span.start();
+        let from = self.span(offset, into.len()).start();
         // SAFETY: as in `write`. Whatever the adapter has put there is a valid `u8`.
         unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
     }
@@ -205,7 +220,7 @@ impl Buffer {
     /// Appends the `bytes` at `offset` to `onto`.
     #[inline]
     pub fn append(&self, offset: usize, bytes: usize, onto: &mut Vec<u8>) {
-        let from = self.local(offset, bytes).span.start();
+        let from = self.span(offset, bytes).start();
         onto.reserve(bytes);
         // SAFETY: as in `read`, into room that was just reserved.
         unsafe {

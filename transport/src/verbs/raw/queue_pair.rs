@@ -1,4 +1,4 @@
-//! A reliable connection.
+//! A reliable-connected queue pair.
 
 use std::io;
 use std::ptr::{self, NonNull};
@@ -11,35 +11,38 @@ use tracing::debug;
 
 use super::completion::RECEIVE;
 use super::device::{LOCKED_BYTES, QUEUE_PAIRS};
-use super::{CompletionQueue, Domain, Local, Remote, created, status};
+use super::memory::RegisteredMapping;
+use super::{Buffer, CompletionQueue, Domain, Local, Remote, created, status};
+use crate::Span;
 use crate::verbs::path::{RETRIES, path, timeout_code};
+use crate::verbs::send_queue::WorkRequestId;
 use crate::verbs::shortage::Wanted;
 use crate::verbs::{Choice, Endpoint};
 
-/// The most requests that go to the adapter with one ring of its doorbell.
+/// The most work requests in one call to the provider, which rings the doorbell once for all of them.
 pub(crate) const CHAIN: usize = 32;
 
 /// Inline sizes to ask for, in turn, since no query gives the limit. The first fills a 256-byte entry.
 const INLINE_BYTES: [u32; 3] = [216, 48, 0];
 
-/// With fewer READs under way, each waits out a round trip.
+/// How many RDMA READs may be outstanding. With fewer, the link idles for a round trip between them.
 const READS: i32 = 16;
 
-/// Retry for as long as the peer has no receive posted, every 0.64 ms. Credits keep that from happening.
-const NOT_READY_RETRIES: u8 = 7;
-const NOT_READY_TIMER: u8 = 12;
+/// If the peer has no receive posted (RNR), retry every 0.64 ms without limit. Credits keep that from happening.
+const RNR_RETRIES: u8 = 7;
+const RNR_TIMER: u8 = 12;
 
-/// The size of a queue pair.
+/// How many work requests a queue pair's two queues hold, and how long it retries.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub sends: u32,
     pub receives: u32,
-    /// Unless the settings give one.
+    /// The total retry time, unless the settings give one.
     pub timeout_ms: u32,
 }
 
 impl Shape {
-    /// The completions that it can have outstanding, as it does when it fails.
+    /// The most completions that it can produce at once. A failure flushes every work request of both queues.
     pub const fn completions(self) -> u32 {
         self.sends + self.receives
     }
@@ -50,35 +53,38 @@ impl Shape {
     }
 }
 
-/// What a request does with its local bytes.
+/// What a work request does with its local bytes.
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
     /// Sends them to the peer's oldest receive.
     Send,
     Write(Remote),
-    /// Writes them, and then completes the peer's oldest receive with a value, which wakes the peer.
-    WriteAndTell(Remote, u32),
+    /// Writes them, and then completes the peer's oldest receive with an immediate value and a solicited event.
+    WriteWithImmediate(Remote, u32),
     Read(Remote),
 }
 
-/// One request of a chain.
+/// One work request of the send queue.
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
     pub operation: Operation,
-    pub local: Local,
-    /// If it is to have a completion of its own.
-    pub id: Option<u32>,
+    pub local: Span,
+    /// `None` if the request is unsignalled.
+    pub id: Option<WorkRequestId>,
 }
 
-/// A reliable connection. Once it is dropped, the adapter touches no memory on its behalf.
+/// A reliable-connected queue pair. Once it is dropped, the adapter touches no memory on its behalf.
+///
+/// Its work requests can name only the buffers that it was made with, and it keeps those alive. That makes posting safe.
 pub(crate) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     /// What the other end needs to know.
     pub endpoint: Endpoint,
-    pub shape: Shape,
+    pub capacity: Shape,
     choice: Choice,
     tag: u64,
     inline_bytes: usize,
+    buffers: Vec<Arc<RegisteredMapping>>,
     pub domain: Arc<Domain>,
     _completions: Arc<CompletionQueue>,
 }
@@ -92,7 +98,8 @@ impl QueuePair {
     pub fn new(
         domain: &Arc<Domain>,
         completions: &Arc<CompletionQueue>,
-        shape: Shape,
+        capacity: Shape,
+        buffers: &[&Buffer],
         tag: u32,
         peer: Option<&Endpoint>,
     ) -> io::Result<Self> {
@@ -105,8 +112,8 @@ impl QueuePair {
                 recv_cq: completions.raw.as_ptr(),
                 qp_type: sys::IBV_QPT_RC,
                 cap: sys::ibv_qp_cap {
-                    max_send_wr: shape.sends,
-                    max_recv_wr: shape.receives,
+                    max_send_wr: capacity.sends,
+                    max_recv_wr: capacity.receives,
                     max_send_sge: 1,
                     max_recv_sge: 1,
                     max_inline_data: inline_bytes,
@@ -120,9 +127,9 @@ impl QueuePair {
         let (raw, inline_bytes) = INLINE_BYTES[1..]
             .iter()
             .fold(create(INLINE_BYTES[0]), |made, &smaller| made.or_else(|_| create(smaller)))
-            .map_err(|error| adapter.device.refused(error, Wanted::QueuePair(shape.bytes())))?;
+            .map_err(|error| adapter.device.refused(error, Wanted::QueuePair(capacity.bytes())))?;
         QUEUE_PAIRS.fetch_add(1, Relaxed);
-        LOCKED_BYTES.fetch_add(shape.bytes(), Relaxed);
+        LOCKED_BYTES.fetch_add(capacity.bytes(), Relaxed);
 
         // SAFETY: the queue pair was just made.
         let number = unsafe { (*raw.as_ptr()).qp_num };
@@ -130,10 +137,11 @@ impl QueuePair {
         let pair = Self {
             raw,
             endpoint: Endpoint::new(&choice, number, first_packet, reads),
-            shape,
+            capacity,
             choice,
             tag: u64::from(tag) << 32,
             inline_bytes: inline_bytes as usize,
+            buffers: buffers.iter().map(|buffer| buffer.0.clone()).collect(),
             domain: domain.clone(),
             _completions: completions.clone(),
         };
@@ -166,7 +174,7 @@ impl QueuePair {
             dest_qp_num: peer.queue_pair,
             rq_psn: peer.first_packet,
             max_dest_rd_atomic: path.reads,
-            min_rnr_timer: NOT_READY_TIMER,
+            min_rnr_timer: RNR_TIMER,
             ah_attr: sys::ibv_ah_attr {
                 grh: path.global.map(route).unwrap_or_default(),
                 is_global: path.global.is_some().into(),
@@ -189,14 +197,24 @@ impl QueuePair {
             sq_psn: self.endpoint.first_packet,
             max_rd_atomic: path.reads,
             retry_cnt: RETRIES,
-            rnr_retry: NOT_READY_RETRIES,
-            timeout: timeout_code(config.timeout_ms.map_or(self.shape.timeout_ms, Into::into)),
+            rnr_retry: RNR_RETRIES,
+            timeout: timeout_code(config.timeout_ms.map_or(self.capacity.timeout_ms, Into::into)),
             ..Default::default()
         };
         let mask = sys::IBV_QP_SQ_PSN | sys::IBV_QP_MAX_QP_RD_ATOMIC | sys::IBV_QP_TIMEOUT;
         self.modify(sending, mask | sys::IBV_QP_RETRY_CNT | sys::IBV_QP_RNR_RETRY)?;
         debug!(from = %self.choice, ?path, "queue pair connected");
         Ok(())
+    }
+
+    /// Finds the lkey of `span`.
+    #[inline]
+    fn locate(&self, span: Span) -> io::Result<Local> {
+        if span.is_empty() {
+            return Ok(Local::EMPTY);
+        }
+        let local = self.buffers.iter().find_map(|buffer| buffer.registration.local(span));
+        local.ok_or_else(|| io::Error::other("a work request names memory that is not registered"))
     }
 
     fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: u32) -> io::Result<()> {
@@ -208,24 +226,22 @@ impl QueuePair {
 
     /// Posts at most [`CHAIN`] requests, for which the send queue has room. The provider's barrier orders
     /// earlier stores before the adapter's reads.
-    ///
-    /// # Safety
-    /// Each request's bytes must stay valid for it until it has completed or the queue pair is dropped.
-    pub unsafe fn post(&mut self, requests: impl Iterator<Item = Request>) -> io::Result<()> {
+    pub fn post_sends(&mut self, requests: impl Iterator<Item = Request>) -> io::Result<()> {
         let post = self.domain.adapter.device.ops().post_send.ok_or(io::ErrorKind::Unsupported)?;
         let mut chain = ArrayVec::<(sys::ibv_send_wr, sys::ibv_sge), CHAIN>::new();
         for Request { operation, local, id } in requests {
+            let local = self.locate(local)?;
             let inline = if local.span.len() <= self.inline_bytes { sys::IBV_SEND_INLINE } else { 0 };
             let (opcode, flags, remote, immediate) = match operation {
                 Operation::Send => (sys::IBV_WR_SEND, inline, Remote::default(), 0),
                 Operation::Write(to) => (sys::IBV_WR_RDMA_WRITE, inline, to, 0),
-                Operation::WriteAndTell(to, value) => {
+                Operation::WriteWithImmediate(to, value) => {
                     (sys::IBV_WR_RDMA_WRITE_WITH_IMM, inline | sys::IBV_SEND_SOLICITED, to, value)
                 }
                 Operation::Read(from) => (sys::IBV_WR_RDMA_READ, 0, from, 0),
             };
             let request = sys::ibv_send_wr {
-                wr_id: self.tag | u64::from(id.unwrap_or(0)),
+                wr_id: self.tag | id.map_or(0, |id| u64::from(id.0)),
                 // To some adapters an element of length 0 means 2 GiB.
                 num_sge: (!local.span.is_empty()).into(),
                 opcode,
@@ -242,28 +258,24 @@ impl QueuePair {
             (request.next, request.sg_list) = (next, element);
             next = request;
         }
-        // SAFETY: the chain lives through the call, and the caller vouches for the bytes that it names.
+        // SAFETY: the chain lives through the call, and the bytes that it names lie in `self.buffers`.
         status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
     }
 
-    /// Posts receives that take only the values of [`Operation::WriteAndTell`].
-    pub fn expect_values(&mut self, count: u32) -> io::Result<()> {
-        // SAFETY: they name no memory.
-        unsafe { self.receive((0..count).map(|_| Local::EMPTY)) }
+    /// Posts receives without a buffer, which suit only [`Operation::WriteWithImmediate`].
+    pub fn post_empty_receives(&mut self, count: u32) -> io::Result<()> {
+        self.post_receives((0..count).map(|_| Span::EMPTY))
     }
 
-    /// Posts a receive into each of `places`, for which the receive queue has room.
-    ///
-    /// # Safety
-    /// Each must stay writable until its receive has completed or the queue pair is dropped.
-    pub unsafe fn receive(&mut self, mut places: impl Iterator<Item = Local>) -> io::Result<()> {
+    /// Posts a receive into each of `spans`, for which the receive queue has room.
+    pub fn post_receives(&mut self, mut spans: impl Iterator<Item = Span>) -> io::Result<()> {
         let post = self.domain.adapter.device.ops().post_recv.ok_or(io::ErrorKind::Unsupported)?;
         loop {
             let mut chain = ArrayVec::<(sys::ibv_recv_wr, sys::ibv_sge), CHAIN>::new();
-            for place in places.by_ref().take(CHAIN) {
-                let num_sge = (!place.span.is_empty()).into();
+            for span in spans.by_ref().take(CHAIN) {
+                let num_sge = (!span.is_empty()).into();
                 let request = sys::ibv_recv_wr { wr_id: RECEIVE | self.tag, num_sge, ..Default::default() };
-                chain.push((request, element(place)));
+                chain.push((request, element(self.locate(span)?)));
             }
             let mut next = ptr::null_mut();
             for (request, element) in chain.iter_mut().rev() {
@@ -273,7 +285,7 @@ impl QueuePair {
             if next.is_null() {
                 return Ok(());
             }
-            // SAFETY: the chain lives through the call, and the caller vouches for the places.
+            // SAFETY: the chain lives through the call, and the bytes that it names lie in `self.buffers`.
             status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })?;
         }
     }
@@ -290,7 +302,7 @@ impl Drop for QueuePair {
             // or is about to be. The kernel returns once the adapter has stopped working for it.
             unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) };
             QUEUE_PAIRS.fetch_sub(1, Relaxed);
-            LOCKED_BYTES.fetch_sub(self.shape.bytes(), Relaxed);
+            LOCKED_BYTES.fetch_sub(self.capacity.bytes(), Relaxed);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One descriptor on which to sleep for a completion queue, its device's events and a timer.
+//! One epoll descriptor on which to sleep for a completion queue, the device's asynchronous events and a periodic timer.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -13,20 +13,20 @@ use rustix::time::{timerfd_create, timerfd_settime};
 
 use super::raw::CompletionQueue;
 
-/// Epoll tokens, above those of the owner's own descriptors.
+/// Epoll tokens, above those of the added descriptors.
 const COMPLETIONS: u64 = 1 << 32;
 const DEVICE: u64 = COMPLETIONS + 1;
 const TIMER: u64 = COMPLETIONS + 2;
 
-pub(crate) struct Watch {
+pub(crate) struct EventSet {
     pub completions: Arc<CompletionQueue>,
     epoll: OwnedFd,
     timer: OwnedFd,
-    /// Whether the next completion gives a notice, or one has and is unread.
+    /// Whether a completion event has been requested and has not been read yet.
     armed: bool,
 }
 
-impl Watch {
+impl EventSet {
     pub fn new(completions: Arc<CompletionQueue>, period: Duration) -> io::Result<Self> {
         let timer =
             timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
@@ -44,12 +44,12 @@ impl Watch {
         Ok(Self { completions, epoll, timer, armed: false })
     }
 
-    /// Has `fd`, which its owner serves, end the sleep too.
-    pub fn include(&self, fd: BorrowedFd<'_>, token: u32) -> io::Result<()> {
+    /// Adds a descriptor of the caller, for which [`service`](Self::service) reports `token`.
+    pub fn add(&self, fd: BorrowedFd<'_>, token: u32) -> io::Result<()> {
         Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token.into()), EventFlags::IN)?)
     }
 
-    pub fn exclude(&self, fd: BorrowedFd<'_>) {
+    pub fn remove(&self, fd: BorrowedFd<'_>) {
         let _ = epoll::delete(&self.epoll, fd);
     }
 
@@ -62,8 +62,8 @@ impl Watch {
         Ok(())
     }
 
-    /// Clears what made [`fd`](Self::fd) readable, and says whether a period has passed. It fails if the
-    /// device has. `ready` gets the token of each included descriptor that is readable.
+    /// Clears what made [`fd`](Self::fd) readable, and returns whether the timer has fired. It fails if the
+    /// device has failed. `ready` gets the token of each added descriptor that is readable.
     pub fn service(&mut self, mut ready: impl FnMut(u32)) -> io::Result<bool> {
         let mut room = [MaybeUninit::uninit(); 32];
         let events = match epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
@@ -73,7 +73,7 @@ impl Watch {
         let mut ticked = false;
         for event in events {
             match event.data.u64() {
-                COMPLETIONS => self.armed &= !self.completions.take_notice(),
+                COMPLETIONS => self.armed &= !self.completions.take_event(),
                 DEVICE => self.completions.adapter().read_events()?,
                 TIMER => ticked = rustix::io::read(&self.timer, &mut [0; 8]).is_ok(),
                 token => ready(token as u32),

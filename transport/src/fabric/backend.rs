@@ -1,0 +1,111 @@
+//! What one kind of fabric must provide. [`Connections`] turns any backend into a [`Fabric`](super::Fabric).
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::BorrowedFd;
+
+use outboard_proto::{Header, Landing};
+
+use super::connections::Connections;
+use super::peer_table::Peer;
+use super::transfers::{TransferRole, TransferTable};
+use super::{Inbox, PeerId};
+use crate::Span;
+use crate::transfer_id::TransferId;
+
+/// The data path of a fabric, and its part in making a connection.
+///
+/// Every connection starts as a TCP stream on which the two nodes exchange hellos. Each hello carries a few bytes of
+/// the backend's private data, as in the RDMA connection manager.
+pub(super) trait Backend: Send + Sized {
+    /// This node's end of one connection. Once it is dropped, nothing touches a transfer's memory on its behalf.
+    type Connection: Send;
+    /// What waits to be sent to one peer. It fills while the connection is being made, and is dropped by a loss.
+    type Queue: Default + Send;
+    /// What one end must know of the other: the decoded private data.
+    type RemoteInfo;
+
+    /// See [`Fabric::takes_any_memory`](super::Fabric::takes_any_memory).
+    const TAKES_ANY_MEMORY: bool;
+    /// The log's text for a connection that has failed.
+    const FAILURE_MESSAGE: &str;
+
+    /// Makes this node's end of a connection with `peer`, beside `existing` others. `remote` is known if the peer
+    /// dialled. If this fails, the connections that no team uses are closed and it is called once more.
+    fn create(
+        &mut self,
+        peer: PeerId,
+        existing: usize,
+        remote: Option<&Self::RemoteInfo>,
+    ) -> io::Result<Self::Connection>;
+
+    /// The private data that describes this node's end.
+    fn encode(connection: &Self::Connection, epoch: u32) -> Vec<u8>;
+
+    /// The private data that tells a peer why this node cannot connect.
+    fn encode_refusal(error: &io::Error) -> Vec<u8>;
+
+    /// Reads a peer's private data, which is not trusted. A refusal is an error.
+    fn decode(private_data: &[u8]) -> io::Result<Self::RemoteInfo>;
+
+    /// Joins this node's end to the peer's. The node that dialled does so last.
+    fn connect(
+        connection: &mut Self::Connection,
+        remote: &Self::RemoteInfo,
+        has_dialled: bool,
+    ) -> io::Result<()>;
+
+    /// Makes [`fd`](Self::fd) readable whenever the stream of a new connection is.
+    fn watch(&self, stream: &TcpStream, peer: PeerId) -> io::Result<()>;
+
+    /// Undoes [`watch`](Self::watch).
+    fn unwatch(&self, stream: &TcpStream);
+
+    /// Whether the peer's closing of `stream` explains a failure that has just occurred.
+    fn was_closed_by_peer(stream: &TcpStream) -> bool;
+
+    /// Whether the queue is so long that the peer cannot be reading.
+    fn is_overfull(queue: &Self::Queue) -> bool;
+
+    /// Whether everything that was queued has reached the peer's machine.
+    fn is_drained(connection: &Self::Connection, stream: &TcpStream, queue: &Self::Queue) -> bool;
+
+    fn queue_message(queue: &mut Self::Queue, header: &Header, payload: &[u8]);
+
+    /// Queues the put `id`, which is open in the transfer table with the buffer `source`.
+    fn queue_put(&self, queue: &mut Self::Queue, id: TransferId, header: &Header, source: Span);
+
+    /// The remote descriptor with which the peer of connection `epoch` can put into `destination`.
+    fn remote_descriptor(&mut self, id: TransferId, destination: Span, epoch: u32) -> Landing;
+
+    /// Lets go of the open transfer `id` if that is possible now, and returns whether it was. See
+    /// [`Fabric::withdraw`](super::Fabric::withdraw).
+    fn withdraw(peer: &mut Peer<Self>, id: TransferId, role: &TransferRole, peer_is_done: bool) -> bool;
+
+    /// Hands as much of the queue to the kernel or the adapter as it takes. An error ends the connection.
+    fn flush(
+        &self,
+        peer: PeerId,
+        connection: &mut Self::Connection,
+        stream: &TcpStream,
+        queue: &mut Self::Queue,
+        transfers: &mut TransferTable,
+    ) -> io::Result<()>;
+
+    /// Receives and completes a bounded amount, and calls [`Connections::poll_setup`] if the set-up is readable.
+    fn poll(fabric: &mut Connections<Self>, inbox: &mut Inbox);
+
+    /// Asks for whatever acknowledgements [`is_drained`](Self::is_drained) is waiting for.
+    fn request_acknowledgements(_fabric: &mut Connections<Self>) {}
+
+    /// Prepares for the driver to sleep on [`fd`](Self::fd). Returns false if a poll is due at once.
+    fn arm(_fabric: &mut Connections<Self>) -> bool {
+        true
+    }
+
+    /// See [`Fabric::notice`](super::Fabric::notice).
+    fn notice(&mut self) {}
+
+    /// Readable when a poll is due, which includes whenever the set-up's descriptor is readable.
+    fn fd(&self) -> BorrowedFd<'_>;
+}

@@ -1,0 +1,279 @@
+//! The life of a connection, which is the same on every fabric.
+//!
+//! | State | Event | Next state |
+//! |---|---|---|
+//! | Idle | The driver queues something for the peer, so this node dials | Connecting |
+//! | Connecting | The peer accepts | Open |
+//! | Connecting | The dial fails, which is reported as a loss | Idle |
+//! | Idle, Connecting | The peer dials, and its request replaces this node's own. The queue is kept | Open |
+//! | Open, Closing | The peer dials, so it has given up the old connection. That is reported as a loss | Open |
+//! | Open | The peer closes the stream. A probe of its listener finds out whether its process lives | Closing |
+//! | Any | The backend fails, or the driver disconnects | Closing |
+//! | Closing | The probe ends or, without one, the next poll does. The loss is reported | Idle |
+//!
+//! Reporting a loss drops the peer's queue and ends all its transfers. Only a failed dial or a probe can report
+//! [`Loss::Dead`].
+
+#[cfg(test)]
+mod tests;
+
+use std::net::{Shutdown, TcpStream};
+use std::{io, mem};
+
+use outboard_proto::{Header, Landing};
+
+use super::backend::Backend;
+use super::peer_table::{ConnectionState, Peer, PeerTable};
+use super::setup::{ConnectRequest, Setup, SetupEvent};
+use super::sys::{ReceiveBuffer, SendBuffer};
+use super::transfers::TransferTable;
+use super::{Event, Inbox, Loss, PeerId};
+use crate::transfer_id::TransferId;
+
+/// A fabric: one backend's connections to all its peers, and the transfers on them.
+pub(super) struct Connections<B: Backend> {
+    /// Dropped first, so that a peer which finds the listener closed knows that no connection is left either.
+    pub peers: PeerTable<B>,
+    pub transfers: TransferTable,
+    pub backend: B,
+    pub setup: Setup,
+    /// The peers whose `needs_flush` is set.
+    unflushed: Vec<PeerId>,
+    /// The closing peers that the next poll reports as unreachable.
+    unreported: Vec<PeerId>,
+}
+
+impl<B: Backend> Connections<B> {
+    pub fn new(backend: B, setup: Setup) -> Self {
+        let (peers, transfers) = (PeerTable::new(), TransferTable::default());
+        Self { peers, transfers, backend, setup, unflushed: Vec::new(), unreported: Vec::new() }
+    }
+
+    #[inline]
+    pub fn send_message(&mut self, id: PeerId, header: &Header, payload: &[u8]) {
+        assert_eq!(header.payload_bytes(), payload.len());
+        self.prepare_to_queue(id);
+        B::queue_message(&mut self.peers[id].queue, header, payload);
+    }
+
+    #[inline]
+    pub fn start_put(&mut self, id: PeerId, transfer: TransferId, header: &Header, buffer: SendBuffer) {
+        let source = buffer.span();
+        assert_eq!(header.payload_bytes(), source.len());
+        self.transfers.open_send(transfer, id, buffer);
+        self.prepare_to_queue(id);
+        self.backend.queue_put(&mut self.peers[id].queue, transfer, header, source);
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, id: PeerId, transfer: TransferId, buffer: ReceiveBuffer) -> Landing {
+        let descriptor = self.backend.remote_descriptor(transfer, buffer.span(), self.peers[id].epoch);
+        self.transfers.open_receive(descriptor, id, buffer);
+        descriptor
+    }
+
+    /// Ends a transfer if the backend can let go of it, and returns whether the transfer is over.
+    pub fn cancel_transfer(&mut self, id: TransferId, peer_is_done: bool) -> bool {
+        let Some(transfer) = self.transfers.get(id) else { return true };
+        // A receive needs no connection, so it can outlive its peer's entry.
+        let peer = self.peers.get_mut(transfer.peer);
+        let is_over = peer.is_none_or(|peer| B::withdraw(peer, id, &transfer.role, peer_is_done));
+        if is_over {
+            self.transfers.cancel(id);
+        }
+        is_over
+    }
+
+    /// Dials the peer if it has no connection, and otherwise has the next flush visit it.
+    #[inline]
+    fn prepare_to_queue(&mut self, id: PeerId) {
+        let peer = &self.peers[id];
+        match peer.state {
+            ConnectionState::Idle => self.dial(id),
+            _ if B::is_overfull(&peer.queue) => self.fail(id, &io::Error::other("it reads nothing")),
+            _ => self.flush_later(id),
+        }
+    }
+
+    #[inline]
+    pub fn flush_later(&mut self, id: PeerId) {
+        if !mem::replace(&mut self.peers[id].needs_flush, true) {
+            self.unflushed.push(id);
+        }
+    }
+
+    #[inline]
+    pub fn flush_all(&mut self) {
+        for index in 0..self.unflushed.len() {
+            let id = self.unflushed[index];
+            if let Some(peer) = self.peers.get_mut(id) {
+                peer.needs_flush = false;
+                self.flush_peer(id);
+            }
+        }
+        self.unflushed.clear();
+    }
+
+    #[inline]
+    pub fn flush_peer(&mut self, id: PeerId) {
+        if let Peer { state: ConnectionState::Open(connection, stream), queue, .. } = &mut self.peers[id]
+            && let Err(error) = self.backend.flush(id, connection, stream, queue, &mut self.transfers)
+        {
+            self.fail(id, &error);
+        }
+    }
+
+    #[inline]
+    pub fn progress(&mut self, inbox: &mut Inbox) {
+        self.peers.release_unused();
+        B::poll(self, inbox);
+        self.transfers.report_sent(inbox);
+        while let Some(id) = self.unreported.pop() {
+            self.report_loss(id, Loss::Unreachable, inbox);
+        }
+    }
+
+    /// Whether the next poll has an event to report even if nothing more arrives.
+    pub fn has_unreported(&self) -> bool {
+        self.transfers.has_unreported() || !self.unreported.is_empty()
+    }
+
+    #[cold]
+    fn dial(&mut self, id: PeerId) {
+        let Peer { node, address: Some(address), epoch, .. } = self.peers[id] else {
+            return self.close(id);
+        };
+        match self.create_connection(id, None) {
+            Ok(connection) => {
+                self.setup.dial(node, address, &B::encode(&connection, epoch));
+                self.peers[id].state = ConnectionState::Connecting(connection);
+            }
+            Err(error) => self.fail(id, &error),
+        }
+    }
+
+    /// Makes this node's end of a connection. If the device has no room for it, the connections that were only kept
+    /// for a later team are closed first.
+    fn create_connection(&mut self, id: PeerId, remote: Option<&B::RemoteInfo>) -> io::Result<B::Connection> {
+        let create = |this: &mut Self| {
+            let existing = this.peers.iter().filter(|(_, peer)| peer.has_resources()).count();
+            this.backend.create(id, existing, remote)
+        };
+        create(self).or_else(|_| {
+            // A peer without an address has dialled for a team that the driver has yet to hear of.
+            let is_spare = |peer: &Peer<B>| {
+                !peer.is_in_use && peer.address.is_some() && peer.has_resources() && peer.is_drained()
+            };
+            self.peers.ids_where(is_spare).into_iter().for_each(|spare| self.close(spare));
+            create(self)
+        })
+    }
+
+    /// Handles the results of this node's dials and probes, and the requests of peers.
+    #[cold]
+    pub fn poll_setup(&mut self, inbox: &mut Inbox) {
+        while let Some(event) = self.setup.next() {
+            let (id, connected) = match event {
+                SetupEvent::Failed { node, loss } => {
+                    self.report_loss(self.peers.id_of(node), loss, inbox);
+                    continue;
+                }
+                SetupEvent::Accepted { node, stream, private_data } => {
+                    let id = self.peers.id_of(node);
+                    let ConnectionState::Connecting(mut connection) = self.take_state(id) else {
+                        unreachable!("leaving the connecting state cancels the dial");
+                    };
+                    let joined = B::decode(&private_data)
+                        .and_then(|remote| B::connect(&mut connection, &remote, true));
+                    (id, joined.map(|()| (connection, stream)))
+                }
+                SetupEvent::Requested(request) => {
+                    let id = self.peers.find_or_add(request.node);
+                    (id, self.accept(id, request, inbox))
+                }
+            };
+            match connected.and_then(|open| self.backend.watch(&open.1, id).map(|()| open)) {
+                Ok((connection, stream)) => {
+                    self.peers[id].state = ConnectionState::Open(connection, stream);
+                    self.flush_peer(id);
+                }
+                Err(error) => self.fail(id, &error),
+            }
+        }
+    }
+
+    /// Replies to a peer's request with this node's end of the connection, or with the reason why there is none.
+    fn accept(
+        &mut self,
+        id: PeerId,
+        request: ConnectRequest,
+        inbox: &mut Inbox,
+    ) -> io::Result<(B::Connection, TcpStream)> {
+        if matches!(self.peers[id].state, ConnectionState::Open(..) | ConnectionState::Closing) {
+            self.report_loss(id, Loss::Unreachable, inbox);
+        }
+        // If this node was dialling too, the end that it made for that has sent nothing.
+        drop(self.take_state(id));
+        let joined = B::decode(&request.private_data).and_then(|remote| {
+            let mut connection = self.create_connection(id, Some(&remote))?;
+            B::connect(&mut connection, &remote, false).map(|()| connection)
+        });
+        let stream = request.reply(&match &joined {
+            Ok(connection) => B::encode(connection, self.peers[id].epoch),
+            Err(error) => B::encode_refusal(error),
+        });
+        joined.map(|connection| (connection, stream))
+    }
+
+    /// Ends the connection after an error.
+    #[cold]
+    pub fn fail(&mut self, id: PeerId, error: &io::Error) {
+        if matches!(&self.peers[id].state, ConnectionState::Open(_, stream) if B::was_closed_by_peer(stream))
+        {
+            return self.on_closed_by_peer(id);
+        }
+        let peer = self.peers[id].address.map(tracing::field::display);
+        tracing::warn!(peer, %error, "{}", B::FAILURE_MESSAGE);
+        self.close(id);
+    }
+
+    /// Ends a connection whose stream the peer has closed. A live peer does that too, when it gives up on this node,
+    /// so a probe decides whether the peer is dead.
+    #[cold]
+    pub fn on_closed_by_peer(&mut self, id: PeerId) {
+        let Peer { node, address: Some(address), .. } = self.peers[id] else { return self.close(id) };
+        self.release_connection(id);
+        self.setup.probe(node, address);
+    }
+
+    /// Ends the connection, or the dial or probe, and has the next poll report the peer as unreachable.
+    pub fn close(&mut self, id: PeerId) {
+        self.release_connection(id);
+        self.setup.cancel(self.peers[id].node);
+        self.unreported.push(id);
+    }
+
+    #[cold]
+    fn report_loss(&mut self, id: PeerId, loss: Loss, inbox: &mut Inbox) {
+        self.release_connection(id);
+        self.transfers.cancel_all(id, inbox);
+        self.peers.reset(id);
+        self.unreported.retain(|&unreported| unreported != id);
+        inbox.events.push(Event::Lost { peer: id, loss });
+    }
+
+    /// Enters the closing state. From here on, nothing touches the memory of the peer's transfers.
+    fn release_connection(&mut self, id: PeerId) {
+        if let ConnectionState::Open(connection, stream) = self.take_state(id) {
+            drop(connection);
+            // Dropping the stream would do neither of these while a forked child holds the socket.
+            self.backend.unwatch(&stream);
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Takes the peer's state, and leaves it closing.
+    fn take_state(&mut self, id: PeerId) -> ConnectionState<B::Connection> {
+        mem::replace(&mut self.peers[id].state, ConnectionState::Closing)
+    }
+}

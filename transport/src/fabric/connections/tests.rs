@@ -1,0 +1,236 @@
+//! The transitions of a connection, over loopback sockets and a backend that moves no data.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outboard_proto::NodeId;
+
+use super::*;
+use crate::Span;
+use crate::fabric::transfers::TransferRole;
+use crate::fabric::{Fabric, FabricConfig, FabricKind};
+
+/// A device with room for `capacity` connections. Each connection holds a clone of `live`.
+struct FakeBackend {
+    capacity: usize,
+    live: Arc<()>,
+}
+
+const QUEUE_LIMIT: usize = 100;
+
+impl Backend for FakeBackend {
+    type Connection = Arc<()>;
+    /// The number of messages and puts, none of which ever leaves.
+    type Queue = usize;
+    type RemoteInfo = ();
+    const TAKES_ANY_MEMORY: bool = true;
+    const FAILURE_MESSAGE: &str = "failed";
+
+    fn create(&mut self, _: PeerId, existing: usize, _: Option<&()>) -> io::Result<Arc<()>> {
+        assert_eq!(existing, Arc::strong_count(&self.live) - 1);
+        if existing < self.capacity { Ok(self.live.clone()) } else { Err(io::Error::other("full")) }
+    }
+    fn encode(_: &Arc<()>, _: u32) -> Vec<u8> {
+        Vec::new()
+    }
+    fn encode_refusal(error: &io::Error) -> Vec<u8> {
+        error.to_string().into_bytes()
+    }
+    fn decode(private_data: &[u8]) -> io::Result<()> {
+        if private_data.is_empty() { Ok(()) } else { Err(io::Error::other("refused")) }
+    }
+    fn connect(_: &mut Arc<()>, (): &(), _: bool) -> io::Result<()> {
+        Ok(())
+    }
+    fn watch(&self, _: &TcpStream, _: PeerId) -> io::Result<()> {
+        Ok(())
+    }
+    fn unwatch(&self, _: &TcpStream) {}
+    fn was_closed_by_peer(stream: &TcpStream) -> bool {
+        !stream.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+    fn is_overfull(queue: &usize) -> bool {
+        *queue >= QUEUE_LIMIT
+    }
+    fn is_drained(_: &Arc<()>, _: &TcpStream, _: &usize) -> bool {
+        true
+    }
+    fn queue_message(queue: &mut usize, _: &Header, _: &[u8]) {
+        *queue += 1;
+    }
+    fn queue_put(&self, queue: &mut usize, _: TransferId, _: &Header, _: Span) {
+        *queue += 1;
+    }
+    fn remote_descriptor(&mut self, id: TransferId, _: Span, epoch: u32) -> Landing {
+        Landing { address: 0, key: epoch, ticket: id.0 }
+    }
+    fn withdraw(_: &mut Peer<Self>, _: TransferId, _: &TransferRole, peer_is_done: bool) -> bool {
+        peer_is_done
+    }
+    fn flush(
+        &self,
+        _: PeerId,
+        _: &mut Arc<()>,
+        _: &TcpStream,
+        _: &mut usize,
+        _: &mut TransferTable,
+    ) -> io::Result<()> {
+        Ok(())
+    }
+    fn poll(fabric: &mut Connections<Self>, inbox: &mut Inbox) {
+        let is_closed = |peer: &Peer<Self>| matches!(&peer.state, ConnectionState::Open(_, stream) if Self::was_closed_by_peer(stream));
+        fabric.peers.ids_where(is_closed).into_iter().for_each(|id| fabric.on_closed_by_peer(id));
+        fabric.poll_setup(inbox);
+    }
+    fn fd(&self) -> BorrowedFd<'_> {
+        unreachable!("these tests never sleep");
+    }
+}
+
+struct TestNode {
+    id: NodeId,
+    fabric: Connections<FakeBackend>,
+    inbox: Inbox,
+}
+
+impl TestNode {
+    fn new(id: u64, capacity: usize) -> Self {
+        let listen = ([127, 0, 0, 1], 0).into();
+        let config = FabricConfig { name: "test".into(), listen, kind: FabricKind::Tcp, key: None };
+        let setup = Setup::listen(&config, NodeId(id)).unwrap();
+        let fabric = Connections::new(FakeBackend { capacity, live: Arc::default() }, setup);
+        Self { id: NodeId(id), fabric, inbox: Inbox::default() }
+    }
+
+    fn peer(&mut self, other: &Self) -> PeerId {
+        self.fabric.peer(other.id, other.fabric.address())
+    }
+
+    fn send(&mut self, to: PeerId) {
+        self.fabric.send(to, &Header::default(), &[]);
+    }
+
+    fn is_open(&self, id: PeerId) -> bool {
+        matches!(self.fabric.peers[id].state, ConnectionState::Open(..))
+    }
+
+    fn losses(&self) -> Vec<(PeerId, Loss)> {
+        let loss = |event: &Event| match *event {
+            Event::Lost { peer, loss } => (peer, loss),
+            other => panic!("{other:?}"),
+        };
+        self.inbox.events.iter().map(loss).collect()
+    }
+}
+
+fn poll_until<const N: usize>(mut nodes: [&mut TestNode; N], done: impl Fn(&[&mut TestNode; N]) -> bool) {
+    let started = Instant::now();
+    while !done(&nodes) {
+        assert!(started.elapsed() < Duration::from_secs(60));
+        nodes.iter_mut().for_each(|node| node.fabric.poll(&mut node.inbox));
+        std::thread::yield_now();
+    }
+}
+
+/// Has `a` dial `b`, and returns the id that each has for the other.
+fn connect(a: &mut TestNode, b: &mut TestNode) -> (PeerId, PeerId) {
+    let (to_b, to_a) = (a.peer(b), b.peer(a));
+    a.send(to_b);
+    poll_until([a, b], |[a, b]| a.is_open(to_b) && b.is_open(to_a));
+    (to_b, to_a)
+}
+
+#[test]
+fn nodes_that_dial_each_other_at_once_get_one_connection_and_keep_their_queues() {
+    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (to_b, to_a) = (a.peer(&b), b.peer(&a));
+    assert!(!a.fabric.has_connection(to_b));
+    a.send(to_b);
+    b.send(to_a);
+    assert!(a.fabric.has_connection(to_b) && !a.fabric.is_drained());
+    poll_until([&mut a, &mut b], |[a, b]| a.is_open(to_b) && b.is_open(to_a));
+    assert_eq!((a.fabric.peers[to_b].queue, b.fabric.peers[to_a].queue), (1, 1));
+    assert_eq!((a.losses(), b.losses()), (vec![], vec![]));
+}
+
+#[test]
+fn a_disconnect_is_reported_once_at_each_end_and_ends_the_queue_and_the_transfers() {
+    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (to_b, to_a) = connect(&mut a, &mut b);
+    let before = a.fabric.post_receive(to_b, TransferId(4), ReceiveBuffer::EMPTY);
+    assert!(!a.fabric.withdraw(4, false));
+    a.fabric.disconnect(to_b);
+    a.fabric.disconnect(to_b);
+    assert!(a.fabric.has_connection(to_b) && !a.fabric.arm());
+    poll_until([&mut a, &mut b], |[_, b]| !b.losses().is_empty());
+    assert_eq!((a.losses(), b.losses()), (vec![(to_b, Loss::Unreachable)], vec![(to_a, Loss::Unreachable)]));
+    assert!(a.fabric.transfers.get(TransferId(4)).is_none() && a.fabric.peers[to_b].queue == 0);
+    assert!(!a.fabric.has_connection(to_b) && a.fabric.arm());
+
+    connect(&mut a, &mut b);
+    assert_ne!(a.fabric.post_receive(to_b, TransferId(4), ReceiveBuffer::EMPTY), before);
+}
+
+#[test]
+fn a_peer_whose_listener_is_gone_is_dead_to_a_probe_and_to_a_dial() {
+    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (to_b, _) = connect(&mut a, &mut b);
+    drop(b);
+    poll_until([&mut a], |[a]| a.losses().len() == 1);
+    a.send(to_b);
+    poll_until([&mut a], |[a]| a.losses().len() == 2);
+    assert_eq!(a.losses(), [(to_b, Loss::Dead); 2]);
+}
+
+#[test]
+fn a_peer_that_dials_again_replaces_the_old_connection_after_its_loss() {
+    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (to_b, to_a) = connect(&mut a, &mut b);
+    a.fabric.disconnect(to_b);
+    poll_until([&mut a], |[a]| !a.losses().is_empty());
+    a.send(to_b);
+    poll_until([&mut a, &mut b], |[a, _]| a.is_open(to_b));
+    assert!(b.is_open(to_a));
+    assert_eq!(b.losses(), [(to_a, Loss::Unreachable)]);
+}
+
+#[test]
+fn a_full_device_refuses_a_peer_until_a_connection_that_no_team_uses_can_make_room() {
+    let [mut hub, mut old, mut new] = [1, 2, 3].map(|id| TestNode::new(id, 1));
+    let (to_old, _) = connect(&mut hub, &mut old);
+    let (to_hub, to_new) = (new.peer(&hub), hub.peer(&new));
+    new.send(to_hub);
+    poll_until([&mut hub, &mut new], |[_, new]| !new.losses().is_empty());
+    assert_eq!(new.losses(), [(to_hub, Loss::Unreachable)]);
+    assert!(hub.is_open(to_old));
+
+    hub.fabric.forget(to_old);
+    connect(&mut new, &mut hub);
+    assert_eq!(hub.losses(), [(to_new, Loss::Unreachable), (to_old, Loss::Unreachable)]);
+}
+
+#[test]
+fn a_peer_that_reads_nothing_is_disconnected() {
+    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (to_b, _) = connect(&mut a, &mut b);
+    (1..QUEUE_LIMIT).for_each(|_| a.send(to_b));
+    assert!(a.is_open(to_b));
+    a.send(to_b);
+    a.fabric.poll(&mut a.inbox);
+    assert_eq!(a.losses(), [(to_b, Loss::Unreachable)]);
+}
+
+#[test]
+fn a_forgotten_peer_keeps_its_id_until_the_poll_after_its_loss() {
+    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (to_b, _) = connect(&mut a, &mut b);
+    a.fabric.forget(to_b);
+    a.fabric.poll(&mut a.inbox);
+    assert!(a.is_open(to_b));
+    a.fabric.disconnect(to_b);
+    a.fabric.poll(&mut a.inbox);
+    assert!(a.losses().len() == 1 && a.fabric.peers.get_mut(to_b).is_some());
+    a.fabric.poll(&mut a.inbox);
+    assert!(a.fabric.peers.get_mut(to_b).is_none());
+}
