@@ -10,7 +10,7 @@ use outboard_transport::link::{LinkError, MemoryQuota, Reach};
 use outboard_transport::verbs::RdmaConfig;
 use outboard_transport::{Mapping, Span};
 
-use crate::{PATIENCE, config, deadline, fill, holds, pattern, sleep_on};
+use crate::{TIMEOUT, config, deadline, fill, holds, pattern, sleep_on};
 
 const QUOTA: MemoryQuota = MemoryQuota { bytes: 1 << 30, regions: 64 };
 
@@ -93,7 +93,7 @@ fn copy(
 fn wait(host: &dyn HostEnd, slot: u16, generation: u32) {
     let in_time = deadline();
     while !host.is_complete(slot, generation) {
-        host.sleep(&|| host.is_complete(slot, generation), PATIENCE);
+        host.sleep(&|| host.is_complete(slot, generation), TIMEOUT);
         in_time();
     }
 }

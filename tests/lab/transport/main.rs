@@ -14,7 +14,7 @@ use outboard_transport::Span;
 use outboard_transport::verbs::RdmaConfig;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn config() -> RdmaConfig {
     RdmaConfig::from_env().unwrap()
@@ -24,21 +24,21 @@ fn config() -> RdmaConfig {
 fn sleep_on(fds: &[BorrowedFd<'_>]) {
     let mut fds: Vec<_> = fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
     assert_ne!(
-        poll(&mut fds, Some(&Timespec::try_from(PATIENCE).unwrap())),
+        poll(&mut fds, Some(&Timespec::try_from(TIMEOUT).unwrap())),
         Ok(0),
         "nothing woke the sleeper"
     );
 }
 
-/// Fails the test when it is asked after `PATIENCE`.
+/// Fails the test when it is asked after `TIMEOUT`.
 fn deadline() -> impl Fn() {
     let start = Instant::now();
-    move || assert!(start.elapsed() < PATIENCE, "out of patience")
+    move || assert!(start.elapsed() < TIMEOUT, "timed out")
 }
 
 fn pattern(seed: usize, bytes: usize) -> Vec<u8> {
-    let lap: Vec<u8> = (0..251).map(|at| (at * 7 + seed) as u8).collect();
-    lap.repeat(bytes.div_ceil(lap.len()))[..bytes].to_vec()
+    let period: Vec<u8> = (0..251).map(|at| (at * 7 + seed) as u8).collect();
+    period.repeat(bytes.div_ceil(period.len()))[..bytes].to_vec()
 }
 
 fn fill(span: Span, seed: usize) {

@@ -191,9 +191,9 @@ pub trait Fabric: Send {
     #[allow(unsafe_code)]
     unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span);
 
-    /// Cancels a transfer if the fabric can, and returns whether it did. If so, the fabric no longer touches the buffer,
-    /// and no event will name the ticket. The peer is not told. A cancelled put either completes there with the right
-    /// data, or not at all.
+    /// Cancels a transfer if the fabric can, and returns whether it did. If so, the fabric no longer touches the
+    /// buffer, and no event will name the ticket. The peer is not told. A cancelled put either completes there with the
+    /// right data, or not at all.
     ///
     /// TCP can always cancel. With RDMA the peer writes the buffer of an `expect` directly, so that can be cancelled
     /// only if `peer_is_done`, which means that the peer has said that it will not put. A `put` that the adapter

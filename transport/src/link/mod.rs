@@ -114,7 +114,7 @@ pub fn acceptor(config: &LinkConfig, pool: &Arc<Mapping>) -> io::Result<Box<dyn 
     }
 }
 
-/// A link whose offer is on its way.
+/// The host's end of a link while it waits for the agent's answer.
 pub trait Dialing: Send {
     /// Finishes the link with the agent's answer. It needs no help from the driver's progress thread.
     fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>>;
@@ -145,7 +145,7 @@ pub trait Acceptor: Send + Sync {
     ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)>;
 }
 
-/// How the driver reaches one buffer.
+/// How the driver accesses one buffer of a client.
 #[derive(Clone, Debug)]
 pub enum Reach {
     /// By loads and stores. The span is valid while the mapping is held.
@@ -181,7 +181,7 @@ pub trait AgentEnd: Send {
     /// Copies the next descriptor into `into`, if there is one. It makes no system call when there is none.
     fn next_descriptor(&mut self, into: &mut Descriptor) -> Result<bool, LinkError>;
 
-    /// How to reach a buffer that is not empty, or `None` if it is not this client's to name.
+    /// How to reach a buffer that is not empty, or `None` if the buffer does not belong to this client.
     fn reach(&mut self, buffer: &BufferRef) -> Option<Reach>;
 
     /// Queues a copy between `local` and `host`, a slice of equal length of a [`Reach::Device`] buffer.
@@ -216,12 +216,12 @@ pub trait AgentEnd: Send {
     /// Readable when [`service`](Self::service) is due. The same for the link's life.
     fn fd(&self) -> BorrowedFd<'_>;
 
-    /// Handles whatever made [`fd`](Self::fd) readable. This is where a client's death is learnt;
-    /// descriptors that it posted before can still be read afterwards.
+    /// Handles whatever made [`fd`](Self::fd) readable. It returns an error if the client has died. The descriptors
+    /// that the client posted before can still be read afterwards.
     fn service(&mut self) -> Result<(), LinkError>;
 }
 
-/// Host memory that the agent can reach, until this is dropped.
+/// A memory handle: host memory that the agent can access until the handle is dropped.
 pub struct Exposure {
     /// How descriptors name it.
     pub buffer: BufferRef,
@@ -242,7 +242,7 @@ pub trait HostEnd: Send + Sync {
     /// Makes a library buffer of at least `bytes`, without waiting for the driver's progress thread.
     fn allocate(&self, bytes: usize) -> io::Result<Region>;
 
-    /// Lets the agent read, or read and write, the application's own memory. `None` if it cannot be
+    /// Registers memory: lets the agent read, or read and write, the application's own memory. `None` if it cannot be
     /// reached over this link, and has to be copied through a library buffer.
     ///
     /// # Safety
@@ -269,9 +269,9 @@ pub trait HostEnd: Send + Sync {
     /// return early, and many threads may sleep at once.
     fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration);
 
-    /// Asks the kernel or the adapter whether the link still stands. It costs a system call.
+    /// Asks the kernel or the adapter whether the link is still up. It costs a system call.
     fn check(&self) -> Result<(), LinkError>;
 
-    /// Ends the link, and says whether the agent has thereby lost all access to this process's memory.
+    /// Disconnects, and returns whether the agent has thereby lost all access to this process's memory.
     fn sever(&self) -> bool;
 }

@@ -14,7 +14,7 @@ use rustix::thread::CapabilitySet;
 use super::Direction;
 use crate::Span;
 
-/// One process, told from a later one with the same id.
+/// One process. Its pidfd tells it apart from a later process with the same id.
 #[derive(Debug)]
 pub(super) struct Process {
     pid: Pid,
@@ -40,8 +40,8 @@ impl Process {
         self.revoked.store(true, Ordering::Relaxed);
     }
 
-    /// Whether copies are safe for a client of user `uid`, and work: its word at `address` must be
-    /// `expected`, and writable.
+    /// Whether cross-process copy is both safe for a client of user `uid` and allowed by the kernel. It tests that by
+    /// reading the word at `address`, which must be `expected`, and writing it back.
     pub fn probe(self: &Arc<Self>, uid: u32, address: u64, expected: u64) -> bool {
         let can_trace_all = rustix::thread::capabilities(None)
             .map_or(true, |sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
@@ -62,8 +62,8 @@ impl Process {
     }
 }
 
-/// Whether the kernel would refuse the agent whatever it would refuse the client. A client can keep its
-/// link in a child and execute a set-user-id program, whose memory a stronger agent would open to it.
+/// Whether the agent has no more right to other processes' memory than the client has. Otherwise a client could keep
+/// its link open in a child, execute a set-user-id program, and have the agent read and write that program's memory.
 pub(super) fn lends_no_privilege(agent_uid: u32, agent_can_trace_all: bool, client_uid: u32) -> bool {
     client_uid == agent_uid && (client_uid == 0 || !agent_can_trace_all)
 }
@@ -111,7 +111,7 @@ impl ProcessMemory {
         let mut done = 0;
         // One call moves under 2 GiB, and stops short at a page that it cannot reach.
         while done < local.len() {
-            // The call takes an id, which may be another process's once this one has exited.
+            // The call takes a process id, which the kernel may reuse once the client has exited.
             if self.process.revoked.load(Ordering::Relaxed) || is_ready(self.process.fd(), PollFlags::IN)? {
                 return Err(rustix::io::Errno::SRCH.into());
             }

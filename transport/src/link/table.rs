@@ -60,7 +60,7 @@ impl<W: Word> Table<'_, W> {
     pub fn write(&self, completion: &Completion<'_>) {
         let entry = &self.0[usize::from(completion.slot)];
         store_bytes(&entry.payload, completion.body);
-        // Release: the body, the results and the agent's last reads of the input all come first.
+        // Release: a host that sees the word also sees the body and the results, and may overwrite the input.
         entry.word.store(completion.word(), Release);
     }
 

@@ -1,4 +1,5 @@
-//! One epoll descriptor on which to sleep for a completion queue, the device's asynchronous events and a periodic timer.
+//! One epoll descriptor on which to sleep for a completion queue, the device's asynchronous events and a periodic
+//! timer.
 
 use std::io;
 use std::mem::MaybeUninit;

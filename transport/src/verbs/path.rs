@@ -10,10 +10,10 @@ use super::{Choice, Gid, GidKind, RdmaConfig, Unusable};
 /// DSCP 26, the usual lossless class of RoCE networks, with ECN.
 const ROCE_TRAFFIC_CLASS: u8 = 106;
 
-/// One less than the most, which Soft-RoCE takes to mean for ever.
+/// The transport retry count. The largest, 7, would make Soft-RoCE retry for ever.
 pub(crate) const RETRIES: u8 = 6;
 
-/// One end of a connection, as it travels. It has the GID's value, since an index means nothing elsewhere.
+/// The address of a queue pair, as it is sent to the peer. It has the GID's value, since an index means nothing there.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Endpoint {
@@ -104,7 +104,8 @@ pub(crate) fn path(own: &Endpoint, peer: &Endpoint, config: &RdmaConfig) -> Resu
             own.pkey, peer.pkey
         )));
     }
-    // A prefix is 32 bits of scope, the floating LID, which differs between switches, and the subnet.
+    // A GID's 64-bit prefix has three parts: 32 bits of scope, a 16-bit floating LID, and a 16-bit subnet number. The
+    // floating LID differs between the switches of one subnet, so it is not compared.
     let (here, there) = (from.value.segments(), to.value.segments());
     let routed = here[3] != there[3];
     if routed && to.floating_lid() == 0 {

@@ -134,7 +134,7 @@ impl Choice {
 #[error("{0}")]
 pub struct Unusable(pub(super) String);
 
-/// What is known of a connection beyond the settings. It breaks ties, and rules nothing out.
+/// What is known of a connection beyond the settings. Hints only decide among the ports that the settings allow.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Hints {
     /// The address at which this end is known to its peers.
@@ -174,7 +174,7 @@ fn preference(gid: &Gid, hints: Hints) -> impl Ord + use<> {
     let reaches_peer = hints.peer.is_some_and(|peer| gid.can_reach(&peer));
     let is_own =
         gid.kind == GidKind::RoceV2 && hints.own.map(|own| own.to_canonical()) == Some(gid.address());
-    // Among addresses of one kind, the one that shares most of the peer's is on the peer's network.
+    // Among addresses of one kind, the longest prefix in common with the peer's is likely on the peer's network.
     let shared_bits = hints.peer.map(|peer| (peer.value.to_bits() ^ gid.value.to_bits()).leading_zeros());
     let nearness = shared_bits.filter(|_| gid.kind != GidKind::InfiniBand);
     (!reaches_peer, !is_own, Reverse(nearness), gid.rank())

@@ -133,6 +133,10 @@ fn poll_until<const N: usize>(mut nodes: [&mut TestNode; N], done: impl Fn(&[&mu
     }
 }
 
+fn is_refused(error: io::Error) -> bool {
+    error.kind() == io::ErrorKind::ConnectionRefused
+}
+
 /// Has `a` dial `b`, and returns the id that each has for the other.
 fn connect(a: &mut TestNode, b: &mut TestNode) -> (PeerId, PeerId) {
     let (to_b, to_a) = (a.peer(b), b.peer(a));
@@ -176,7 +180,10 @@ fn a_disconnect_is_reported_once_at_each_end_and_ends_the_queue_and_the_transfer
 fn a_peer_whose_listener_is_gone_is_dead_to_a_probe_and_to_a_dial() {
     let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
     let (to_b, _) = connect(&mut a, &mut b);
+    let address = b.fabric.address();
     drop(b);
+    // A child that another test has forked may hold the listener open for a moment.
+    poll_until([], |[]| TcpStream::connect_timeout(&address, Duration::from_secs(1)).is_err_and(is_refused));
     poll_until([&mut a], |[a]| a.losses().len() == 1);
     a.send(to_b);
     poll_until([&mut a], |[a]| a.losses().len() == 2);

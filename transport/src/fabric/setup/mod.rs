@@ -36,8 +36,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often a dial is repeated after the listener has closed it, and the first pause, which doubles each time.
 const MAX_RETRIES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
-/// The kernel sends three ARP requests, a second apart. An EHOSTUNREACH that comes sooner than this is from an older ARP
-/// attempt, perhaps during a partition that has since healed, so the dial is retried.
+/// The kernel sends three ARP requests, a second apart. An EHOSTUNREACH that comes sooner than this is from an older
+/// ARP attempt, perhaps during a partition that has since healed, so the dial is retried.
 const ARP_TIME: Duration = Duration::from_secs(2);
 /// The pause after the peer has declined a request, or when this process is out of file descriptors.
 const LONG_PAUSE: Duration = Duration::from_millis(100);
@@ -164,8 +164,8 @@ impl Setup {
         self.start(node, address, Some(private_data.to_vec()));
     }
 
-    /// Finds out whether `node`, which closed its connection, is dead or has only given up on this node. One [`SetupEvent`]
-    /// follows, at once if it is dead, and otherwise within about a second.
+    /// Finds out whether `node`, which closed its connection, is dead or has only given up on this node. One
+    /// [`SetupEvent`] follows, at once if it is dead, and otherwise within about a second.
     pub fn probe(&mut self, node: NodeId, address: SocketAddr) {
         self.start(node, address, None);
     }
@@ -349,7 +349,8 @@ impl Setup {
                     if !(hung_up || is_stale_arp) || dial.retries == MAX_RETRIES {
                         return self.fail_with(node, &error);
                     }
-                    // The attempt does not count if the listener closed it because this process was slow to send its hello.
+                    // The attempt does not count if the listener closed it because this process was slow to send its
+                    // hello.
                     dial.retries += u32::from(handshake.started.elapsed() < HELLO_TIMEOUT);
                     RETRY_PAUSE * (1 << dial.retries) / 2
                 }

@@ -1,4 +1,5 @@
-//! One peer's queue pair: messages go through a ring with credit-based flow control, and puts go straight into the peer's pool.
+//! One peer's queue pair: messages go through a ring with credit-based flow control, and puts go straight into the
+//! peer's pool.
 
 use std::collections::VecDeque;
 use std::io;

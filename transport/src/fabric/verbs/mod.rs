@@ -11,9 +11,9 @@
 //!
 //! Both buffers lie in the pools, which are registered once, when the fabric opens.
 //!
-//! 1. The receiver posts a buffer, and its driver sends the remote descriptor in a clear-to-send message. The descriptor
-//!    is the buffer's address, the connection's epoch and the receiver's transfer id. It has no rkey, because the sender
-//!    got the rkey of the whole pool when the two connected.
+//! 1. The receiver posts a buffer, and its driver sends the remote descriptor in a clear-to-send message. The
+//!    descriptor is the buffer's address, the connection's epoch and the receiver's transfer id. It has no rkey,
+//!    because the sender got the rkey of the whole pool when the two connected.
 //! 2. The sender queues the put. Until the connection is open and the ring has room for the header, it can still be
 //!    withdrawn.
 //! 3. The sender checks the epoch, since the address in a descriptor from an earlier connection may belong to another

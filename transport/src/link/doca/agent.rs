@@ -1,4 +1,4 @@
-//! The agent's end.
+//! The agent's end of the `doca` link.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,36 +10,37 @@ use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, REQUEST_SLOT
 use zerocopy::IntoBytes;
 
 use super::DocaConfig;
-use super::hub::Hub;
-use super::mailbox::{self, Answer, MAX_REGIONS, Offer, WORD_BYTES, word};
-use super::raw::{Device, Side};
-use super::transfers::{Local, Purpose, Transfers};
+use super::dma_queue::{CardMemory, CopyPurpose, DmaQueue};
+use super::mailbox::{self, DocaAnswer, DocaOffer, MAX_REGIONS, WORD_BYTES, word};
+use super::raw::{OpenDevice, Side};
+use super::server::LinkServer;
 use crate::Mapping;
 use crate::link::table::Table;
 use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
 use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota, Reach};
 use crate::transfer_id::TransferId;
 
-/// How often the mailbox is read unasked, which fails once the client has gone. It is under the longest nap.
-const PROBE_EVERY: Duration = Duration::from_millis(150);
+/// How often the mailbox is read as a keepalive; the read fails once the client has gone. The period is shorter than
+/// the longest sleep of the Comch server.
+const KEEPALIVE_PERIOD: Duration = Duration::from_millis(150);
 
-/// Only an attach ever contends with the driver's thread for the hub.
+/// The driver's thread has these locks to itself, except while a new client attaches.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(in crate::link) fn acceptor(config: &DocaConfig, pool: &Arc<Mapping>) -> io::Result<Box<dyn Acceptor>> {
-    let device = Device::open(config, Side::Card)?;
-    let (hub, pool) =
-        (Arc::new(Mutex::new(Hub::new(&device)?)), Arc::new(Local::new(&device, pool.clone())?));
-    Ok(Box::new(DocaAcceptor { hub: Mutex::new(hub), pool, device }))
+    let device = OpenDevice::open(config, Side::Card)?;
+    let (server, pool) =
+        (Arc::new(Mutex::new(LinkServer::new(&device)?)), Arc::new(CardMemory::new(&device, pool.clone())?));
+    Ok(Box::new(DocaAcceptor { server: Mutex::new(server), pool, device }))
 }
 
 struct DocaAcceptor {
-    /// Replaced if it fails.
-    hub: Mutex<Arc<Mutex<Hub>>>,
-    pool: Arc<Local>,
-    device: Arc<Device>,
+    /// The server for new clients. One that has failed is replaced, while its clients still hold it.
+    server: Mutex<Arc<Mutex<LinkServer>>>,
+    pool: Arc<CardMemory>,
+    device: Arc<OpenDevice>,
 }
 
 impl Acceptor for DocaAcceptor {
@@ -49,70 +50,70 @@ impl Acceptor for DocaAcceptor {
         _: Caller,
         quota: MemoryQuota,
     ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)> {
-        let (offer, export): (Offer, _) = mailbox::decode(offer)?;
-        let transfers = Transfers::new(&self.device, self.pool.clone(), offer.mailbox, export)?;
-        let mut shared = lock(&self.hub);
+        let (offer, export): (DocaOffer, _) = mailbox::decode(offer)?;
+        let dma_queue = DmaQueue::new(&self.device, self.pool.clone(), offer.mailbox, export)?;
+        let mut shared = lock(&self.server);
         if lock(&shared).has_failed {
-            *shared = Arc::new(Mutex::new(Hub::new(&self.device)?));
+            *shared = Arc::new(Mutex::new(LinkServer::new(&self.device)?));
         }
-        let mut hub = lock(&shared);
-        let (events, window) = (hub.events.try_clone()?, hub.channel.window);
-        let (seat, secret) = hub.reserve()?;
-        let answer = Answer { secret, quota_bytes: quota.bytes, quota_regions: quota.regions, window };
-        let client = Client {
-            transfers,
-            hub: shared.clone(),
-            seat,
+        let mut server = lock(&shared);
+        let (events, window) = (server.events.try_clone()?, server.channel.window);
+        let (client_slot, secret) = server.reserve()?;
+        let answer = DocaAnswer { secret, quota_bytes: quota.bytes, quota_regions: quota.regions, window };
+        let client = DocaAgentEnd {
+            dma_queue,
+            server: shared.clone(),
+            client_slot,
             events,
             regions: quota.regions,
             taken: mailbox::FIRST_POSITION,
             arrived: 0,
             known: 0,
             is_fetching: false,
-            heard: 0,
-            told: 0,
-            tell_every: window.div_ceil(2).into(),
+            received: 0,
+            acknowledged: 0,
+            acknowledge_every: window.div_ceil(2).into(),
             is_exchanging: false,
-            probed: Instant::now(),
-            copied: Vec::with_capacity(REQUEST_SLOTS),
+            last_keepalive: Instant::now(),
+            finished: Vec::with_capacity(REQUEST_SLOTS),
             ended: None,
         };
-        Ok((Box::new(client), [answer.as_bytes(), hub.name.as_bytes()].concat()))
+        Ok((Box::new(client), [answer.as_bytes(), server.name.as_bytes()].concat()))
     }
 }
 
-struct Client {
-    transfers: Transfers,
-    hub: Arc<Mutex<Hub>>,
-    seat: usize,
+struct DocaAgentEnd {
+    dma_queue: DmaQueue,
+    server: Arc<Mutex<LinkServer>>,
+    client_slot: usize,
     events: OwnedFd,
-    /// The quota, which bounds the imports.
+    /// The client's quota of regions, which bounds the number of imported memory maps.
     regions: u32,
     /// The position of the next descriptor.
     taken: u64,
-    /// How many from there on are in the mirror's ring, and how many are known to be posted.
+    /// How many descriptors from `taken` on are in the mirror's ring, and how many the host is known to have posted.
     arrived: u64,
     known: u64,
-    /// Whether the next to arrive are being read from the ring.
+    /// Whether a DMA read of the descriptors after those that have arrived is under way.
     is_fetching: bool,
-    /// Messages taken, and how many of them the host has been told of.
-    heard: u64,
-    told: u64,
-    tell_every: u64,
-    /// Whether `heard` is being written or `posted` read.
+    /// The number of messages received, and the last such number that was written to the host's mailbox.
+    received: u64,
+    acknowledged: u64,
+    acknowledge_every: u64,
+    /// Whether `received` is being written or `posted` read.
     is_exchanging: bool,
-    probed: Instant,
+    last_keepalive: Instant,
     /// The copies that have finished and have not been reported.
-    copied: Vec<TransferId>,
+    finished: Vec<TransferId>,
     ended: Option<LinkError>,
 }
 
-impl Client {
+impl DocaAgentEnd {
     fn mirror(&self) -> &Mapping {
-        &self.transfers.mirror.mapping
+        &self.dma_queue.mirror.mapping
     }
 
-    fn standing(&self) -> Result<(), LinkError> {
+    fn status(&self) -> Result<(), LinkError> {
         self.ended.clone().map_or(Ok(()), Err)
     }
 
@@ -124,7 +125,7 @@ impl Client {
         }
     }
 
-    /// Notes a value that the host's count has had, and returns how far that is past `taken`.
+    /// Raises `known` from a value of the host's `posted`, which may be stale. Returns how far that is past `taken`.
     fn note_posted(taken: u64, known: &mut u64, posted: u64) -> Result<u64, LinkError> {
         match posted.wrapping_sub(taken) as i64 {
             ..=0 => Ok(0),
@@ -138,10 +139,10 @@ impl Client {
 
     #[inline]
     fn take_messages(&mut self) -> Result<(), LinkError> {
-        let mut hub = lock(&self.hub);
-        let seat = hub.visit(self.seat);
-        while let Some((message, len)) = seat.messages.pop_front() {
-            self.heard += 1;
+        let mut server = lock(&self.server);
+        let client_slot = server.visit(self.client_slot);
+        while let Some((message, len)) = client_slot.messages.pop_front() {
+            self.received += 1;
             let is_next = Self::note_posted(self.taken, &mut self.known, message.posted)? == self.arrived + 1;
             if is_next && !self.is_fetching && len >= WORD_BYTES + message.descriptor.used().len() {
                 let entry = mailbox::ring_entry(self.taken.wrapping_add(self.arrived));
@@ -149,58 +150,68 @@ impl Client {
                 self.arrived += 1;
             }
         }
-        seat.ended.clone().map_or(Ok(()), Err)
+        client_slot.ended.clone().map_or(Ok(()), Err)
     }
 
-    /// Takes in the transfers that have ended, and starts those that are due.
+    /// Handles the copies that have finished, and starts those that are due.
     #[inline]
     fn advance(&mut self) -> Result<(), LinkError> {
-        while let Some(purpose) = self.transfers.next_ended()? {
+        while let Some(purpose) = self.dma_queue.next_finished()? {
             match purpose {
-                Purpose::Data { id, .. } => self.copied.push(id),
-                Purpose::Body(slot) => self.store_word(slot),
-                Purpose::Heard => self.read_posted(),
-                Purpose::Posted => {
+                CopyPurpose::Data { id, .. } => self.finished.push(id),
+                CopyPurpose::Body(slot) => self.store_word(slot),
+                CopyPurpose::Received => self.read_posted(),
+                CopyPurpose::Posted => {
                     let posted = word(self.mirror(), mailbox::POSTED).load(Relaxed);
                     Self::note_posted(self.taken, &mut self.known, posted)?;
                     self.is_exchanging = false;
                 }
-                Purpose::Ring(count) => (self.arrived, self.is_fetching) = (self.arrived + count, false),
-                Purpose::Word | Purpose::Listing(_) => {}
+                CopyPurpose::Ring(count) => (self.arrived, self.is_fetching) = (self.arrived + count, false),
+                CopyPurpose::Word | CopyPurpose::DirectoryEntry(_) => {}
             }
         }
         if self.known > self.arrived && !self.is_fetching {
             let first = self.taken.wrapping_add(self.arrived);
             let count = (self.known - self.arrived).min(REQUEST_SLOTS as u64 - first % REQUEST_SLOTS as u64);
             let (offset, bytes) = (mailbox::ring_entry(first), count as usize * ENTRY_BYTES);
-            self.transfers.mail(Purpose::Ring(count), Direction::Fetch, offset, bytes);
+            self.dma_queue.copy_mailbox(CopyPurpose::Ring(count), Direction::Fetch, offset, bytes);
             self.is_fetching = true;
         }
-        if self.heard - self.told >= self.tell_every && !self.is_exchanging {
-            word(self.mirror(), mailbox::HEARD).store(self.heard, Relaxed);
-            self.transfers.mail(Purpose::Heard, Direction::Store, mailbox::HEARD, WORD_BYTES);
-            (self.told, self.is_exchanging) = (self.heard, true);
+        if self.received - self.acknowledged >= self.acknowledge_every && !self.is_exchanging {
+            word(self.mirror(), mailbox::RECEIVED).store(self.received, Relaxed);
+            self.dma_queue.copy_mailbox(
+                CopyPurpose::Received,
+                Direction::Store,
+                mailbox::RECEIVED,
+                WORD_BYTES,
+            );
+            (self.acknowledged, self.is_exchanging) = (self.received, true);
         }
-        self.transfers.submit()
+        self.dma_queue.submit()
     }
 
     fn read_posted(&mut self) {
-        self.transfers.mail(Purpose::Posted, Direction::Fetch, mailbox::POSTED, WORD_BYTES);
+        self.dma_queue.copy_mailbox(CopyPurpose::Posted, Direction::Fetch, mailbox::POSTED, WORD_BYTES);
         self.is_exchanging = true;
     }
 
     fn store_word(&mut self, slot: u16) {
-        self.transfers.mail(Purpose::Word, Direction::Store, usize::from(slot) * ENTRY_BYTES, WORD_BYTES);
+        self.dma_queue.copy_mailbox(
+            CopyPurpose::Word,
+            Direction::Store,
+            usize::from(slot) * ENTRY_BYTES,
+            WORD_BYTES,
+        );
     }
 }
 
-impl AgentEnd for Client {
+impl AgentEnd for DocaAgentEnd {
     fn next_descriptor(&mut self, into: &mut Descriptor) -> Result<bool, LinkError> {
         if self.arrived == 0 {
             self.attempt(|this| this.take_messages().and_then(|()| this.advance()));
         }
         if self.arrived == 0 {
-            return self.standing().map(|()| false);
+            return self.status().map(|()| false);
         }
         let descriptor = mailbox::ring_entry(self.taken) + WORD_BYTES;
         load_bytes(words(self.mirror(), descriptor, size_of::<Descriptor>()), into.as_mut_bytes());
@@ -218,19 +229,20 @@ impl AgentEnd for Client {
 
     fn queue_copy(&mut self, copy: CopyRequest) {
         if copy.local.is_empty() {
-            return self.copied.push(copy.id);
+            return self.finished.push(copy.id);
         }
-        self.transfers.data(copy);
+        self.dma_queue.copy_data(copy);
     }
 
     fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError> {
         self.attempt(Self::advance);
-        tickets.extend(self.copied.drain(..).map(|id| id.0));
-        // The descriptors that came before the end are read first.
-        if self.arrived == 0 { self.standing() } else { Ok(()) }
+        tickets.extend(self.finished.drain(..).map(|id| id.0));
+        // The end of the link is reported only after the driver has read every descriptor that arrived before it.
+        if self.arrived == 0 { self.status() } else { Ok(()) }
     }
 
-    /// Copies land in any order, so the word starts only once the body has landed.
+    /// DMA copies finish in any order, so the completion's word is written only after the copy of its body has
+    /// finished.
     fn complete(&mut self, completion: &Completion<'_>) {
         Table::at_start_of(self.mirror()).write(completion);
         let (slot, bytes) = (completion.slot, completion.body.len());
@@ -238,7 +250,7 @@ impl AgentEnd for Client {
             0 => self.store_word(slot),
             _ => {
                 let body = usize::from(slot) * ENTRY_BYTES + WORD_BYTES;
-                self.transfers.mail(Purpose::Body(slot), Direction::Store, body, bytes);
+                self.dma_queue.copy_mailbox(CopyPurpose::Body(slot), Direction::Store, body, bytes);
             }
         }
     }
@@ -249,16 +261,19 @@ impl AgentEnd for Client {
 
     /// A copy takes microseconds, so the driver polls while there is one.
     fn arm(&mut self) -> bool {
-        if !self.transfers.is_idle() || !lock(&self.hub).arm() {
+        if !self.dma_queue.is_idle() || !lock(&self.server).arm() {
             return false;
         }
-        let hub = lock(&self.hub);
-        let seat = &hub.seats[self.seat];
-        let is_quiet = seat.messages.is_empty() && seat.ended.is_none() && self.ended.is_none();
-        is_quiet && self.known == 0 && self.copied.is_empty() && self.heard - self.told < self.tell_every
+        let server = lock(&self.server);
+        let client_slot = &server.client_slots[self.client_slot];
+        let is_quiet = client_slot.messages.is_empty() && client_slot.ended.is_none() && self.ended.is_none();
+        is_quiet
+            && self.known == 0
+            && self.finished.is_empty()
+            && self.received - self.acknowledged < self.acknowledge_every
     }
 
-    /// The handle disarms itself when it is cleared.
+    /// DOCA's notification request cannot be taken back, and lapses when `service` clears the handle.
     fn disarm(&mut self) {}
 
     fn fd(&self) -> BorrowedFd<'_> {
@@ -266,18 +281,18 @@ impl AgentEnd for Client {
     }
 
     fn service(&mut self) -> Result<(), LinkError> {
-        lock(&self.hub).service();
-        if self.probed.elapsed() > PROBE_EVERY && !self.is_exchanging {
-            self.probed = Instant::now();
+        lock(&self.server).service();
+        if self.last_keepalive.elapsed() > KEEPALIVE_PERIOD && !self.is_exchanging {
+            self.last_keepalive = Instant::now();
             self.read_posted();
         }
         self.attempt(|this| this.take_messages().and_then(|()| this.advance()));
-        self.standing()
+        self.status()
     }
 }
 
-impl Drop for Client {
+impl Drop for DocaAgentEnd {
     fn drop(&mut self) {
-        lock(&self.hub).release(self.seat);
+        lock(&self.server).release(self.client_slot);
     }
 }

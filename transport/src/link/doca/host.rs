@@ -1,4 +1,4 @@
-//! The rank's end.
+//! The rank's end of the `doca` link.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,8 +10,8 @@ use rustix::process::{Pid, getpid};
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::mailbox::{self, Answer, Listing, MAX_REGIONS, Message, Offer, WORD_BYTES, word};
-use super::raw::{Channel, Device, Event, Map, Side};
+use super::mailbox::{self, DirectoryEntry, DocaAnswer, DocaOffer, MAX_REGIONS, Message, WORD_BYTES, word};
+use super::raw::{Comch, ComchEvent, MemoryMap, OpenDevice, Side};
 use super::{DocaConfig, POLLING_SLEEPS};
 use crate::backoff::Backoff;
 use crate::link::table::DeviceTable;
@@ -20,84 +20,90 @@ use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
 use crate::memory::device_fence;
 use crate::{Mapping, Span};
 
-/// How long the device may keep all of the send tasks.
-const SEND_LIMIT: Duration = Duration::from_secs(10);
-/// How often a check sends a message, which wakes the agent.
-const ASK_EVERY: Duration = Duration::from_millis(200);
+/// How long a post waits for the device to finish one of the earlier sends.
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// The least time between two keepalive messages. Each wakes the agent.
+const KEEPALIVE_PERIOD: Duration = Duration::from_millis(200);
 
 #[allow(unsafe_code)]
 pub(in crate::link) fn dial(config: &DocaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
-    let device = Device::open(config, Side::Host)?;
-    let mailbox = Mapping::private(mailbox::listing(MAX_REGIONS))?;
+    let device = OpenDevice::open(config, Side::Host)?;
+    let mailbox = Mapping::private(mailbox::directory_entry(MAX_REGIONS))?;
     word(&mailbox, mailbox::POSTED).store(mailbox::FIRST_POSITION, Relaxed);
-    // SAFETY: wherever the two are kept, the map is dropped first.
-    let (map, export) = unsafe { Map::export(&device, mailbox.span(), true) }?;
-    let offer = Offer { mailbox: mailbox.span().start().expose_provenance() as u64 };
-    Ok(([offer.as_bytes(), &export].concat(), Box::new(Offered { map, mailbox, device })))
+    // SAFETY: `DocaDialing` and then `DocaHostEnd` keep the mailbox, and both drop the map before it.
+    let (map, export) = unsafe { MemoryMap::export(&device, mailbox.span(), true) }?;
+    let offer = DocaOffer { mailbox: mailbox.span().start().expose_provenance() as u64 };
+    Ok(([offer.as_bytes(), &export].concat(), Box::new(DocaDialing { map, mailbox, device })))
 }
 
-struct Offered {
-    map: Map,
+struct DocaDialing {
+    map: MemoryMap,
     mailbox: Mapping,
-    device: Arc<Device>,
+    device: Arc<OpenDevice>,
 }
 
-impl Dialing for Offered {
+impl Dialing for DocaDialing {
     fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
-        let (answer, name): (Answer, _) = mailbox::decode(answer)?;
-        let mut channel = Channel::connect(&self.device, &String::from_utf8_lossy(name))?;
+        let (answer, name): (DocaAnswer, _) = mailbox::decode(answer)?;
+        let mut channel = Comch::connect(&self.device, &String::from_utf8_lossy(name))?;
         channel.send(0, &answer.secret)?;
         let Self { map, mailbox, device } = *self;
-        let live = Live {
+        let link = OpenLink {
             channel,
             _mailbox: map,
             regions: Slab::new(),
             exported_bytes: 0,
-            uses: vec![0; MAX_REGIONS as usize],
+            key_bases: vec![0; MAX_REGIONS as usize],
             window: answer.window.into(),
             sent: 0,
-            asked: Instant::now(),
+            last_keepalive: Instant::now(),
             backoff: Backoff::default(),
         };
         let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions.min(MAX_REGIONS) };
-        Ok(Arc::new(Host { state: Arc::new(State(Mutex::new(Ok(live)), getpid())), mailbox, device, quota }))
+        Ok(Arc::new(DocaHostEnd {
+            state: Arc::new(SharedState(Mutex::new(Ok(link)), getpid())),
+            mailbox,
+            device,
+            quota,
+        }))
     }
 }
 
-struct Host {
-    state: Arc<State>,
+struct DocaHostEnd {
+    state: Arc<SharedState>,
     mailbox: Mapping,
-    device: Arc<Device>,
+    device: Arc<OpenDevice>,
     quota: MemoryQuota,
 }
 
-/// Once this is an error every map is gone, and the agent's access with them. A forked child leaves it alone.
-struct State(Mutex<Result<Live, LinkError>>, Pid);
+/// The link, and the process that made it. Once the link is an error every memory map has been destroyed, so the agent
+/// can no longer reach this process. A forked child must not touch it.
+struct SharedState(Mutex<Result<OpenLink, LinkError>>, Pid);
 
-struct Live {
-    channel: Channel,
-    _mailbox: Map,
-    /// By index in the directory, with their lengths.
-    regions: Slab<(Map, u64)>,
+struct OpenLink {
+    channel: Comch,
+    _mailbox: MemoryMap,
+    /// The exported buffers and their lengths, by index in the directory.
+    regions: Slab<(MemoryMap, u64)>,
     exported_bytes: u64,
-    /// How often each index has been used.
-    uses: Vec<u32>,
+    /// For each index in the directory, `MAX_REGIONS` times the number of its uses. The key is that plus the index.
+    key_bases: Vec<u32>,
+    /// The most messages that may be sent beyond the agent's `received` count.
     window: u64,
-    /// Messages since the first.
+    /// The number of messages sent, not counting the secret.
     sent: u64,
-    /// When a check last sent one.
-    asked: Instant,
+    last_keepalive: Instant,
     /// Reset by each post.
     backoff: Backoff,
 }
 
-impl State {
-    fn lock(&self) -> MutexGuard<'_, Result<Live, LinkError>> {
+impl SharedState {
+    fn lock(&self) -> MutexGuard<'_, Result<OpenLink, LinkError>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Works on the link, and ends it if that fails.
-    fn with<T>(&self, work: impl FnOnce(&mut Live) -> io::Result<T>) -> Result<T, LinkError> {
+    fn with<T>(&self, work: impl FnOnce(&mut OpenLink) -> io::Result<T>) -> Result<T, LinkError> {
         let mut state = self.lock();
         work(state.as_mut().map_err(|error| error.clone())?).map_err(|error| {
             let causes = "it has exited, or has ended the link and its log says why";
@@ -109,16 +115,17 @@ impl State {
     }
 }
 
-impl Live {
+impl OpenLink {
     fn poll(&mut self) -> io::Result<()> {
         let mut is_lost = false;
-        self.channel.poll(|_, event| is_lost |= matches!(event, Event::Lost))?;
+        self.channel.poll(|_, event| is_lost |= matches!(event, ComchEvent::Lost))?;
         if is_lost { Err(io::Error::other("a message was not delivered")) } else { Ok(()) }
     }
 
-    /// Sends a message, unless the window is full. It waits for the device, never for the agent.
-    fn tell(&mut self, mailbox: &Mapping, message: &[u8]) -> io::Result<()> {
-        if self.sent.wrapping_sub(word(mailbox, mailbox::HEARD).load(Relaxed)) >= self.window {
+    /// Sends a message, unless the window is full. In that case the agent will read the mailbox by itself. This may
+    /// wait for the device, but never for the agent.
+    fn notify_agent(&mut self, mailbox: &Mapping, message: &[u8]) -> io::Result<()> {
+        if self.sent.wrapping_sub(word(mailbox, mailbox::RECEIVED).load(Relaxed)) >= self.window {
             return Ok(());
         }
         let message =
@@ -126,7 +133,7 @@ impl Live {
         let mut since = None;
         while !self.channel.send(0, message)? {
             self.poll()?;
-            if since.get_or_insert_with(Instant::now).elapsed() > SEND_LIMIT {
+            if since.get_or_insert_with(Instant::now).elapsed() > SEND_TIMEOUT {
                 return Err(io::ErrorKind::TimedOut.into());
             }
         }
@@ -136,24 +143,24 @@ impl Live {
 }
 
 /// Keeps one entry of the directory exported.
-struct Guard {
-    state: Arc<State>,
+struct ExportGuard {
+    state: Arc<SharedState>,
     index: usize,
 }
 
-impl Drop for Guard {
+impl Drop for ExportGuard {
     fn drop(&mut self) {
         if self.state.1 == getpid()
-            && let Ok(live) = &mut *self.state.lock()
+            && let Ok(link) = &mut *self.state.lock()
         {
-            live.exported_bytes -= live.regions.remove(self.index).1;
+            link.exported_bytes -= link.regions.remove(self.index).1;
         }
     }
 }
 
-impl Host {
+impl DocaHostEnd {
     /// # Safety
-    /// As for [`Map::export`].
+    /// As for [`MemoryMap::export`].
     #[allow(unsafe_code)]
     unsafe fn export(&self, memory: Span, writable: bool) -> io::Result<Exposure> {
         let (address, bytes) = (memory.start().expose_provenance() as u64, memory.len() as u64);
@@ -162,32 +169,32 @@ impl Host {
             return Ok(Exposure { buffer, guard: None });
         }
         // SAFETY: passed on to the caller.
-        let (map, export) = unsafe { Map::export(&self.device, memory, writable) }?;
+        let (map, export) = unsafe { MemoryMap::export(&self.device, memory, writable) }?;
         let mut state = self.state.lock();
-        // The post that follows reports the link's end, as it does on every link.
-        let Ok(live) = &mut *state else { return Ok(Exposure { buffer, guard: None }) };
-        self.quota.admit(live.regions.len(), live.exported_bytes, bytes)?;
-        let (index, mut listing) = (live.regions.vacant_key(), Listing::new_zeroed());
+        // If the link has ended, the post that follows reports that, as on the other links.
+        let Ok(link) = &mut *state else { return Ok(Exposure { buffer, guard: None }) };
+        self.quota.admit(link.regions.len(), link.exported_bytes, bytes)?;
+        let (index, mut directory_entry) = (link.regions.vacant_key(), DirectoryEntry::new_zeroed());
         let too_long = || io::Error::other(format!("DOCA's export of {} bytes is too long", export.len()));
-        listing.export.get_mut(..export.len()).ok_or_else(too_long)?.copy_from_slice(&export);
-        live.uses[index] = live.uses[index].wrapping_add(MAX_REGIONS);
-        buffer.key = live.uses[index] + index as u32;
-        (listing.key, listing.len) = (buffer.key, export.len() as u32);
+        directory_entry.export.get_mut(..export.len()).ok_or_else(too_long)?.copy_from_slice(&export);
+        link.key_bases[index] = link.key_bases[index].wrapping_add(MAX_REGIONS);
+        buffer.key = link.key_bases[index] + index as u32;
+        (directory_entry.key, directory_entry.len) = (buffer.key, export.len() as u32);
         store_bytes(
-            words(&self.mailbox, mailbox::listing(index as u32), size_of::<Listing>()),
-            listing.as_bytes(),
+            words(&self.mailbox, mailbox::directory_entry(index as u32), size_of::<DirectoryEntry>()),
+            directory_entry.as_bytes(),
         );
-        live.regions.insert((map, bytes));
-        live.exported_bytes += bytes;
-        Ok(Exposure { buffer, guard: Some(Box::new(Guard { state: self.state.clone(), index })) })
+        link.regions.insert((map, bytes));
+        link.exported_bytes += bytes;
+        Ok(Exposure { buffer, guard: Some(Box::new(ExportGuard { state: self.state.clone(), index })) })
     }
 }
 
-impl HostEnd for Host {
+impl HostEnd for DocaHostEnd {
     #[allow(unsafe_code)]
     fn allocate(&self, bytes: usize) -> io::Result<Region> {
-        if let Ok(live) = &*self.state.lock() {
-            self.quota.admit(live.regions.len(), live.exported_bytes, bytes as u64)?;
+        if let Ok(link) = &*self.state.lock() {
+            self.quota.admit(link.regions.len(), link.exported_bytes, bytes as u64)?;
         }
         let mapping = Mapping::private(bytes)?;
         // SAFETY: a region drops its exposure before its mapping.
@@ -201,19 +208,19 @@ impl HostEnd for Host {
     }
 
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {
-        self.state.with(|live| {
+        self.state.with(|link| {
             let posted = word(&self.mailbox, mailbox::POSTED);
             let position = posted.load(Relaxed);
             let message = Message { posted: position.wrapping_add(1), descriptor: *descriptor };
             let bytes = &message.as_bytes()[..WORD_BYTES + descriptor.used().len()];
             store_bytes(words(&self.mailbox, mailbox::ring_entry(position), bytes.len()), bytes);
-            // The input, the directory and the entry all come before the count.
+            // The device must see the input, the directory and the ring entry before the new `posted`.
             device_fence();
             posted.store(message.posted, Relaxed);
-            // The count comes before the look at `heard`.
+            // The store of `posted` must come before the load of `received` in `notify_agent`.
             device_fence();
-            live.backoff.reset();
-            live.tell(&self.mailbox, bytes)
+            link.backoff.reset();
+            link.notify_agent(&self.mailbox, bytes)
         })
     }
 
@@ -231,26 +238,26 @@ impl HostEnd for Host {
         DeviceTable(&self.mailbox).read(slot, generation, body)
     }
 
-    /// DMA raises no event on the host.
+    /// A DMA write raises no event on the host, so this polls.
     fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
         let started = Instant::now();
         while !done()
             && let Some(left) = timeout.checked_sub(started.elapsed())
-            && let Ok(pause) = self.state.with(|live| Ok(live.backoff.next_sleep(POLLING_SLEEPS)))
+            && let Ok(pause) = self.state.with(|link| Ok(link.backoff.next_sleep(POLLING_SLEEPS)))
         {
             thread::sleep(pause.min(left));
         }
     }
 
-    /// An agent that has gone stops the context, or fails the message of one call, which a later call reports.
+    /// If the agent has gone, either the Comch context stops, or a keepalive fails and a later call reports that.
     fn check(&self) -> Result<(), LinkError> {
-        self.state.with(|live| {
-            live.poll()?;
-            if live.asked.elapsed() < ASK_EVERY {
+        self.state.with(|link| {
+            link.poll()?;
+            if link.last_keepalive.elapsed() < KEEPALIVE_PERIOD {
                 return Ok(());
             }
-            live.asked = Instant::now();
-            live.tell(&self.mailbox, word(&self.mailbox, mailbox::POSTED).load(Relaxed).as_bytes())
+            link.last_keepalive = Instant::now();
+            link.notify_agent(&self.mailbox, word(&self.mailbox, mailbox::POSTED).load(Relaxed).as_bytes())
         })
     }
 
@@ -264,7 +271,7 @@ impl HostEnd for Host {
     }
 }
 
-impl Drop for Host {
+impl Drop for DocaHostEnd {
     fn drop(&mut self) {
         self.sever();
         if self.state.1 != getpid() {

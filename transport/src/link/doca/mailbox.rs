@@ -1,9 +1,13 @@
 //! The host memory that the card reads and writes, and the messages of the link.
 //!
-//! The host puts each descriptor in the ring, advances `posted`, and sends the ring's entry as a message if
-//! fewer than a window of its messages are unheard. After every half window the agent writes `heard`, then reads
-//! `posted`, and fetches the descriptors that no message has brought. So a post either sees the new `heard` and
-//! sends, or is seen by that read.
+//! The mailbox holds the completion table, a ring of descriptors, the counts `posted` and `received`, and a directory
+//! of the host's exported buffers. The agent keeps a copy of it on the card, the mirror.
+//!
+//! To post, the host writes the descriptor into the ring and advances `posted`. It then sends the ring's entry as a
+//! Comch message, unless a whole window of its messages is beyond `received`, which would risk overflowing the server's
+//! queue. After every half window of messages the agent writes `received`, then reads `posted`, and fetches by DMA the
+//! descriptors that no message has brought. No post is missed: either the host sees the new `received` and sends its
+//! message, or the agent's read sees the new `posted`.
 //!
 //! A buffer's key names an entry of the directory, which the agent fetches when it first meets that key.
 
@@ -17,17 +21,17 @@ use crate::Mapping;
 use crate::link::table::TABLE_BYTES;
 use crate::link::word::{ENTRY_BYTES, words};
 
-/// The completion table comes first.
+/// Offsets in the mailbox. The completion table is at offset 0.
 const RING: usize = TABLE_BYTES;
 pub const POSTED: usize = RING + REQUEST_SLOTS * ENTRY_BYTES;
-pub const HEARD: usize = POSTED + 128;
-const DIRECTORY: usize = HEARD + 128;
+pub const RECEIVED: usize = POSTED + 128;
+const DIRECTORY: usize = RECEIVED + 128;
 pub const WORD_BYTES: usize = size_of::<u64>();
 
 /// A key is an index below this, plus a multiple of it that changes with each use of that index.
 pub const MAX_REGIONS: u32 = 2048;
 
-/// Positions start just below the limit, so that every run crosses it.
+/// Positions start just below the limit, so that they wrap early in every run.
 pub const FIRST_POSITION: u64 = u64::MAX - 2;
 
 /// Where the descriptor at `position` is.
@@ -35,9 +39,9 @@ pub fn ring_entry(position: u64) -> usize {
     RING + position as usize % REQUEST_SLOTS * ENTRY_BYTES
 }
 
-/// Where the [`Listing`] with this index is. The mailbox ends at that of [`MAX_REGIONS`].
-pub fn listing(index: u32) -> usize {
-    DIRECTORY + index as usize * size_of::<Listing>()
+/// Where the [`DirectoryEntry`] with this index is. The mailbox ends at that of [`MAX_REGIONS`].
+pub fn directory_entry(index: u32) -> usize {
+    DIRECTORY + index as usize * size_of::<DirectoryEntry>()
 }
 
 /// The word at `offset` of a mailbox, or of the agent's mirror of one.
@@ -46,10 +50,10 @@ pub fn word(mapping: &Mapping, offset: usize) -> &AtomicU64 {
     &words(mapping, offset, WORD_BYTES)[0]
 }
 
-/// One exported range.
+/// One exported buffer: its key, and the first `len` bytes of `export`, from which the agent imports it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Listing {
+pub struct DirectoryEntry {
     pub key: u32,
     pub len: u32,
     pub export: [u8; 1024],
@@ -70,14 +74,14 @@ pub type Secret = [u8; 16];
 /// The host's offer. The mailbox's export follows it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Offer {
+pub struct DocaOffer {
     pub mailbox: u64,
 }
 
 /// The agent's answer. The server's name follows it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Answer {
+pub struct DocaAnswer {
     pub secret: Secret,
     pub quota_bytes: u64,
     pub quota_regions: u32,

@@ -1,25 +1,26 @@
 //! The `doca` link, for a host and its BlueField with no network between them.
 //!
-//! The host exports a [mailbox](mailbox), and connects to the agent's Comch server. It sends each descriptor as
-//! a message, and the agent moves data and writes completions by DMA. Whatever else the agent needs it reads
-//! from the mailbox, so the host never waits for it and never has to send anything later.
+//! The host exports a region of its memory, the [mailbox](mailbox), and connects to the agent's Comch server. It sends
+//! each descriptor as a Comch message, and the agent moves data and writes completions by DMA. A descriptor that cannot
+//! be sent at once is read from the mailbox instead, so the host never waits for the agent and never has to send
+//! anything later.
 //!
 //! Control calls are a byte [stream](stream) over another Comch server. Only `raw` calls DOCA.
 
 #[cfg(feature = "doca")]
 mod agent;
 #[cfg(feature = "doca")]
-mod host;
+mod dma_queue;
 #[cfg(feature = "doca")]
-mod hub;
+mod host;
 #[cfg(feature = "doca")]
 mod mailbox;
 #[cfg(feature = "doca")]
 mod raw;
 #[cfg(feature = "doca")]
-mod stream;
+mod server;
 #[cfg(feature = "doca")]
-mod transfers;
+mod stream;
 
 #[cfg(feature = "doca")]
 pub(super) use agent::acceptor;
@@ -63,9 +64,9 @@ impl DocaConfig {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DocaReport {
-    /// Its release.
+    /// The version of the DOCA libraries.
     pub version: String,
-    /// The devices that it sees.
+    /// The devices that DOCA lists.
     pub devices: Vec<DocaDevice>,
 }
 

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SendFlags;
 
 use super::DocaConfig;
-use super::raw::{Channel, Device, Event, Peer, Side};
+use super::raw::{Comch, ComchEvent, ConnectionId, OpenDevice, Side};
 
 /// The first byte of a message.
 const DATA: u8 = 0;
@@ -23,12 +23,12 @@ const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 /// On the host: a stream to the service called `name`. Its thread ends when either side closes it.
 pub fn connect(config: &DocaConfig, name: &str) -> io::Result<UnixStream> {
-    let mut channel = Channel::connect(&Device::open(config, Side::Host)?, name)?;
-    let (pipe, stream) = Pipe::new()?;
-    let mut pipes = HashMap::from([(0, pipe)]);
-    thread::Builder::new()
-        .name("ob-comch".into())
-        .spawn(move || while !pipes.is_empty() && turn(&mut channel, &mut pipes, &mut drop).is_ok() {})?;
+    let mut channel = Comch::connect(&OpenDevice::open(config, Side::Host)?, name)?;
+    let (relay, stream) = Relay::new()?;
+    let mut relays = HashMap::from([(0, relay)]);
+    thread::Builder::new().name("ob-comch".into()).spawn(move || {
+        while !relays.is_empty() && progress(&mut channel, &mut relays, &mut drop).is_ok() {}
+    })?;
     Ok(stream)
 }
 
@@ -40,13 +40,13 @@ pub fn listen(
     name: &str,
     mut accepted: impl FnMut(UnixStream) + Send + 'static,
 ) -> io::Result<()> {
-    let (device, name) = (Device::open(config, Side::Card)?, name.to_owned());
-    let mut first = Some(Channel::serve(&device, &name)?);
+    let (device, name) = (OpenDevice::open(config, Side::Card)?, name.to_owned());
+    let mut first = Some(Comch::serve(&device, &name)?);
     let mut serve = move || -> io::Result<()> {
-        let mut channel = first.take().map_or_else(|| Channel::serve(&device, &name), Ok)?;
-        let mut pipes = HashMap::new();
+        let mut channel = first.take().map_or_else(|| Comch::serve(&device, &name), Ok)?;
+        let mut relays = HashMap::new();
         loop {
-            turn(&mut channel, &mut pipes, &mut accepted)?;
+            progress(&mut channel, &mut relays, &mut accepted)?;
         }
     };
     let restart = move || {
@@ -58,57 +58,59 @@ pub fn listen(
     thread::Builder::new().name("ob-comch".into()).spawn(restart).map(drop)
 }
 
-/// Moves what can be moved, or sleeps.
-fn turn(
-    channel: &mut Channel,
-    pipes: &mut HashMap<Peer, Pipe>,
+/// Moves data between the sockets and their Comch connections, or sleeps if none can move.
+fn progress(
+    channel: &mut Comch,
+    relays: &mut HashMap<ConnectionId, Relay>,
     accepted: &mut dyn FnMut(UnixStream),
 ) -> io::Result<()> {
-    let (nap, mut ended) = (channel.arm(), Vec::new());
+    let (sleep_time, mut ended) = (channel.arm(), Vec::new());
     let polled = channel.poll(|peer, event| match event {
-        Event::Connected => match Pipe::new() {
-            Ok((pipe, stream)) => {
-                pipes.insert(peer, pipe);
+        ComchEvent::Connected => match Relay::new() {
+            Ok((relay, stream)) => {
+                relays.insert(peer, relay);
                 accepted(stream);
             }
             Err(_) => ended.push(peer),
         },
-        Event::Message(message) if pipes.get_mut(&peer).is_some_and(|pipe| pipe.receive(message)) => {}
-        Event::Message(_) | Event::Lost => ended.push(peer),
+        ComchEvent::Message(message) if relays.get_mut(&peer).is_some_and(|relay| relay.receive(message)) => {
+        }
+        ComchEvent::Message(_) | ComchEvent::Lost => ended.push(peer),
     });
     let mut moved = polled? || !ended.is_empty();
-    for (&peer, pipe) in pipes.iter_mut() {
-        match pipe.pump(channel, peer) {
+    for (&peer, relay) in relays.iter_mut() {
+        match relay.pump(channel, peer) {
             Ok(any) => moved |= any,
             Err(_) => ended.push(peer),
         }
     }
     for peer in ended {
-        pipes.remove(&peer);
+        relays.remove(&peer);
         channel.disconnect(peer);
         moved = true;
     }
     if !moved {
-        let waiting = pipes.values().filter(|pipe| !pipe.interest().is_empty());
-        let mut files: Vec<_> = waiting.map(|pipe| PollFd::new(&pipe.socket, pipe.interest())).collect();
+        let waiting = relays.values().filter(|relay| !relay.interest().is_empty());
+        let mut files: Vec<_> = waiting.map(|relay| PollFd::new(&relay.socket, relay.interest())).collect();
         files.push(PollFd::from_borrowed_fd(channel.fd(), PollFlags::IN));
-        // Every error means "look again".
-        let _ = poll(&mut files, Timespec::try_from(nap).ok().as_ref());
+        // An error only causes another poll.
+        let _ = poll(&mut files, Timespec::try_from(sleep_time).ok().as_ref());
     }
     channel.clear();
     Ok(())
 }
 
-struct Pipe {
+/// Joins one Comch connection to one socket.
+struct Relay {
     socket: UnixStream,
-    /// What is left of the piece that is to be acknowledged.
+    /// What the socket has yet to take of the received piece. `None` once that piece has been acknowledged.
     incoming: Option<Vec<u8>>,
-    /// A message that has found no send task yet.
+    /// A message that waits for a free send task.
     outgoing: Vec<u8>,
     awaits_acknowledgement: bool,
 }
 
-impl Pipe {
+impl Relay {
     fn new() -> io::Result<(Self, UnixStream)> {
         let (socket, stream) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;
@@ -133,7 +135,7 @@ impl Pipe {
     }
 
     /// True if a message left. It fails at the end of the stream.
-    fn pump(&mut self, channel: &mut Channel, peer: Peer) -> io::Result<bool> {
+    fn pump(&mut self, channel: &mut Comch, peer: ConnectionId) -> io::Result<bool> {
         let unless_blocked = |result: io::Result<usize>| match result {
             Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),

@@ -18,7 +18,8 @@ use crate::verbs::raw::{QueuePair, Registration, Shape};
 use crate::verbs::send_queue::{SIGNAL_EVERY, SendQueue, Signal};
 use crate::{Mapping, Span};
 
-/// Testing a request reads only the completion table, so posting also polls the completion queue, once in this many posts.
+/// Testing a request reads only the completion table, so posting also polls the completion queue, once in this many
+/// posts.
 const POLL_EVERY: u32 = 32;
 
 /// Each completion that the agent writes consumes a receive. There are enough for all request slots, because the host
@@ -197,9 +198,9 @@ impl HostEnd for RdmaHostEnd {
     }
 
     fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
-        // One thread, the watcher, sleeps on the completion channel, and wakes the others. Arming the channel and calling
-        // `done` both happen under the lock. So a completion that comes after any thread's call of `done` wakes the
-        // watcher, and the watcher cannot notify before that thread is waiting.
+        // One thread, the watcher, sleeps on the completion channel, and wakes the others. Arming the channel and
+        // calling `done` both happen under the lock. So a completion that comes after any thread's call of `done` wakes
+        // the watcher, and the watcher cannot notify before that thread is waiting.
         let mut state = self.state();
         if state.has_watcher {
             if !done() {

@@ -1,4 +1,4 @@
-//! The agent's end.
+//! The agent's end of the `shm` link.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -36,7 +36,8 @@ impl Acceptor for ShmAcceptor {
         let offer: Offer = handshake::decode(offer)?;
         let called_from = if let Caller::Local { pid, .. } = caller { Process::open(pid) } else { None };
         let socket = handshake::connect(offer.name, called_from.as_deref())?;
-        // The files go to the listener alone, so it is the client even if the call came over a network.
+        // Only the owner of the listening socket gets the link's files. That process is therefore the client, even if
+        // the offer came over a network.
         let (pid, uid) = peer_credentials(&socket)?;
         if caller != Caller::Remote && caller != (Caller::Local { pid, uid }) {
             let message = "the shm offer was made by another process than the one that called";
@@ -50,7 +51,8 @@ impl Acceptor for ShmAcceptor {
         let windows = Windows::new(quota)?;
         let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        // The host shares the doorbell's flags and could make a read block, so only its edges are watched.
+        // The host shares the doorbell's file flags and could clear O_NONBLOCK. So the agent never reads the doorbell,
+        // and watches it edge-triggered.
         epoll::add(&events, &doorbell, EventData::new_u64(DOORBELL), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&events, &socket, EventData::new_u64(HOST_GONE), EventFlags::HUP)?;
         if let Some(host) = &host {
@@ -91,7 +93,7 @@ struct ShmAgent {
     shared: Shared,
     /// The position of the next descriptor.
     head: u64,
-    /// Spares the shared flag a write when it is clear already.
+    /// A private copy of the shared flag, which saves a write to shared memory when the flag is already clear.
     armed: bool,
     /// Whether there are completions since the last flush.
     completed: bool,

@@ -1,8 +1,9 @@
 //! How the two ends find each other.
 //!
-//! The host listens on a random abstract socket, named in its offer. The agent connects, and sends a secret
-//! with the link's files. The kernel holds both until the host, with the same secret from the answer,
-//! picks them up, so neither side waits. After that the socket carries nothing, and only tells of its closing.
+//! The host listens on a random abstract socket, named in its offer. The agent connects to it, and sends a random
+//! secret together with the link's file descriptors. The agent's answer has the same secret, by which the host picks
+//! out that connection. The kernel queues the connection and its message meanwhile, so neither side waits for the
+//! other. After that the socket carries nothing, and its closing tells each side that the other has gone.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -27,7 +28,7 @@ const MAX_FILES: usize = 4;
 pub(super) struct Offer {
     pub protocol: u64,
     pub name: [u64; 2],
-    /// A word of the host's memory on which to try cross-process copy, or 0.
+    /// The address of a word of the host's memory on which the agent tests cross-process copy, or 0 to forbid it.
     pub probe_address: u64,
     pub probe_value: u64,
 }
@@ -84,7 +85,8 @@ pub(super) fn listen(name: [u64; 2]) -> io::Result<OwnedFd> {
 pub(super) fn connect(name: [u64; 2], host: Option<&Process>) -> io::Result<OwnedFd> {
     let attempt = || {
         let socket = socket()?;
-        // The host must never pass a file, since closing one can block for as long as its owner likes.
+        // The host must not be able to send a file descriptor: closing one, such as a FUSE file, can block for as long
+        // as the host likes.
         let _ = net::shutdown(&socket, Shutdown::Read);
         net::connect(&socket, &address(name)?)?;
         net::shutdown(&socket, Shutdown::Read)?;

@@ -27,7 +27,7 @@ struct Layout {
 
 const _: () = assert!(REQUEST_SLOTS.is_power_of_two());
 
-/// What each post reads. It has its cache lines to itself, and does not change while the agent polls.
+/// The agent's flags, which each post reads. They have their own cache lines, and do not change while the agent polls.
 #[repr(C, align(128))]
 pub(super) struct AgentState {
     pub armed: Armed,
@@ -35,17 +35,17 @@ pub(super) struct AgentState {
     pub dropped: AtomicU64,
 }
 
-/// What the agent reads after completions. It does not change while the host spins.
+/// The host's flag, which the agent reads after completions. It does not change while the host spins.
 #[repr(C, align(128))]
 struct HostState {
     sleepers: Sleepers,
 }
 
-/// One side's mapping of it.
+/// One side's mapping of the [`Layout`].
 pub(super) struct Shared(Mapping);
 
 impl Shared {
-    /// Makes it, with the file for the host.
+    /// Makes the shared memory, and returns the file from which the host maps it.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::shared(size_of::<Layout>())?;
         let shared = Self::new(mapping)?;
@@ -98,7 +98,7 @@ impl Shared {
     pub fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
         let value = self.layout().host.sleepers.announce();
         if !done() {
-            // Every error means "look again". A timeout too long to express is no timeout.
+            // An error only makes the caller poll again. A timeout too long to express is no timeout.
             let timeout = timeout.try_into().ok();
             let _ = futex::wait(self.futex(), futex::Flags::empty(), value as u32, timeout.as_ref());
         }

@@ -13,35 +13,36 @@ use zerocopy::IntoBytes;
 use crate::link::LinkError;
 use crate::link::word::{Entry, Word, load_bytes, store_bytes};
 
-/// Positions start just below the limit, so that every run crosses it.
+/// Positions start just below the limit, so that they wrap early in every run.
 pub(super) const FIRST_POSITION: u64 = u64::MAX - 2;
 
 /// A view of a ring, whose length is a power of two.
 pub(super) struct Ring<'a, W = AtomicU64>(pub &'a [Entry<W>]);
 
 impl<W: Word> Ring<'_, W> {
-    /// Makes the ring empty, by stamping each entry for the lap before the first.
+    /// Makes the ring empty, by stamping each entry as if it had been used one ring length earlier.
     pub fn clear(&self) {
         for position in (0..self.0.len() as u64).map(|index| FIRST_POSITION.wrapping_add(index)) {
-            self.entry(position).word.store(self.lap_before(position), Relaxed);
+            self.entry(position).word.store(self.previous_stamp(position), Relaxed);
         }
     }
 
     /// Writes a descriptor at the position that `tail` hands out.
     #[inline]
     pub fn push(&self, tail: &W, descriptor: &Descriptor) {
-        // AcqRel: it may be another thread that saw the completion which proves this entry read.
+        // AcqRel: the agent's read of this entry's previous descriptor must come before these writes. A completion
+        // proves that read, but another posting thread may be the one that saw the completion.
         let position = tail.fetch_add(1, AcqRel);
         let entry = self.entry(position);
         store_bytes(&entry.payload, descriptor.used());
-        // Release: the descriptor, the input and the region table all come first.
+        // Release: the agent that sees the stamp also sees the descriptor, the input and the region table.
         entry.word.store(position, Release);
     }
 
     /// Whether [`pop`](Self::pop) would find nothing at `head`.
     #[inline]
     pub fn is_empty(&self, head: u64) -> bool {
-        self.entry(head).word.load(Relaxed) == self.lap_before(head)
+        self.entry(head).word.load(Relaxed) == self.previous_stamp(head)
     }
 
     /// Copies out the descriptor at `head`, if it is there, reading each word once.
@@ -50,7 +51,7 @@ impl<W: Word> Ring<'_, W> {
         let entry = self.entry(*head);
         // Acquire: pairs with the stamp in `push`.
         match entry.word.load(Acquire) {
-            stamp if stamp == self.lap_before(*head) => return Ok(false),
+            stamp if stamp == self.previous_stamp(*head) => return Ok(false),
             stamp if stamp != *head => return Err(corrupt()),
             _ => {}
         }
@@ -68,7 +69,7 @@ impl<W: Word> Ring<'_, W> {
     }
 
     #[inline]
-    fn lap_before(&self, position: u64) -> u64 {
+    fn previous_stamp(&self, position: u64) -> u64 {
         position.wrapping_sub(self.0.len() as u64)
     }
 }

@@ -23,7 +23,7 @@ use crate::link::*;
 use crate::{Mapping, Span};
 
 const QUOTA: MemoryQuota = MemoryQuota { bytes: 8 << 20, regions: 4 };
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn caller(pid: Pid) -> Caller {
     Caller::Local { pid: pid.as_raw_pid(), uid: rustix::process::geteuid().as_raw() }
@@ -70,7 +70,7 @@ fn echo(agent: &mut dyn AgentEnd) -> bool {
 }
 
 fn wait_readable(agent: &dyn AgentEnd) {
-    let (fd, timeout) = (agent.fd(), PATIENCE.try_into().unwrap());
+    let (fd, timeout) = (agent.fd(), TIMEOUT.try_into().unwrap());
     assert_eq!(rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)), Ok(1));
 }
 
@@ -108,7 +108,7 @@ impl Drop for Child {
 
 fn receive(socket: &UnixDatagram) -> Vec<u8> {
     let mut bytes = [0; 256];
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let len = socket.recv(&mut bytes).unwrap();
     bytes[..len].to_vec()
 }
@@ -128,8 +128,8 @@ fn threads_post_every_body_length_for_several_laps_with_both_sides_sleeping() {
                     host.post(&descriptor(slot, generation, &body)).unwrap();
                     let (done, start) = (|| host.is_complete(slot, generation), Instant::now());
                     while !done() {
-                        host.sleep(&done, PATIENCE);
-                        assert!(start.elapsed() < PATIENCE, "a wake was lost");
+                        host.sleep(&done, TIMEOUT);
+                        assert!(start.elapsed() < TIMEOUT, "a wake was lost");
                     }
                     let into = &mut [0; INLINE_BYTES];
                     assert_eq!(host.completion(slot, generation, into), Some((Status::Done, &body[..])));
@@ -334,7 +334,7 @@ fn a_killed_host_is_noticed_while_its_child_holds_the_socket() {
         host.post(&descriptor(0, 1, b"last")).unwrap();
         let _holder = Child::fork(|_| drop(receive(parent)));
         parent.send(&[]).unwrap();
-        std::thread::sleep(PATIENCE);
+        std::thread::sleep(TIMEOUT);
     });
     let (mut agent, answer) = accept(LinkConfig::Shm, &receive(&host.1), caller(host.0)).unwrap();
     host.1.send(&answer).unwrap();

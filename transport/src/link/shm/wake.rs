@@ -14,7 +14,7 @@ use crate::link::word::Word;
 pub(super) struct Armed<W = AtomicU64>(pub W);
 
 impl<W: Word> Armed<W> {
-    /// The agent's step before it looks at the ring for the last time.
+    /// The agent calls this before it checks the ring for the last time and sleeps.
     pub fn set(&self) {
         self.0.store(1, Relaxed);
         W::fence(SeqCst);
@@ -25,7 +25,7 @@ impl<W: Word> Armed<W> {
         self.0.store(0, Relaxed);
     }
 
-    /// The host's step after a post: whether this post is the one to ring.
+    /// The host calls this after each post. It returns true for the one post that must ring the doorbell.
     #[inline]
     pub fn take(&self) -> bool {
         W::fence(SeqCst);
@@ -38,7 +38,7 @@ impl<W: Word> Armed<W> {
 pub(super) struct Sleepers<W = AtomicU64>(pub W);
 
 impl<W: Word> Sleepers<W> {
-    /// A thread's step before it looks at the completions for the last time. It may then sleep for as
+    /// A host thread calls this before it checks for its completion for the last time. It may then sleep for as
     /// long as the futex has the value returned.
     pub fn announce(&self) -> u64 {
         let value = self.0.fetch_or(1, Relaxed) | 1;
@@ -46,7 +46,7 @@ impl<W: Word> Sleepers<W> {
         value
     }
 
-    /// The agent's step after completions: whether to wake all sleepers.
+    /// The agent calls this after it has written completions. It returns whether to wake all sleepers.
     #[inline]
     pub fn take(&self) -> bool {
         W::fence(SeqCst);

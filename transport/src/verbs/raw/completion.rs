@@ -11,7 +11,7 @@ use outboard_verbs_sys as sys;
 
 use super::{Adapter, created, set_nonblocking, status};
 use crate::verbs::send_queue::WorkRequestId;
-use crate::verbs::shortage::Wanted;
+use crate::verbs::shortage::RdmaResource;
 
 /// How many completions one poll takes.
 const BATCH: usize = 32;
@@ -98,7 +98,7 @@ impl CompletionQueue {
     pub fn new(adapter: &Arc<Adapter>, entries: u32) -> io::Result<Arc<Self>> {
         let device = &adapter.device;
         let refused =
-            |error| device.refused(error, Wanted::CompletionQueue(u64::from(entries) * ENTRY_BYTES));
+            |error| device.refused(error, RdmaResource::CompletionQueue(u64::from(entries) * ENTRY_BYTES));
         // SAFETY: the context is open.
         let raw = created(unsafe { sys::ibv_create_comp_channel(device.context()) }).map_err(refused)?;
         let channel = CompletionChannel { raw, adapter: adapter.clone() };
@@ -120,8 +120,9 @@ impl CompletionQueue {
         // Adapters round up to a power of two, and keep one entry for themselves.
         let entries = ((entries + 1).next_power_of_two() - 1).min(device.limits.max_cqe as u32).max(entries);
         // SAFETY: the queue is alive.
-        status(unsafe { sys::ibv_resize_cq(self.raw.as_ptr(), entries as i32) })
-            .map_err(|error| device.refused(error, Wanted::CompletionQueue(u64::from(entries) * ENTRY_BYTES)))
+        status(unsafe { sys::ibv_resize_cq(self.raw.as_ptr(), entries as i32) }).map_err(|error| {
+            device.refused(error, RdmaResource::CompletionQueue(u64::from(entries) * ENTRY_BYTES))
+        })
     }
 
     /// Hands one batch of completions to `handle`, and says whether there may be more. It makes no
@@ -156,8 +157,9 @@ impl CompletionQueue {
         Ok(count == BATCH)
     }
 
-    /// Requests a completion event, which makes [`fd`](Self::fd) readable, for the next completion. With `receives_only`
-    /// that is the next solicited receive or failure. Earlier completions raise none, so poll once more before sleeping.
+    /// Requests a completion event, which makes [`fd`](Self::fd) readable, for the next completion. With
+    /// `receives_only` that is the next solicited receive or failure. Earlier completions raise none, so poll once more
+    /// before sleeping.
     pub fn arm(&self, receives_only: bool) -> io::Result<()> {
         let arm = self.channel.adapter.device.ops().req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is alive.

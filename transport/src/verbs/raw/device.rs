@@ -16,10 +16,10 @@ use tracing::{debug, error, info, warn};
 
 use super::{created, set_nonblocking, status};
 use crate::verbs::port::{Hints, choose_with};
-use crate::verbs::shortage::{Holdings, Wanted, explain};
+use crate::verbs::shortage::{RdmaResource, ResourceUsage, explain};
 use crate::verbs::{Choice, Gid, GidKind, LinkLayer, Port, RdmaConfig, choose};
 
-/// What this process has of every device, for explaining a refusal.
+/// What this process holds on all devices together, for explaining a refusal.
 pub(super) static LOCKED_BYTES: AtomicU64 = AtomicU64::new(0);
 pub(super) static QUEUE_PAIRS: AtomicUsize = AtomicUsize::new(0);
 
@@ -82,7 +82,7 @@ impl Device {
             // SAFETY: the library is loaded and the device is listed. An open device outlives the list.
             unsafe {
                 // Before Linux 5.12 a fork takes registered pages from the parent unless the library is told
-                // first. Telling it fails if the application has registered memory, and has thus chosen.
+                // first. That call fails, harmlessly, if the application has already registered memory.
                 if sys::ibv_is_fork_initialized() == sys::IBV_FORK_DISABLED {
                     sys::ibv_fork_init();
                 }
@@ -105,7 +105,7 @@ impl Device {
         self.context.as_ptr()
     }
 
-    /// The provider's functions for posting and polling, which have no symbols.
+    /// The provider's functions for posting and polling. libibverbs exports no symbols for them.
     #[inline]
     pub fn ops(&self) -> &sys::ibv_context_ops {
         // SAFETY: the context is open, and its table is fixed.
@@ -151,7 +151,7 @@ impl Device {
         })
     }
 
-    /// The table call gives the valid entries of all ports, without those of other network namespaces.
+    /// The valid GIDs of a port. The query returns those of all ports, and leaves out other network namespaces.
     fn gids(&self, number: u8) -> io::Result<Vec<Gid>> {
         let lengths = (1..=self.limits.phys_port_cnt).map(|port| Ok(self.port_attributes(port)?.gid_tbl_len));
         // The kernel takes a buffer of under 64 KiB.
@@ -169,14 +169,14 @@ impl Device {
     }
 
     /// Adds the likely cause and its remedy to a refusal.
-    pub fn refused(&self, error: io::Error, wanted: Wanted) -> io::Error {
+    pub fn refused(&self, error: io::Error, wanted: RdmaResource) -> io::Error {
         let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        let holdings = Holdings {
+        let usage = ResourceUsage {
             locked_bytes: LOCKED_BYTES.load(Relaxed),
             lock_limit: getrlimit(Resource::Memlock).current.filter(|_| !exempt),
             queue_pairs: QUEUE_PAIRS.load(Relaxed),
         };
-        explain(error, &self.name, wanted, holdings)
+        explain(error, &self.name, wanted, usage)
     }
 }
 

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::device::LOCKED_BYTES;
 use super::{Adapter, created};
-use crate::verbs::shortage::Wanted;
+use crate::verbs::shortage::RdmaResource;
 use crate::{Mapping, Span};
 
 /// A protection domain. The keys of its memory regions work only on its own queue pairs.
@@ -28,7 +28,7 @@ impl Domain {
     pub fn new(adapter: Arc<Adapter>) -> io::Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = created(unsafe { sys::ibv_alloc_pd(adapter.device.context()) });
-        let raw = raw.map_err(|error| adapter.device.refused(error, Wanted::Domain))?;
+        let raw = raw.map_err(|error| adapter.device.refused(error, RdmaResource::Domain))?;
         Ok(Arc::new(Self { raw, adapter }))
     }
 }
@@ -131,7 +131,8 @@ impl Registration {
         let raw = created(unsafe {
             sys::ibv_reg_mr_iova2(domain.raw.as_ptr(), start.cast(), bytes, start as u64, access.flags())
         });
-        let raw = raw.map_err(|error| domain.adapter.device.refused(error, Wanted::Memory(bytes as u64)))?;
+        let raw =
+            raw.map_err(|error| domain.adapter.device.refused(error, RdmaResource::Memory(bytes as u64)))?;
         LOCKED_BYTES.fetch_add(bytes as u64, Relaxed);
         // SAFETY: the region was just made.
         let sys::ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };

@@ -16,7 +16,7 @@ use super::{Buffer, CompletionQueue, Domain, Local, Remote, created, status};
 use crate::Span;
 use crate::verbs::path::{RETRIES, path, timeout_code};
 use crate::verbs::send_queue::WorkRequestId;
-use crate::verbs::shortage::Wanted;
+use crate::verbs::shortage::RdmaResource;
 use crate::verbs::{Choice, Endpoint};
 
 /// The most work requests in one call to the provider, which rings the doorbell once for all of them.
@@ -75,7 +75,8 @@ pub(crate) struct Request {
 
 /// A reliable-connected queue pair. Once it is dropped, the adapter touches no memory on its behalf.
 ///
-/// Its work requests can name only the buffers that it was made with, and it keeps those alive. That makes posting safe.
+/// Its work requests can name only the buffers that it was made with, and it keeps those alive. That makes posting
+/// safe.
 pub(crate) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     /// What the other end needs to know.
@@ -127,7 +128,7 @@ impl QueuePair {
         let (raw, inline_bytes) = INLINE_BYTES[1..]
             .iter()
             .fold(create(INLINE_BYTES[0]), |made, &smaller| made.or_else(|_| create(smaller)))
-            .map_err(|error| adapter.device.refused(error, Wanted::QueuePair(capacity.bytes())))?;
+            .map_err(|error| adapter.device.refused(error, RdmaResource::QueuePair(capacity.bytes())))?;
         QUEUE_PAIRS.fetch_add(1, Relaxed);
         LOCKED_BYTES.fetch_add(capacity.bytes(), Relaxed);
 

@@ -10,32 +10,32 @@ use std::{io, slice, thread};
 use doca_sys::*;
 use rustix::event::PollFlags;
 
-use super::engine::Engine;
-use super::{Device, api, status};
+use super::engine::ProgressEngine;
+use super::{OpenDevice, api, status};
 use crate::backoff::Backoff;
 use crate::link::doca::POLLING_SLEEPS;
 use crate::link::process::is_ready;
 
-/// How many clients the server's queue is shared among, if the device sets no limit.
+/// How many clients the server's receive queue is shared among, if the device sets no limit.
 const USUAL_CLIENTS: u32 = 512;
-const WIDEST_WINDOW: u32 = 32;
-const CONNECT_LIMIT: Duration = Duration::from_secs(30);
-/// The most rounds of progress in one poll.
+const MAX_WINDOW: u32 = 32;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most calls of `doca_pe_progress` in one poll.
 const ROUNDS: usize = 64;
-/// The longest sleep on a handle that has been seen to work.
+/// The longest sleep once the notification handle is known to work.
 const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
 /// A connection. Numbers are never reused, and a client's only one is 0.
-pub type Peer = u64;
+pub type ConnectionId = u64;
 
-pub enum Event<'a> {
+pub enum ComchEvent<'a> {
     Connected,
     Message(&'a [u8]),
     /// The connection has ended, or a message was lost on it.
     Lost,
 }
 
-enum Queued {
+enum QueuedEvent {
     Connected,
     Message(usize),
     Lost,
@@ -47,47 +47,48 @@ enum Role {
     Client(*mut doca_comch_client),
 }
 
-/// What callbacks work on.
+/// The state that DOCA's callbacks change.
 #[derive(Default)]
-struct State {
-    connections: HashMap<Peer, *mut doca_comch_connection>,
-    last_peer: Peer,
-    events: VecDeque<(Peer, Queued)>,
+struct CallbackState {
+    connections: HashMap<ConnectionId, *mut doca_comch_connection>,
+    last_peer: ConnectionId,
+    events: VecDeque<(ConnectionId, QueuedEvent)>,
     /// The queued messages, end to end.
     received: Vec<u8>,
-    /// One for each send task, with its connection.
-    outgoing: Vec<(Peer, Vec<u8>)>,
+    /// For each send task, its connection and a copy of its message.
+    outgoing: Vec<(ConnectionId, Vec<u8>)>,
+    /// The indices in `outgoing` that no task is using.
     unused: Vec<usize>,
 }
 
-pub struct Channel {
+pub struct Comch {
     role: Role,
-    /// A box, borrowed only outside progress.
-    state: *mut State,
-    engine: Engine,
+    /// Owned, from a `Box`. Callbacks use it during `doca_pe_progress`, so it is borrowed only outside that call.
+    state: *mut CallbackState,
+    engine: ProgressEngine,
     handle: i32,
     /// Whether the handle has ever been readable. NVIDIA's guide does not promise that for Comch.
     notifies: bool,
     /// Reset by each poll that finds an event.
     backoff: Backoff,
-    /// Connections that the server has yet to cut.
-    doomed: Vec<Peer>,
+    /// Connections for which `doca_comch_server_disconnect` has asked to be called again.
+    to_disconnect: Vec<ConnectionId>,
     /// The longest message.
     pub message_bytes: usize,
     /// How many messages each client may have on their way without overflowing the server's queue.
     pub window: u32,
-    _device: Arc<Device>,
+    _device: Arc<OpenDevice>,
 }
 
 // SAFETY: a context belongs to one thread at a time, and every method that uses it takes `&mut self`.
-unsafe impl Send for Channel {}
+unsafe impl Send for Comch {}
 
 /// # Safety
 /// Only for a callback of `connection`, which is a server's if `is_server`.
 unsafe fn state_of<'a>(
     connection: *mut doca_comch_connection,
     is_server: bool,
-) -> Option<(&'a mut State, Peer)> {
+) -> Option<(&'a mut CallbackState, ConnectionId)> {
     let comch = &api().comch;
     // SAFETY: the connection is alive during its callback, and its context's data is the state.
     unsafe {
@@ -112,7 +113,7 @@ unsafe extern "C" fn on_message<const SERVER: bool>(
     unsafe {
         let Some((state, peer)) = state_of(connection, SERVER).filter(|_| len != 0) else { return };
         state.received.extend_from_slice(slice::from_raw_parts(start, len as usize));
-        state.events.push_back((peer, Queued::Message(len as usize)));
+        state.events.push_back((peer, QueuedEvent::Message(len as usize)));
     }
 }
 
@@ -125,7 +126,7 @@ unsafe extern "C" fn on_connected(_: Change, connection: *mut doca_comch_connect
         state.last_peer += 1;
         api().comch.doca_comch_connection_set_user_data(connection, doca_data { u64_: state.last_peer });
         state.connections.insert(state.last_peer, connection);
-        state.events.push_back((state.last_peer, Queued::Connected));
+        state.events.push_back((state.last_peer, QueuedEvent::Connected));
     }
 }
 
@@ -133,7 +134,7 @@ unsafe extern "C" fn on_disconnected(_: Change, connection: *mut doca_comch_conn
     // SAFETY: this is the connection's callback.
     if let Some((state, peer)) = unsafe { state_of(connection, true) } {
         state.connections.remove(&peer);
-        state.events.push_back((peer, Queued::Lost));
+        state.events.push_back((peer, QueuedEvent::Lost));
     }
 }
 
@@ -141,23 +142,24 @@ unsafe extern "C" fn on_sent(task: *mut doca_comch_task_send, index: doca_data, 
     let Api { common, comch, .. } = api();
     // SAFETY: the task is ours again, and its data and its context's are as `send` and `start` set them.
     unsafe {
-        let (task, state) = (comch.doca_comch_task_send_as_task(task), &mut *state.ptr.cast::<State>());
+        let (task, state) =
+            (comch.doca_comch_task_send_as_task(task), &mut *state.ptr.cast::<CallbackState>());
         if common.doca_task_get_status(task) != DOCA_SUCCESS {
-            state.events.push_back((state.outgoing[index.u64_ as usize].0, Queued::Lost));
+            state.events.push_back((state.outgoing[index.u64_ as usize].0, QueuedEvent::Lost));
         }
         state.unused.push(index.u64_ as usize);
         common.doca_task_free(task);
     }
 }
 
-impl Channel {
+impl Comch {
     /// A server, on a device of the card.
-    pub fn serve(device: &Arc<Device>, name: &str) -> io::Result<Self> {
+    pub fn serve(device: &Arc<OpenDevice>, name: &str) -> io::Result<Self> {
         Self::start(device, name, true)
     }
 
-    /// A client that has connected. It takes the server's progress.
-    pub fn connect(device: &Arc<Device>, name: &str) -> io::Result<Self> {
+    /// Connects a client. This blocks until the server's thread has polled.
+    pub fn connect(device: &Arc<OpenDevice>, name: &str) -> io::Result<Self> {
         let refused = |cause: String| {
             let remedy = "check that the agent runs, and that its representor is this host's device";
             let text = format!("Comch service {name:?} does not accept a client ({cause}); {remedy}");
@@ -165,7 +167,7 @@ impl Channel {
         };
         let mut channel = Self::start(device, name, false).map_err(|error| refused(error.to_string()))?;
         let started = Instant::now();
-        while channel.engine.state() == DOCA_CTX_STATE_STARTING && started.elapsed() < CONNECT_LIMIT {
+        while channel.engine.state() == DOCA_CTX_STATE_STARTING && started.elapsed() < CONNECT_TIMEOUT {
             if !channel.engine.progress() {
                 thread::sleep(channel.backoff.next_sleep(POLLING_SLEEPS));
             }
@@ -177,12 +179,12 @@ impl Channel {
                 channel.state().connections.insert(0, connection);
                 Ok(channel)
             }
-            (DOCA_CTX_STATE_STARTING, _) => Err(refused(format!("no answer in {CONNECT_LIMIT:?}"))),
+            (DOCA_CTX_STATE_STARTING, _) => Err(refused(format!("no answer in {CONNECT_TIMEOUT:?}"))),
             _ => Err(refused("it is gone, or has all the clients that the device allows".into())),
         }
     }
 
-    fn start(device: &Arc<Device>, name: &str, is_server: bool) -> io::Result<Self> {
+    fn start(device: &Arc<OpenDevice>, name: &str, is_server: bool) -> io::Result<Self> {
         let (info, comch) = (device.info(), &api().comch);
         // SAFETY: the calls are in the documented order, and `drop` undoes as many as have succeeded.
         unsafe {
@@ -193,26 +195,26 @@ impl Channel {
             let bytes = call!(comch.doca_comch_cap_get_max_msg_size(info,; _))?;
             let queue = call!(comch.doca_comch_cap_get_max_recv_queue_size(info,; _))?;
             let clients = call!(comch.doca_comch_cap_get_max_clients(info,; _))?;
-            let window = (queue / if clients == 0 { USUAL_CLIENTS } else { clients }).clamp(1, WIDEST_WINDOW);
-            let tasks = call!(comch.doca_comch_cap_get_max_send_tasks(info,; _))?.min(2 * WIDEST_WINDOW);
+            let window = (queue / if clients == 0 { USUAL_CLIENTS } else { clients }).clamp(1, MAX_WINDOW);
+            let tasks = call!(comch.doca_comch_cap_get_max_send_tasks(info,; _))?.min(2 * MAX_WINDOW);
             let (raw, host) = (device.raw, device.representor);
             let mut this = Self {
-                engine: Engine::new()?,
+                engine: ProgressEngine::new()?,
                 role: match is_server {
                     true => {
                         Role::Server(call!(comch.doca_comch_server_create(raw, host, name.as_ptr(),; _))?)
                     }
                     false => Role::Client(call!(comch.doca_comch_client_create(raw, name.as_ptr(),; _))?),
                 },
-                state: Box::into_raw(Box::new(State {
+                state: Box::into_raw(Box::new(CallbackState {
                     outgoing: vec![(0, Vec::new()); tasks as usize],
                     unused: (0..tasks as usize).collect(),
-                    ..State::default()
+                    ..CallbackState::default()
                 })),
                 handle: -1,
                 notifies: false,
                 backoff: Backoff::default(),
-                doomed: Vec::new(),
+                to_disconnect: Vec::new(),
                 message_bytes: bytes as usize,
                 window,
                 _device: device.clone(),
@@ -244,7 +246,7 @@ impl Channel {
                     ))?;
                     call!(comch.doca_comch_client_event_msg_recv_register(it, Some(on_message::<false>)))?;
                     call!(comch.doca_comch_client_set_max_msg_size(it, bytes))?;
-                    call!(comch.doca_comch_client_set_recv_queue_size(it, queue.min(WIDEST_WINDOW)))?;
+                    call!(comch.doca_comch_client_set_recv_queue_size(it, queue.min(MAX_WINDOW)))?;
                     comch.doca_comch_client_as_ctx(it)
                 }
             };
@@ -255,13 +257,14 @@ impl Channel {
     }
 
     #[inline]
-    fn state(&mut self) -> &mut State {
+    fn state(&mut self) -> &mut CallbackState {
         // SAFETY: callbacks run only in progress, which needs `self` too.
         unsafe { &mut *self.state }
     }
 
-    /// Sends 1 to `message_bytes`. False if all tasks are in use; a later [poll](Self::poll) frees them.
-    pub fn send(&mut self, peer: Peer, message: &[u8]) -> io::Result<bool> {
+    /// Sends a message of 1 to `message_bytes` bytes. False if all tasks are in use; a later [poll](Self::poll) frees
+    /// them.
+    pub fn send(&mut self, peer: ConnectionId, message: &[u8]) -> io::Result<bool> {
         let (role, is_running) = (self.role, self.engine.state() == DOCA_CTX_STATE_RUNNING);
         let state = self.state();
         let to = *state.connections.get(&peer).filter(|_| is_running).ok_or(io::ErrorKind::NotConnected)?;
@@ -287,35 +290,35 @@ impl Channel {
         Ok(true)
     }
 
-    /// Has the server cut a connection, now or in a later poll.
-    pub fn disconnect(&mut self, peer: Peer) {
-        self.doomed.push(peer);
-        self.cut_doomed();
+    /// Has the server close a connection, now or in a later poll.
+    pub fn disconnect(&mut self, peer: ConnectionId) {
+        self.to_disconnect.push(peer);
+        self.retry_disconnects();
     }
 
-    fn cut_doomed(&mut self) {
+    fn retry_disconnects(&mut self) {
         let (Role::Server(server), DOCA_CTX_STATE_RUNNING) = (self.role, self.engine.state()) else { return };
-        for peer in std::mem::take(&mut self.doomed) {
+        for peer in std::mem::take(&mut self.to_disconnect) {
             let Some(connection) = self.state().connections.remove(&peer) else { continue };
             // SAFETY: the server is running, and the connection's end has not been reported.
             if unsafe { api().comch.doca_comch_server_disconnect(server, connection) } == DOCA_ERROR_AGAIN {
                 self.state().connections.insert(peer, connection);
-                self.doomed.push(peer);
+                self.to_disconnect.push(peer);
             }
         }
     }
 
-    /// Passes on what has happened, and says whether anything has. It fails once the context has stopped.
+    /// Passes each new event to `handle`, and returns whether there were any. It fails once the context has stopped.
     #[inline]
-    pub fn poll(&mut self, mut handle: impl FnMut(Peer, Event<'_>)) -> io::Result<bool> {
+    pub fn poll(&mut self, mut handle: impl FnMut(ConnectionId, ComchEvent<'_>)) -> io::Result<bool> {
         let rounds = (0..ROUNDS).take_while(|_| self.engine.progress()).count();
         let (state, mut at) = (self.state(), 0);
         while let Some((peer, event)) = state.events.pop_front() {
             match event {
-                Queued::Connected => handle(peer, Event::Connected),
-                Queued::Lost => handle(peer, Event::Lost),
-                Queued::Message(len) => {
-                    handle(peer, Event::Message(&state.received[at..at + len]));
+                QueuedEvent::Connected => handle(peer, ComchEvent::Connected),
+                QueuedEvent::Lost => handle(peer, ComchEvent::Lost),
+                QueuedEvent::Message(len) => {
+                    handle(peer, ComchEvent::Message(&state.received[at..at + len]));
                     at += len;
                 }
             }
@@ -324,8 +327,8 @@ impl Channel {
         if rounds > 0 {
             self.backoff.reset();
         }
-        if !self.doomed.is_empty() {
-            self.cut_doomed();
+        if !self.to_disconnect.is_empty() {
+            self.retry_disconnects();
         }
         match self.engine.state() {
             DOCA_CTX_STATE_RUNNING => Ok(rounds > 0),
@@ -337,7 +340,8 @@ impl Channel {
     pub fn arm(&mut self) -> Duration {
         // SAFETY: the engine is alive.
         let is_armed = unsafe { call!(common.doca_pe_request_notification(self.engine.raw)) }.is_ok();
-        let is_waiting = !self.doomed.is_empty() || self.state().unused.len() < self.state().outgoing.len();
+        let is_waiting =
+            !self.to_disconnect.is_empty() || self.state().unused.len() < self.state().outgoing.len();
         let pause = self.backoff.next_sleep(POLLING_SLEEPS);
         if is_armed && self.notifies && !is_waiting { LONGEST_SLEEP } else { pause }
     }
@@ -357,7 +361,7 @@ impl Channel {
     }
 }
 
-impl Drop for Channel {
+impl Drop for Comch {
     fn drop(&mut self) {
         self.engine.stop();
         // SAFETY: the context is idle, so every task is back and no callback will run.

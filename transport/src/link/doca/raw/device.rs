@@ -15,16 +15,16 @@ pub enum Side {
     Card,
 }
 
-pub struct Device {
+pub struct OpenDevice {
     pub(super) raw: *mut doca_dev,
     /// Null on the host.
     pub(super) representor: *mut doca_dev_rep,
 }
 
 // SAFETY: a device is only passed to calls that make or end other objects, which any thread may do.
-unsafe impl Send for Device {}
+unsafe impl Send for OpenDevice {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Device {}
+unsafe impl Sync for OpenDevice {}
 
 /// One of DOCA's lists, whose entries die with it.
 struct List<T> {
@@ -94,7 +94,7 @@ fn is_address(address: &str, typed: &str) -> bool {
     [address, short].iter().any(|form| form.eq_ignore_ascii_case(typed.trim()))
 }
 
-impl Device {
+impl OpenDevice {
     /// Opens the device that `config` names, or the first that suits `side`.
     pub fn open(config: &DocaConfig, side: Side) -> io::Result<Arc<Self>> {
         let (list, mut seen) = (devices()?, Vec::new());
@@ -154,7 +154,7 @@ impl Device {
     }
 }
 
-impl Drop for Device {
+impl Drop for OpenDevice {
     fn drop(&mut self) {
         // SAFETY: whatever was made from the device held it until it was destroyed.
         unsafe {

@@ -1,34 +1,35 @@
-//! Copies by the card's DMA engine. They end in any order.
+//! Copies by the card's DMA engine. They finish in any order.
 
 use std::sync::Arc;
 use std::{io, ptr};
 
 use doca_sys::*;
 
-use super::engine::Engine;
-use super::{Device, Map, api, failure};
+use super::engine::ProgressEngine;
+use super::{MemoryMap, OpenDevice, api, failure};
 
 /// More copies at once than this gain nothing.
-const MOST_TASKS: u32 = 128;
+const MAX_TASKS: u32 = 128;
 
 /// An address in a map.
-pub type Place<'a> = (&'a Map, u64);
+pub type MapAddress<'a> = (&'a MemoryMap, u64);
 
 /// The tag and the status of each copy that has ended.
 type Ended = Vec<(u64, doca_error_t)>;
 
-/// A failed copy may stop the whole context, so each client has its own. Dropping it ends every copy.
+/// A DOCA DMA context. A failed copy may stop the whole context, so each client has its own. Dropping it ends every
+/// copy.
 pub struct Dma {
     raw: *mut doca_dma,
     inventory: *mut doca_buf_inventory,
-    /// A box, which the callback writes during progress.
+    /// Owned, from a `Box`. The callback appends to it during `doca_pe_progress`.
     ended: *mut Ended,
-    engine: Engine,
+    engine: ProgressEngine,
     tasks: u32,
     open: u32,
     /// The longest copy.
-    pub most_bytes: u64,
-    _device: Arc<Device>,
+    pub max_copy_bytes: u64,
+    _device: Arc<OpenDevice>,
 }
 
 // SAFETY: a context belongs to one thread at a time, and every method takes `&mut self`.
@@ -50,21 +51,21 @@ unsafe extern "C" fn on_end(task: *mut doca_dma_task_memcpy, tag: doca_data, end
 }
 
 impl Dma {
-    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+    pub fn new(device: &Arc<OpenDevice>) -> io::Result<Self> {
         // SAFETY: the calls are in the documented order, and `drop` undoes as many as have succeeded.
         unsafe {
-            let most_bytes = call!(dma.doca_dma_cap_task_memcpy_get_max_buf_size(device.info(),; _))?;
+            let max_copy_bytes = call!(dma.doca_dma_cap_task_memcpy_get_max_buf_size(device.info(),; _))?;
             let mut this = Self {
-                engine: Engine::new()?,
+                engine: ProgressEngine::new()?,
                 raw: call!(dma.doca_dma_create(device.raw,; _))?,
                 inventory: ptr::null_mut(),
-                ended: Box::into_raw(Box::new(Vec::with_capacity(MOST_TASKS as usize))),
+                ended: Box::into_raw(Box::new(Vec::with_capacity(MAX_TASKS as usize))),
                 tasks: 0,
                 open: 0,
-                most_bytes,
+                max_copy_bytes,
                 _device: device.clone(),
             };
-            this.tasks = call!(dma.doca_dma_cap_get_max_num_tasks(this.raw,; _))?.min(MOST_TASKS);
+            this.tasks = call!(dma.doca_dma_cap_get_max_num_tasks(this.raw,; _))?.min(MAX_TASKS);
             this.inventory = call!(common.doca_buf_inventory_create(2 * this.tasks as usize,; _))?;
             call!(common.doca_buf_inventory_start(this.inventory))?;
             call!(dma.doca_dma_task_memcpy_set_conf(this.raw, Some(on_end), Some(on_end), this.tasks))?;
@@ -78,7 +79,7 @@ impl Dma {
         self.open < self.tasks
     }
 
-    /// Starts a copy of 1 to `most_bytes`, if there [is room](Self::has_room). A range that leaves its map is
+    /// Starts a copy of 1 to `max_copy_bytes`, if there [is room](Self::has_room). A range that leaves its map is
     /// refused. No copy may be started after one has failed.
     ///
     /// # Safety
@@ -86,15 +87,15 @@ impl Dma {
     /// other thread may be using either map.
     pub unsafe fn submit(
         &mut self,
-        from: Place<'_>,
-        to: Place<'_>,
+        from: MapAddress<'_>,
+        to: MapAddress<'_>,
         bytes: usize,
         tag: u64,
     ) -> io::Result<()> {
         let Api { common, dma, .. } = api();
         // SAFETY: the caller's promise. What a failure leaves behind is still ours to free.
         unsafe {
-            let buffer = |(map, address): Place<'_>, filled: usize| {
+            let buffer = |(map, address): MapAddress<'_>, filled: usize| {
                 let at = address as *mut _;
                 call!(common.doca_buf_inventory_buf_get_by_args(self.inventory, map.raw, at, bytes, at, filled,; _))
             };
@@ -114,7 +115,7 @@ impl Dma {
 
     /// The tag and the outcome of a copy that has ended. A failure comes before any success that is waiting.
     #[inline]
-    pub fn next_ended(&mut self) -> Option<(u64, io::Result<()>)> {
+    pub fn next_finished(&mut self) -> Option<(u64, io::Result<()>)> {
         if self.open == 0 {
             return None;
         }

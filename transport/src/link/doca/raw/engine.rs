@@ -1,4 +1,4 @@
-//! A progress engine and its one context.
+//! A DOCA progress engine with one context.
 
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
@@ -13,13 +13,13 @@ use crate::backoff::{Backoff, SleepRange};
 const STOP_WARNING_AFTER: Duration = Duration::from_secs(5);
 const STOP_SLEEPS: SleepRange = SleepRange::new(Duration::ZERO, Duration::from_millis(10), 8);
 
-/// Its owner [stops](Self::stop) and destroys the context before dropping it.
-pub struct Engine {
+/// The owner must [stop](Self::stop) and destroy the context before it drops the engine.
+pub struct ProgressEngine {
     pub raw: *mut doca_pe,
     context: *mut doca_ctx,
 }
 
-impl Engine {
+impl ProgressEngine {
     pub fn new() -> io::Result<Self> {
         // SAFETY: the one argument is an output.
         Ok(Self { raw: unsafe { call!(common.doca_pe_create(; _)) }?, context: ptr::null_mut() })
@@ -80,7 +80,7 @@ impl Engine {
     }
 }
 
-impl Drop for Engine {
+impl Drop for ProgressEngine {
     fn drop(&mut self) {
         // SAFETY: its context has been destroyed.
         unsafe { api().common.doca_pe_destroy(self.raw) };

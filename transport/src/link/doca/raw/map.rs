@@ -5,35 +5,39 @@ use std::{io, ptr, slice};
 
 use doca_sys::*;
 
-use super::{Device, api};
+use super::{OpenDevice, api};
 use crate::Span;
 
-/// Dropping an exported map ends the card's access. No copy of this process may be using it then.
-pub struct Map {
+/// Dropping an exported map ends the card's access. No DMA task of this process may be using a map when it is dropped.
+pub struct MemoryMap {
     pub(super) raw: *mut doca_mmap,
-    device: Arc<Device>,
+    device: Arc<OpenDevice>,
 }
 
 // SAFETY: a map is tied to no thread.
-unsafe impl Send for Map {}
+unsafe impl Send for MemoryMap {}
 // SAFETY: a shared map is used only by `Dma::submit`, whose caller keeps to one thread.
-unsafe impl Sync for Map {}
+unsafe impl Sync for MemoryMap {}
 
-impl Map {
+impl MemoryMap {
     /// The card's own memory.
     ///
     /// # Safety
     /// `memory` must outlive the map.
-    pub unsafe fn local(device: &Arc<Device>, memory: Span) -> io::Result<Self> {
+    pub unsafe fn local(device: &Arc<OpenDevice>, memory: Span) -> io::Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::start(device, memory, DOCA_ACCESS_FLAG_LOCAL_READ_WRITE) }
     }
 
-    /// The host's memory, and the secret with which the card can [import](Self::import) it.
+    /// The host's memory, and the export descriptor with which the card can [import](Self::import) it.
     ///
     /// # Safety
     /// `memory` must stay valid for that access while the map lives.
-    pub unsafe fn export(device: &Arc<Device>, memory: Span, writable: bool) -> io::Result<(Self, Vec<u8>)> {
+    pub unsafe fn export(
+        device: &Arc<OpenDevice>,
+        memory: Span,
+        writable: bool,
+    ) -> io::Result<(Self, Vec<u8>)> {
         let access = match writable {
             true => DOCA_ACCESS_FLAG_LOCAL_READ_WRITE | DOCA_ACCESS_FLAG_PCI_READ_WRITE,
             false => DOCA_ACCESS_FLAG_PCI_READ_ONLY,
@@ -48,7 +52,7 @@ impl Map {
     }
 
     /// The host's memory as the card sees it. Its addresses are the host's.
-    pub fn import(device: &Arc<Device>, export: &[u8]) -> io::Result<Self> {
+    pub fn import(device: &Arc<OpenDevice>, export: &[u8]) -> io::Result<Self> {
         let (start, len) = (export.as_ptr().cast(), export.len());
         // SAFETY: the call reads `export` and keeps nothing of it.
         let raw =
@@ -56,7 +60,7 @@ impl Map {
         Ok(Self { raw, device: device.clone() })
     }
 
-    unsafe fn start(device: &Arc<Device>, memory: Span, access: u32) -> io::Result<Self> {
+    unsafe fn start(device: &Arc<OpenDevice>, memory: Span, access: u32) -> io::Result<Self> {
         // SAFETY: the calls are in the documented order, and the caller vouches for the memory.
         unsafe {
             let map = Self { raw: call!(common.doca_mmap_create(; _))?, device: device.clone() };
@@ -73,7 +77,7 @@ impl Map {
     }
 }
 
-impl Drop for Map {
+impl Drop for MemoryMap {
     fn drop(&mut self) {
         // SAFETY: no buffer points into it, by the promise to `Dma::submit`.
         unsafe { api().common.doca_mmap_destroy(self.raw) };

@@ -21,14 +21,14 @@ mod map;
 use std::ffi::CStr;
 use std::io;
 
-pub(super) use comch::{Channel, Event, Peer};
+pub(super) use comch::{Comch, ComchEvent, ConnectionId};
 pub use device::describe;
-pub(super) use device::{Device, Side};
+pub(super) use device::{OpenDevice, Side};
 pub(super) use dma::Dma;
 use doca_sys::{Api, DOCA_ERROR_INVALID_VALUE, DOCA_SUCCESS, doca_error_t};
-pub(super) use map::Map;
+pub(super) use map::MemoryMap;
 
-/// The libraries, for code that has a [`Device`].
+/// The libraries, for code that has an [`OpenDevice`].
 #[inline]
 fn api() -> &'static Api {
     Api::get().expect("a device has been opened")
