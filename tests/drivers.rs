@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use outboard_driver::{Driver, JoinError};
-use outboard_proto::{PROTOCOL, TeamId, TeamSpec, VertexSpec};
+use outboard_driver::{Driver, JoinTeamError};
+use outboard_proto::{NodeSpec, PROTOCOL, TeamId, TeamSpec};
 use outboard_transport::link::{self, Caller, HostEnd, LinkConfig};
 
 /// A team on the first fabric of `drivers`.
 pub fn spec<'a>(drivers: impl IntoIterator<Item = &'a Driver>, placement: Vec<u32>) -> TeamSpec {
     let handles: Vec<_> = drivers.into_iter().map(Driver::handle).collect();
-    let vertices = handles.iter().map(|handle| VertexSpec {
-        node: handle.node(),
+    let nodes = handles.iter().map(|handle| NodeSpec {
+        agent: handle.agent_id(),
         name: Default::default(),
         address: handle.fabrics()[0].address.to_string(),
         group: 0,
@@ -19,7 +19,7 @@ pub fn spec<'a>(drivers: impl IntoIterator<Item = &'a Driver>, placement: Vec<u3
         id: TeamId(1),
         secret: [7; 16],
         fabric: handles[0].fabrics()[0].name.clone(),
-        vertices: vertices.collect(),
+        nodes: nodes.collect(),
         placement,
         chunk_bytes: handles[0].chunk_bytes(),
         tuning: Default::default(),
@@ -32,7 +32,7 @@ pub fn join(
     link: &LinkConfig,
     spec: &TeamSpec,
     rank: u32,
-) -> Result<(Arc<dyn HostEnd>, u32), JoinError> {
+) -> Result<(Arc<dyn HostEnd>, u32), JoinTeamError> {
     let (offer, dialing) = link::dial(link).unwrap();
     let (token, answer) = driver.handle().attach(PROTOCOL, link.name(), &offer, Caller::Remote, "").unwrap();
     let host = dialing.finish(&answer).unwrap();

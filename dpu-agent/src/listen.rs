@@ -118,7 +118,7 @@ impl ControlListener {
                     return Ok(());
                 };
                 let opening = async move {
-                    let (stream, role) = credentials.answer(stream).await?;
+                    let (stream, role) = credentials.accept(stream).await?;
                     Ok((stream, Identity::remote(role)))
                 };
                 connections.serve(origin, opening).await;

@@ -44,7 +44,7 @@ impl Service {
             oldest_protocol: OLDEST_PROTOCOL,
             newest_protocol: PROTOCOL,
             name: config.name.clone(),
-            node: driver.node().0,
+            node: driver.agent_id().0,
             links: driver.links().into_iter().map(Into::into).collect(),
             fabrics: fabrics.collect(),
             group: config.group.clone(),

@@ -11,7 +11,9 @@ use std::error::Error;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use outboard_driver::{Config, Driver};
-use outboard_proto::{Collective, DataType, Descriptor, Head, INLINE_BYTES, Opcode, Signature, Status};
+use outboard_proto::{
+    Collective, CompletionStatus, DataType, Descriptor, Head, INLINE_BYTES, Opcode, Signature,
+};
 use outboard_transport::link::LinkConfig;
 
 /// Takes the C library's place, and moves by a microsecond each time that it is read. On the real clock, valgrind's
@@ -26,7 +28,7 @@ extern "C" fn clock_gettime(_clock: i32, time: &mut [i64; 2]) -> i32 {
 
 #[inline(never)]
 fn serve(driver: &mut Driver) -> bool {
-    driver.turn()
+    driver.progress()
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -63,7 +65,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
             assert_eq!(
                 host.completion(0, generation, &mut [0; INLINE_BYTES]),
-                Some((Status::Done, &sum[..]))
+                Some((CompletionStatus::Done, &sum[..]))
             );
         }
     }

@@ -1,6 +1,6 @@
 //! The I/O with the ranks: polls each client's link, sends its completions, and handles its disconnection.
 
-use outboard_engine::{Outcome, Ticket};
+use outboard_engine::{Outcome, WorkRequestId};
 use outboard_proto::{Completion, REQUEST_SLOTS};
 use outboard_transport::link::{AgentEnd, LinkError};
 use slab::Slab;
@@ -35,7 +35,7 @@ pub(crate) struct AttachedClient {
     pub closing: Vec<(u16, Membership)>,
     pub open_requests: u32,
     /// The copies that the link's device is making.
-    open_copies: Vec<Ticket>,
+    open_copies: Vec<WorkRequestId>,
     needs_flush: bool,
 }
 
@@ -46,10 +46,10 @@ impl AttachedClient {
     }
 
     #[inline]
-    pub fn start_copy(&mut self, ticket: Ticket, copy: DeviceCopy) -> Outcome {
+    pub fn start_copy(&mut self, work_id: WorkRequestId, copy: DeviceCopy) -> Outcome {
         let Some(link) = self.live_link() else { return Outcome::Died };
-        copy.start(link, ticket);
-        self.open_copies.push(ticket);
+        copy.start(link, work_id);
+        self.open_copies.push(work_id);
         self.needs_flush = true;
         Outcome::Pending
     }
@@ -139,9 +139,9 @@ impl Driver {
         };
         self.finished_copies.clear();
         link.finished_copies(&mut self.finished_copies)?;
-        client.open_copies.retain(|ticket| !self.finished_copies.contains(ticket));
-        for &ticket in &self.finished_copies {
-            self.engine.finished(ticket, Outcome::Done, &mut self.io);
+        client.open_copies.retain(|work_id| !self.finished_copies.contains(work_id));
+        for &work_id in &self.finished_copies {
+            self.engine.finished(work_id, Outcome::Done, &mut self.io);
         }
         Ok(!self.finished_copies.is_empty())
     }
@@ -190,8 +190,8 @@ impl Driver {
         for (_, member) in memberships {
             self.engine.rank_died(member.team, member.local, &mut self.io);
         }
-        for ticket in copies {
-            self.engine.finished(ticket, Outcome::Died, &mut self.io);
+        for work_id in copies {
+            self.engine.finished(work_id, Outcome::Died, &mut self.io);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Validates a client's descriptor, and passes it to the engine. Nothing in a descriptor is trusted.
 
-use outboard_engine::{Access, Buffer, Effects, Post, Side};
+use outboard_engine::{Access, Buffer, Effects, Post, RequestId, Side};
 use outboard_proto::{BufferRef, Collective, Descriptor, Fault, INLINE_BYTES, Misuse, Opcode, REQUEST_SLOTS};
 use outboard_transport::link::{LinkError, Reach};
 use zerocopy::FromBytes;
@@ -48,7 +48,7 @@ impl Driver {
             }
             Some(opcode @ (Opcode::Quiesce | Opcode::Resume)) => {
                 let resumes = opcode == Opcode::Resume;
-                self.engine.pause(team, local, resumes, request_id, head.timeout_ms, &mut self.io);
+                self.engine.quiesce(team, local, resumes, request_id, head.timeout_ms, &mut self.io);
                 return Ok(());
             }
             // A client may exceed its quota by one shrunk team, since it can close the old team only afterwards.
@@ -73,7 +73,7 @@ impl Driver {
         match post {
             Ok(post) => self.engine.post(team, local, &post, &mut self.io),
             Err(misuse) => {
-                let fault = Fault::Misuse { rank, misuse };
+                let fault = Fault::Misuse { rank: rank.0, misuse };
                 self.io.complete(request_id, Err(&fault));
                 self.engine.fail(team, fault, &mut self.io);
             }
@@ -86,7 +86,7 @@ impl Driver {
     #[inline]
     fn validate_collective(
         &mut self,
-        request_id: u32,
+        request_id: RequestId,
         member: Membership,
         opcode: Opcode,
     ) -> Result<Post, Misuse> {
@@ -104,7 +104,7 @@ impl Driver {
             signature.validate(member.ranks)?;
             let fits = |&(_, output): &(u64, u64)| output <= INLINE_BYTES as u64;
             let (_, output) =
-                signature.lengths(member.rank, member.ranks).filter(fits).ok_or(Misuse::Malformed)?;
+                signature.lengths(member.rank.0, member.ranks).filter(fits).ok_or(Misuse::Malformed)?;
             *request.inline_mut(Side::Input) = descriptor.body;
             request.inline_output_bytes = Some(output as usize);
             post.buffers[Side::Input as usize].bytes = descriptor.body().len() as u64;
@@ -129,7 +129,7 @@ impl Driver {
         }
         let [input, output, _] = buffers;
         post.in_place = overlap(input, output);
-        if post.in_place && !is_in_place_form(signature.collective, member.rank, input, output) {
+        if post.in_place && !is_in_place_form(signature.collective, member.rank.0, input, output) {
             return Err(Misuse::Overlap);
         }
         // An output is better left in the cache if it is read again at once, to be sent on or reduced further. In place

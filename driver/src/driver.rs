@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 use outboard_engine::connections::ConnectionTable;
-use outboard_engine::{Engine, Nanos, Ticket};
-use outboard_proto::{Descriptor, MESSAGE_BYTES, NodeId};
+use outboard_engine::{Engine, Nanos, WorkRequestId};
+use outboard_proto::{AgentId, Descriptor, MESSAGE_BYTES};
 use outboard_transport::backoff::Backoff;
 use outboard_transport::fabric::Inbox;
 use outboard_transport::{Mapping, link};
@@ -58,7 +58,7 @@ pub struct Driver {
     pub(crate) client_keys: Vec<usize>,
     /// This field and the next two are scratch space, which each turn reuses.
     pub(crate) descriptor: Descriptor,
-    pub(crate) finished_copies: Vec<Ticket>,
+    pub(crate) finished_copies: Vec<WorkRequestId>,
     pub(crate) inbox: Inbox,
 }
 
@@ -69,7 +69,7 @@ impl Driver {
         if let Some(&core) = config.cores.iter().find(|&&core| !affinity::may_run_on(core)) {
             return Err(SetupError::Core(core));
         }
-        let node = NodeId(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
+        let agent = AgentId(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
         let pool = Arc::new(Mapping::private(limits.pool_bytes() as usize)?);
         let poller = Poller::new()?;
         let waker = Arc::new(ProgressWaker::new()?);
@@ -77,7 +77,7 @@ impl Driver {
 
         let (mut fabrics, mut offers, mut acceptors) = (FabricSet::default(), Vec::new(), Vec::new());
         for config in &config.fabrics {
-            offers.push(fabrics.open(config, node, &pool, &poller)?);
+            offers.push(fabrics.open(config, agent, &pool, &poller)?);
         }
         for config in &config.links {
             let name = config.name();
@@ -101,7 +101,7 @@ impl Driver {
         let (sender, commands) = crossbeam_channel::unbounded();
         let (chunk_bytes, memory_quota) = (limits.slot_bytes, config.quota.memory);
         let shared = HandleState {
-            node,
+            agent,
             chunk_bytes,
             fabrics: offers,
             acceptors,
@@ -164,7 +164,7 @@ impl Driver {
             affinity::pin(self.core);
             let mut backoff = Backoff::new(self.spin_time);
             while !self.is_stopping {
-                if self.turn() {
+                if self.progress() {
                     backoff.reset();
                 } else if !backoff.spin() {
                     self.sleep(LONGEST_SLEEP);
@@ -182,15 +182,15 @@ impl Driver {
 
     /// Makes progress: polls the links, workers and fabrics once, and lets the engine do a bounded amount of work. It
     /// never blocks, and returns whether there was any work.
-    pub fn turn(&mut self) -> bool {
+    pub fn progress(&mut self) -> bool {
         let now = self.read_clock();
         let mut busy = self.poll_clients();
         if busy {
             // A new post's first messages are sent before the fabrics are polled, which shortens its latency.
             self.advance();
         }
-        while let Some((ticket, outcome)) = self.io.workers.take_result() {
-            self.engine.finished(ticket, outcome, &mut self.io);
+        while let Some((work_id, outcome)) = self.io.workers.take_result() {
+            self.engine.finished(work_id, outcome, &mut self.io);
             busy = true;
         }
         if now >= self.epoll_due {
@@ -252,7 +252,7 @@ impl Driver {
         self.engine.note_failures();
         self.log_notices();
         self.handle.0.waker.set_sleeping(true);
-        // In the `host` mode another thread may have called `turn` since the caller did, and left work behind.
+        // In the `host` mode another thread may have called `progress` since the caller did, and left work behind.
         let idle = !self.engine.has_work()
             && self.commands.is_empty()
             && !self.io.workers.has_results()

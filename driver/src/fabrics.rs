@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
-use outboard_engine::Ticket;
+use outboard_engine::WorkRequestId;
 use outboard_engine::connections::{self, ConnectionId, Fabrics, Received};
-use outboard_proto::{Header, Kind, NodeId, TeamId, VertexSpec};
+use outboard_proto::{AgentId, FrameKind, Header, NodeSpec, TeamId};
 use outboard_transport::Mapping;
-use outboard_transport::fabric::{self, Event, Fabric, FabricConfig, Loss, PeerId};
+use outboard_transport::fabric::{self, EndpointId, Event, Fabric, FabricConfig, Loss};
 
 use crate::poller::{EventSource, Poller};
 use crate::{Driver, FabricOffer, SetupError};
@@ -32,7 +32,7 @@ impl FabricSet {
     pub fn open(
         &mut self,
         config: &FabricConfig,
-        agent: NodeId,
+        agent: AgentId,
         pool: &Arc<Mapping>,
         poller: &Poller,
     ) -> Result<FabricOffer, SetupError> {
@@ -56,10 +56,10 @@ impl FabricSet {
 
     /// The fabric of `connection` and its number for the other end, for queueing work that the next flush sends.
     #[inline]
-    pub fn endpoint(&mut self, connection: ConnectionId) -> (&mut dyn Fabric, PeerId) {
+    pub fn endpoint(&mut self, connection: ConnectionId) -> (&mut dyn Fabric, EndpointId) {
         let open = &mut self.open[connection.fabric as usize];
         open.needs_flush = true;
-        (&mut *open.fabric, PeerId(connection.endpoint))
+        (&mut *open.fabric, EndpointId(connection.endpoint))
     }
 
     /// Hands the queued work to the kernel or the adapter.
@@ -78,7 +78,7 @@ impl FabricSet {
 
     /// Tells the fabrics that the file descriptor of one of them was readable.
     pub fn on_readable(&mut self) {
-        self.open.iter_mut().for_each(|open| open.fabric.notice());
+        self.open.iter_mut().for_each(|open| open.fabric.on_readable());
     }
 
     /// Whether all that was sent has reached the other machines.
@@ -88,18 +88,18 @@ impl FabricSet {
 }
 
 impl Fabrics for FabricSet {
-    fn resolve(&mut self, fabric: u32, agent: &VertexSpec) -> u32 {
-        let address = agent.address.parse().expect("the address was checked when the team was added");
-        self.open[fabric as usize].fabric.peer(agent.node, address).0
+    fn resolve(&mut self, fabric: u32, node: &NodeSpec) -> u32 {
+        let address = node.address.parse().expect("the address was checked when the team was added");
+        self.open[fabric as usize].fabric.peer(node.agent, address).0
     }
 
     fn release(&mut self, connection: ConnectionId) {
         let (fabric, peer) = self.endpoint(connection);
-        fabric.forget(peer);
+        fabric.release(peer);
     }
 
     fn is_connected(&self, connection: ConnectionId) -> bool {
-        self.open[connection.fabric as usize].fabric.has_connection(PeerId(connection.endpoint))
+        self.open[connection.fabric as usize].fabric.has_connection(EndpointId(connection.endpoint))
     }
 
     #[inline]
@@ -113,8 +113,8 @@ impl Fabrics for FabricSet {
         fabric.disconnect(peer);
     }
 
-    fn cancel(&mut self, connection: ConnectionId, ticket: Ticket, peer_is_done: bool) -> bool {
-        self.endpoint(connection).0.withdraw(ticket, peer_is_done)
+    fn cancel(&mut self, connection: ConnectionId, work_id: WorkRequestId, peer_is_done: bool) -> bool {
+        self.endpoint(connection).0.cancel(work_id, peer_is_done)
     }
 
     fn probe_finished(&mut self, team: TeamId) {
@@ -126,7 +126,7 @@ impl Driver {
     /// Opens one more fabric, for teams that form from now on. [`Handle::fabrics`](crate::Handle::fabrics) does not
     /// list it.
     pub fn add_fabric(&mut self, config: &FabricConfig) -> Result<FabricOffer, SetupError> {
-        self.io.fabrics.open(config, self.handle.node(), self.io.memory.pool(), &self.poller)
+        self.io.fabrics.open(config, self.handle.agent_id(), self.io.memory.pool(), &self.poller)
     }
 
     /// Polls every fabric. Returns whether there was work, which heartbeats and surveys do not count as: they must not
@@ -151,7 +151,7 @@ impl Driver {
     #[inline]
     fn on_fabric_event(&mut self, fabric: u32, event: &Event, payloads: &[u8]) -> bool {
         let (engine, io) = (&mut self.engine, &mut self.io);
-        let connection = |PeerId(endpoint)| ConnectionId { fabric, endpoint };
+        let connection = |EndpointId(endpoint)| ConnectionId { fabric, endpoint };
         match *event {
             Event::Message { peer, ref header, at } => {
                 io.stats.bytes_received += data_bytes(header);
@@ -162,11 +162,11 @@ impl Driver {
                 }
                 return received == Received::TeamMessage;
             }
-            Event::Landed { peer, ref header } => {
+            Event::PutReceived { peer, ref header } => {
                 io.stats.bytes_received += data_bytes(header);
                 connections::on_put_received(engine, io, connection(peer), header);
             }
-            Event::Sent { ticket } => connections::on_put_sent(engine, io, ticket),
+            Event::Sent { work_id } => connections::on_put_sent(engine, io, work_id),
             Event::Lost { peer, loss } => {
                 connections::on_connection_lost(engine, io, connection(peer), loss == Loss::Dead);
             }
@@ -178,6 +178,9 @@ impl Driver {
 /// How much of a collective's data comes with this header.
 #[inline]
 fn data_bytes(header: &Header) -> u64 {
-    let is_control = matches!(Kind::from_repr(header.kind), Some(Kind::Control | Kind::Survey | Kind::Gone));
+    let is_control = matches!(
+        FrameKind::from_repr(header.kind),
+        Some(FrameKind::Control | FrameKind::Survey | FrameKind::LeaveNotice)
+    );
     if is_control { 0 } else { header.payload_bytes() as u64 }
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
-use outboard_proto::{NodeId, PROTOCOL};
+use outboard_proto::{AgentId, PROTOCOL};
 use outboard_transport::link::{Acceptor, Caller, MemoryQuota};
 use thiserror::Error;
 
@@ -53,7 +53,7 @@ pub enum AttachError {
 
 /// What all the handles of one driver share.
 pub(crate) struct HandleState {
-    pub node: NodeId,
+    pub agent: AgentId,
     pub chunk_bytes: u32,
     pub fabrics: Vec<FabricOffer>,
     pub acceptors: Vec<(&'static str, Box<dyn Acceptor>)>,
@@ -69,8 +69,8 @@ pub struct Handle(pub(crate) Arc<HandleState>);
 
 impl Handle {
     /// The driver's identity.
-    pub fn node(&self) -> NodeId {
-        self.0.node
+    pub fn agent_id(&self) -> AgentId {
+        self.0.agent
     }
 
     /// The largest chunk that a slot of the pool holds.
@@ -96,7 +96,7 @@ impl Handle {
         }
     }
 
-    /// Attaches a client, given the `offer` that its agent_end of the host link has made. Returns the new client's token, and
+    /// Attaches a client, given the `offer` that its end of the host link has made. Returns the new client's token, and
     /// the answer with which the host finishes setting up the link.
     pub fn attach(
         &self,

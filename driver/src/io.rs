@@ -3,9 +3,13 @@
 use std::sync::Arc;
 
 use outboard_engine::connections::{ConnectedEffects, ConnectionTable, Fabrics};
-use outboard_engine::{Answer, Effects, Layout, Outcome, Peer, Place, Side, TeamKey, Ticket};
+use outboard_engine::{
+    CallResult, Effects, Layout, Node, Outcome, Peer, Place, RequestId, Side, TeamKey, WorkRequestId,
+};
 use outboard_kernels::Reduction;
-use outboard_proto::{Completion, Fault, Header, INLINE_BYTES, Landing, MESSAGE_BYTES, ShrinkReport, Status};
+use outboard_proto::{
+    Completion, CompletionStatus, Fault, Header, INLINE_BYTES, MESSAGE_BYTES, RemoteDescriptor, ShrinkReport,
+};
 use slab::Slab;
 use zerocopy::IntoBytes;
 
@@ -36,7 +40,7 @@ pub(crate) struct Io {
 
 impl Io {
     /// Completes a request that is not a collective, and gives it `body`, of at most `INLINE_BYTES`, as its result.
-    pub fn reply(&mut self, request_id: u32, body: &[u8]) {
+    pub fn reply(&mut self, request_id: RequestId, body: &[u8]) {
         let request = self.memory.request(request_id);
         request.inline_mut(Side::Output)[..body.len()].copy_from_slice(body);
         request.inline_output_bytes = Some(body.len());
@@ -53,10 +57,10 @@ impl ConnectedEffects for Io {
 
 impl Effects for Io {
     #[inline]
-    fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome {
+    fn copy(&mut self, work_id: WorkRequestId, from: Place, to: Place, bytes: u32) -> Outcome {
         match self.memory.plan_copy(from, to, bytes as usize) {
-            CopyPlan::Cpu(job) => job.start(ticket, &mut self.workers),
-            CopyPlan::Device(copy) => self.clients[copy.client].start_copy(ticket, copy),
+            CopyPlan::Cpu(job) => job.start(work_id, &mut self.workers),
+            CopyPlan::Device(copy) => self.clients[copy.client].start_copy(work_id, copy),
         }
     }
 
@@ -71,13 +75,13 @@ impl Effects for Io {
     #[inline]
     fn reduce(
         &mut self,
-        ticket: Ticket,
+        work_id: WorkRequestId,
         how: &Reduction,
         inputs: &[Place],
         outputs: &[Place],
         elements: u32,
     ) -> Outcome {
-        self.memory.plan_reduction(how, inputs, outputs, elements as usize).start(ticket, &mut self.workers)
+        self.memory.plan_reduction(how, inputs, outputs, elements as usize).start(work_id, &mut self.workers)
     }
 
     fn read(&mut self, from: Place, into: &mut [u8]) {
@@ -105,26 +109,32 @@ impl Effects for Io {
     }
 
     #[inline]
-    fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing {
-        let connection = self.connections.start_transfer(from, ticket, &mut self.fabrics);
+    fn post_receive(
+        &mut self,
+        from: Peer,
+        work_id: WorkRequestId,
+        into: Place,
+        bytes: u32,
+    ) -> RemoteDescriptor {
+        let connection = self.connections.start_transfer(from, work_id, &mut self.fabrics);
         let (fabric, peer) = self.fabrics.endpoint(connection);
-        self.memory.post_receive(fabric, peer, ticket, into, bytes as usize)
+        self.memory.post_receive(fabric, peer, work_id, into, bytes as usize)
     }
 
     #[inline]
-    fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place) {
-        let connection = self.connections.start_transfer(to, ticket, &mut self.fabrics);
+    fn put(&mut self, to: Peer, work_id: WorkRequestId, header: &Header, from: Place) {
+        let connection = self.connections.start_transfer(to, work_id, &mut self.fabrics);
         let (fabric, peer) = self.fabrics.endpoint(connection);
         self.stats.bytes_sent += u64::from(header.bytes);
-        self.memory.put(fabric, peer, ticket, header, from);
+        self.memory.put(fabric, peer, work_id, header, from);
     }
 
-    fn withdraw(&mut self, _peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool {
-        self.connections.cancel_transfer(ticket, peer_is_done, &mut self.fabrics)
+    fn cancel(&mut self, _peer: Peer, work_id: WorkRequestId, peer_is_done: bool) -> bool {
+        self.connections.cancel_transfer(work_id, peer_is_done, &mut self.fabrics)
     }
 
     #[inline]
-    fn complete(&mut self, request_id: u32, result: Result<(), &Fault>) {
+    fn complete(&mut self, request_id: RequestId, result: Result<(), &Fault>) {
         let request = self.memory.request(request_id);
         let (client, head) = (request.client, request.head);
         self.requests_on_fabric -= usize::from(request.uses_fabric);
@@ -133,12 +143,12 @@ impl Effects for Io {
             Ok(()) => {
                 self.stats.requests_done += 1;
                 let bytes = request.inline_output_bytes.unwrap_or(0);
-                (Status::Done, &request.inline_mut(Side::Output)[..bytes])
+                (CompletionStatus::Done, &request.inline_mut(Side::Output)[..bytes])
             }
             Err(fault) => {
                 self.stats.requests_failed += 1;
                 encoded = [0; INLINE_BYTES];
-                (Status::Failed, fault.encode(&mut encoded))
+                (CompletionStatus::Failed, fault.encode(&mut encoded))
             }
         };
         self.clients[client].complete(&Completion {
@@ -150,19 +160,19 @@ impl Effects for Io {
         self.memory.close(request_id);
     }
 
-    fn answer(&mut self, request_id: u32, answer: Answer) {
+    fn complete_call(&mut self, request_id: RequestId, answer: CallResult) {
         match answer {
-            Answer::Quiesced(report) => self.reply(request_id, report.as_bytes()),
-            Answer::Shrunk { team, rank, local } => {
+            CallResult::Quiesced(report) => self.reply(request_id, report.as_bytes()),
+            CallResult::Shrunk { team, rank, local } => {
                 let client = &mut self.clients[self.memory.request(request_id).client];
                 let handle = client.memberships.insert(self.teams.membership(team, rank, local)) as u32;
                 let id = self.teams.spec(team).id.0;
-                self.reply(request_id, ShrinkReport { id, handle, rank }.as_bytes());
+                self.reply(request_id, ShrinkReport { id, handle, rank: rank.0 }.as_bytes());
             }
         }
     }
 
-    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, node: u32) {
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, node: Node) {
         self.teams.insert_shrunk(old, new, layout.clone());
         self.connections.add_shrunk_team(old, new, layout, node);
     }

@@ -1,6 +1,6 @@
 //! The progress loop that joins the engine to host links and fabrics.
 //!
-//! One thread owns a [`Driver`] and calls [`Driver::turn`]. It is an agent's progress thread, a progress thread inside
+//! One thread owns a [`Driver`] and calls [`Driver::progress`]. It is an agent's progress thread, a progress thread inside
 //! a rank, or a rank that is inside `test` or `wait`. Other threads reach the driver through a [`Handle`].
 //!
 //! The driver does the I/O, and the engine makes the decisions. Descriptors enter in `descriptors`, what the fabrics
@@ -31,4 +31,4 @@ pub use driver::Driver;
 pub use handle::{AttachError, FabricOffer, Handle};
 pub use quota::Quota;
 pub use stats::Stats;
-pub use teams::JoinError;
+pub use teams::JoinTeamError;

@@ -2,11 +2,11 @@
 //!
 //! They never enter the engine's queues, so a survey works on a team that is stuck, and cannot make a team fail.
 
-use outboard_engine::Peer;
 use outboard_engine::connections::{ConnectionId, Fabrics};
 use outboard_engine::recorder::Report;
 use outboard_engine::survey::Message;
-use outboard_proto::{Header, Kind, TeamId};
+use outboard_engine::{Node, Peer};
+use outboard_proto::{FrameKind, Header, TeamId};
 
 use crate::Driver;
 
@@ -15,7 +15,7 @@ pub type SurveyListener = Box<dyn FnMut(u32, Option<Report>) + Send>;
 
 fn header(team: u64, from: u32, survey: u64, payload: &[u8]) -> Header {
     Header {
-        kind: Kind::Survey as u8,
+        kind: FrameKind::Survey as u8,
         bytes: payload.len() as u32,
         team,
         from,
@@ -35,7 +35,7 @@ impl Driver {
     pub fn send_survey(&mut self, team: TeamId, own_node: u32, survey: u64, messages: Vec<(u32, Message)>) {
         let Some(key) = self.io.connections.team_key(team.0) else { return };
         for (node, message) in messages {
-            let (to, payload) = (Peer { team: key, vertex: node }, message.encode());
+            let (to, payload) = (Peer { team: key, node: Node(node) }, message.encode());
             let header = header(team.0, own_node, survey, &payload);
             self.io.connections.send_unmonitored(to, &header, &payload, &mut self.io.fabrics);
         }
@@ -46,7 +46,7 @@ impl Driver {
         let (io, survey) = (&mut self.io, received.tag);
         let Some(message) = Message::decode(payload) else { return };
         let team = io.connections.team_key(received.team).filter(|&team| {
-            io.connections.leads_to(connection, Peer { team, vertex: received.from }, &mut io.fabrics)
+            io.connections.leads_to(connection, Peer { team, node: Node(received.from) }, &mut io.fabrics)
         });
         let Some((team, (own_node, nodes))) = team.and_then(|team| Some((team, self.engine.position(team)?)))
         else {

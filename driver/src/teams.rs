@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use outboard_engine::recorder::Label;
-use outboard_engine::{Layout, TeamKey};
+use outboard_engine::{Layout, LocalRank, Node, Rank, TeamKey};
 use outboard_proto::{TeamId, TeamSpec};
 use thiserror::Error;
 
@@ -15,7 +15,7 @@ use crate::{Driver, Token};
 #[derive(Clone, Debug, Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
-pub enum JoinError {
+pub enum JoinTeamError {
     #[error("the agent does not know this client; it may have restarted, so make a new context")]
     UnknownClient,
     #[error("this client has reached its quota of {0} teams; close one, or raise the agent's quota.teams")]
@@ -49,9 +49,9 @@ pub enum JoinError {
 #[derive(Clone, Copy)]
 pub(crate) struct Membership {
     pub team: TeamKey,
-    pub rank: u32,
+    pub rank: Rank,
     /// The rank's index among the team's ranks on this node.
-    pub local: u32,
+    pub local: LocalRank,
     /// The size of the team.
     pub ranks: u32,
     /// Whether the team has other nodes.
@@ -81,9 +81,9 @@ impl TeamTable {
         self.entry(team).layout.spec()
     }
 
-    pub fn membership(&self, team: TeamKey, rank: u32, local: u32) -> Membership {
+    pub fn membership(&self, team: TeamKey, rank: Rank, local: LocalRank) -> Membership {
         let layout = &self.entry(team).layout;
-        Membership { team, rank, local, ranks: layout.ranks(), uses_fabric: layout.vertices() > 1 }
+        Membership { team, rank, local, ranks: layout.ranks(), uses_fabric: layout.node_count() > 1 }
     }
 
     fn insert(&mut self, team: TeamKey, entry: TeamEntry) {
@@ -94,7 +94,7 @@ impl TeamTable {
     /// Adds the shrunk team `new`, which has the owner of `old`.
     pub fn insert_shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>) {
         let (team, shrunk) = (self.spec(old).id, layout.spec().id);
-        tracing::info!(%team, heir = %shrunk, ranks = layout.ranks(), agents = layout.vertices(), "team shrunk");
+        tracing::info!(%team, heir = %shrunk, ranks = layout.ranks(), agents = layout.node_count(), "team shrunk");
         self.insert(new, TeamEntry { owner: self.entry(old).owner.clone(), layout });
     }
 
@@ -106,32 +106,32 @@ impl TeamTable {
 impl Driver {
     /// Makes a client `rank` of the team that `spec` describes, and returns the handle by which the client names the
     /// team in its descriptors. The caller must have validated `spec`.
-    pub fn join(&mut self, token: &Token, spec: TeamSpec, rank: u32) -> Result<u32, JoinError> {
+    pub fn join(&mut self, token: &Token, spec: TeamSpec, rank: u32) -> Result<u32, JoinTeamError> {
         let found =
             self.io.clients.iter().find(|(_, client)| client.token == *token && !client.is_disconnected);
         let (client, teams) =
-            found.map(|(key, client)| (key, client.memberships.len())).ok_or(JoinError::UnknownClient)?;
+            found.map(|(key, client)| (key, client.memberships.len())).ok_or(JoinTeamError::UnknownClient)?;
         if teams >= self.quota.teams as usize {
-            return Err(JoinError::TeamQuota(self.quota.teams));
+            return Err(JoinTeamError::TeamQuota(self.quota.teams));
         }
-        let is_here = |node: &&u32| spec.vertices[**node as usize].node == self.handle.node();
-        let node = *spec.placement.get(rank as usize).filter(is_here).ok_or(JoinError::NotHere(rank))?;
-        let (id, ranks, agents) = (spec.id.0, spec.placement.len() as u32, spec.vertices.len());
+        let is_here = |node: &&u32| spec.nodes[**node as usize].agent == self.handle.agent_id();
+        let node = *spec.placement.get(rank as usize).filter(is_here).ok_or(JoinTeamError::NotHere(rank))?;
+        let (id, ranks, agents) = (spec.id.0, spec.placement.len() as u32, spec.nodes.len());
         let team = match self.io.connections.team_key(id) {
             Some(team) if *self.io.teams.spec(team) == spec => team,
-            Some(_) => return Err(JoinError::Credentials),
-            None if self.is_draining => return Err(JoinError::Draining),
+            Some(_) => return Err(JoinTeamError::Credentials),
+            None if self.is_draining => return Err(JoinTeamError::Draining),
             None => {
-                let team = self.add_team(spec, node, self.io.clients[client].permit.owner.clone())?;
+                let team = self.add_team(spec, Node(node), self.io.clients[client].permit.owner.clone())?;
                 let client = &self.io.clients[client];
                 self.engine.label(team, Label { job: client.job.clone(), user: client.user });
                 team
             }
         };
-        let local = self.engine.join(team, rank)?;
+        let local = self.engine.join(team, Rank(rank))?;
         let client = &mut self.io.clients[client];
         tracing::info!(job = client.job, team = %TeamId(id), rank, ranks, agents, "rank joined");
-        Ok(client.memberships.insert(self.io.teams.membership(team, rank, local)) as u32)
+        Ok(client.memberships.insert(self.io.teams.membership(team, Rank(rank), local)) as u32)
     }
 
     /// Pings the connections that are already open to the agents of a new team, and drops `done` once each has
@@ -146,24 +146,23 @@ impl Driver {
         }
     }
 
-    fn add_team(&mut self, spec: TeamSpec, node: u32, owner: QuotaOwner) -> Result<TeamKey, JoinError> {
+    fn add_team(&mut self, spec: TeamSpec, node: Node, owner: QuotaOwner) -> Result<TeamKey, JoinTeamError> {
         let held = self.io.teams.0.iter().flatten().filter(|entry| entry.owner == owner).count() as u32;
         let most = self.max_teams;
         if (self.quota.share_of(most)..most).contains(&held) {
-            return Err(JoinError::TeamShare { owner: owner.to_string(), held, most });
+            return Err(JoinTeamError::TeamShare { owner: owner.to_string(), held, most });
         }
-        let ranks = spec.placement.iter().filter(|&&placed| placed == node).count();
+        let ranks = spec.placement.iter().filter(|&&placed| placed == node.0).count();
         if ranks > self.quota.clients as usize {
-            return Err(JoinError::Crowded { ranks, most: self.quota.clients });
+            return Err(JoinTeamError::Crowded { ranks, most: self.quota.clients });
         }
         let (mut fabric, mut takes_any_memory) = (0, true);
-        if spec.vertices.len() > 1 {
+        if spec.nodes.len() > 1 {
             let index = self.io.fabrics.index_of(&spec.fabric);
-            fabric = index.ok_or_else(|| JoinError::NoSuchFabric(spec.fabric.clone()))?;
+            fabric = index.ok_or_else(|| JoinTeamError::NoSuchFabric(spec.fabric.clone()))?;
             takes_any_memory = self.io.fabrics.takes_any_memory(fabric);
-            if let Some(bad) = spec.vertices.iter().find(|agent| agent.address.parse::<SocketAddr>().is_err())
-            {
-                return Err(JoinError::Address(bad.address.clone()));
+            if let Some(bad) = spec.nodes.iter().find(|agent| agent.address.parse::<SocketAddr>().is_err()) {
+                return Err(JoinTeamError::Address(bad.address.clone()));
             }
         }
         let layout = Arc::new(Layout::new(spec));

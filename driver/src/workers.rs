@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use crossbeam_queue::ArrayQueue;
-use outboard_engine::{Outcome, Ticket};
+use outboard_engine::{Outcome, WorkRequestId};
 use outboard_transport::backoff::Backoff;
 
 use crate::memory::QueuedJob;
@@ -23,7 +23,7 @@ const JOBS_PER_WORKER: usize = 3;
 #[derive(Clone)]
 struct JobRunner {
     jobs: Receiver<QueuedJob>,
-    results: Arc<ArrayQueue<(Ticket, Outcome)>>,
+    results: Arc<ArrayQueue<(WorkRequestId, Outcome)>>,
 }
 
 impl JobRunner {
@@ -92,7 +92,7 @@ impl Workers {
 
     /// Takes the result of a finished job, if there is one.
     #[inline]
-    pub fn take_result(&mut self) -> Option<(Ticket, Outcome)> {
+    pub fn take_result(&mut self) -> Option<(WorkRequestId, Outcome)> {
         (self.open_jobs > 0).then(|| self.runner.results.pop()).flatten().inspect(|_| self.open_jobs -= 1)
     }
 

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use criterion::Criterion;
 use outboard_engine::{
-    Access, Buffer, Effects, Engine, Layout, Limits, Outcome, Peer, Place, Post, TeamKey, Ticket,
+    Access, Buffer, Effects, Engine, Layout, Limits, LocalRank, Node, Outcome, Peer, Place, Post, Rank,
+    RequestId, TeamKey, WorkRequestId,
 };
 use outboard_kernels::Reduction;
 use outboard_proto::{
-    Algorithm, Collective, DataType, Fault, Header, Kind, Landing, MESSAGE_BYTES, NodeId, Rule, Signature,
-    TeamId, TeamSpec, Tuning, VertexSpec,
+    AgentId, Algorithm, Collective, DataType, Fault, FrameKind, Header, MESSAGE_BYTES, NodeSpec,
+    RemoteDescriptor, Rule, Signature, TeamId, TeamSpec, Tuning,
 };
 
 const CHUNK_BYTES: u32 = 64 << 10;
@@ -24,20 +25,27 @@ const TEAM: TeamKey = TeamKey(0);
 /// Carries headers between the engines, and counts completions.
 #[derive(Default)]
 struct Idle {
-    /// For which vertex, and the payload of a control message.
+    /// For which node, and the payload of a control message.
     wire: VecDeque<(u32, Header, Vec<u8>)>,
-    puts: Vec<Ticket>,
+    puts: Vec<WorkRequestId>,
     completed: u32,
 }
 
 impl Effects for Idle {
-    fn copy(&mut self, _: Ticket, _: Place, _: Place, _: u32) -> Outcome {
+    fn copy(&mut self, _: WorkRequestId, _: Place, _: Place, _: u32) -> Outcome {
         Outcome::Done
     }
 
     fn copy_now(&mut self, _: Place, _: Place, _: u32) {}
 
-    fn reduce(&mut self, _: Ticket, how: &Reduction, inputs: &[Place], outputs: &[Place], _: u32) -> Outcome {
+    fn reduce(
+        &mut self,
+        _: WorkRequestId,
+        how: &Reduction,
+        inputs: &[Place],
+        outputs: &[Place],
+        _: u32,
+    ) -> Outcome {
         std::hint::black_box((how, inputs, outputs));
         Outcome::Done
     }
@@ -47,34 +55,34 @@ impl Effects for Idle {
     fn write(&mut self, _: Place, _: &[u8]) {}
 
     fn send(&mut self, to: Peer, header: &Header, payload: &[u8]) {
-        self.wire.push_back((to.vertex, *header, payload.to_vec()));
+        self.wire.push_back((to.node.0, *header, payload.to_vec()));
     }
 
     fn send_from(&mut self, to: Peer, header: &Header, _: Place) {
         self.send(to, header, &[]);
     }
 
-    fn expect(&mut self, _: Peer, ticket: Ticket, _: Place, _: u32) -> Landing {
-        Landing { ticket, ..Landing::default() }
+    fn post_receive(&mut self, _: Peer, work_id: WorkRequestId, _: Place, _: u32) -> RemoteDescriptor {
+        RemoteDescriptor { work_id, ..RemoteDescriptor::default() }
     }
 
-    fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, _: Place) {
+    fn put(&mut self, to: Peer, work_id: WorkRequestId, header: &Header, _: Place) {
         self.send(to, header, &[]);
-        self.puts.push(ticket);
+        self.puts.push(work_id);
     }
 
-    fn withdraw(&mut self, _: Peer, _: Ticket, _: bool) -> bool {
+    fn cancel(&mut self, _: Peer, _: WorkRequestId, _: bool) -> bool {
         true
     }
 
-    fn complete(&mut self, _: u32, result: Result<(), &Fault>) {
+    fn complete(&mut self, _: RequestId, result: Result<(), &Fault>) {
         result.expect("the operation succeeds");
         self.completed += 1;
     }
 
-    fn answer(&mut self, _: u32, _: outboard_engine::Answer) {}
+    fn complete_call(&mut self, _: RequestId, _: outboard_engine::CallResult) {}
 
-    fn shrunk(&mut self, _: TeamKey, _: TeamKey, _: Arc<Layout>, _: u32) {}
+    fn shrunk(&mut self, _: TeamKey, _: TeamKey, _: Arc<Layout>, _: Node) {}
 
     fn removed(&mut self, _: TeamKey) {}
 }
@@ -89,8 +97,8 @@ struct Team {
 
 impl Team {
     fn new(agents: u32, ranks: u32, access: Access, signature: Signature) -> Self {
-        let vertex = |node: u32| VertexSpec {
-            node: NodeId(node.into()),
+        let node = |node: u32| NodeSpec {
+            agent: AgentId(node.into()),
             name: Default::default(),
             address: String::new(),
             group: 0,
@@ -101,23 +109,23 @@ impl Team {
             id: TeamId(1),
             secret: [0; 16],
             fabric: String::new(),
-            vertices: (0..agents).map(vertex).collect(),
+            nodes: (0..agents).map(node).collect(),
             placement: (0..ranks).map(|rank| rank * agents / ranks).collect(),
             chunk_bytes: CHUNK_BYTES,
             tuning: Tuning { rules: vec![whole_chunks], ..Tuning::default() },
         }));
-        let engine = |vertex: u32| {
+        let engine = |node: u32| {
             let mut engine = Engine::new(Limits::within(256 << 20, CHUNK_BYTES).expect("a team fits"));
-            engine.add_team(layout.clone(), vertex, access == Access::Mapped).expect("a team fits");
-            for &rank in layout.ranks_of(vertex) {
-                engine.join(TEAM, rank).expect("the rank is new");
+            engine.add_team(layout.clone(), Node(node), access == Access::Mapped).expect("a team fits");
+            for &rank in layout.ranks_of(node) {
+                engine.join(TEAM, Rank(rank)).expect("the rank is new");
             }
             engine
         };
         let post = |rank: u32| {
             let (input, output) = signature.lengths(rank, ranks).expect("there is no table");
             let buffers = [input, output, 0].map(|bytes| Buffer { bytes, access });
-            Post { request: rank, signature, timeout_ms: 0, buffers, in_place: false }
+            Post { request: RequestId(rank), signature, timeout_ms: 0, buffers, in_place: false }
         };
         let (engines, posts) = ((0..agents).map(engine).collect(), (0..ranks).map(post).collect());
         Self { engines, effects: Idle::default(), layout, posts }
@@ -125,25 +133,25 @@ impl Team {
 
     fn settle(engine: &mut Engine, effects: &mut Idle) {
         while engine.advance(effects) || !effects.puts.is_empty() {
-            while let Some(ticket) = effects.puts.pop() {
-                engine.finished(ticket, Outcome::Done, effects);
+            while let Some(work_id) = effects.puts.pop() {
+                engine.finished(work_id, Outcome::Done, effects);
             }
         }
     }
 
     fn run_once(&mut self) {
         let Self { engines, effects, layout, posts } = self;
-        for (vertex, engine) in (0..).zip(engines.iter_mut()) {
-            for (local, &rank) in (0..).zip(layout.ranks_of(vertex)) {
-                engine.post(TEAM, local, &posts[rank as usize], effects);
+        for (node, engine) in (0..).zip(engines.iter_mut()) {
+            for (local, &rank) in (0..).zip(layout.ranks_of(node)) {
+                engine.post(TEAM, LocalRank(local), &posts[rank as usize], effects);
             }
             Self::settle(engine, effects);
         }
-        while let Some((vertex, header, payload)) = effects.wire.pop_front() {
-            let engine = &mut engines[vertex as usize];
-            match Kind::from_repr(header.kind) {
-                Some(Kind::Put) => engine.landed(&header, effects),
-                Some(Kind::Control) => engine.receive(TEAM, &header, &payload, effects),
+        while let Some((node, header, payload)) = effects.wire.pop_front() {
+            let engine = &mut engines[node as usize];
+            match FrameKind::from_repr(header.kind) {
+                Some(FrameKind::Put) => engine.on_put_received(&header, effects),
+                Some(FrameKind::Control) => engine.receive(TEAM, &header, &payload, effects),
                 _ => engine.receive(TEAM, &header, &[0; MESSAGE_BYTES][..header.payload_bytes()], effects),
             }
             Self::settle(engine, effects);

@@ -3,17 +3,15 @@
 use std::sync::Arc;
 
 use outboard_kernels::Reduction;
-use outboard_proto::{Fault, Header, Landing, QuiesceReport, Signature, TeamId, TeamSpec};
+use outboard_proto::{
+    Fault, Header, QuiesceReport, RemoteDescriptor, Signature, TeamId, TeamSpec, WorkRequestId,
+};
 
-use crate::Layout;
+use crate::{Layout, LocalRank, Node, Rank, RequestId};
 
 /// The engine's small number for a team. It is reused after [`Effects::removed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TeamKey(pub u32);
-
-/// The id of a copy, a reduction, a put or a posted receive that is under way, like the id of a work request
-/// in verbs. Tickets are small numbers, and are reused once their work has ended.
-pub type Ticket = u32;
 
 /// Another node of a team.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,7 +19,7 @@ pub struct Peer {
     /// The team.
     pub team: TeamKey,
     /// The node's index in the team.
-    pub vertex: u32,
+    pub node: Node,
 }
 
 /// One of a request's three buffers.
@@ -41,7 +39,7 @@ pub enum Space {
     /// The driver's pool.
     Pool,
     /// A buffer of the request with this number.
-    Host(u32, Side),
+    Host(RequestId, Side),
 }
 
 /// An address, in the engine's terms.
@@ -91,7 +89,7 @@ pub struct Buffer {
 #[derive(Clone, Copy, Debug)]
 pub struct Post {
     /// The driver's number for the request, used in [`Space::Host`] and [`Effects::complete`].
-    pub request: u32,
+    pub request: RequestId,
     /// What to run.
     pub signature: Signature,
     /// How long it may take, or 0 for ever.
@@ -118,13 +116,13 @@ pub enum Outcome {
 /// The result of a quiesce or a shrink that has succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Answer {
+pub enum CallResult {
     Quiesced(QuiesceReport),
     /// The rank has joined the shrunk team.
     Shrunk {
         team: TeamKey,
-        rank: u32,
-        local: u32,
+        rank: Rank,
+        local: LocalRank,
     },
 }
 
@@ -141,7 +139,7 @@ pub enum Answer {
 ///    asking the receiver, who frees its slots when a message says that the sender has failed.
 pub trait Effects {
     /// Copies between two places, of which at least one is local. They may be the same memory.
-    fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome;
+    fn copy(&mut self, work_id: WorkRequestId, from: Place, to: Place, bytes: u32) -> Outcome;
 
     /// Copies between two local places before it returns. They may be the same memory.
     fn copy_now(&mut self, from: Place, to: Place, bytes: u32);
@@ -149,7 +147,7 @@ pub trait Effects {
     /// Runs a kernel over local places.
     fn reduce(
         &mut self,
-        ticket: Ticket,
+        work_id: WorkRequestId,
         how: &Reduction,
         inputs: &[Place],
         outputs: &[Place],
@@ -169,23 +167,29 @@ pub trait Effects {
     fn send_from(&mut self, to: Peer, header: &Header, from: Place);
 
     /// Posts a receive for one put from a peer, and returns the remote descriptor that the peer needs for it.
-    /// The driver reports the put's arrival through `Engine::landed`.
-    fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing;
+    /// The driver reports the put's arrival through `Engine::on_put_received`.
+    fn post_receive(
+        &mut self,
+        from: Peer,
+        work_id: WorkRequestId,
+        into: Place,
+        bytes: u32,
+    ) -> RemoteDescriptor;
 
-    /// Starts a put: a write of `header.bytes` to the remote descriptor in `header.landing`. The driver calls
+    /// Starts a put: a write of `header.bytes` to the remote descriptor in `header.remote`. The driver calls
     /// `Engine::finished` when it no longer needs the source.
-    fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place);
+    fn put(&mut self, to: Peer, work_id: WorkRequestId, header: &Header, from: Place);
 
-    /// Tries to cancel an `expect` or a `put`, and returns whether the fabric has let go of its memory. It
-    /// must succeed on a fabric that takes any memory, and for an `expect` when `peer_is_done`, which says
+    /// Tries to cancel a `post_receive` or a `put`, and returns whether the fabric has let go of its memory. It
+    /// must succeed on a fabric that takes any memory, and for a `post_receive` when `peer_is_done`, which says
     /// that the peer has promised to put nothing more.
-    fn withdraw(&mut self, peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool;
+    fn cancel(&mut self, peer: Peer, work_id: WorkRequestId, peer_is_done: bool) -> bool;
 
     /// Ends a request. The engine will not name its buffers again.
-    fn complete(&mut self, request: u32, result: Result<(), &Fault>);
+    fn complete(&mut self, request: RequestId, result: Result<(), &Fault>);
 
     /// Ends a quiesce or a shrink that has succeeded.
-    fn answer(&mut self, request: u32, answer: Answer);
+    fn complete_call(&mut self, request: RequestId, answer: CallResult);
 
     /// Makes the layout of the shrunk team with this id. A process with many engines can let them share one.
     fn layout(&mut self, _id: TeamId, describe: impl FnOnce() -> TeamSpec) -> Arc<Layout> {
@@ -193,7 +197,7 @@ pub trait Effects {
     }
 
     /// Says that the engine has added the shrunk team of `old`, on the same fabric.
-    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, vertex: u32);
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, node: Node);
 
     /// Says that a team is gone and holds nothing.
     fn removed(&mut self, team: TeamKey);

@@ -11,12 +11,12 @@ use thiserror::Error;
 use crate::control::shrink::{Loss, ShrunkTeam};
 use crate::control::{AbandonedTeams, Tombstone, Tombstones};
 use crate::graph::Graph;
-use crate::ids::{LocalRank, Node, Rank};
+use crate::ids::{LocalRank, Node, Rank, RequestId};
 use crate::pool::Pool;
 use crate::recorder::Recorder;
 use crate::team::{Team, TeamContext};
 use crate::time::{NEVER, Nanos};
-use crate::{Answer, Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, Ticket};
+use crate::{CallResult, Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, WorkRequestId};
 
 /// Why a team or a rank is refused.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
@@ -73,12 +73,12 @@ impl Engine {
         self.observe();
     }
 
-    /// Reserves room for a team in which this engine is the node with index `vertex`. One of its ranks must
+    /// Reserves room for a team in which this engine is the node with index `node`. One of its ranks must
     /// join at once.
     pub fn add_team(
         &mut self,
         layout: Arc<Layout>,
-        vertex: u32,
+        node: Node,
         fabric_takes_any_memory: bool,
     ) -> Result<TeamKey, JoinError> {
         let Limits { slot_bytes, teams, .. } = self.pool.limits;
@@ -93,14 +93,14 @@ impl Engine {
         let index = self.teams.iter().position(Option::is_none).unwrap_or(self.teams.len());
         let key = TeamKey(index as u32);
         self.teams.resize_with(self.teams.len().max(index + 1), || None);
-        self.teams[index] = Some(Box::new(Team::new(key, layout, Node(vertex), fabric_takes_any_memory)));
+        self.teams[index] = Some(Box::new(Team::new(key, layout, node, fabric_takes_any_memory)));
         Ok(key)
     }
 
-    /// Lets `rank` join, and returns its `local`.
-    pub fn join(&mut self, team: TeamKey, rank: u32) -> Result<u32, JoinError> {
+    /// Lets `rank` join, and returns its position on this node.
+    pub fn join(&mut self, team: TeamKey, rank: Rank) -> Result<LocalRank, JoinError> {
         let team = self.teams[team.0 as usize].as_mut().expect("the team exists");
-        team.join(Rank(rank)).map(|LocalRank(local)| local).ok_or(JoinError::Rank { rank })
+        team.join(rank).ok_or(JoinError::Rank { rank: rank.0 })
     }
 
     /// Runs `act` on a team. Then removes the team if it is over, or queues it if `act` has returned true.
@@ -131,8 +131,8 @@ impl Engine {
         if let Some(recorder) = &mut self.recorder {
             team.note_end(&self.graph, recorder, self.now);
         }
-        let (id, shrunk) = (team.membership().team_id(), team.take_shrunk_team());
-        if team.membership().layout.node_count() > 1 {
+        let (id, shrunk) = (team.identity().team_id(), team.take_shrunk_team());
+        if team.identity().layout.node_count() > 1 {
             self.abandoned.insert(id);
         }
         let (graph, pool, recorder) = (&mut self.graph, &mut self.pool, &mut self.recorder);
@@ -162,20 +162,20 @@ impl Engine {
 
     /// Takes a rank's next operation. Its request always completes, at once if the team has failed.
     #[inline]
-    pub fn post(&mut self, team: TeamKey, local: u32, post: &Post, effects: &mut impl Effects) {
-        self.event(team, effects, |context| context.on_post(LocalRank(local), post));
+    pub fn post(&mut self, team: TeamKey, local: LocalRank, post: &Post, effects: &mut impl Effects) {
+        self.event(team, effects, |context| context.on_post(local, post));
     }
 
     /// Takes a rank's last request, which completes when every rank has closed or the team has failed.
     pub fn close(
         &mut self,
         team: TeamKey,
-        local: u32,
-        request: u32,
+        local: LocalRank,
+        request: RequestId,
         timeout_ms: u32,
         effects: &mut impl Effects,
     ) {
-        self.event(team, effects, |context| context.on_close(LocalRank(local), request, timeout_ms));
+        self.event(team, effects, |context| context.on_close(local, request, timeout_ms));
     }
 
     /// Fails a team on every node.
@@ -184,36 +184,34 @@ impl Engine {
     }
 
     /// Fails a team because a rank has given it up.
-    pub fn abort(&mut self, team: TeamKey, rank: u32, effects: &mut impl Effects) {
-        self.event(team, effects, |context| context.abort(Rank(rank)));
+    pub fn abort(&mut self, team: TeamKey, rank: Rank, effects: &mut impl Effects) {
+        self.event(team, effects, |context| context.abort(rank));
     }
 
     /// Takes a rank's call of quiesce, or else of resume. The two alternate.
-    pub fn pause(
+    pub fn quiesce(
         &mut self,
         team: TeamKey,
-        local: u32,
+        local: LocalRank,
         resumes: bool,
-        request: u32,
+        request: RequestId,
         timeout_ms: u32,
         effects: &mut impl Effects,
     ) {
-        self.event(team, effects, |context| {
-            context.on_quiesce_call(LocalRank(local), resumes, request, timeout_ms)
-        });
+        self.event(team, effects, |context| context.on_quiesce_call(local, resumes, request, timeout_ms));
     }
 
-    /// Takes a rank's call of shrink, which waits `patience_ms` for live ranks that have not called, or for
+    /// Takes a rank's call of shrink, which waits `timeout_ms` for live ranks that have not called, or for
     /// ever if that is 0.
     pub fn shrink(
         &mut self,
         team: TeamKey,
-        local: u32,
-        request: u32,
-        patience_ms: u32,
+        local: LocalRank,
+        request: RequestId,
+        timeout_ms: u32,
         effects: &mut impl Effects,
     ) {
-        self.event(team, effects, |context| context.on_shrink_call(LocalRank(local), request, patience_ms));
+        self.event(team, effects, |context| context.on_shrink_call(local, request, timeout_ms));
     }
 
     /// Which ranks of `team` are in its shrunk team: rank `r` is bit `r % 8` of byte `r / 8`.
@@ -224,7 +222,7 @@ impl Engine {
     /// Call this when a message names a team that the engine does not have.
     ///
     /// That may be a shrunk team which this node has accepted, and which the sender has joined a moment
-    /// sooner. The engine then adds it. Otherwise the driver must answer with a `Kind::Gone` that has the
+    /// sooner. The engine then adds it. Otherwise the driver must answer with a `FrameKind::LeaveNotice` that has the
     /// returned payload, and [`add_team`](Self::add_team) refuses the team from now on.
     pub fn unknown_team(&mut self, id: u64, effects: &mut impl Effects) -> Vec<u8> {
         let expects =
@@ -243,65 +241,67 @@ impl Engine {
     fn add_shrunk_team(&mut self, old: TeamKey, effects: &mut impl Effects) {
         let Some(old_team) = self.teams[old.0 as usize].as_deref_mut() else { return };
         let Some(ShrunkTeam { proposal, requests }) = old_team.take_shrunk_team() else { return };
-        let (before, label) = (old_team.membership(), old_team.label().clone());
+        let (before, label) = (old_team.identity(), old_team.label().clone());
         let (id, spec, takes_any_memory) =
             (TeamId(proposal.id), before.layout.spec(), before.fabric_takes_any_memory);
         let layout = effects.layout(id, || spec.shrunk(id, |rank| proposal.ranks.contains(Rank(rank))));
-        let agent = spec.vertices[before.node.index()].node;
-        let node = layout.spec().vertices.iter().position(|other| other.node == agent);
+        let agent = spec.nodes[before.node.index()].agent;
+        let node = layout.spec().nodes.iter().position(|other| other.agent == agent);
         let node = Node(node.expect("the shrunk team has a rank here") as u32);
-        let is_taken = self.teams.iter().flatten().any(|team| team.membership().team_id() == id.0);
-        let added = (!is_taken).then(|| self.add_team(layout.clone(), node.0, takes_any_memory));
+        let is_taken = self.teams.iter().flatten().any(|team| team.identity().team_id() == id.0);
+        let added = (!is_taken).then(|| self.add_team(layout.clone(), node, takes_any_memory));
         let Some(Ok(team)) = added else {
             return requests.into_iter().flatten().for_each(|r| effects.complete(r, Err(&Fault::Excluded)));
         };
         self.label(team, label);
-        effects.shrunk(old, team, layout.clone(), node.0);
-        for (&Rank(rank), request) in layout.node_ranks(node).iter().zip(&requests) {
+        effects.shrunk(old, team, layout.clone(), node);
+        for (&rank, request) in layout.node_ranks(node).iter().zip(&requests) {
             let local = self.join(team, rank).expect("the team is new");
-            request.iter().for_each(|&request| effects.answer(request, Answer::Shrunk { team, rank, local }));
+            request.iter().for_each(|&request| {
+                effects.complete_call(request, CallResult::Shrunk { team, rank, local })
+            });
         }
-        for (local, _) in (0..).zip(requests).filter(|(_, request)| request.is_none()) {
+        for (local, _) in LocalRank::counting().zip(requests).filter(|(_, request)| request.is_none()) {
             self.rank_died(team, local, effects);
         }
     }
 
     /// Reports that a rank's process is gone. Its open requests still complete.
-    pub fn rank_died(&mut self, team: TeamKey, local: u32, effects: &mut impl Effects) {
-        self.event(team, effects, |context| context.on_rank_died(LocalRank(local)));
+    pub fn rank_died(&mut self, team: TeamKey, local: LocalRank, effects: &mut impl Effects) {
+        self.event(team, effects, |context| context.on_rank_died(local));
     }
 
     /// Reports that a rank has exited while its close was open. The close goes on without it.
-    pub fn abandon_close(&mut self, team: TeamKey, local: u32, effects: &mut impl Effects) {
-        self.event(team, effects, |context| context.on_close_abandoned(LocalRank(local)));
+    pub fn abandon_close(&mut self, team: TeamKey, local: LocalRank, effects: &mut impl Effects) {
+        self.event(team, effects, |context| context.on_close_abandoned(local));
     }
 
     /// Takes a message that is known to come from the other node that `header.from` names. A driver answers a
-    /// message for an [unknown team](Self::unknown_team) with `Kind::Gone`, unless that is the message's own
+    /// message for an [unknown team](Self::unknown_team) with `FrameKind::LeaveNotice`, unless that is the message's own
     /// kind.
     #[inline]
     pub fn receive(&mut self, team: TeamKey, header: &Header, payload: &[u8], effects: &mut impl Effects) {
         self.event(team, effects, |context| context.on_message(header, payload));
     }
 
-    /// Reports that a put has arrived for the [`Effects::expect`] whose ticket is `header.landing.ticket`.
+    /// Reports that a put has arrived for the [`Effects::post_receive`] whose id is `header.remote.work_id`.
     #[inline]
-    pub fn landed(&mut self, header: &Header, effects: &mut impl Effects) {
-        let ticket = header.landing.ticket;
-        self.event(self.graph[ticket].team, effects, |context| context.on_put_arrived(ticket, header));
+    pub fn on_put_received(&mut self, header: &Header, effects: &mut impl Effects) {
+        let work_id = header.remote.work_id;
+        self.event(self.graph[work_id].team, effects, |context| context.on_put_arrived(work_id, header));
     }
 
     /// Reports the end of a pending copy or reduction, or that the source of a put is free.
     #[inline]
-    pub fn finished(&mut self, ticket: Ticket, outcome: Outcome, effects: &mut impl Effects) {
-        self.event(self.graph[ticket].team, effects, |context| context.on_step_ended(ticket, outcome));
+    pub fn finished(&mut self, work_id: WorkRequestId, outcome: Outcome, effects: &mut impl Effects) {
+        self.event(self.graph[work_id].team, effects, |context| context.on_step_ended(work_id, outcome));
     }
 
-    /// Reports that the connection to a peer has ended, and with it every put and expect on it. `dead` says
+    /// Reports that the connection to a peer has ended, and with it every put and posted receive on it. `dead` says
     /// that the peer's process is known to be gone.
     pub fn peer_lost(&mut self, peer: Peer, dead: bool, effects: &mut impl Effects) {
         let loss = if dead { Loss::Dead } else { Loss::Unreachable };
-        self.event(peer.team, effects, |context| context.on_peer_lost(Node(peer.vertex), loss));
+        self.event(peer.team, effects, |context| context.on_peer_lost(peer.node, loss));
     }
 
     /// Fires the timers that are due, and gives each team that can move one bounded turn. Returns whether

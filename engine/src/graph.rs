@@ -6,10 +6,10 @@ use arrayvec::ArrayVec;
 use outboard_kernels::MAX_INPUTS;
 
 use crate::ids::{LocalRank, Node, Rank};
-use crate::{Place, Side, TeamKey};
+use crate::{Place, Side, TeamKey, WorkRequestId};
 
-/// A step's index, which is also the [`Ticket`](crate::Ticket) of its work.
-pub(crate) type StepId = u32;
+/// A step's index, which is also the [`WorkRequestId`] of its work.
+pub(crate) type StepId = WorkRequestId;
 
 /// Input `i` of step `n`, as `n * MAX_INPUTS + i`.
 pub(crate) type Edge = u32;
@@ -175,7 +175,7 @@ impl Consumers {
 
 #[inline]
 fn split(edge: Edge) -> (StepId, usize) {
-    (edge / MAX_INPUTS as u32, edge as usize % MAX_INPUTS)
+    (WorkRequestId(edge / MAX_INPUTS as u32), edge as usize % MAX_INPUTS)
 }
 
 impl Graph {
@@ -189,13 +189,13 @@ impl Graph {
     #[cold]
     fn grow(&mut self) -> StepId {
         self.steps.push(Step::new(TeamKey(0), 0, StepKind::Join, 0));
-        self.steps.len() as StepId - 1
+        WorkRequestId(self.steps.len() as u32 - 1)
     }
 
     /// Makes a piece of the value of `producer` the next input of `consumer`.
     #[inline]
     pub fn connect(&mut self, producer: StepId, offset: u32, bytes: u32, consumer: StepId) {
-        let edge = consumer * MAX_INPUTS as u32 + self[consumer].inputs.len() as u32;
+        let edge = consumer.0 * MAX_INPUTS as u32 + self[consumer].inputs.len() as u32;
         self[consumer].inputs.push(StepInput { producer, offset, bytes, next: NO_EDGE });
         let source = &mut self[producer];
         assert!(source.state != StepState::Free, "a schedule used a value that it did not keep");
@@ -233,7 +233,7 @@ impl Graph {
 
     /// The steps of one team. It looks at every step, so it is only for a team that fails or ends.
     pub fn steps_of(&self, team: TeamKey) -> Vec<StepId> {
-        let ids = 0..self.steps.len() as StepId;
+        let ids = (0..self.steps.len() as u32).map(WorkRequestId);
         ids.filter(|&id| self[id].state != StepState::Free && self[id].team == team).collect()
     }
 
@@ -254,13 +254,13 @@ impl Index<StepId> for Graph {
 
     #[inline]
     fn index(&self, id: StepId) -> &Step {
-        &self.steps[id as usize]
+        &self.steps[id.index()]
     }
 }
 
 impl IndexMut<StepId> for Graph {
     #[inline]
     fn index_mut(&mut self, id: StepId) -> &mut Step {
-        &mut self.steps[id as usize]
+        &mut self.steps[id.index()]
     }
 }

@@ -1,7 +1,4 @@
-//! The three ways in which the engine numbers the members of a team.
-//!
-//! The public API still passes each of them as a `u32`, and calls a node a *vertex*. On the wire each is its
-//! `u32`.
+//! The numbers by which the engine knows the members of a team, and their requests. On the wire each is its `u32`.
 
 use std::ops::Range;
 
@@ -13,18 +10,31 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable, KnownLayout,
 )]
 #[repr(transparent)]
-pub(crate) struct Rank(pub u32);
+pub struct Rank(pub u32);
 
 /// The ranks of a team that share one agent, numbered from 0 across the team. An engine is one node of each
 /// team.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Node(pub u32);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Node(pub u32);
 
 /// A rank's position among the ranks of its own node, in rank order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct LocalRank(pub u32);
+pub struct LocalRank(pub u32);
+
+/// The driver's number for one rank's open request. It is used again once the request has completed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u32);
+
+impl RequestId {
+    /// The request's position in the driver's table.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
 
 impl Node {
+    /// The position in a list that has an entry for each.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
@@ -41,11 +51,13 @@ impl LocalRank {
         (0..).map(Self)
     }
 
+    /// The local ranks at these positions.
     #[inline]
     pub fn range(positions: Range<u32>) -> impl Iterator<Item = Self> {
         positions.map(Self)
     }
 
+    /// The position in a list that has an entry for each.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize

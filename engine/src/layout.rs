@@ -1,4 +1,4 @@
-//! Which ranks are on each node of a team. In the public methods, a `vertex` is the index of a node.
+//! Which ranks are on each node of a team.
 
 use std::ops::Range;
 
@@ -28,11 +28,11 @@ impl Layout {
         let node_of = |rank: &u32| spec.placement[*rank as usize];
         let mut ranks: Vec<u32> = (0..spec.placement.len() as u32).collect();
         ranks.sort_by_key(node_of);
-        let nodes = 0..=spec.vertices.len() as u32;
+        let nodes = 0..=spec.nodes.len() as u32;
         let starts: Vec<u32> =
             nodes.map(|v| ranks.partition_point(|rank| node_of(rank) < v) as u32).collect();
-        let groups = 0..=spec.vertices.last().map_or(0, |node| node.group + 1);
-        let groups = groups.map(|g| spec.vertices.partition_point(|node| node.group < g) as u32).collect();
+        let groups = 0..=spec.nodes.last().map_or(0, |node| node.group + 1);
+        let groups = groups.map(|g| spec.nodes.partition_point(|node| node.group < g) as u32).collect();
         let starts_segment = |rank: &u32| *rank == 0 || node_of(rank) < node_of(&(rank - 1));
         let segments = (0..ranks.len() as u32).filter(starts_segment).collect();
         let max_local_count = starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
@@ -52,33 +52,32 @@ impl Layout {
 
     /// The number of nodes.
     #[inline]
-    pub fn vertices(&self) -> u32 {
-        self.spec.vertices.len() as u32
+    pub fn node_count(&self) -> u32 {
+        self.spec.nodes.len() as u32
     }
 
     /// The node that has `rank`.
     #[inline]
-    pub fn vertex_of(&self, rank: u32) -> u32 {
+    pub fn node_index_of(&self, rank: u32) -> u32 {
         self.spec.placement[rank as usize]
     }
 
-    /// The ranks of `vertex`, in order. A rank's position here is its *local* number.
+    /// The ranks of `node`, in order. A rank's position here is its *local* number.
     #[inline]
-    pub fn ranks_of(&self, vertex: u32) -> &[u32] {
-        &self.ranks[self.starts[vertex as usize] as usize..self.starts[vertex as usize + 1] as usize]
+    pub fn ranks_of(&self, node: u32) -> &[u32] {
+        &self.ranks[self.starts[node as usize] as usize..self.starts[node as usize + 1] as usize]
     }
 
     /// The local number of `rank` on its node.
     #[inline]
     pub fn local_of(&self, rank: u32) -> u32 {
-        self.ranks_of(self.vertex_of(rank)).partition_point(|&other| other < rank) as u32
+        self.ranks_of(self.node_index_of(rank)).partition_point(|&other| other < rank) as u32
     }
 
     /// The ranks of consecutive nodes, ordered by node and then by rank.
     #[inline]
-    pub fn ranks_in(&self, vertices: Range<u32>) -> &[u32] {
-        &self.ranks
-            [self.starts[vertices.start as usize] as usize..self.starts[vertices.end as usize] as usize]
+    pub fn ranks_in(&self, nodes: Range<u32>) -> &[u32] {
+        &self.ranks[self.starts[nodes.start as usize] as usize..self.starts[nodes.end as usize] as usize]
     }
 
     /// The number of topology groups.
@@ -86,27 +85,22 @@ impl Layout {
         self.groups.len() as u32 - 1
     }
 
-    /// The group of `vertex`.
-    pub fn group_of(&self, vertex: u32) -> u32 {
-        self.spec.vertices[vertex as usize].group
+    /// The group of `node`.
+    pub fn group_of(&self, node: u32) -> u32 {
+        self.spec.nodes[node as usize].group
     }
 
     /// The nodes of `group`.
-    pub fn vertices_of(&self, group: u32) -> Range<u32> {
+    pub fn nodes_of(&self, group: u32) -> Range<u32> {
         self.groups[group as usize]..self.groups[group as usize + 1]
     }
 }
 
-/// The same index with the engine's own types.
+/// The same index with typed numbers. The methods above take plain ones, since a schedule does arithmetic on them.
 impl Layout {
     #[inline]
-    pub(crate) fn node_count(&self) -> u32 {
-        self.vertices()
-    }
-
-    #[inline]
     pub(crate) fn node_of(&self, rank: Rank) -> Node {
-        Node(self.vertex_of(rank.0))
+        Node(self.node_index_of(rank.0))
     }
 
     /// The ranks of `node`, indexed by [`LocalRank`].
@@ -140,7 +134,7 @@ impl Layout {
     }
 
     pub(crate) fn agent_name(&self, node: Node) -> ArrayString<64> {
-        self.spec.vertices[node.index()].name
+        self.spec.nodes[node.index()].name
     }
 
     /// The ranks of `node`, in the form that a fault has.
@@ -151,9 +145,9 @@ impl Layout {
     /// A team for tests, with `each` ranks on every node. Rank `r` is on node `r % node_count`.
     #[cfg(test)]
     pub(crate) fn round_robin(node_count: u32, each: u32) -> std::sync::Arc<Self> {
-        use outboard_proto::{NodeId, TeamId, Tuning, VertexSpec};
-        let node = |index: u32| VertexSpec {
-            node: NodeId(index.into()),
+        use outboard_proto::{AgentId, NodeSpec, TeamId, Tuning};
+        let node = |index: u32| NodeSpec {
+            agent: AgentId(index.into()),
             name: Default::default(),
             address: String::new(),
             group: 0,
@@ -162,7 +156,7 @@ impl Layout {
             id: TeamId(1),
             secret: [0; 16],
             fabric: String::new(),
-            vertices: (0..node_count).map(node).collect(),
+            nodes: (0..node_count).map(node).collect(),
             placement: (0..node_count * each).map(|rank| rank % node_count).collect(),
             chunk_bytes: 4096,
             tuning: Tuning::default(),

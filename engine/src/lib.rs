@@ -7,7 +7,7 @@
 //!
 //! | Word | Meaning |
 //! |---|---|
-//! | node | The ranks of a team that share one agent. An engine is one node of each of its teams. The public API calls a node's index a `vertex` |
+//! | node | The ranks of a team that share one agent. An engine is one node of each of its teams. |
 //! | local rank | A rank's position among the ranks of its node |
 //! | operation | One collective of a team. Operations are numbered in the order in which each rank posts them |
 //! | signature | What all ranks must agree on in an operation: collective, length, type, operator, root and algorithm |
@@ -48,12 +48,12 @@ pub mod survey;
 mod team;
 mod time;
 
-pub use effects::{
-    Access, Answer, Buffer, Effects, Outcome, Peer, Place, Post, Side, Space, TeamKey, Ticket,
-};
+pub use effects::{Access, Buffer, CallResult, Effects, Outcome, Peer, Place, Post, Side, Space, TeamKey};
 pub use engine::{Engine, JoinError};
+pub use ids::{LocalRank, Node, Rank, RequestId};
 pub use layout::Layout;
 pub use outboard_kernels::MAX_OUTPUTS;
+pub use outboard_proto::WorkRequestId;
 pub use pool::{Limits, RESERVED_SLOTS};
 pub use time::Nanos;
 

@@ -11,8 +11,8 @@ use outboard_proto::{Fault, Misuse, Ranks, Signature, WireSignature};
 
 use crate::close::closing_signature;
 use crate::control::quiesce::OperationCounts;
-use crate::ids::{LocalRank, Rank};
-use crate::recorder::Standing;
+use crate::ids::{LocalRank, Rank, RequestId};
+use crate::recorder::RankState;
 use crate::time::{NEVER, Nanos, after_ms};
 use crate::{Access, Buffer, CHECKS_ENABLED, Place, Post, Side, Space};
 
@@ -20,7 +20,7 @@ use crate::{Access, Buffer, CHECKS_ENABLED, Place, Post, Side, Space};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Part {
     /// `None` once the request has completed. Its buffers must not be touched from then on.
-    pub request: Option<u32>,
+    pub request: Option<RequestId>,
     pub buffers: [Buffer; 3],
     pub in_place: bool,
 }
@@ -28,7 +28,7 @@ pub(crate) struct Part {
 /// A local rank.
 pub(crate) struct Member {
     rank: Rank,
-    state: Standing,
+    state: RankState,
     /// Whether its process has exited while its close was open.
     has_exited: bool,
     /// Its parts of the open operations, from the oldest on. It has not posted the operations beyond these.
@@ -41,7 +41,7 @@ impl Member {
     }
 
     #[inline]
-    pub fn state(&self) -> Standing {
+    pub fn state(&self) -> RankState {
         self.state
     }
 
@@ -96,7 +96,7 @@ impl OperationQueue {
     pub fn new(ranks: &[Rank], team_id: u64) -> Self {
         let member = |&rank: &Rank| Member {
             rank,
-            state: Standing::Absent,
+            state: RankState::Absent,
             has_exited: false,
             parts: VecDeque::new(),
         };
@@ -120,18 +120,18 @@ impl OperationQueue {
 
     /// Lets `rank` join, unless it belongs to another node or has joined before.
     pub fn join(&mut self, rank: Rank) -> Option<LocalRank> {
-        let is_awaited = |member: &Member| member.rank == rank && member.state == Standing::Absent;
+        let is_awaited = |member: &Member| member.rank == rank && member.state == RankState::Absent;
         let (local, member) =
             LocalRank::counting().zip(&mut self.members).find(|(_, member)| is_awaited(member))?;
-        member.state = Standing::Joined;
+        member.state = RankState::Joined;
         Some(local)
     }
 
     /// Notes that a rank which had joined is closing the team, has left it, or has died.
-    pub fn set_state(&mut self, local: LocalRank, state: Standing) {
+    pub fn set_state(&mut self, local: LocalRank, state: RankState) {
         let member = &mut self.members[local.index()];
-        assert!(!matches!(state, Standing::Absent | Standing::Joined), "a rank does not come back");
-        assert_ne!(member.state, Standing::Absent, "only a rank that has joined can leave");
+        assert!(!matches!(state, RankState::Absent | RankState::Joined), "a rank does not come back");
+        assert_ne!(member.state, RankState::Absent, "only a rank that has joined can leave");
         member.state = state;
     }
 
@@ -312,7 +312,7 @@ impl OperationQueue {
     pub fn complete_if_done(
         &mut self,
         number: u64,
-        mut complete: impl FnMut(u32),
+        mut complete: impl FnMut(RequestId),
         mut on_retire: impl FnMut(u64, &OpenOperation),
     ) {
         let operation = self.get(number);
@@ -326,7 +326,7 @@ impl OperationQueue {
                 complete(request);
             }
             if is_close {
-                member.state = Standing::Left;
+                member.state = RankState::Left;
             }
         }
         while let Some(front) = self.open.front()
@@ -347,11 +347,11 @@ impl OperationQueue {
     }
 
     /// Passes every open request to `fail`, for a team that has failed. That also ends the ranks' closes.
-    pub fn fail_requests(&mut self, mut fail: impl FnMut(u32)) {
+    pub fn fail_requests(&mut self, mut fail: impl FnMut(RequestId)) {
         for member in &mut self.members {
             member.parts.iter_mut().filter_map(|part| part.request.take()).for_each(&mut fail);
-            if member.state == Standing::Closing {
-                member.state = Standing::Left;
+            if member.state == RankState::Closing {
+                member.state = RankState::Left;
             }
         }
     }
@@ -401,13 +401,18 @@ mod tests {
             queue.add_round(number, 0, true);
         }
         for request in 0..2 {
-            let post =
-                Post { request, signature, timeout_ms: 0, buffers: Default::default(), in_place: false };
+            let post = Post {
+                request: RequestId(request),
+                signature,
+                timeout_ms: 0,
+                buffers: Default::default(),
+                in_place: false,
+            };
             queue.add_part(LocalRank::FIRST, &post);
             queue.accept_post(request.into(), Rank(1), &post, 0);
         }
         let (mut completed, mut retired) = (Vec::new(), Vec::new());
         queue.complete_if_done(0, |request| completed.push(request), |number, _| retired.push(number));
-        assert_eq!((completed, retired), (vec![0, 1], vec![0, 1]));
+        assert_eq!((completed, retired), ([0, 1].map(RequestId).to_vec(), vec![0, 1]));
     }
 }

@@ -38,9 +38,9 @@ fn neighbours(node: u32, node_count: u32) -> impl Iterator<Item = u32> {
 pub enum Message {
     /// Asks the last node of `path`, which passes the question on to all its neighbours but `before`.
     Question { path: Path, before: u32 },
-    /// A piece of the report of `vertex`, or `None` if it does not know the team. `path` ends with the
+    /// A piece of the report of `node`, or `None` if it does not know the team. `path` ends with the
     /// receiver.
-    Answer { path: Path, vertex: u32, report: Option<Box<Report>> },
+    Answer { path: Path, node: u32, report: Option<Box<Report>> },
 }
 
 /// What to do with a message.
@@ -66,15 +66,15 @@ impl Message {
     /// The reply of a node that does not know the team, and the number that the sender has for that node.
     pub fn refusal(self) -> Option<(u32, Self)> {
         let Self::Question { mut path, .. } = self else { return None };
-        let vertex = path.pop()?;
-        Some((vertex, Self::Answer { path, vertex, report: None }))
+        let node = path.pop()?;
+        Some((node, Self::Answer { path, node, report: None }))
     }
 
     /// What node `here` of `node_count` does with it. A message that makes no sense is dropped.
     pub fn react(self, here: u32, node_count: u32, report: impl FnOnce() -> Option<Report>) -> Reaction {
         let (Self::Question { path, .. } | Self::Answer { path, .. }) = &self;
         let mut reaction = Reaction::default();
-        let is_other = |&vertex: &u32| vertex < node_count && vertex != here;
+        let is_other = |&node: &u32| node < node_count && node != here;
         let Some((_, back)) =
             path.split_last().filter(|(last, back)| **last == here && back.iter().all(is_other))
         else {
@@ -82,18 +82,16 @@ impl Message {
         };
         let back: Path = back.iter().copied().collect();
         match (self, back.last().copied()) {
-            (Self::Answer { vertex, report, .. }, None) => {
-                reaction.deliver = Some((vertex, report.map(|r| *r)))
-            }
-            (Self::Answer { vertex, report, .. }, Some(to)) => {
-                reaction.send.push((to, Self::Answer { path: back, vertex, report }));
+            (Self::Answer { node, report, .. }, None) => reaction.deliver = Some((node, report.map(|r| *r))),
+            (Self::Answer { node, report, .. }, Some(to)) => {
+                reaction.send.push((to, Self::Answer { path: back, node, report }));
             }
             (Self::Question { .. }, None) => {}
             (Self::Question { path, before }, Some(to)) => {
                 let Some(mut report) = report() else { return reaction };
                 for ranks in std::mem::take(&mut report.ranks).chunks(RANKS_IN_ANSWER) {
                     let report = Some(Box::new(Report { ranks: ranks.to_vec(), ..report.clone() }));
-                    reaction.send.push((to, Self::Answer { path: back.clone(), vertex: here, report }));
+                    reaction.send.push((to, Self::Answer { path: back.clone(), node: here, report }));
                 }
                 for next in
                     neighbours(here, node_count).filter(|next| *next != before && !path.contains(next))
@@ -126,7 +124,7 @@ pub enum Finding<'a> {
     /// It answered.
     Report(&'a Report),
     /// It answered that it does not know the team: its ranks have not joined yet, or are gone.
-    Stranger,
+    UnknownTeam,
     /// It was asked, and has not answered.
     Silent,
     /// The question has not got that far.
@@ -137,12 +135,12 @@ impl Survey {
     /// Starts from the asking node's own report.
     pub fn new(layout: Arc<Layout>, own: Report) -> Self {
         let (without_team, asked) = Default::default();
-        Self { layout, here: own.vertex, reports: [(own.vertex, own)].into(), without_team, asked }
+        Self { layout, here: own.node, reports: [(own.node, own)].into(), without_team, asked }
     }
 
     /// The questions to send now. Call it first, and again whenever answers have stopped coming.
     pub fn questions(&mut self) -> Vec<(u32, Message)> {
-        let node_count = self.layout.vertices();
+        let node_count = self.layout.node_count();
         let limit = neighbours(self.here, node_count).count() + MAX_DIRECT_QUESTIONS;
         let mut questions = Vec::new();
         for (node, before, is_reached) in self.walk() {
@@ -164,7 +162,7 @@ impl Survey {
     /// Lists every other node, with its next hop towards this node and whether the question has reached that
     /// hop.
     fn walk(&self) -> Vec<(u32, u32, bool)> {
-        let node_count = self.layout.vertices();
+        let node_count = self.layout.node_count();
         let mut found: Vec<_> =
             neighbours(self.here, node_count).map(|node| (node, self.here, true)).collect();
         let mut index = 0;
@@ -185,14 +183,14 @@ impl Survey {
 
     /// Takes what a [`Reaction`] delivers. What does not fit the team is left out.
     pub fn take(&mut self, node: u32, report: Option<Report>) {
-        let node_count = self.layout.vertices();
+        let node_count = self.layout.node_count();
         match report {
             _ if node >= node_count || node == self.here => {}
             None => drop(self.without_team.insert(node)),
             Some(mut report) => {
                 let (ranks, served) = (std::mem::take(&mut report.ranks), self.layout.ranks_of(node));
                 report.pending.iter_mut().for_each(|pending| pending.peers.retain(|&peer| peer < node_count));
-                let known = &mut self.reports.entry(node).or_insert(Report { vertex: node, ..report }).ranks;
+                let known = &mut self.reports.entry(node).or_insert(Report { node, ..report }).ranks;
                 for rank in ranks.into_iter().filter(|rank| served.binary_search(&rank.rank).is_ok()) {
                     if let Err(index) = known.binary_search_by_key(&rank.rank, |known| known.rank) {
                         known.insert(index, rank);
@@ -204,18 +202,18 @@ impl Survey {
 
     /// Whether every node has answered in full.
     pub fn is_complete(&self) -> bool {
-        let is_whole = |report: &Report| report.ranks.len() == self.layout.ranks_of(report.vertex).len();
-        self.reports.len() + self.without_team.len() >= self.layout.vertices() as usize
-            && (0..self.layout.vertices()).all(|node| self.has_answered(node))
+        let is_whole = |report: &Report| report.ranks.len() == self.layout.ranks_of(report.node).len();
+        self.reports.len() + self.without_team.len() >= self.layout.node_count() as usize
+            && (0..self.layout.node_count()).all(|node| self.has_answered(node))
             && self.reports.values().all(is_whole)
     }
 
     /// By node.
     pub fn findings(&self) -> Vec<Finding<'_>> {
-        let mut findings = vec![Finding::Unasked; self.layout.vertices() as usize];
+        let mut findings = vec![Finding::Unasked; self.layout.node_count() as usize];
         for (node, before, _) in self.walk() {
             if self.without_team.contains(&node) {
-                findings[node as usize] = Finding::Stranger;
+                findings[node as usize] = Finding::UnknownTeam;
             } else if self.was_asked(node, before) {
                 findings[node as usize] = Finding::Silent;
             }

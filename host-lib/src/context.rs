@@ -206,7 +206,7 @@ impl ContextState {
     #[inline]
     pub fn make_progress(&self) {
         if let Some(local) = self.caller_driven_driver() {
-            local.turn();
+            local.progress();
         }
     }
 

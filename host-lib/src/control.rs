@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_driver::Token;
-use outboard_proto::control::{Address, AttachRequest, Client, DescribeRequest, JoinTeamRequest};
-use outboard_proto::{NodeId, PROTOCOL, TeamSpec};
+use outboard_proto::control::{Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest};
+use outboard_proto::{AgentId, PROTOCOL, TeamSpec};
 use outboard_transport::link::doca::{self, DocaConfig};
 use outboard_transport::link::{self, LinkConfig};
 
@@ -42,7 +42,7 @@ impl Control {
         }
     }
 
-    fn call<T: Send>(&self, calls: impl AsyncFnOnce(Client) -> Result<T> + Send) -> Result<T> {
+    fn call<T: Send>(&self, calls: impl AsyncFnOnce(AgentClient) -> Result<T> + Send) -> Result<T> {
         let run = || {
             block_signals();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
@@ -103,10 +103,10 @@ impl Control {
             let token = Token::try_from(reply.token).map_err(|_| self.refused("its token is malformed"))?;
             let session = Session::new(token, about.name.clone(), link);
             let fabrics = about.fabrics.into_iter().map(|offer| (offer.name, offer.address)).collect();
-            let (node, chunk_bytes) = (NodeId(about.node), about.chunk_bytes);
+            let (agent, chunk_bytes) = (AgentId(about.node), about.chunk_bytes);
             Ok((
                 DriverInfo {
-                    node,
+                    agent,
                     name: about.name,
                     group: about.group,
                     chunk_bytes,

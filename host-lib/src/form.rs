@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use outboard_driver::Token;
-use outboard_proto::{NodeId, PROTOCOL, TeamId, TeamSpec, VertexSpec};
+use outboard_proto::{AgentId, NodeSpec, PROTOCOL, TeamId, TeamSpec};
 use outboard_transport::link::{self, Caller, LinkConfig};
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,7 @@ pub(crate) struct SplitKey {
 /// What team formation needs to know about an agent, or about a driver inside a rank.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DriverInfo {
-    pub node: NodeId,
+    pub agent: AgentId,
     pub name: String,
     pub group: String,
     pub chunk_bytes: u32,
@@ -263,7 +263,7 @@ impl Formation<'_> {
                         .map_err(|error| self.error_message(error))?;
                     let session = Session::new(
                         token,
-                        spec.vertices[spec.placement[self.rank as usize] as usize].name.to_string(),
+                        spec.nodes[spec.placement[self.rank as usize] as usize].name.to_string(),
                         link,
                     );
                     lock(sessions).push((leader_id, session.clone()));
@@ -312,7 +312,7 @@ impl Formation<'_> {
         // rank.
         let (mut groups, mut seen) = (HashMap::new(), HashMap::new());
         let mut order: Vec<(u32, &DriverInfo)> = Vec::new();
-        for &driver in drivers.iter().filter(|driver| seen.insert(driver.node, 0).is_none()) {
+        for &driver in drivers.iter().filter(|driver| seen.insert(driver.agent, 0).is_none()) {
             let next = groups.len() as u32;
             order.push((*groups.entry(&driver.group).or_insert(next), driver));
         }
@@ -334,9 +334,9 @@ impl Formation<'_> {
                      in the agent's config, or in OUTBOARD_LISTEN for the host and thread modes"
                 ));
             }
-            seen.insert(driver.node, nodes.len() as u32);
+            seen.insert(driver.agent, nodes.len() as u32);
             let name = name[..name.floor_char_boundary(64)].try_into().expect("it was cut to fit");
-            nodes.push(VertexSpec { node: driver.node, name, address: address.clone(), group });
+            nodes.push(NodeSpec { agent: driver.agent, name, address: address.clone(), group });
         }
 
         let tuning = match descriptions[0].tuning.as_ref().unwrap_or(&drivers[0].tuning).as_slice() {
@@ -348,8 +348,8 @@ impl Formation<'_> {
             id: TeamId(descriptions[0].random.0),
             secret: descriptions[0].random.1,
             fabric,
-            vertices: nodes,
-            placement: drivers.iter().map(|driver| seen[&driver.node]).collect(),
+            nodes: nodes,
+            placement: drivers.iter().map(|driver| seen[&driver.agent]).collect(),
             chunk_bytes: drivers.iter().map(|driver| driver.chunk_bytes).min().unwrap_or(0),
             tuning,
         };

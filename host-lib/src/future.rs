@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 
 use crate::context::ContextState;
 use crate::request_state::CHECK_PERIOD;
-use crate::session::{RequestId, Session};
+use crate::session::{RequestSlot, Session};
 use crate::{Buffers, Error, Failed, Request, Result, lock};
 
 /// The wakers of the awaited requests, by session id and then by request slot. A session has an entry for as long as
 /// its waker thread runs.
-pub(crate) type Wakers = Mutex<HashMap<u64, HashMap<u16, (RequestId, Waker)>>>;
+pub(crate) type Wakers = Mutex<HashMap<u64, HashMap<u16, (RequestSlot, Waker)>>>;
 
 /// The future that awaiting a [`Request`] creates.
 pub struct Awaited<B: Buffers>(Option<Request<B>>);
@@ -62,7 +62,7 @@ impl<B: Buffers> Request<B> {
 fn register(
     context: &Arc<ContextState>,
     session: &Arc<Session>,
-    request_id: RequestId,
+    request_id: RequestSlot,
     waker: &Waker,
 ) -> Result<()> {
     let mut wakers = lock(&context.wakers);
@@ -80,7 +80,7 @@ fn register(
 fn wake_tasks(context: &ContextState, session: &Session) {
     let mut checked = Instant::now();
     loop {
-        let is_complete = |(request_id, _): &(RequestId, Waker)| session.is_complete(*request_id);
+        let is_complete = |(request_id, _): &(RequestSlot, Waker)| session.is_complete(*request_id);
         let any =
             || lock(&context.wakers).get(&session.id).is_some_and(|tasks| tasks.values().any(is_complete));
         context.wait(session, &any, CHECK_PERIOD, Duration::MAX);

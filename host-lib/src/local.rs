@@ -93,7 +93,7 @@ impl LocalDriver {
     /// Describes this driver for a team that will use `fabric`, and opens that fabric if this is its first use.
     pub fn describe(&self, rank: u32, fabric: Option<&str>) -> Result<DriverInfo> {
         Ok(DriverInfo {
-            node: self.handle.node(),
+            agent: self.handle.agent_id(),
             name: format!("in rank {rank} (pid {})", std::process::id()),
             group: self.group.clone(),
             chunk_bytes: self.handle.chunk_bytes(),
@@ -145,8 +145,8 @@ impl LocalDriver {
     }
 
     #[inline]
-    pub fn turn(&self) -> bool {
-        self.try_with(Driver::turn) == Some(true)
+    pub fn progress(&self) -> bool {
+        self.try_with(Driver::progress) == Some(true)
     }
 
     /// Runs the driver until `done` returns true, or for about `timeout`. `is_own` says whether this driver serves
@@ -162,7 +162,7 @@ impl LocalDriver {
         let started = Instant::now();
         let mut backoff = Backoff::new(if spin_first { self.spin } else { Duration::ZERO });
         loop {
-            let busy = self.turn();
+            let busy = self.progress();
             let left = timeout.saturating_sub(started.elapsed());
             if done() || left.is_zero() {
                 return;
@@ -187,7 +187,7 @@ impl Drop for LocalDriver {
             && started.elapsed() < self.close_timeout
             && self.call(Driver::is_finished) == Ok(false)
         {
-            if !self.turn() && self.try_with(|driver| driver.sleep(POLL_INTERVAL)).is_none() {
+            if !self.progress() && self.try_with(|driver| driver.sleep(POLL_INTERVAL)).is_none() {
                 std::thread::sleep(POLL_INTERVAL);
             }
         }

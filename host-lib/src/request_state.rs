@@ -5,9 +5,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_proto::{DataType, Descriptor, Fault, Head, INLINE_BYTES, Misuse, Opcode, Status};
+use outboard_proto::{CompletionStatus, DataType, Descriptor, Fault, Head, INLINE_BYTES, Misuse, Opcode};
 
-use crate::session::{DetachedRequest, RequestId};
+use crate::session::{DetachedRequest, RequestSlot};
 use crate::staging::{BufferLifetime, StagedCall};
 use crate::team::TeamState;
 use crate::{Call, Error, Op, RawBuffer, RawBuffers, Result, lock};
@@ -28,7 +28,7 @@ pub(crate) struct RequestState {
     head: Head,
     staged: StagedCall,
     /// The request's slot, which it keeps for as long as the agent may be working on it.
-    request_id: Option<RequestId>,
+    request_id: Option<RequestSlot>,
     /// `None` while the request runs. The rank may fail a request while the agent still has its slot.
     result: Option<Result<()>>,
     /// When the request was posted. It is `None` for an inline request, whose post is so short that reading the clock
@@ -125,7 +125,7 @@ impl RequestState {
         Fault::Aborted { rank: self.team.rank }.into()
     }
 
-    pub fn request_id(&self) -> Option<RequestId> {
+    pub fn request_id(&self) -> Option<RequestSlot> {
         self.request_id
     }
 
@@ -143,11 +143,13 @@ impl RequestState {
         };
         if self.result.is_none() {
             self.result = Some(match status {
-                Status::Done => {
+                CompletionStatus::Done => {
                     self.staged.deliver(body);
                     Ok(())
                 }
-                Status::Failed => Err(Fault::decode(body).map_or(Misuse::Malformed.into(), Error::Fault)),
+                CompletionStatus::Failed => {
+                    Err(Fault::decode(body).map_or(Misuse::Malformed.into(), Error::Fault))
+                }
             });
         }
         session.retire(request_id);
@@ -253,7 +255,7 @@ impl RequestState {
         }
         self.team.context.make_progress();
         let link = self.team.session.link.clone();
-        if self.result.is_some() && link.check().is_err() && link.sever() {
+        if self.result.is_some() && link.check().is_err() && link.disconnect() {
             self.request_id = None;
         }
         self.collect() || self.request_id.is_none() || (self.result.is_some() && !self.staged.is_direct)

@@ -19,7 +19,7 @@ const RESERVED_SLOTS: usize = 64;
 
 /// Identifies a posted request by its slot in the completion table, and by which use of that slot it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RequestId {
+pub(crate) struct RequestSlot {
     pub slot: u16,
     pub generation: u32,
 }
@@ -27,7 +27,7 @@ pub(crate) struct RequestId {
 /// A request that was dropped while it ran. Its memory is freed once the agent has finished with it, and is leaked if
 /// that never becomes known.
 pub(crate) struct DetachedRequest {
-    pub request_id: RequestId,
+    pub request_id: RequestSlot,
     pub pinned: PinnedResources,
     pub owned: Option<Box<dyn Any + Send + Sync>>,
     /// Dropping the context waits for the request until this time, so that the other ranks get their results.
@@ -36,7 +36,7 @@ pub(crate) struct DetachedRequest {
 
 struct Slots {
     /// This is a stack, so that a rank that waits for each request keeps using one cache line of the completion table.
-    free: Vec<RequestId>,
+    free: Vec<RequestSlot>,
     detached: Vec<DetachedRequest>,
 }
 
@@ -56,7 +56,7 @@ impl Session {
         // Generations start just below their limit, so that every run exercises the wrap-around.
         let free = (0..REQUEST_SLOTS as u16)
             .rev()
-            .map(|slot| RequestId { slot, generation: u32::MAX - 2 })
+            .map(|slot| RequestSlot { slot, generation: u32::MAX - 2 })
             .collect();
         let slots = Mutex::new(Slots { free, detached: Vec::new() });
         Arc::new(Self {
@@ -72,7 +72,7 @@ impl Session {
     /// Gives `descriptor` a request slot and posts it. `closed` is the team's flag, which posting a close sets. Nothing
     /// may be posted after that, because the agent reuses the handle of a closed team.
     #[inline]
-    pub fn post(&self, descriptor: &mut Descriptor, closed: &AtomicBool) -> Result<RequestId> {
+    pub fn post(&self, descriptor: &mut Descriptor, closed: &AtomicBool) -> Result<RequestSlot> {
         let is = |opcode: Opcode| descriptor.head.opcode == opcode as u8;
         let (closes, reserved) = (
             is(Opcode::Close),
@@ -96,13 +96,13 @@ impl Session {
     }
 
     #[inline]
-    pub fn is_complete(&self, request_id: RequestId) -> bool {
+    pub fn is_complete(&self, request_id: RequestSlot) -> bool {
         self.link.is_complete(request_id.slot, request_id.generation)
     }
 
     /// Frees the slot of a request that is complete.
     #[inline]
-    pub fn retire(&self, request_id: RequestId) {
+    pub fn retire(&self, request_id: RequestSlot) {
         lock(&self.slots).free.push(next_use(request_id));
     }
 
@@ -124,7 +124,7 @@ impl Session {
     }
 
     /// Returns a detached request that is still running and whose deadline has not passed.
-    pub fn pending_detached_request(&self) -> Option<RequestId> {
+    pub fn pending_detached_request(&self) -> Option<RequestSlot> {
         let awaited = |request: &&DetachedRequest| {
             request.deadline.is_some_and(|end| Instant::now() < end) && !self.is_complete(request.request_id)
         };
@@ -157,8 +157,8 @@ impl Session {
 }
 
 #[inline]
-fn next_use(request_id: RequestId) -> RequestId {
-    RequestId { generation: request_id.generation.wrapping_add(1), ..request_id }
+fn next_use(request_id: RequestSlot) -> RequestSlot {
+    RequestSlot { generation: request_id.generation.wrapping_add(1), ..request_id }
 }
 
 impl Drop for Session {
@@ -168,7 +168,7 @@ impl Drop for Session {
         slots.detached.retain(|request| {
             request.deadline.is_some() || request.owned.is_some() || !request.pinned.is_empty()
         });
-        if !slots.detached.is_empty() && !self.link.sever() {
+        if !slots.detached.is_empty() && !self.link.disconnect() {
             std::mem::forget(std::mem::take(&mut slots.detached));
         }
     }

@@ -109,7 +109,7 @@ impl Team {
 
     /// The number of nodes: the team's agents, or in the `host` and `thread` modes the ranks that run a driver.
     pub fn agents(&self) -> usize {
-        self.0.layout.vertices() as usize
+        self.0.layout.node_count() as usize
     }
 
     /// The name of the fabric, which is the network between the team's agents.

@@ -33,7 +33,7 @@ pub struct ShrinkReport {
 /// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Status {
+pub enum CompletionStatus {
     /// It succeeded. The body is the output of an inline collective, or the reply to a team call.
     Done = 1,
     /// It failed, and the agent will not touch its buffers again. The body is an encoded `Fault`.
@@ -51,7 +51,7 @@ pub struct Completion<'a> {
     /// The descriptor's generation.
     pub generation: u32,
     /// How it ended.
-    pub status: Status,
+    pub status: CompletionStatus,
     /// At most `INLINE_BYTES`.
     pub body: &'a [u8],
 }
@@ -65,12 +65,12 @@ impl Completion<'_> {
 
     /// The status and the body's length, if `word` answers `generation`.
     #[inline]
-    pub fn read_word(word: u64, generation: u32) -> Option<(Status, usize)> {
+    pub fn read_word(word: u64, generation: u32) -> Option<(CompletionStatus, usize)> {
         let status = match word as u8 {
             _ if (word >> 32) as u32 != generation => return None,
             0 => return None,
-            1 => Status::Done,
-            _ => Status::Failed,
+            1 => CompletionStatus::Done,
+            _ => CompletionStatus::Failed,
         };
         Some((status, crate::INLINE_BYTES.min((word >> 8) as u8 as usize)))
     }

@@ -25,7 +25,7 @@ pub const MAX_TRACE_MS: u32 = 600_000;
 pub const MAX_TRACE_OPERATIONS: u32 = 100_000;
 
 /// A connection to an agent.
-pub type Client = control_client::ControlClient<Channel>;
+pub type AgentClient = control_client::ControlClient<Channel>;
 
 impl DescribeReply {
     /// Whether the agent serves a library that speaks this version of the protocol.
@@ -87,7 +87,7 @@ impl Address {
                 let stream = TcpStream::connect(address).await?;
                 stream.set_nodelay(true)?;
                 match Credentials::from_env()? {
-                    Some(credentials) => Box::new(credentials.call(stream).await?),
+                    Some(credentials) => Box::new(credentials.connect(stream).await?),
                     None => Box::new(stream),
                 }
             }
@@ -105,18 +105,18 @@ impl Address {
 
     /// Connects once, over a network with the credentials in `OUTBOARD_CREDENTIALS`. If the connection ends, later
     /// calls fail.
-    pub async fn connect(&self) -> io::Result<Client> {
+    pub async fn connect(&self) -> io::Result<AgentClient> {
         const REFUSAL: &str = "Comch is for ranks; run this on the card, or give the agent's network address";
         self.connect_with(|_| Err(io::Error::other(REFUSAL))).await
     }
 
     /// Like [`Self::connect`], for a caller that can open a DOCA Comch channel.
-    pub async fn connect_with(&self, comch: Comch) -> io::Result<Client> {
+    pub async fn connect_with(&self, comch: Comch) -> io::Result<AgentClient> {
         let mut stream = Some(TokioIo::new(self.open(comch).await?));
         let connector = tower::service_fn(move |_| {
             std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
         });
         let channel = Endpoint::from_static("http://agent").connect_with_connector(connector).await;
-        Ok(Client::new(channel.map_err(|error| io::Error::other(self.explain(error)))?))
+        Ok(AgentClient::new(channel.map_err(|error| io::Error::other(self.explain(error)))?))
     }
 }

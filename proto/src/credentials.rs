@@ -124,7 +124,7 @@ impl Credentials {
     }
 
     /// Secures a connection to an agent of the same cluster.
-    pub async fn call<S: AsyncRead + AsyncWrite + Unpin>(
+    pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
     ) -> io::Result<client::TlsStream<S>> {
@@ -135,7 +135,7 @@ impl Credentials {
     }
 
     /// Secures a connection from a member of the same cluster, and returns the member's role with it.
-    pub async fn answer<S: AsyncRead + AsyncWrite + Unpin>(
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
     ) -> io::Result<(server::TlsStream<S>, Role)> {

@@ -34,13 +34,13 @@ impl Seq {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 #[non_exhaustive]
-pub enum Kind {
+pub enum FrameKind {
     /// Eager data, carried in the message. It uses one of the sender's eager credits.
     Eager = 1,
     /// Clear-to-send: the receiver has a buffer ready for one piece of data.
-    Grant,
+    ClearToSend,
     /// Data carried in the message, in answer to a clear-to-send.
-    Granted,
+    ClearedData,
     /// Data that was written to the buffer which a clear-to-send named.
     Put,
     /// Carries eager credits and nothing else.
@@ -48,30 +48,59 @@ pub enum Kind {
     /// A team's control message.
     Control,
     /// A leave notice: the sender does not have the team, and will write nothing more for it.
-    Gone,
+    LeaveNotice,
     /// The sender is alive. It belongs to no team.
     Heartbeat,
     /// A query about a team's state, or its reply. `tag` identifies the survey.
     Survey,
 }
 
+/// The id of a copy, a reduction, a put or a posted receive that is under way, like the id of a work request in verbs.
+///
+/// The ids are small, so they index tables, and each is used again once its work has ended.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+)]
+#[repr(transparent)]
+pub struct WorkRequestId(pub u32);
+
+impl WorkRequestId {
+    /// The id's position in a table.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
 /// A remote descriptor: names the receiver's buffer for one transfer, in the terms of the fabric.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Landing {
+pub struct RemoteDescriptor {
     /// The remote address, on a fabric that writes memory.
     pub address: u64,
     /// The remote key, on a fabric that writes memory.
     pub key: u32,
     /// The receiver's id for the transfer.
-    pub ticket: u32,
+    pub work_id: WorkRequestId,
 }
 
 /// The header of everything that agents send each other.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Header {
-    /// A [`Kind`].
+    /// A [`FrameKind`].
     pub kind: u8,
     /// The eager credits that the sender gives to the receiver with this message.
     pub credits: u8,
@@ -94,7 +123,7 @@ pub struct Header {
     /// The operation's signature.
     pub signature: WireSignature,
     /// The receiver's buffer, in a clear-to-send and in the put that answers it.
-    pub landing: Landing,
+    pub remote: RemoteDescriptor,
 }
 
 const _: () = assert!(size_of::<Header>() == 88);
@@ -103,6 +132,6 @@ impl Header {
     /// The length of the payload that follows or accompanies this header.
     #[inline]
     pub fn payload_bytes(&self) -> usize {
-        if self.kind == Kind::Grant as u8 { 0 } else { self.bytes as usize }
+        if self.kind == FrameKind::ClearToSend as u8 { 0 } else { self.bytes as usize }
     }
 }

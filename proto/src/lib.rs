@@ -21,15 +21,15 @@ mod team;
 mod tuning;
 mod units;
 
-pub use completion::{Completion, QuiesceReport, ShrinkReport, Status};
+pub use completion::{Completion, CompletionStatus, QuiesceReport, ShrinkReport};
 #[cfg(feature = "control")]
 pub use credentials::{Credentials, FABRIC_KEY_LABEL, Role};
 pub use descriptor::{BufferRef, Descriptor, Extent, Head, INLINE_BYTES, MemoryKind, Opcode, REQUEST_SLOTS};
-pub use fabric::{Header, Kind, Landing, MESSAGE_BYTES, Seq};
+pub use fabric::{FrameKind, Header, MESSAGE_BYTES, RemoteDescriptor, Seq, WorkRequestId};
 pub use fault::{Fault, Field, Misuse, Ranks};
 pub use names::{Algorithm, Collective, DataType, Op};
 pub use signature::{MAX_RADIX, Signature, WireSignature};
-pub use team::{MAX_RANKS, NodeId, SpecError, TeamId, TeamSpec, VertexSpec};
+pub use team::{AgentId, MAX_RANKS, NodeSpec, SpecError, TeamId, TeamSpec};
 pub use tuning::{Rule, Tuning};
 pub use units::{SizeError, format_bytes, parse_bytes};
 

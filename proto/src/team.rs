@@ -11,7 +11,7 @@ pub const MAX_RANKS: u32 = 1 << 18;
 
 /// Identifies a driver from its start to its exit. It is random, so an agent that restarts gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct NodeId(pub u64);
+pub struct AgentId(pub u64);
 
 /// Names a team on the fabric. Random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -25,9 +25,9 @@ impl std::fmt::Display for TeamId {
 
 /// One agent of a team.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct VertexSpec {
+pub struct NodeSpec {
     /// The id of the agent's driver.
-    pub node: NodeId,
+    pub agent: AgentId,
     /// What error messages call it.
     pub name: ArrayString<64>,
     /// Where it listens on the team's fabric, as IP:PORT.
@@ -46,7 +46,7 @@ pub struct TeamSpec {
     /// The name of the fabric.
     pub fabric: String,
     /// The agents.
-    pub vertices: Vec<VertexSpec>,
+    pub nodes: Vec<NodeSpec>,
     /// For each rank, the index of its agent in the list above.
     pub placement: Vec<u32>,
     /// The largest chunk that every agent can hold.
@@ -76,19 +76,19 @@ impl TeamSpec {
     #[must_use]
     pub fn shrunk(&self, id: TeamId, stays: impl Fn(u32) -> bool) -> Self {
         let stayers = (0..).zip(&self.placement).filter(|(rank, _)| stays(*rank));
-        let homes: Vec<u32> = stayers.map(|(_, &vertex)| vertex).collect();
+        let homes: Vec<u32> = stayers.map(|(_, &node)| node).collect();
         let mut kept = homes.clone();
         kept.sort_unstable();
         kept.dedup();
-        let mut groups: Vec<u32> = kept.iter().map(|&old| self.vertices[old as usize].group).collect();
+        let mut groups: Vec<u32> = kept.iter().map(|&old| self.nodes[old as usize].group).collect();
         groups.dedup();
         let place = |sorted: &[u32], old: u32| sorted.partition_point(|&other| other < old) as u32;
-        let vertex = |&old: &u32| {
-            let vertex = &self.vertices[old as usize];
-            VertexSpec { group: place(&groups, vertex.group), ..vertex.clone() }
+        let node = |&old: &u32| {
+            let node = &self.nodes[old as usize];
+            NodeSpec { group: place(&groups, node.group), ..node.clone() }
         };
         let placement = homes.iter().map(|&old| place(&kept, old)).collect();
-        Self { id, vertices: kept.iter().map(vertex).collect(), placement, ..self.clone() }
+        Self { id, nodes: kept.iter().map(node).collect(), placement, ..self.clone() }
     }
 
     /// Checks what the engine relies on.
@@ -98,15 +98,12 @@ impl TeamSpec {
         let mut used = self.placement.clone();
         used.sort_unstable();
         used.dedup();
-        require(used.into_iter().eq(0..self.vertices.len() as u32), "ranks and agents do not match")?;
-        let mut nodes: Vec<NodeId> = self.vertices.iter().map(|vertex| vertex.node).collect();
+        require(used.into_iter().eq(0..self.nodes.len() as u32), "ranks and agents do not match")?;
+        let mut nodes: Vec<AgentId> = self.nodes.iter().map(|node| node.agent).collect();
         nodes.sort_unstable();
         require(nodes.windows(2).all(|pair| pair[0] != pair[1]), "an agent appears twice")?;
-        let steps = |pair: &[VertexSpec]| matches!(pair[1].group.checked_sub(pair[0].group), Some(0 | 1));
-        require(
-            self.vertices[0].group == 0 && self.vertices.windows(2).all(steps),
-            "groups are out of order",
-        )?;
+        let steps = |pair: &[NodeSpec]| matches!(pair[1].group.checked_sub(pair[0].group), Some(0 | 1));
+        require(self.nodes[0].group == 0 && self.nodes.windows(2).all(steps), "groups are out of order")?;
         require(self.chunk_bytes as usize >= MESSAGE_BYTES, "the chunk size is under 4 KiB")
     }
 }

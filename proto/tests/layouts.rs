@@ -21,8 +21,8 @@ fn signature() -> Signature {
 }
 
 fn team() -> TeamSpec {
-    let vertex = |node, name: &str, group| VertexSpec {
-        node: NodeId(node),
+    let node = |node, name: &str, group| NodeSpec {
+        agent: AgentId(node),
         name: name.try_into().unwrap(),
         address: "x".into(),
         group,
@@ -32,7 +32,7 @@ fn team() -> TeamSpec {
         id: TeamId(300),
         secret: [0x11; 16],
         fabric: "tcp".into(),
-        vertices: vec![vertex(1, "a", 0), vertex(2, "b", 1)],
+        nodes: vec![node(1, "a", 0), node(2, "b", 1)],
         placement: vec![0, 1, 0],
         chunk_bytes: 4096,
         tuning: Tuning { rules: vec![rule], offload_from_bytes: Some(5) },
@@ -49,15 +49,16 @@ fn a_descriptor_and_its_completion() {
     let descriptor = Descriptor::new(head, buffer.as_bytes());
     assert_hex(descriptor.used(), &format!("01 18 0302 04000000 05000000 06000000 {SIGNATURE_HEX} {body}"));
     assert_hex(Extent { offset: 1, bytes: 2 }.as_bytes(), "0100000000000000 0200000000000000");
-    let completion = Completion { slot: 0, generation: 0x0102_0304, status: Status::Failed, body: &[0; 5] };
+    let completion =
+        Completion { slot: 0, generation: 0x0102_0304, status: CompletionStatus::Failed, body: &[0; 5] };
     assert_hex(completion.word().as_bytes(), "02 05 0000 04030201");
     assert_eq!((REQUEST_SLOTS, INLINE_BYTES, MESSAGE_BYTES), (1024, 208, 4096));
 }
 
 #[test]
 fn a_fabric_header() {
-    let (kind, seq, signature) = (Kind::Put as u8, Seq::of(0), signature().to_wire());
-    let landing = Landing { address: 8, key: 9, ticket: 10 };
+    let (kind, seq, signature) = (FrameKind::Put as u8, Seq::of(0), signature().to_wire());
+    let remote = RemoteDescriptor { address: 8, key: 9, work_id: WorkRequestId(10) };
     let header = Header {
         kind,
         credits: 1,
@@ -69,7 +70,7 @@ fn a_fabric_header() {
         extent: 6,
         digest: 7,
         signature,
-        landing,
+        remote,
         ..Header::default()
     };
     let start = "04 01 0000 02000000 0300000000000000 04000000 fcffffff";
@@ -89,11 +90,11 @@ fn digests() {
 
 #[test]
 fn a_team_s_description() {
-    let vertices = "02 01 0161 0178 00 02 0162 0178 01";
+    let nodes = "02 01 0161 0178 00 02 0162 0178 01";
     let tuning = "01 02 09 01 08 05 00 00 01 05";
     assert_hex(
         &team().encode(),
-        &format!("ac02 {} 03746370 {vertices} 03000100 8020 {tuning}", "11".repeat(16)),
+        &format!("ac02 {} 03746370 {nodes} 03000100 8020 {tuning}", "11".repeat(16)),
     );
 }
 
@@ -155,15 +156,15 @@ fn codes() {
         "05060708",
     );
     let kinds = [
-        Kind::Eager,
-        Kind::Grant,
-        Kind::Granted,
-        Kind::Put,
-        Kind::Credit,
-        Kind::Control,
-        Kind::Gone,
-        Kind::Heartbeat,
-        Kind::Survey,
+        FrameKind::Eager,
+        FrameKind::ClearToSend,
+        FrameKind::ClearedData,
+        FrameKind::Put,
+        FrameKind::Credit,
+        FrameKind::Control,
+        FrameKind::LeaveNotice,
+        FrameKind::Heartbeat,
+        FrameKind::Survey,
     ];
     assert_hex(&kinds.map(|kind| kind as u8), "010203040506070809");
 }
@@ -195,7 +196,7 @@ proptest! {
 
     #[test]
     fn a_completion_answers_only_its_generation(generation: u32, other: u32, len in 0..=INLINE_BYTES, failed: bool) {
-        let status = if failed { Status::Failed } else { Status::Done };
+        let status = if failed { CompletionStatus::Failed } else { CompletionStatus::Done };
         let word = Completion { slot: 0, generation, status, body: &[0; INLINE_BYTES][..len] }.word();
         prop_assert_eq!(Completion::read_word(word, generation), Some((status, len)));
         prop_assert_eq!(Completion::read_word(word, other).is_some(), other == generation);
@@ -234,7 +235,7 @@ proptest! {
         edits.iter().for_each(|(index, value)| *index.get_mut(&mut bytes) = *value);
         bytes.truncate(cut);
         if let Ok(spec) = TeamSpec::decode(&bytes) {
-            prop_assert!(spec.placement.iter().all(|&vertex| (vertex as usize) < spec.vertices.len()));
+            prop_assert!(spec.placement.iter().all(|&node| (node as usize) < spec.nodes.len()));
             prop_assert!(TeamSpec::decode(&spec.encode()) == Ok(spec));
         }
     }

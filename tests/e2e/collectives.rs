@@ -128,9 +128,9 @@ fn all_modes_give_the_same_bits() {
                     .iter()
                     .fold(digest, |sum, v| sum.wrapping_mul(31).wrapping_add(v.to_bits().into()));
             }
-            rank.say(digest);
+            rank.report(digest);
         });
-        let digests = job.hear();
+        let digests = job.read_line();
         job.finish();
         digests
     });

@@ -102,7 +102,7 @@ fn a_killed_rank_is_named_and_leaves_nothing() {
             let signature = floats(Collective::Allreduce, 2 << 20);
             let mut operation = Operation::new(&context, &team, signature, Memory::Plain, 1);
             operation.check(&team);
-            rank.say("here");
+            rank.report("here");
             let error =
                 std::iter::repeat_with(|| operation.post(&team).wait()).find_map(Result::err).unwrap();
             assert_eq!(*error.error(), Error::Fault(Fault::RankDied { rank: rank.setting("VICTIM") }));
@@ -181,7 +181,7 @@ fn tries(rank: &Rank) {
         assert_eq!(output, input);
         team.close()
     };
-    rank.say(if attempt().is_ok() { "right" } else { "failed" });
+    rank.report(if attempt().is_ok() { "right" } else { "failed" });
 }
 
 /// Fails each call and each task in turn. The stand-in aborts if the cleaning up is out of order.
@@ -194,7 +194,7 @@ fn any_failure_in_the_agent_costs_at_most_one_client() {
     let mut outcomes = Vec::new();
     for call in started.. {
         let agents = [agent("a0", &any(call))];
-        let outcome = || Job::start(&agents, 1, &[BY_NAME], tries).hear().remove(0);
+        let outcome = || Job::start(&agents, 1, &[BY_NAME], tries).read_line().remove(0);
         outcomes.push(outcome());
         if outcomes.ends_with(&["right"; 3].map(String::from)) {
             break;
@@ -214,7 +214,7 @@ fn any_failure_in_a_rank_is_an_error() {
     let outcome = |call: u32| {
         let variables = [("OUTBOARD_AGENT", &*comch), ("DOCA_STAND_IN", &format!("any={call}"))];
         let job = Job::start(&agents, 1, &variables, tries);
-        let said = job.hear().remove(0);
+        let said = job.read_line().remove(0);
         job.finish();
         said
     };

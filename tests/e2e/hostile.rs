@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use outboard::{Collective, Error, Fault, Misuse, Op};
 use outboard_proto::control::{AttachRequest, DescribeRequest, JoinTeamRequest};
-use outboard_proto::{BufferRef, Descriptor, Head, INLINE_BYTES, MemoryKind, NodeId, Opcode, PROTOCOL};
-use outboard_proto::{Signature, Status, TeamId, TeamSpec, VertexSpec};
+use outboard_proto::{AgentId, BufferRef, Descriptor, Head, INLINE_BYTES, MemoryKind, Opcode, PROTOCOL};
+use outboard_proto::{CompletionStatus, NodeSpec, Signature, TeamId, TeamSpec};
 use outboard_transport::link::{self, HostEnd, LinkConfig};
 use zerocopy::IntoBytes;
 
@@ -21,7 +21,7 @@ fn beside_a_job(mischief: impl FnOnce(&[Agent])) {
         let (context, team) = rank.join();
         let signature = floats(Collective::Allreduce, 200 << 10);
         let mut operation = Operation::new(&context, &team, signature, Memory::Library, 1);
-        rank.say("here");
+        rank.report("here");
         let told = std::thread::spawn(|| std::io::stdin().lines().next());
         let mut stop = [0];
         while stop == [0] {
@@ -135,17 +135,12 @@ impl Bare {
     /// Becomes rank 0 of a new team of `ranks` on this agent.
     pub fn found(&self, agent: &Agent, ranks: usize) -> Result<u32, String> {
         agent.call(async |mut client| {
-            let node = NodeId(client.describe(DescribeRequest {}).await.unwrap().get_ref().node);
+            let agent = AgentId(client.describe(DescribeRequest {}).await.unwrap().get_ref().node);
             let team = TeamSpec {
                 id: TeamId(getrandom::u64().unwrap()),
                 secret: [0; 16],
                 fabric: "tcp".into(),
-                vertices: vec![VertexSpec {
-                    node,
-                    name: Default::default(),
-                    address: String::new(),
-                    group: 0,
-                }],
+                nodes: vec![NodeSpec { agent, name: Default::default(), address: String::new(), group: 0 }],
                 placement: vec![0; ranks],
                 chunk_bytes: 4096,
                 tuning: Default::default(),
@@ -174,7 +169,7 @@ impl Bare {
     pub fn outcome(&self, slot: u16) -> Result<(), Option<Fault>> {
         eventually("it ends", || self.link.is_complete(slot, 1) || self.link.check().is_err());
         match self.link.completion(slot, 1, &mut [0; INLINE_BYTES]) {
-            Some((Status::Done, _)) => Ok(()),
+            Some((CompletionStatus::Done, _)) => Ok(()),
             failed => Err(failed.map(|(_, body)| Fault::decode(body).unwrap())),
         }
     }

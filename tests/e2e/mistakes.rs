@@ -45,8 +45,9 @@ fn a_missing_agent_or_a_bad_setting_is_named() {
         ("OUTBOARD_LINK", "pcie", "it offers: "),
         ("OUTBOARD_TIMEOUT", "5", "with its unit"),
     ] {
-        let job = Job::start(&agents, 1, &[(variable, value)], |rank| rank.say(Context::new().unwrap_err()));
-        let error = job.hear().remove(0);
+        let job =
+            Job::start(&agents, 1, &[(variable, value)], |rank| rank.report(Context::new().unwrap_err()));
+        let error = job.read_line().remove(0);
         assert!(error.contains(words), "{error}");
     }
     Job::start(&agents, 2, &[("OUTBOARD_PROGRESS", " Offload\r")], |rank| rank.join().1.close().unwrap())

@@ -82,23 +82,23 @@ fn a_rank_has_no_hidden_thread() {
         // A control call runs on a thread, which the kernel may list for a moment after it has been joined.
         eventually("the rank has one thread", || thread_count(std::process::id()) == 1);
         if rank.rank == 1 {
-            rank.hear();
+            rank.read_line();
             return operation.check(&team);
         }
         let mut request = operation.post(&team);
         assert_eq!(thread_count(std::process::id()), 1, "posting has started a thread");
         assert!(!request.test().unwrap());
-        rank.say("waiting");
+        rank.report("waiting");
         request.wait().unwrap();
         operation.verify();
     });
-    assert_eq!(job.ranks[0].hear(), "waiting");
+    assert_eq!(job.ranks[0].read_line(), "waiting");
     // This is long enough for `wait` to stop spinning and sleep.
     for _ in 0..40 {
         assert_eq!(thread_count(job.ranks[0].pid()), 1, "testing or waiting has started a thread");
         sleep(Duration::from_millis(5));
     }
-    job.ranks[1].tell("go");
+    job.ranks[1].write_line("go");
     job.finish();
 }
 
@@ -109,9 +109,9 @@ fn idle_agents_and_waiting_ranks_use_next_to_no_cpu() {
         let job = Job::start(&agents, 3, &[("OUTBOARD_PROGRESS", mode)], |rank| {
             let (_, team) = rank.join();
             team.barrier().unwrap();
-            rank.say("here");
+            rank.report("here");
             if rank.rank == 2 {
-                rank.hear();
+                rank.read_line();
             }
             team.barrier().unwrap();
             team.close().unwrap();
@@ -134,7 +134,7 @@ fn idle_agents_and_waiting_ranks_use_next_to_no_cpu() {
             is_idle,
             "{mode}: over 1% of a core; in a second, the agents and then the ranks used {least:?}"
         );
-        job.ranks[2].tell("go");
+        job.ranks[2].write_line("go");
         job.finish();
     }
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use outboard::{Bootstrap, Context, Error, Fault, Op, TeamOptions};
 use outboard_proto::control::{AttachRequest, DescribeRequest, JoinTeamRequest};
-use outboard_proto::{NodeId, PROTOCOL, TeamId, TeamSpec, VertexSpec};
+use outboard_proto::{AgentId, NodeSpec, PROTOCOL, TeamId, TeamSpec};
 use outboard_transport::link::{self, LinkConfig};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
@@ -62,9 +62,9 @@ fn only_the_cluster_s_credentials_get_in() {
         (OUTBOARD.into(), "outboard credentials"),
     ] {
         let job = Job::start(&agents, 1, &[("OUTBOARD_CREDENTIALS", &file)], |rank| {
-            rank.say(Context::new().unwrap_err());
+            rank.report(Context::new().unwrap_err());
         });
-        let error = job.hear().remove(0);
+        let error = job.read_line().remove(0);
         assert!(error.contains(words), "{file}: {error}");
     }
     Job::start(&agents, 3, &[("OUTBOARD_CREDENTIALS", &saved)], sums).finish();
@@ -111,13 +111,13 @@ fn agents_with_a_wrong_or_no_fabric_key_get_no_connection() {
 #[test]
 fn joining_a_team_takes_its_secret() {
     agents(1, &[])[0].call(async |mut client| {
-        let node = NodeId(client.describe(DescribeRequest {}).await.unwrap().get_ref().node);
-        let vertex = VertexSpec { node, name: "a0".try_into().unwrap(), address: String::new(), group: 0 };
+        let agent = AgentId(client.describe(DescribeRequest {}).await.unwrap().get_ref().node);
+        let node = NodeSpec { agent, name: "a0".try_into().unwrap(), address: String::new(), group: 0 };
         let team = |secret| TeamSpec {
             id: TeamId(7),
             secret,
             fabric: "tcp".into(),
-            vertices: vec![vertex.clone()],
+            nodes: vec![node.clone()],
             placement: vec![0, 0],
             chunk_bytes: 4096,
             tuning: Default::default(),

@@ -139,7 +139,7 @@ fn each_launcher_s_variables_form_a_team() {
             let (_, team) = rank.join();
             let mut ranks = [team.rank() as u32];
             team.allreduce(&mut ranks, Op::Sum).unwrap();
-            rank.say(format!("{} {}", Launch::detect().unwrap().unwrap().launcher, ranks[0]));
+            rank.report(format!("{} {}", Launch::detect().unwrap().unwrap().launcher, ranks[0]));
         };
         let job = Job::start_with(3, body, |rank| {
             // As under `outboard run -- LAUNCHER`, which has started one copy.
@@ -155,7 +155,7 @@ fn each_launcher_s_variables_form_a_team() {
             }
             command
         });
-        assert_eq!(job.hear(), vec![format!("{launcher} 3"); 3]);
+        assert_eq!(job.read_line(), vec![format!("{launcher} 3"); 3]);
         job.finish();
     }
 }

@@ -27,7 +27,7 @@ fn say_the_choice(rank: &Rank) {
     team.allreduce(&mut sums, Op::Sum).unwrap();
     let algorithm = team.algorithm(Call::allreduce(Op::Sum), DataType::F32, 256).unwrap();
     let bits = sums.iter().fold(0u64, |hash, sum| hash.wrapping_mul(31).wrapping_add(sum.to_bits().into()));
-    rank.say(format!("{algorithm} {:?} {bits}", team.offload_from_bytes()));
+    rank.report(format!("{algorithm} {:?} {bits}", team.offload_from_bytes()));
     team.close().unwrap();
 }
 
@@ -35,7 +35,7 @@ fn say_the_choice(rank: &Rank) {
 #[track_caller]
 fn choice(agents: &[Agent], variables: &[(&str, &str)]) -> String {
     let job = Job::start(agents, agents.len(), variables, say_the_choice);
-    let mut said = job.hear();
+    let mut said = job.read_line();
     job.finish();
     said.dedup();
     assert_eq!(said.len(), 1, "{said:?}");

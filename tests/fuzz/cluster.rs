@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_driver::{Config, Driver};
-use outboard_proto::{BufferRef, Collective, Descriptor, Fault, Head, INLINE_BYTES, Signature, Status};
+use outboard_proto::{
+    BufferRef, Collective, CompletionStatus, Descriptor, Fault, Head, INLINE_BYTES, Signature,
+};
 use outboard_proto::{Opcode, TeamId, TeamSpec};
 use outboard_transport::link::{HostEnd, LinkConfig, Region};
 
@@ -80,11 +82,13 @@ impl RawRank {
         self.posted.iter().map(|head| {
             let name = match self.link.completion(head.slot, head.generation, &mut [0; INLINE_BYTES]) {
                 None => "Open".into(),
-                Some((Status::Done, _)) => "Done".into(),
-                Some((Status::Failed, body)) => match Fault::decode(body).expect("a fault can be decoded") {
-                    Fault::Misuse { misuse, .. } => format!("{misuse:?} {misuse}"),
-                    fault => format!("{fault:?} {fault}"),
-                },
+                Some((CompletionStatus::Done, _)) => "Done".into(),
+                Some((CompletionStatus::Failed, body)) => {
+                    match Fault::decode(body).expect("a fault can be decoded") {
+                        Fault::Misuse { misuse, .. } => format!("{misuse:?} {misuse}"),
+                        fault => format!("{fault:?} {fault}"),
+                    }
+                }
             };
             name.split([' ', '(']).next().unwrap().to_owned()
         })
@@ -108,8 +112,9 @@ impl Cluster {
         // A made-up address must never reach this process's own memory.
         config.links = vec![LinkConfig::ShmSharedOnly];
         let drivers = [0; DRIVERS].map(|_| Driver::new(&config).unwrap());
-        let fabrics =
-            drivers.each_ref().map(|driver| (driver.handle().node(), driver.handle().fabrics()[0].address));
+        let fabrics = drivers
+            .each_ref()
+            .map(|driver| (driver.handle().agent_id(), driver.handle().fabrics()[0].address));
         let (proxy, addresses) = Proxy::new(&fabrics);
         Self {
             drivers: drivers.into_iter().zip(addresses).collect(),
@@ -124,8 +129,8 @@ impl Cluster {
     pub fn spec(&mut self, placement: Vec<u32>) -> TeamSpec {
         let count = *placement.iter().max().unwrap() as usize + 1;
         let mut spec = drivers::spec(self.drivers[..count].iter().map(|(driver, _)| driver), placement);
-        for (vertex, (_, address)) in spec.vertices.iter_mut().zip(&self.drivers) {
-            (vertex.name, vertex.address) = ("agent".try_into().unwrap(), address.to_string());
+        for (node, (_, address)) in spec.nodes.iter_mut().zip(&self.drivers) {
+            (node.name, node.address) = ("agent".try_into().unwrap(), address.to_string());
         }
         self.teams_made += 1;
         // The ids are far apart, so that a corrupt one is not that of the previous team.
@@ -141,8 +146,8 @@ impl Cluster {
             placement.swap(rank, input.in_range(0..=rank));
         }
         let (mut spec, mut group) = (self.spec(placement), 0);
-        for vertex in &mut spec.vertices {
-            vertex.group = group;
+        for node in &mut spec.nodes {
+            node.group = group;
             group += input.in_range(0..=1);
         }
         spec
@@ -150,9 +155,9 @@ impl Cluster {
 
     /// Keeps a corrupt description from making a driver connect to anything but the proxy.
     pub fn restrict_to_proxy(&self, spec: &mut TeamSpec) {
-        for (vertex, (_, address)) in spec.vertices.iter_mut().zip(self.drivers.iter().cycle()) {
-            let is_valid = vertex.address.parse::<SocketAddr>().is_ok();
-            vertex.address = if is_valid { address.to_string() } else { String::new() };
+        for (node, (_, address)) in spec.nodes.iter_mut().zip(self.drivers.iter().cycle()) {
+            let is_valid = node.address.parse::<SocketAddr>().is_ok();
+            node.address = if is_valid { address.to_string() } else { String::new() };
         }
     }
 
@@ -163,8 +168,8 @@ impl Cluster {
 
     /// Like [`Self::form`], but only the first `ranks` ranks join.
     pub fn form_with_first_ranks(&mut self, spec: &TeamSpec, ranks: usize) {
-        for (rank, &vertex) in (0..).zip(&spec.placement).take(ranks) {
-            let (driver, _) = &mut self.drivers[vertex as usize % DRIVERS];
+        for (rank, &node) in (0..).zip(&spec.placement).take(ranks) {
+            let (driver, _) = &mut self.drivers[node as usize % DRIVERS];
             let Ok((link, team)) = drivers::join(driver, &LinkConfig::ShmSharedOnly, spec, rank) else {
                 self.outcomes.push("Refused".into());
                 continue;
@@ -178,7 +183,7 @@ impl Cluster {
     /// Polls the proxy and every driver `times` times. Returns whether the last poll found any work.
     pub fn poll(&mut self, times: usize) -> bool {
         let mut poll =
-            || self.drivers.iter_mut().fold(self.proxy.poll(), |busy, (driver, _)| driver.turn() | busy);
+            || self.drivers.iter_mut().fold(self.proxy.poll(), |busy, (driver, _)| driver.progress() | busy);
         (0..times).fold(false, |_, _| poll())
     }
 

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
 use fastrand::Rng;
-use outboard_proto::{Header, Kind, NodeId};
+use outboard_proto::{AgentId, FrameKind, Header};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::input::Input;
@@ -49,21 +49,21 @@ pub struct Proxy {
 
 /// The id by which a fabric knows a driver. It depends on the address, so behind the proxy each driver has two: its
 /// own and the one that its peers use. The proxy translates between them in each hello.
-fn name(node: NodeId, address: SocketAddr) -> [u8; 8] {
-    let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", node.0).as_bytes());
+fn name(agent: AgentId, address: SocketAddr) -> [u8; 8] {
+    let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", agent.0).as_bytes());
     *digest.as_ref().first_chunk().unwrap()
 }
 
 impl Proxy {
     /// A proxy for these fabrics, and the address to use in place of each.
-    pub fn new(fabrics: &[(NodeId, SocketAddr)]) -> (Self, Vec<SocketAddr>) {
+    pub fn new(fabrics: &[(AgentId, SocketAddr)]) -> (Self, Vec<SocketAddr>) {
         loop {
             let (mut proxy, mut addresses) = (Self::default(), Vec::new());
-            for &(node, fabric) in fabrics {
+            for &(agent, fabric) in fabrics {
                 let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
                 listener.set_nonblocking(true).unwrap();
                 addresses.push(listener.local_addr().unwrap());
-                proxy.names.push([name(node, fabric), name(node, listener.local_addr().unwrap())]);
+                proxy.names.push([name(agent, fabric), name(agent, listener.local_addr().unwrap())]);
                 proxy.listeners.push((listener, fabric));
             }
             // When two drivers connect to each other at once, the connection of the lower id is kept. Try other
@@ -145,7 +145,8 @@ impl OneWayStream {
             && let Some(payload) = rest.get(..header.payload_bytes()).map(<[u8]>::to_vec)
         {
             self.read.drain(..size_of::<Header>() + payload.len());
-            let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted));
+            let is_data =
+                matches!(FrameKind::from_repr(header.kind), Some(FrameKind::Eager | FrameKind::ClearedData));
             match faults {
                 _ if is_data && std::mem::take(drops_data) => {}
                 Some(faults) => self.queue_with_faults(faults, header, payload),
@@ -173,7 +174,7 @@ impl OneWayStream {
             self.earlier.push((header, payload.clone()));
         }
         // Control messages are rare and have the most to decode, so more of them are corrupted.
-        let is_control = header.kind == Kind::Control as u8;
+        let is_control = header.kind == FrameKind::Control as u8;
         if !input.one_in(if is_control { faults.one_in.min(4) } else { faults.one_in }) {
             return self.queue(&header, &payload);
         }
@@ -190,7 +191,8 @@ impl OneWayStream {
             5 => {
                 payload = vec![0; input.in_range(0..=39)];
                 input.fill(&mut payload);
-                header.kind = input.choose(&[Kind::Control, Kind::Control, Kind::Survey]) as u8;
+                header.kind =
+                    input.choose(&[FrameKind::Control, FrameKind::Control, FrameKind::Survey]) as u8;
                 (header.tag, header.bytes) = (input.in_range(0..=3), payload.len() as u32);
             }
             6 | 7 if is_control => input.corrupt(&mut payload),

@@ -19,7 +19,7 @@ use std::{env, fs};
 
 use outboard_driver::{Config, Driver};
 use outboard_proto::{Algorithm, BufferRef, Collective, DataType, Descriptor, Head, INLINE_BYTES, Opcode};
-use outboard_proto::{Signature, Status};
+use outboard_proto::{CompletionStatus, Signature};
 use outboard_transport::fabric::FabricKind;
 use outboard_transport::link::{HostEnd, LinkConfig, Region};
 use outboard_transport::verbs::RdmaConfig;
@@ -125,11 +125,14 @@ fn run(nodes: &mut [Node; 2], collective: Collective) {
         node.host.post(&Descriptor::new(head, body.as_bytes())).unwrap();
     }
     while !nodes.iter().all(|node| node.host.is_complete(0, node.generation)) {
-        nodes.iter_mut().for_each(|node| _ = node.driver.turn());
+        nodes.iter_mut().for_each(|node| _ = node.driver.progress());
     }
     for node in nodes {
         let mut body = [0; INLINE_BYTES];
-        assert_eq!(node.host.completion(0, node.generation, &mut body), Some((Status::Done, &[][..])));
+        assert_eq!(
+            node.host.completion(0, node.generation, &mut body),
+            Some((CompletionStatus::Done, &[][..]))
+        );
     }
 }
 
@@ -151,7 +154,7 @@ fn count() {
         FROZEN.store(real_ns(), Relaxed);
         // What was due before the clock stopped is done now.
         for _ in 0..20 {
-            nodes.iter_mut().for_each(|node| _ = node.driver.turn());
+            nodes.iter_mut().for_each(|node| _ = node.driver.progress());
         }
 
         fs::File::open(MARK).ok();

@@ -6,7 +6,6 @@ pub mod fabric;
 pub mod fork;
 pub mod link;
 mod memory;
-mod transfer_id;
 pub mod verbs;
 
 pub use memory::{Mapping, Span};

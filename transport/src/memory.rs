@@ -96,7 +96,7 @@ impl Mapping {
     ///
     /// Touching a mapping past the end of its file raises SIGBUS, so the file must be sealed against
     /// shrinking. Huge-page files are refused because a hole punched in one can raise it too.
-    pub fn adopt(file: BorrowedFd<'_>) -> io::Result<Self> {
+    pub fn from_untrusted_file(file: BorrowedFd<'_>) -> io::Result<Self> {
         let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
         if !sealed || rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC {
             return Err(io::Error::other("shared memory must be a memfd that is sealed against shrinking"));

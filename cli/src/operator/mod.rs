@@ -14,7 +14,7 @@ use std::io::{self, ErrorKind, Write};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use outboard_proto::control::{Address, Client, DEFAULT_ADDRESS};
+use outboard_proto::control::{Address, AgentClient, DEFAULT_ADDRESS};
 use tokio::time::timeout;
 
 use crate::words::printable;
@@ -49,7 +49,7 @@ impl Agents {
 async fn call<T, F: Future<Output = Result<T, tonic::Status>>>(
     address: &str,
     time_limit: Duration,
-    calls: impl FnOnce(Client) -> F,
+    calls: impl FnOnce(AgentClient) -> F,
 ) -> Result<T> {
     let agent = Address::from(address);
     let absent = |cause: String| anyhow!("cannot reach an agent at {address}: {cause}");

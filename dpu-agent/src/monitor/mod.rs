@@ -58,9 +58,9 @@ impl Monitor {
     }
 
     async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
-            let seat = room.clone().acquire_owned().await;
+            let permit = permits.clone().acquire_owned().await;
             let Ok((stream, _)) = listener.accept().await else {
                 // Wait before the next accept, which would fail at once for as long as no file descriptor is free.
                 sleep(Duration::from_millis(100)).await;
@@ -75,7 +75,7 @@ impl Monitor {
                 let served =
                     http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), answer);
                 timeout(CONNECTION_TIMEOUT, served).await.ok();
-                drop(seat);
+                drop(permit);
             });
         }
     }

@@ -118,15 +118,15 @@ impl Snapshot {
     fn operations(&self, page: &Page) {
         const PHASE: &str = "outboard_phase_duration_seconds";
         metrics::describe_histogram!(PHASE, "The time that an operation spends in each phase.");
-        let tallies = Collective::ALL.iter().zip(&self.totals.collectives);
-        for (collective, tally) in tallies.filter(|(_, tally)| tally.operations() > 0) {
-            let (name, count) = (collective.to_string(), tally.operations());
+        let by_collective = Collective::ALL.iter().zip(&self.totals.collectives);
+        for (collective, statistics) in by_collective.filter(|(_, statistics)| statistics.operations() > 0) {
+            let (name, count) = (collective.to_string(), statistics.operations());
             let label = ("collective", name.as_str());
             counter("outboard_operations_total", &[label], "Collectives that have succeeded.")
                 .absolute(count);
             counter("outboard_operation_bytes_total", &[label], "The sum of their lengths.")
-                .absolute(tally.bytes);
-            for (phase, histogram) in Record::PHASES.into_iter().zip(&tally.phases) {
+                .absolute(statistics.bytes);
+            for (phase, histogram) in Record::PHASES.into_iter().zip(&statistics.phases) {
                 let bucket = |power: usize| (1 << power, histogram.counts[..power].iter().sum());
                 let buckets: Vec<(u64, u64)> = BOUNDS.map(bucket).collect();
                 page.histogram(PHASE, &[label, ("phase", phase)], &buckets, count, histogram.sum);

@@ -1,6 +1,6 @@
 //! Combines the reports of a team's agents into the team's status.
 
-use outboard_engine::recorder::{Pending, Record, Report, Standing, TeamView, operation_name};
+use outboard_engine::recorder::{Pending, RankState, Record, Report, TeamView, operation_name};
 use outboard_engine::survey::Finding;
 use outboard_engine::{Layout, Nanos};
 use outboard_proto::control::{AgentStatus, Operation, RankStatus, TeamStatus, Wait};
@@ -46,14 +46,14 @@ fn wait(layout: &Layout, reports: &[&Report]) -> Option<Wait> {
         bytes: longest.signature.bytes,
         waited_ns: longest.age,
         late_ranks,
-        peers: peers.iter().map(|&peer| layout.spec().vertices[peer as usize].name.to_string()).collect(),
+        peers: peers.iter().map(|&peer| layout.spec().nodes[peer as usize].name.to_string()).collect(),
     })
 }
 
-fn agent(layout: &Layout, vertex: u32, finding: Finding<'_>) -> AgentStatus {
+fn agent(layout: &Layout, node: u32, finding: Finding<'_>) -> AgentStatus {
     let (state, report) = match finding {
         Finding::Report(report) => ("answered", Some(report)),
-        Finding::Stranger => ("absent", None),
+        Finding::UnknownTeam => ("absent", None),
         Finding::Silent => ("silent", None),
         Finding::Unasked => ("unasked", None),
     };
@@ -63,20 +63,20 @@ fn agent(layout: &Layout, vertex: u32, finding: Finding<'_>) -> AgentStatus {
             return RankStatus { rank, state: "unknown".into(), ..RankStatus::default() };
         };
         let state = match known[index].state {
-            Standing::Absent => "absent",
-            Standing::Joined => "joined",
-            Standing::Closing => "closing",
-            Standing::Left => "left",
-            Standing::Dead => "dead",
+            RankState::Absent => "absent",
+            RankState::Joined => "joined",
+            RankState::Closing => "closing",
+            RankState::Left => "left",
+            RankState::Dead => "dead",
         };
         RankStatus { rank, state: state.into(), posted: known[index].posted, late_ns: known[index].late }
     };
     AgentStatus {
-        name: layout.spec().vertices[vertex as usize].name.to_string(),
+        name: layout.spec().nodes[node as usize].name.to_string(),
         state: state.into(),
         completed: report.map_or(0, |report| report.completed),
         waiting: wait(layout, report.as_slice()),
-        ranks: layout.ranks_of(vertex).iter().map(rank).collect(),
+        ranks: layout.ranks_of(node).iter().map(rank).collect(),
     }
 }
 
@@ -108,7 +108,7 @@ pub fn team(view: &TeamView, findings: &[Finding<'_>], clock: WallClock) -> Team
         ended_ago_ns: view.ended.map(|ended| clock.now - ended),
         fault: fault.map(ToString::to_string),
         waiting,
-        agents: (0..).zip(findings).map(|(vertex, finding)| agent(layout, vertex, *finding)).collect(),
+        agents: (0..).zip(findings).map(|(node, finding)| agent(layout, node, *finding)).collect(),
         recent: view.recent.iter().map(|record| operation(record, clock.epoch)).collect(),
     }
 }

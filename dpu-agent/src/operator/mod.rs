@@ -7,7 +7,7 @@ mod trace;
 use std::time::Duration;
 
 use outboard_driver::{Driver, Handle};
-use outboard_engine::recorder::{Tally, TeamView};
+use outboard_engine::recorder::{CollectiveStatistics, TeamView};
 use outboard_engine::survey::Finding;
 use outboard_proto::control::{StatusReply, TeamsReply, TeamsRequest};
 use outboard_transport::link::Caller;
@@ -45,7 +45,7 @@ pub fn figures(driver: &mut Driver) -> StatusReply {
         slot_count: driver.engine().slots().into(),
         draining: driver.is_draining(),
         uptime_ns: driver.engine().now(),
-        operations: totals.collectives.iter().map(Tally::operations).sum(),
+        operations: totals.collectives.iter().map(CollectiveStatistics::operations).sum(),
         late_ns: totals.late,
     }
 }
@@ -67,8 +67,8 @@ pub async fn teams(service: &Service, request: TeamsRequest) -> Result<TeamsRepl
         view.recent.drain(..view.recent.len().saturating_sub(recent));
     }
     let alone = |view: &TeamView| {
-        let mut findings = vec![Finding::Unasked; view.layout.vertices() as usize];
-        findings[view.report.vertex as usize] = Finding::Report(&view.report);
+        let mut findings = vec![Finding::Unasked; view.layout.node_count() as usize];
+        findings[view.report.node as usize] = Finding::Report(&view.report);
         describe::team(view, &findings, clock)
     };
     let teams = if request.survey.is_empty() {

@@ -25,7 +25,7 @@ pub async fn run(driver: &Handle, teams: &[TeamView], wait: Duration) -> Vec<Sur
     let (sender, mut answers) = mpsc::unbounded_channel();
     for (index, number) in numbers.clone().enumerate() {
         let sender = sender.clone();
-        let listener = Box::new(move |vertex, report| drop(sender.send((index, vertex, report))));
+        let listener = Box::new(move |node, report| drop(sender.send((index, node, report))));
         driver.call(move |driver| driver.listen(number, Some(listener)));
     }
     let forget = move |driver: &mut Driver| numbers.for_each(|number| driver.listen(number, None));
@@ -34,13 +34,13 @@ pub async fn run(driver: &Handle, teams: &[TeamView], wait: Duration) -> Vec<Sur
     let deadline = Instant::now() + wait;
     while Instant::now() < deadline && !surveys.iter().all(Survey::is_complete) {
         for (number, (view, survey)) in (first..).zip(teams.iter().zip(&mut surveys)) {
-            let (team, here, questions) = (view.layout.spec().id, view.report.vertex, survey.questions());
+            let (team, here, questions) = (view.layout.spec().id, view.report.node, survey.questions());
             driver.call(move |driver| driver.send_survey(team, here, number, questions));
         }
-        while let Ok(Some((index, vertex, report))) =
+        while let Ok(Some((index, node, report))) =
             timeout_at(deadline.min(Instant::now() + QUIET), answers.recv()).await
         {
-            surveys[index].take(vertex, report);
+            surveys[index].take(node, report);
             if surveys.iter().all(Survey::is_complete) {
                 break;
             }

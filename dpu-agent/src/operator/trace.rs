@@ -43,7 +43,7 @@ pub async fn trace(service: &Service, request: TraceRequest) -> Result<TraceRepl
     })
 }
 
-fn stretch(captured: &recorder::Stretch, epoch: u64) -> Stretch {
+fn stretch(captured: &recorder::TraceSpan, epoch: u64) -> Stretch {
     let activity = match captured.activity {
         Activity::Fetch => "fetch",
         Activity::Reduce => "reduce",

@@ -16,11 +16,11 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use arrayvec::ArrayVec;
-use outboard_engine::{MAX_OUTPUTS, Outcome, Place, Space, Ticket};
+use outboard_engine::{MAX_OUTPUTS, Outcome, Place, Space, WorkRequestId};
 use outboard_kernels::{Isa, MAX_INPUTS, Reduction};
-use outboard_proto::{BufferRef, Header, Landing};
+use outboard_proto::{BufferRef, Header, RemoteDescriptor};
 use outboard_transport::Span;
-use outboard_transport::fabric::{Fabric, PeerId};
+use outboard_transport::fabric::{EndpointId, Fabric};
 use outboard_transport::link::{AgentEnd, Direction, ProcessMemory};
 
 use super::{DriverMemory, ResolvedPlace};
@@ -105,20 +105,27 @@ impl DriverMemory {
     pub fn post_receive(
         &self,
         fabric: &mut dyn Fabric,
-        peer: PeerId,
-        ticket: Ticket,
+        peer: EndpointId,
+        work_id: WorkRequestId,
         into: Place,
         bytes: usize,
-    ) -> Landing {
+    ) -> RemoteDescriptor {
         // SAFETY: by the engine's guarantee, the place stays until the receive completes, is cancelled or is lost.
-        unsafe { fabric.expect(peer, ticket, self.resolve_local(into, bytes)) }
+        unsafe { fabric.post_receive(peer, work_id, self.resolve_local(into, bytes)) }
     }
 
     /// Starts a put to `peer`.
     #[inline]
-    pub fn put(&self, fabric: &mut dyn Fabric, peer: PeerId, ticket: Ticket, header: &Header, from: Place) {
+    pub fn put(
+        &self,
+        fabric: &mut dyn Fabric,
+        peer: EndpointId,
+        work_id: WorkRequestId,
+        header: &Header,
+        from: Place,
+    ) {
         // SAFETY: by the engine's guarantee, the place stays until the put completes, is cancelled or is lost.
-        unsafe { fabric.put(peer, ticket, header, self.resolve_local(from, header.bytes as usize)) }
+        unsafe { fabric.put(peer, work_id, header, self.resolve_local(from, header.bytes as usize)) }
     }
 }
 
@@ -132,9 +139,9 @@ pub(crate) struct DeviceCopy {
 
 impl DeviceCopy {
     #[inline]
-    pub fn start(self, link: &mut dyn AgentEnd, ticket: Ticket) {
+    pub fn start(self, link: &mut dyn AgentEnd, work_id: WorkRequestId) {
         // SAFETY: the slot lies in the pool, and by the engine's guarantee is left alone until the copy is reported.
-        unsafe { link.start_copy(self.direction, self.host, self.slot, ticket) }
+        unsafe { link.start_copy(self.direction, self.host, self.slot, work_id) }
     }
 }
 
@@ -152,30 +159,30 @@ impl CpuJob<'_> {
         unsafe { self.work.run() }
     }
 
-    /// Starts the job for the engine's work request `ticket`: on a worker if one takes it, and otherwise here.
+    /// Starts the job for the engine's work request `work_id`: on a worker if one takes it, and otherwise here.
     // It is always inlined so that a job that runs here is not copied first.
     #[inline(always)]
-    pub fn start(self, ticket: Ticket, workers: &mut Workers) -> Outcome {
+    pub fn start(self, work_id: WorkRequestId, workers: &mut Workers) -> Outcome {
         if !workers.takes(self.work.bytes()) {
             return self.run();
         }
-        workers.submit(QueuedJob { ticket, work: self.work });
+        workers.submit(QueuedJob { work_id, work: self.work });
         Outcome::Pending
     }
 }
 
 /// A job that has been reported to the engine as pending, so that the engine's guarantee keeps its memory mapped.
 pub(crate) struct QueuedJob {
-    ticket: Ticket,
+    work_id: WorkRequestId,
     work: CpuWork,
 }
 
 impl QueuedJob {
     /// Runs the job, and returns what to report to the engine.
-    pub fn run(self) -> (Ticket, Outcome) {
+    pub fn run(self) -> (WorkRequestId, Outcome) {
         // SAFETY: the engine's guarantee lasts until the work request is reported, and only this call, which consumes
         // the job, gives out its id.
-        (self.ticket, unsafe { self.work.run() })
+        (self.work_id, unsafe { self.work.run() })
     }
 }
 

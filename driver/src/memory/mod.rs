@@ -10,7 +10,7 @@ mod tests;
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 
-use outboard_engine::{Place, Side, Space};
+use outboard_engine::{Place, RequestId, Side, Space};
 use outboard_proto::{BufferRef, Head, INLINE_BYTES};
 use outboard_transport::link::{ProcessMemory, Reach};
 use outboard_transport::{Mapping, Span};
@@ -67,7 +67,7 @@ pub(crate) struct DriverMemory {
     pool: Arc<Mapping>,
     /// Indexed by the request id. A closed entry is kept, so that its inline buffers are allocated only once.
     requests: Vec<OpenRequest>,
-    free_ids: Vec<u32>,
+    free_ids: Vec<RequestId>,
 }
 
 impl DriverMemory {
@@ -81,22 +81,22 @@ impl DriverMemory {
 
     /// Opens a request with no buffers, and returns it with its id.
     #[inline]
-    pub fn open(&mut self) -> (u32, &mut OpenRequest) {
+    pub fn open(&mut self) -> (RequestId, &mut OpenRequest) {
         let id = self.free_ids.pop().unwrap_or_else(|| {
             self.requests.push(OpenRequest::default());
-            self.requests.len() as u32 - 1
+            RequestId(self.requests.len() as u32 - 1)
         });
         (id, self.request(id))
     }
 
     #[inline]
-    pub fn request(&mut self, id: u32) -> &mut OpenRequest {
-        &mut self.requests[id as usize]
+    pub fn request(&mut self, id: RequestId) -> &mut OpenRequest {
+        &mut self.requests[id.index()]
     }
 
     /// Closes a request, which may unmap its buffers.
     #[inline]
-    pub fn close(&mut self, id: u32) {
+    pub fn close(&mut self, id: RequestId) {
         let request = self.request(id);
         (request.buffers, request.inline_output_bytes) = (Default::default(), None);
         (request.uses_fabric, request.is_non_temporal) = (false, false);
@@ -109,7 +109,7 @@ impl DriverMemory {
         let whole = match place.space {
             Space::Pool => self.pool.span(),
             Space::Host(id, side) => {
-                let request = &self.requests[id as usize];
+                let request = &self.requests[id.index()];
                 match &request.buffers[side as usize] {
                     Some((_, Reach::Mapped(span, _))) => *span,
                     Some((_, Reach::Process(memory))) => return ResolvedPlace::Process(memory, place.offset),
@@ -135,6 +135,6 @@ impl DriverMemory {
 
     #[inline]
     fn is_non_temporal(&self, to: Place) -> bool {
-        matches!(to.space, Space::Host(id, _) if self.requests[id as usize].is_non_temporal)
+        matches!(to.space, Space::Host(id, _) if self.requests[id.index()].is_non_temporal)
     }
 }

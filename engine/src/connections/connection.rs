@@ -12,7 +12,7 @@
 
 use outboard_proto::TeamId;
 
-use crate::{Peer, TeamKey};
+use crate::{Node, Peer, TeamKey};
 
 /// A connection is closed when more heartbeat periods than this have ended since anything arrived on it.
 pub(super) const MAX_SILENT_PERIODS: u32 = 8;
@@ -62,8 +62,8 @@ impl SharedConnection {
     }
 
     /// The node of `team` that is at the other end, if the team uses this connection.
-    pub fn node_in(&self, team: TeamKey) -> Option<u32> {
-        self.users.iter().find(|user| user.team == team).map(|user| user.vertex)
+    pub fn node_in(&self, team: TeamKey) -> Option<Node> {
+        self.users.iter().find(|user| user.team == team).map(|user| user.node)
     }
 
     pub fn add_user(&mut self, user: Peer) {

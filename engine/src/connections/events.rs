@@ -1,9 +1,9 @@
 //! Takes what a fabric reports, updates the connection, and passes on to the engine what concerns a team.
 
-use outboard_proto::{Header, Kind};
+use outboard_proto::{FrameKind, Header};
 
 use super::{ConnectionId, ConnectionTable, Fabrics, UNKNOWN_NODE};
-use crate::{Effects, Engine, Outcome, Ticket};
+use crate::{Effects, Engine, Node, Outcome, WorkRequestId};
 
 /// Effects that send through [`ConnectionTable`].
 ///
@@ -35,13 +35,13 @@ pub fn on_message(
     payload: &[u8],
 ) -> Received {
     effects.with_connections(|connections, _| connections.on_traffic(connection));
-    if header.kind == Kind::Survey as u8 {
+    if header.kind == FrameKind::Survey as u8 {
         return Received::Survey;
-    } else if header.kind == Kind::Heartbeat as u8 {
+    } else if header.kind == FrameKind::Heartbeat as u8 {
         effects
             .with_connections(|connections, fabrics| connections.on_heartbeat(connection, header, fabrics));
         return Received::Heartbeat;
-    } else if header.kind == Kind::Gone as u8 {
+    } else if header.kind == FrameKind::LeaveNotice as u8 {
         on_leave_notice(engine, effects, connection, header, payload);
     } else if !deliver(engine, effects, connection, header, payload) {
         on_unknown_team(engine, effects, connection, header, payload);
@@ -59,12 +59,12 @@ fn deliver(
     payload: &[u8],
 ) -> bool {
     let team = effects.with_connections(|connections, fabrics| {
-        connections.authenticate(header.team, header.from, connection, fabrics)
+        connections.authenticate(header.team, Node(header.from), connection, fabrics)
     });
     team.map(|team| engine.receive(team, header, payload, effects)).is_some()
 }
 
-/// Handles a `Kind::Gone`. It is never answered, since two agents without the team would answer each other for ever.
+/// Handles a `FrameKind::LeaveNotice`. It is never answered, since two agents without the team would answer each other for ever.
 #[cold]
 fn on_leave_notice(
     engine: &mut Engine,
@@ -78,10 +78,10 @@ fn on_leave_notice(
             let team = connections.team_key(header.team)?;
             connections.connection(connection).node_in(team)
         }),
-        node => Some(node),
+        node => Some(Node(node)),
     };
     if let Some(from) = from {
-        deliver(engine, effects, connection, &Header { from, ..*header }, payload);
+        deliver(engine, effects, connection, &Header { from: from.0, ..*header }, payload);
     }
 }
 
@@ -97,7 +97,7 @@ fn on_unknown_team(
     let tombstone = engine.unknown_team(header.team, effects);
     if !deliver(engine, effects, connection, header, payload) {
         let notice = Header {
-            kind: Kind::Gone as u8,
+            kind: FrameKind::LeaveNotice as u8,
             team: header.team,
             from: UNKNOWN_NODE,
             bytes: tombstone.len() as u32,
@@ -107,7 +107,7 @@ fn on_unknown_team(
     }
 }
 
-/// Handles a put that has filled the receive posted under `header.landing.ticket`.
+/// Handles a put that has filled the receive posted under `header.remote.work_id`.
 #[inline]
 pub fn on_put_received(
     engine: &mut Engine,
@@ -117,18 +117,18 @@ pub fn on_put_received(
 ) {
     let is_open = effects.with_connections(|connections, _| {
         connections.on_traffic(connection);
-        connections.finish_transfer(header.landing.ticket)
+        connections.finish_transfer(header.remote.work_id)
     });
     if is_open {
-        engine.landed(header, effects);
+        engine.on_put_received(header, effects);
     }
 }
 
 /// Handles the local completion of a put, after which its source may be reused.
 #[inline]
-pub fn on_put_sent(engine: &mut Engine, effects: &mut impl ConnectedEffects, ticket: Ticket) {
-    if effects.with_connections(|connections, _| connections.finish_transfer(ticket)) {
-        engine.finished(ticket, Outcome::Done, effects);
+pub fn on_put_sent(engine: &mut Engine, effects: &mut impl ConnectedEffects, work_id: WorkRequestId) {
+    if effects.with_connections(|connections, _| connections.finish_transfer(work_id)) {
+        engine.finished(work_id, Outcome::Done, effects);
     }
 }
 

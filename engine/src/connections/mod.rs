@@ -20,14 +20,14 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use outboard_proto::{Header, Kind, TeamId, VertexSpec};
+use outboard_proto::{FrameKind, Header, NodeSpec, TeamId};
 
 use self::connection::{HeartbeatAction, MAX_SILENT_PERIODS, SharedConnection};
 pub use self::events::{
     ConnectedEffects, Received, on_connection_lost, on_message, on_put_received, on_put_sent,
 };
 use self::routes::TeamRoutes;
-use crate::{Nanos, Peer, TeamKey, Ticket};
+use crate::{Nanos, Peer, TeamKey, WorkRequestId};
 
 /// The heartbeat period is the silence limit divided by this number.
 ///
@@ -35,7 +35,7 @@ use crate::{Nanos, Peer, TeamKey, Ticket};
 /// second period, so an outage that lasts for the limit less two periods can already be noticed.
 pub const HEARTBEAT_PERIODS: u32 = MAX_SILENT_PERIODS + 1;
 
-/// The tags of a `Kind::Heartbeat`. A pong repeats the `team` field of its ping.
+/// The tags of a `FrameKind::Heartbeat`. A pong repeats the `team` field of its ping.
 const PING: u64 = 0;
 const PONG: u64 = 1;
 
@@ -43,7 +43,7 @@ const PONG: u64 = 1;
 const UNKNOWN_NODE: u32 = u32::MAX;
 
 fn ping(team: u64) -> Header {
-    Header { kind: Kind::Heartbeat as u8, tag: PING, team, ..Header::default() }
+    Header { kind: FrameKind::Heartbeat as u8, tag: PING, team, ..Header::default() }
 }
 
 /// Names the connection to one agent on one fabric, whether or not it is open.
@@ -58,7 +58,7 @@ pub struct ConnectionId {
 /// The actions that [`ConnectionTable`] asks of a driver's fabrics. No method may block or call back.
 pub trait Fabrics {
     /// Returns the fabric's number for `agent`, which stays valid until it is released. This does not connect.
-    fn resolve(&mut self, fabric: u32, agent: &VertexSpec) -> u32;
+    fn resolve(&mut self, fabric: u32, node: &NodeSpec) -> u32;
 
     /// Gives up the number of a connection that nothing uses. If the connection is open, it stays open for later teams.
     fn release(&mut self, connection: ConnectionId);
@@ -72,8 +72,8 @@ pub trait Fabrics {
     /// Closes the connection. The fabric must then report it through [`on_connection_lost`].
     fn disconnect(&mut self, connection: ConnectionId);
 
-    /// Tries to cancel a put or a posted receive, as `Effects::withdraw` describes. The transfer may have ended already.
-    fn cancel(&mut self, connection: ConnectionId, ticket: Ticket, peer_is_done: bool) -> bool;
+    /// Tries to cancel a put or a posted receive, as `Effects::cancel` describes. The transfer may have ended already.
+    fn cancel(&mut self, connection: ConnectionId, work_id: WorkRequestId, peer_is_done: bool) -> bool;
 
     /// Reports that each connection that [`ConnectionTable::probe`] pinged for `team` has answered or is lost.
     fn probe_finished(&mut self, team: TeamId);
@@ -87,7 +87,7 @@ pub struct ConnectionTable {
     teams: Vec<Option<TeamRoutes>>,
     /// The key of each team, by its id.
     keys: BTreeMap<u64, TeamKey>,
-    /// The connection of each open put and posted receive, indexed by its `Ticket`.
+    /// The connection of each open put and posted receive, indexed by its `WorkRequestId`.
     transfers: Vec<Option<ConnectionId>>,
     /// How many probes are unanswered, by the id of their team. No count is zero.
     open_probes: BTreeMap<u64, usize>,
@@ -152,26 +152,36 @@ impl ConnectionTable {
 
     /// Records a put to `peer` or a receive that is posted for it, and returns the connection to start it on.
     #[inline]
-    pub fn start_transfer(&mut self, peer: Peer, ticket: Ticket, fabrics: &mut dyn Fabrics) -> ConnectionId {
+    pub fn start_transfer(
+        &mut self,
+        peer: Peer,
+        work_id: WorkRequestId,
+        fabrics: &mut dyn Fabrics,
+    ) -> ConnectionId {
         let connection = self.route(peer, fabrics);
-        if self.transfers.len() <= ticket as usize {
-            self.transfers.resize(ticket as usize + 1, None);
+        if self.transfers.len() <= work_id.index() {
+            self.transfers.resize(work_id.index() + 1, None);
         }
-        self.transfers[ticket as usize] = Some(connection);
+        self.transfers[work_id.index()] = Some(connection);
         connection
     }
 
-    /// Carries out `Effects::withdraw`, and returns whether the transfer is over.
-    pub fn cancel_transfer(&mut self, ticket: Ticket, peer_is_done: bool, fabrics: &mut dyn Fabrics) -> bool {
-        let transfer = &mut self.transfers[ticket as usize];
-        transfer.take_if(|connection| fabrics.cancel(*connection, ticket, peer_is_done));
+    /// Carries out `Effects::cancel`, and returns whether the transfer is over.
+    pub fn cancel_transfer(
+        &mut self,
+        work_id: WorkRequestId,
+        peer_is_done: bool,
+        fabrics: &mut dyn Fabrics,
+    ) -> bool {
+        let transfer = &mut self.transfers[work_id.index()];
+        transfer.take_if(|connection| fabrics.cancel(*connection, work_id, peer_is_done));
         transfer.is_none()
     }
 
     /// Returns false if the transfer was cancelled after the fabric had queued its completion.
     #[inline]
-    fn finish_transfer(&mut self, ticket: Ticket) -> bool {
-        self.transfers.get_mut(ticket as usize).and_then(Option::take).is_some()
+    fn finish_transfer(&mut self, work_id: WorkRequestId) -> bool {
+        self.transfers.get_mut(work_id.index()).and_then(Option::take).is_some()
     }
 
     fn connection(&mut self, id: ConnectionId) -> &mut SharedConnection {
@@ -206,9 +216,9 @@ impl ConnectionTable {
     fn on_lost(&mut self, id: ConnectionId, fabrics: &mut dyn Fabrics) -> Vec<Peer> {
         // The fabric has ended the transfers that it had. Events that the same poll reported before the loss may have
         // started others since, on a new connection, and the engine will take those as ended too.
-        for (ticket, transfer) in (0..).zip(&mut self.transfers) {
+        for (work_id, transfer) in (0..).map(WorkRequestId).zip(&mut self.transfers) {
             if transfer.take_if(|connection| *connection == id).is_some() {
-                fabrics.cancel(id, ticket, true);
+                fabrics.cancel(id, work_id, true);
             }
         }
         let (users, probes) = self.connection(id).on_lost();

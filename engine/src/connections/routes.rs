@@ -5,11 +5,11 @@ use std::sync::Arc;
 use outboard_proto::Header;
 
 use super::{ConnectionId, ConnectionTable, Fabrics, ping};
-use crate::{Layout, Peer, TeamKey};
+use crate::{Layout, Node, Peer, TeamKey};
 
 pub(super) struct TeamRoutes {
     layout: Arc<Layout>,
-    own_node: u32,
+    own_node: Node,
     fabric: u32,
     /// Indexed by node. A node has an endpoint here exactly when the team is a user of that connection.
     endpoints: Vec<Option<u32>>,
@@ -18,33 +18,33 @@ pub(super) struct TeamRoutes {
 
 impl TeamRoutes {
     #[inline]
-    fn known(&self, node: u32) -> Option<ConnectionId> {
-        self.endpoints[node as usize].map(|endpoint| ConnectionId { fabric: self.fabric, endpoint })
+    fn known(&self, node: Node) -> Option<ConnectionId> {
+        self.endpoints[node.index()].map(|endpoint| ConnectionId { fabric: self.fabric, endpoint })
     }
 
-    fn resolve(&self, node: u32, fabrics: &mut dyn Fabrics) -> ConnectionId {
-        let endpoint = fabrics.resolve(self.fabric, &self.layout.spec().vertices[node as usize]);
+    fn resolve(&self, node: Node, fabrics: &mut dyn Fabrics) -> ConnectionId {
+        let endpoint = fabrics.resolve(self.fabric, &self.layout.spec().nodes[node.index()]);
         ConnectionId { fabric: self.fabric, endpoint }
     }
 
     #[inline]
-    fn is_other_node(&self, node: u32) -> bool {
-        (node as usize) < self.endpoints.len() && node != self.own_node
+    fn is_other_node(&self, node: Node) -> bool {
+        node.index() < self.endpoints.len() && node != self.own_node
     }
 }
 
 impl ConnectionTable {
     /// Adds a team that the engine has added, in which this driver is `own_node`. Nothing is connected until it is used.
-    pub fn add_team(&mut self, team: TeamKey, layout: Arc<Layout>, own_node: u32, fabric: u32) {
+    pub fn add_team(&mut self, team: TeamKey, layout: Arc<Layout>, own_node: Node, fabric: u32) {
         self.keys.insert(layout.spec().id.0, team);
         self.teams.resize_with(self.teams.len().max(team.0 as usize + 1), || None);
-        let endpoints = vec![None; layout.vertices() as usize];
+        let endpoints = vec![None; layout.node_count() as usize];
         self.teams[team.0 as usize] =
             Some(TeamRoutes { layout, own_node, fabric, endpoints, is_probed: false });
     }
 
     /// Carries out `Effects::shrunk`: adds the team `new` on the fabric of `old`.
-    pub fn add_shrunk_team(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, own_node: u32) {
+    pub fn add_shrunk_team(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, own_node: Node) {
         let fabric = self.team(old).fabric;
         self.add_team(new, layout, own_node, fabric);
     }
@@ -74,14 +74,14 @@ impl ConnectionTable {
     /// The connection to `peer`. From now on the team depends on that connection, and is told if it is lost.
     #[inline]
     pub fn route(&mut self, peer: Peer, fabrics: &mut dyn Fabrics) -> ConnectionId {
-        self.team(peer.team).known(peer.vertex).unwrap_or_else(|| self.add_route(peer, fabrics))
+        self.team(peer.team).known(peer.node).unwrap_or_else(|| self.add_route(peer, fabrics))
     }
 
     #[cold]
     fn add_route(&mut self, peer: Peer, fabrics: &mut dyn Fabrics) -> ConnectionId {
         let routes = self.team(peer.team);
-        let id = routes.resolve(peer.vertex, fabrics);
-        routes.endpoints[peer.vertex as usize] = Some(id.endpoint);
+        let id = routes.resolve(peer.node, fabrics);
+        routes.endpoints[peer.node.index()] = Some(id.endpoint);
         self.connection(id).add_user(peer);
         id
     }
@@ -91,13 +91,13 @@ impl ConnectionTable {
     pub(super) fn authenticate(
         &mut self,
         id: u64,
-        from: u32,
+        from: Node,
         connection: ConnectionId,
         fabrics: &mut dyn Fabrics,
     ) -> Option<TeamKey> {
         let team = self.team_key(id)?;
         let is_authentic = self.team(team).is_other_node(from)
-            && self.route(Peer { team, vertex: from }, fabrics) == connection;
+            && self.route(Peer { team, node: from }, fabrics) == connection;
         is_authentic.then_some(team)
     }
 
@@ -110,7 +110,7 @@ impl ConnectionTable {
     /// Whether `peer`, whose node index is not trusted, is another node and is at the other end of `connection`. This
     /// does not make the team depend on the connection.
     pub fn leads_to(&mut self, connection: ConnectionId, peer: Peer, fabrics: &mut dyn Fabrics) -> bool {
-        self.team(peer.team).is_other_node(peer.vertex)
+        self.team(peer.team).is_other_node(peer.node)
             && self.with_unmonitored_route(peer, fabrics, |id, _| id == connection)
     }
 
@@ -121,7 +121,7 @@ impl ConnectionTable {
         act: impl FnOnce(ConnectionId, &mut dyn Fabrics) -> T,
     ) -> T {
         let routes = self.team(peer.team);
-        let id = routes.known(peer.vertex).unwrap_or_else(|| routes.resolve(peer.vertex, fabrics));
+        let id = routes.known(peer.node).unwrap_or_else(|| routes.resolve(peer.node, fabrics));
         let result = act(id, fabrics);
         self.release_if_unused(id, fabrics);
         result
@@ -139,7 +139,7 @@ impl ConnectionTable {
             return false;
         }
         let (team_id, own_node) = (routes.layout.spec().id, routes.own_node);
-        for node in (0..routes.layout.vertices()).filter(|&node| node != own_node) {
+        for node in (0..routes.layout.node_count()).map(Node).filter(|&node| node != own_node) {
             let id = self.team(team).resolve(node, fabrics);
             if fabrics.is_connected(id) {
                 fabrics.send(id, &ping(team_id.0), &[]);

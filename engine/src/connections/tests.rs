@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use outboard_proto::{NodeId, TeamSpec};
+use outboard_proto::{AgentId, TeamSpec};
 
 use super::*;
 use crate::Layout;
+use crate::Node;
 
 const PERIOD: Nanos = 1000;
 
@@ -16,7 +17,7 @@ enum Logged {
     Send(u32),
     Release(u32),
     Disconnect(u32),
-    Cancel(Ticket),
+    Cancel(WorkRequestId),
     ProbeFinished(u64),
 }
 
@@ -34,8 +35,8 @@ impl ActionLog {
 }
 
 impl Fabrics for ActionLog {
-    fn resolve(&mut self, _fabric: u32, agent: &VertexSpec) -> u32 {
-        agent.node.0 as u32
+    fn resolve(&mut self, _fabric: u32, node: &NodeSpec) -> u32 {
+        node.agent.0 as u32
     }
 
     fn release(&mut self, connection: ConnectionId) {
@@ -47,9 +48,9 @@ impl Fabrics for ActionLog {
     }
 
     fn send(&mut self, ConnectionId { endpoint, .. }: ConnectionId, header: &Header, _payload: &[u8]) {
-        self.actions.push(match (Kind::from_repr(header.kind), header.tag) {
-            (Some(Kind::Heartbeat), PING) => Logged::Ping { endpoint, team: header.team },
-            (Some(Kind::Heartbeat), _) => Logged::Pong { endpoint, team: header.team },
+        self.actions.push(match (FrameKind::from_repr(header.kind), header.tag) {
+            (Some(FrameKind::Heartbeat), PING) => Logged::Ping { endpoint, team: header.team },
+            (Some(FrameKind::Heartbeat), _) => Logged::Pong { endpoint, team: header.team },
             _ => Logged::Send(endpoint),
         });
     }
@@ -59,8 +60,8 @@ impl Fabrics for ActionLog {
     }
 
     /// Like an RDMA fabric, it cancels only what the peer has finished with.
-    fn cancel(&mut self, _connection: ConnectionId, ticket: Ticket, peer_is_done: bool) -> bool {
-        self.actions.push(Logged::Cancel(ticket));
+    fn cancel(&mut self, _connection: ConnectionId, work_id: WorkRequestId, peer_is_done: bool) -> bool {
+        self.actions.push(Logged::Cancel(work_id));
         peer_is_done
     }
 
@@ -74,7 +75,7 @@ fn to(endpoint: u32) -> ConnectionId {
 }
 
 fn peer(team: u32, node: u32) -> Peer {
-    Peer { team: TeamKey(team), vertex: node }
+    Peer { team: TeamKey(team), node: Node(node) }
 }
 
 /// Node 0 of two teams on the same four agents. The teams have the keys 0 and 1, and the ids 10 and 11.
@@ -82,17 +83,17 @@ fn two_teams() -> (ConnectionTable, ActionLog) {
     let mut connections = ConnectionTable::new(Some(PERIOD * Nanos::from(HEARTBEAT_PERIODS)));
     for key in 0..2 {
         let agent =
-            |id| VertexSpec { node: NodeId(id), name: Default::default(), address: String::new(), group: 0 };
+            |id| NodeSpec { agent: AgentId(id), name: Default::default(), address: String::new(), group: 0 };
         let spec = TeamSpec {
             id: TeamId(10 + u64::from(key)),
             secret: [0; 16],
             fabric: String::new(),
-            vertices: (0..4).map(agent).collect(),
+            nodes: (0..4).map(agent).collect(),
             placement: (0..4).collect(),
             chunk_bytes: 4096,
             tuning: Default::default(),
         };
-        connections.add_team(TeamKey(key), Arc::new(Layout::new(spec)), 0, 0);
+        connections.add_team(TeamKey(key), Arc::new(Layout::new(spec)), Node(0), 0);
     }
     (connections, ActionLog::default())
 }
@@ -174,9 +175,13 @@ fn a_connection_is_released_with_its_last_team() {
 #[test]
 fn a_message_is_accepted_only_from_the_node_that_it_names() {
     let (mut connections, mut log) = two_teams();
-    assert_eq!(connections.authenticate(11, 2, to(2), &mut log), Some(TeamKey(1)));
+    assert_eq!(connections.authenticate(11, Node(2), to(2), &mut log), Some(TeamKey(1)));
     for (team, from, endpoint) in [(11, 2, 3), (11, 0, 0), (11, 4, 4), (11, UNKNOWN_NODE, 2), (12, 2, 2)] {
-        assert_eq!(connections.authenticate(team, from, to(endpoint), &mut log), None, "{team}, {from}");
+        assert_eq!(
+            connections.authenticate(team, Node(from), to(endpoint), &mut log),
+            None,
+            "{team}, {from}"
+        );
     }
 }
 
@@ -215,13 +220,13 @@ fn a_probe_ends_when_each_open_connection_has_answered_or_is_lost() {
 #[test]
 fn a_transfer_that_was_cancelled_or_lost_does_not_complete() {
     let (mut connections, mut log) = two_teams();
-    for (ticket, node) in [(0, 1), (1, 1), (2, 2), (3, 2)] {
-        assert_eq!(connections.start_transfer(peer(0, node), ticket, &mut log), to(node));
+    for (work_id, node) in [(0, 1), (1, 1), (2, 2), (3, 2)] {
+        assert_eq!(connections.start_transfer(peer(0, node), WorkRequestId(work_id), &mut log), to(node));
     }
-    assert!(!connections.cancel_transfer(2, false, &mut log));
-    assert!(connections.cancel_transfer(3, true, &mut log));
+    assert!(!connections.cancel_transfer(WorkRequestId(2), false, &mut log));
+    assert!(connections.cancel_transfer(WorkRequestId(3), true, &mut log));
     connections.on_lost(to(1), &mut log);
-    assert_eq!(log.take(), [2, 3, 0, 1].map(Logged::Cancel));
-    let completes = [0, 1, 2, 2, 3, 99].map(|ticket| connections.finish_transfer(ticket));
+    assert_eq!(log.take(), [2, 3, 0, 1].map(WorkRequestId).map(Logged::Cancel));
+    let completes = [0, 1, 2, 2, 3, 99].map(|work_id| connections.finish_transfer(WorkRequestId(work_id)));
     assert_eq!(completes, [false, false, true, false, false, false]);
 }

@@ -1,13 +1,13 @@
-//! The teams for which this engine has told a peer `Kind::Gone`, and which it therefore never joins.
+//! The teams for which this engine has told a peer `FrameKind::LeaveNotice`, and which it therefore never joins.
 //!
-//! `Gone` promises that its sender will put nothing more for the team, so the peer frees every slot that it
+//! leave notice promises that its sender will put nothing more for the team, so the peer frees every slot that it
 //! has cleared the sender to write. Some of those clear-to-send headers may still be on their way here. If
 //! this engine joined the team now, it would keep them and later write into slots that another job owns: an
 //! RDMA write cannot be refused by its target.
 
 use std::collections::VecDeque;
 
-/// An id must be remembered until the headers that crossed the `Gone` have arrived, which takes one round
+/// An id must be remembered until the headers that crossed the leave notice have arrived, which takes one round
 /// trip. Far fewer teams than this can end in that time, even on a connection that stalls for seconds.
 const REMEMBERED: usize = 16_384;
 

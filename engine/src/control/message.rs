@@ -1,4 +1,4 @@
-//! The payloads of `Kind::Control` headers. The header's `tag` says which of three forms a payload has.
+//! The payloads of `FrameKind::Control` headers. The header's `tag` says which of three forms a payload has.
 
 use outboard_proto::{Fault, Ranks};
 use serde::{Deserialize, Serialize};

@@ -13,7 +13,7 @@ pub(super) const FAMILY_BITS: u64 = u32::MAX as u64;
 /// not dead.
 const REMEMBERED: usize = 1024;
 
-/// The payload of `Kind::Gone`. The payload is empty instead if the team was closed normally or is not
+/// The payload of `FrameKind::LeaveNotice`. The payload is empty instead if the team was closed normally or is not
 /// remembered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Tombstone {
@@ -40,7 +40,7 @@ impl Tombstones {
         self.0.push_front((id, tombstone));
     }
 
-    /// The payload of the `Kind::Gone` that answers a message for team `id`.
+    /// The payload of the `FrameKind::LeaveNotice` that answers a message for team `id`.
     pub fn payload(&self, id: u64) -> Vec<u8> {
         if let Some((_, tombstone)) = self.0.iter().find(|(known, _)| *known == id) {
             return tombstone.encode();

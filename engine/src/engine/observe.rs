@@ -69,8 +69,8 @@ impl Engine {
 
     /// The index of this engine's node in a team, and the number of the team's nodes.
     pub fn position(&self, team: TeamKey) -> Option<(u32, u32)> {
-        let membership = self.teams.get(team.0 as usize)?.as_ref()?.membership();
-        Some((membership.node.0, membership.layout.node_count()))
+        let identity = self.teams.get(team.0 as usize)?.as_ref()?.identity();
+        Some((identity.node.0, identity.layout.node_count()))
     }
 
     /// The slots that the pool has.

@@ -13,8 +13,8 @@ use std::collections::{BTreeMap, VecDeque};
 use arrayvec::ArrayString;
 use outboard_proto::{Collective, Signature, TeamId};
 
-pub use self::report::{Label, Pending, RankReport, Report, Standing, TeamView};
-pub use self::trace::{Activity, Stretch, Trace};
+pub use self::report::{Label, Pending, RankReport, RankState, Report, TeamView};
+pub use self::trace::{Activity, Trace, TraceSpan};
 use crate::Nanos;
 use crate::close::closing_signature;
 
@@ -85,14 +85,14 @@ impl Histogram {
 
 /// The operations of one collective that have succeeded.
 #[derive(Clone, Copy, Debug)]
-pub struct Tally {
+pub struct CollectiveStatistics {
     /// The sum of their signatures' lengths. It wraps.
     pub bytes: u64,
     /// In the order of [`Record::PHASES`].
     pub phases: [Histogram; 3],
 }
 
-impl Tally {
+impl CollectiveStatistics {
     /// How many there were.
     pub fn operations(&self) -> u64 {
         self.phases[0].counts.iter().sum()
@@ -103,7 +103,7 @@ impl Tally {
 #[derive(Clone, Debug)]
 pub struct Totals {
     /// In the order of `Collective::ALL`.
-    pub collectives: [Tally; Collective::ALL.len()],
+    pub collectives: [CollectiveStatistics; Collective::ALL.len()],
     /// The time for which teams waited for a local rank, summed over the ranks.
     pub late: Nanos,
     /// The time for which teams waited for each peer. The entry with no name is for the peers beyond the
@@ -115,7 +115,8 @@ pub struct Totals {
 
 impl Default for Totals {
     fn default() -> Self {
-        let statistics = Tally { bytes: 0, phases: [Histogram { counts: [0; 64], sum: 0 }; 3] };
+        let statistics =
+            CollectiveStatistics { bytes: 0, phases: [Histogram { counts: [0; 64], sum: 0 }; 3] };
         Self { collectives: [statistics; _], late: 0, peers: Vec::new(), failures: BTreeMap::new() }
     }
 }

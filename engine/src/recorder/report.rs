@@ -19,7 +19,7 @@ pub struct Label {
 
 /// Where a rank is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum RankState {
     /// It has not joined yet.
     Absent,
     /// It may post.
@@ -38,7 +38,7 @@ pub struct RankReport {
     /// Its number in the team.
     pub rank: u32,
     /// Where it is in its life.
-    pub state: Standing,
+    pub state: RankState,
     /// How many operations it has posted.
     pub posted: u64,
     /// For how long in all it had not posted an operation that another rank was known to have.
@@ -62,7 +62,7 @@ pub struct Pending {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     /// The node's index in the team.
-    pub vertex: u32,
+    pub node: u32,
     /// How many operations have ended there.
     pub completed: u64,
     /// The oldest operation that has not ended.

@@ -23,7 +23,7 @@ pub enum Activity {
 /// them finished, and ends with the turn in which the last did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct Stretch {
+pub struct TraceSpan {
     pub team: TeamId,
     pub number: u64,
     pub activity: Activity,
@@ -38,7 +38,7 @@ pub struct Trace {
     /// In the order of their ends.
     pub operations: Vec<Record>,
     /// A long operation among many short ones may have several for one activity.
-    pub stretches: Vec<Stretch>,
+    pub stretches: Vec<TraceSpan>,
     /// Whether it stopped because its room ran out.
     pub is_full: bool,
     /// The stretches from here on may have no end time yet.
@@ -57,14 +57,14 @@ impl Trace {
             return;
         }
         let is_same =
-            |other: &Stretch| (other.team, other.number, other.activity) == (team, number, activity);
+            |other: &TraceSpan| (other.team, other.number, other.activity) == (team, number, activity);
         if let Some(back) = self.stretches.iter().rev().take(LOOKBACK).position(is_same) {
             let index = self.stretches.len() - 1 - back;
             let stretch = &mut self.stretches[index];
             (stretch.until, stretch.bytes) = (Nanos::MAX, stretch.bytes + bytes);
             self.open_from = self.open_from.min(index);
         } else if self.stretches.len() < self.stretches.capacity() {
-            self.stretches.push(Stretch { team, number, activity, from: now, until: Nanos::MAX, bytes });
+            self.stretches.push(TraceSpan { team, number, activity, from: now, until: Nanos::MAX, bytes });
         } else {
             self.is_full = true;
         }

@@ -22,7 +22,7 @@ use crate::round::{Round, Value};
 /// it.
 pub(super) fn chain(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
     let (node_count, root) = (context.layout.node_count(), context.root_node().0);
-    let group = context.layout.vertices_of(context.layout.group_of(root));
+    let group = context.layout.nodes_of(context.layout.group_of(root));
     let near = RingRange { first: group.start, size: group.len() as u32, leader: root };
     let all = RingRange { first: 0, size: node_count, leader: group.start };
     let range = |is_near: bool| if is_near { near } else { all };

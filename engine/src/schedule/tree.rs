@@ -83,9 +83,9 @@ impl TreeLinks {
     pub fn connect(&mut self, pattern: &impl TreePattern, context: &ScheduleContext<'_>) {
         let (layout, Node(root), Node(node)) = (context.layout, context.root_node(), context.node);
         let groups = RingRange { first: 0, size: layout.groups(), leader: layout.group_of(root) };
-        let leader = |group: u32| if group == groups.leader { root } else { layout.vertices_of(group).start };
+        let leader = |group: u32| if group == groups.leader { root } else { layout.nodes_of(group).start };
         let group = layout.group_of(node);
-        let nodes = layout.vertices_of(group);
+        let nodes = layout.nodes_of(group);
         let own = RingRange { first: nodes.start, size: nodes.len() as u32, leader: leader(group) };
         if node == own.leader {
             self.add(pattern, groups, group, |group| Node(leader(group)));

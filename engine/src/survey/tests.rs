@@ -3,15 +3,15 @@ use std::collections::VecDeque;
 use outboard_proto::{Collective, Fault, MESSAGE_BYTES, Signature};
 
 use super::*;
-use crate::recorder::{Pending, RankReport, Standing};
+use crate::recorder::{Pending, RankReport, RankState};
 
 /// A report with the longest encoding that one can have.
 fn report(layout: &Layout, node: u32) -> Report {
-    let rank = |&rank: &u32| RankReport { rank, state: Standing::Joined, posted: u64::MAX, late: u64::MAX };
-    let (signature, peers) = (Signature::new(Collective::Bcast, u64::MAX), vec![layout.vertices() - 1; 16]);
+    let rank = |&rank: &u32| RankReport { rank, state: RankState::Joined, posted: u64::MAX, late: u64::MAX };
+    let (signature, peers) = (Signature::new(Collective::Bcast, u64::MAX), vec![layout.node_count() - 1; 16]);
     let agent = "x".repeat(64).as_str().try_into().unwrap();
     Report {
-        vertex: node,
+        node,
         completed: u64::MAX,
         pending: Some(Pending { number: u64::MAX, signature, age: u64::MAX, peers }),
         fault: Some(Fault::AgentDied { agent, ranks: (0..99).map(|rank| u32::MAX - rank).collect() }),
@@ -41,7 +41,7 @@ fn run(
             if without_team.contains(&to) {
                 wire.extend(message.refusal().map(|(_, reply)| (to, from, reply)));
             } else if !silent.contains(&to) {
-                let reaction = message.react(to, layout.vertices(), || Some(report(layout, to)));
+                let reaction = message.react(to, layout.node_count(), || Some(report(layout, to)));
                 wire.extend(reaction.send.into_iter().map(|(next, message)| (to, next, message)));
                 reaction.deliver.into_iter().for_each(|(node, report)| survey.take(node, report));
             }
@@ -75,7 +75,7 @@ fn the_question_goes_around_any_two_nodes() {
         for (node, finding) in (0..).zip(survey.findings()) {
             match finding {
                 Finding::Silent => assert_eq!(node, a),
-                Finding::Stranger => assert_eq!(node, b),
+                Finding::UnknownTeam => assert_eq!(node, b),
                 Finding::Report(_) => assert!(node != a && node != b),
                 Finding::Unasked => panic!("{asker} did not reach {node} around {a} and {b}"),
             }

@@ -10,11 +10,11 @@
 //! ```text
 //! sender                                     receiver
 //!                                            1. The receive is admitted, so it has a slot or a place in a rank's buffer.
-//!                                               `Effects::expect` gives the fabric's remote descriptor for that place.
-//!            ◄── clear-to-send ───────────   2. It sends the key and the descriptor (`Kind::Grant`).
+//!                                               `Effects::post_receive` gives the fabric's remote descriptor for that place.
+//!            ◄── clear-to-send ───────────   2. It sends the key and the descriptor (`FrameKind::ClearToSend`).
 //! 3. It needs both the clear-to-send and
 //!    its value. The first waits here.
-//! 4. `Effects::put` ── data and header ──►   5. `Engine::landed`: the header is checked, and the receive is done.
+//! 4. `Effects::put` ── data and header ──►   5. `Engine::on_put_received`: the header is checked, and the receive is done.
 //! 6. `Engine::finished`: the source is free,
 //!    and the send is done.
 //! ```
@@ -25,14 +25,14 @@
 //!
 //! # Small transfers
 //!
-//! A small value is copied into a message. Normally it goes at once (`Kind::Eager`) and spends an *eager
+//! A small value is copied into a message. Normally it goes at once (`FrameKind::Eager`) and spends an *eager
 //! credit*. The receiver gives out [`CREDITS`] of those when it first awaits a small value. Each is backed by
 //! a *cell* of its pool, where a message that arrives before its receive waits. A credit is free again when
-//! its message has been consumed, and goes back in the next header to the peer, or in a `Kind::Credit` once
+//! its message has been consumed, and goes back in the next header to the peer, or in a `FrameKind::Credit` once
 //! the peer is running short.
 //!
 //! The sender may have no credit at all, because the pool had no cells or early messages fill them. The
-//! receiver then sends a clear-to-send for each small receive, and the answer (`Kind::Granted`) needs no
+//! receiver then sends a clear-to-send for each small receive, and the answer (`FrameKind::ClearedData`) needs no
 //! credit. So early messages for later receives never starve a receive that is admitted.
 //!
 //! # Ranks that disagree
@@ -107,7 +107,7 @@ pub(super) struct SendSide {
 }
 
 /// The direction from the peer to this node. It knows only small receives: the fabric matches puts by their
-/// ticket.
+/// work-request id.
 #[derive(Default)]
 pub(super) struct ReceiveSide {
     /// Whether the pool has set [`CREDITS`] cells aside. If so, `outstanding + free + early.len() ==

@@ -31,12 +31,12 @@ use crate::control::shrink::ShrunkTeam;
 use crate::control::{SignatureLog, tree};
 use crate::ids::{LocalRank, Node, Rank};
 use crate::operations::{Member, OperationQueue};
-use crate::recorder::Standing;
+use crate::recorder::RankState;
 use crate::time::Nanos;
 use crate::{Layout, Peer, TeamKey};
 
 /// What never changes about a team on this node.
-pub(crate) struct Membership {
+pub(crate) struct TeamIdentity {
     pub key: TeamKey,
     pub layout: Arc<Layout>,
     /// The node that this engine is.
@@ -45,7 +45,7 @@ pub(crate) struct Membership {
     pub fabric_takes_any_memory: bool,
 }
 
-impl Membership {
+impl TeamIdentity {
     #[inline]
     pub fn team_id(&self) -> u64 {
         self.layout.spec().id.0
@@ -54,7 +54,7 @@ impl Membership {
     /// Names another node to the driver.
     #[inline]
     fn peer(&self, node: Node) -> Peer {
-        Peer { team: self.key, vertex: node.0 }
+        Peer { team: self.key, node }
     }
 
     /// This node's neighbours in the control tree.
@@ -64,7 +64,7 @@ impl Membership {
 }
 
 pub(crate) struct Team {
-    membership: Membership,
+    identity: TeamIdentity,
     phase: Phase,
 
     // An operation passes through these three in turn: it is posted, turned into steps, and run.
@@ -100,13 +100,13 @@ impl Team {
             timers: Timers::default(),
             telemetry: Telemetry::new(ranks.len()),
             is_queued: false,
-            membership: Membership { key, layout, node, fabric_takes_any_memory },
+            identity: TeamIdentity { key, layout, node, fabric_takes_any_memory },
         }
     }
 
     #[inline]
-    pub fn membership(&self) -> &Membership {
-        &self.membership
+    pub fn identity(&self) -> &TeamIdentity {
+        &self.identity
     }
 
     /// Lets `rank` join, unless it belongs to another node or has joined before.
@@ -135,9 +135,9 @@ impl Team {
     #[inline]
     pub fn is_over(&self) -> bool {
         let members = self.operations.members();
-        let is_present = |member: &Member| matches!(member.state(), Standing::Joined | Standing::Closing);
+        let is_present = |member: &Member| matches!(member.state(), RankState::Joined | RankState::Closing);
         let has_ended =
-            || self.phase.has_failed() || members.iter().all(|member| member.state() == Standing::Left);
+            || self.phase.has_failed() || members.iter().all(|member| member.state() == RankState::Left);
         !members.iter().any(is_present) && has_ended() && self.pipeline.is_idle()
     }
 

@@ -22,7 +22,7 @@ pub(super) enum PeerState {
     /// answering or has broken the protocol. It is still sent messages, and may still put unless it has
     /// reported the failure.
     Fenced { loss: Loss, has_reported_failure: bool },
-    /// Its connection has ended, or it has sent `Kind::Gone`. It puts nothing more, and is left out of
+    /// Its connection has ended, or it has sent `FrameKind::LeaveNotice`. It puts nothing more, and is left out of
     /// announcements.
     Gone(Loss),
 }

@@ -2,7 +2,7 @@
 
 use outboard_proto::{Fault, WireSignature};
 
-use super::Membership;
+use super::TeamIdentity;
 use crate::graph::{Graph, StepId};
 use crate::operations::OperationQueue;
 use crate::round::{Round, RoundOutput};
@@ -63,13 +63,13 @@ impl Scheduler {
     #[inline]
     pub fn write_round(
         &mut self,
-        membership: &Membership,
+        identity: &TeamIdentity,
         operations: &mut OperationQueue,
         graph: &mut Graph,
         slot_bytes: u32,
     ) -> Option<Fault> {
         debug_assert!(self.output.steps.is_empty(), "a round is admitted before the next is written");
-        let (number, layout) = (self.operation, &*membership.layout);
+        let (number, layout) = (self.operation, &*identity.layout);
         let operation = operations.get(number);
         let signature = &operation.signature;
         let (plan, cursor) = self.started.get_or_insert_with(|| {
@@ -80,12 +80,12 @@ impl Scheduler {
             (plan, Cursor::default())
         });
         std::mem::swap(&mut self.output.to_release, &mut self.output.kept);
-        let context = ScheduleContext { signature, layout, node: membership.node, plan: *plan };
+        let context = ScheduleContext { signature, layout, node: identity.node, plan: *plan };
         let mut round = Round {
             graph,
             output: &mut self.output,
             operations,
-            team: membership.key,
+            team: identity.key,
             operation: number,
             signature,
             slot_bytes,

@@ -120,7 +120,7 @@ impl Team {
     pub fn is_exchanging(&self) -> bool {
         let runs_steps =
             !self.phase.has_failed() && !self.phase.is_held() && self.pipeline.active_steps() > 0;
-        runs_steps && self.membership.layout.node_count() > 1
+        runs_steps && self.identity.layout.node_count() > 1
     }
 
     /// Adds `time` to the time spent waiting for a peer. Further calls for that peer with the same `now` add
@@ -128,7 +128,7 @@ impl Team {
     pub fn charge_peer(&mut self, node: Node, time: Nanos, now: Nanos, totals: &mut Totals) {
         let peers = &mut self.telemetry.awaited_peers;
         let index = peers.binary_search_by_key(&node, |peer| peer.node).unwrap_or_else(|index| {
-            let entry = totals.peer(self.membership.layout.agent_name(node));
+            let entry = totals.peer(self.identity.layout.agent_name(node));
             peers.insert(index, AwaitedPeer { node, entry, charged_at: 0 });
             index
         });
@@ -157,7 +157,7 @@ impl Team {
 
     fn pending(&self, graph: &Graph, now: Nanos) -> Option<Pending> {
         let operation = self.operations.front()?;
-        let transfers = graph.open_transfers().filter(|&(team, _)| team == self.membership.key);
+        let transfers = graph.open_transfers().filter(|&(team, _)| team == self.identity.key);
         let mut peers: Vec<u32> = transfers.map(|(_, node)| node.0).collect();
         peers.sort_unstable();
         peers.dedup();
@@ -174,7 +174,7 @@ impl Team {
             late: self.telemetry.late_ns[local.index()],
         });
         Report {
-            vertex: self.membership.node.0,
+            node: self.identity.node.0,
             completed: self.operations.oldest(),
             pending: self.telemetry.pending_at_failure.clone().unwrap_or_else(|| self.pending(graph, now)),
             fault: self.phase.fault().cloned(),
@@ -185,7 +185,7 @@ impl Team {
 
     /// The team with up to `recent` of its last operations.
     pub fn view(&self, graph: &Graph, recorder: &Recorder, recent: usize, now: Nanos) -> TeamView {
-        let layout = self.membership.layout.clone();
+        let layout = self.identity.layout.clone();
         let own = recorder.records().rev().filter(|record| record.team == layout.spec().id);
         let mut recent: Vec<Record> = own.take(recent).copied().collect();
         recent.reverse();

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{Desk, HOSTILE, SAMPLE, finish, make_hostile};
+use super::{HOSTILE, SAMPLE, WorkFolder, finish, make_hostile};
 
 /// Shows the report in a frame, and puts what it finds there in the place of its own body.
 const INSPECTOR: &str = r#"<!doctype html><iframe src="r/report.html" width="WIDTH" height="900"></iframe><script>
@@ -28,13 +28,14 @@ onload = () => {
   }));
 };</script>"#;
 
-fn inspect(desk: &Desk, width: u32) -> Value {
-    fs::write(desk.0.path().join("inspector.html"), INSPECTOR.replace("WIDTH", &width.to_string())).unwrap();
+fn inspect(folder: &WorkFolder, width: u32) -> Value {
+    fs::write(folder.0.path().join("inspector.html"), INSPECTOR.replace("WIDTH", &width.to_string()))
+        .unwrap();
     let flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update \
                  --disable-sync --hide-scrollbars --allow-file-access-from-files --user-data-dir=profile --dump-dom";
-    let mut chromium = desk.program("chromium", flags);
+    let mut chromium = folder.program("chromium", flags);
     chromium.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
-    let dom = finish(chromium.arg(desk.0.path().join("inspector.html")), 0);
+    let dom = finish(chromium.arg(folder.0.path().join("inspector.html")), 0);
     let encoded = dom.split_once("<body>").and_then(|(_, rest)| rest.split_once("</body>")).expect(&dom).0;
     let unescape =
         |part: &str| [&[u8::from_str_radix(&part[..2], 16).unwrap()], &part.as_bytes()[2..]].concat();
@@ -44,9 +45,9 @@ fn inspect(desk: &Desk, width: u32) -> Value {
 #[test]
 #[ignore = "needs Chromium"]
 fn the_page_is_whole_on_a_desk_and_on_a_phone() {
-    let desk = Desk::new();
-    desk.save_sample("hostile.json", make_hostile);
-    finish(desk.outboard("compare --out r --merge hostile.json").arg(SAMPLE), 0);
+    let folder = WorkFolder::new();
+    folder.save_sample("hostile.json", make_hostile);
+    finish(folder.outboard("compare --out r --merge hostile.json").arg(SAMPLE), 0);
     let captions = [
         "Latency",
         "Bus bandwidth",
@@ -63,6 +64,6 @@ fn the_page_is_whole_on_a_desk_and_on_a_phone() {
         "active": 0, "title": format!("outboard compare: {HOSTILE}, sample"), "host": HOSTILE,
     });
     for width in [1280, 375] {
-        assert_eq!(inspect(&desk, width), expected, "at {width} pixels");
+        assert_eq!(inspect(&folder, width), expected, "at {width} pixels");
     }
 }

@@ -19,9 +19,9 @@ const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/e2e/compare/
 const HOSTILE: &str = "=1+1,\"</title><img src=x onerror=alert(1)>&amp;";
 
 /// A folder to work in.
-pub struct Desk(TempDir);
+pub struct WorkFolder(TempDir);
 
-impl Desk {
+impl WorkFolder {
     pub fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -89,13 +89,13 @@ fn make_hostile(run: &mut Value) {
 
 #[test]
 fn configurations_take_turns_and_what_cannot_run_is_missing() {
-    let desk = Desk::new();
+    let folder = WorkFolder::new();
     let words = "compare allreduce --out r --sizes 4k --iters 1 --repeats 2 --progress host,offload,mpi \
                  --fabric TCP,second=tcp,pigeon --mpicc no-such-mpicc";
-    let text = finish(desk.outboard(words).env("SLURM_JOB_NAME", HOSTILE), 0);
+    let text = finish(folder.outboard(words).env("SLURM_JOB_NAME", HOSTILE), 0);
     assert!(text.contains("too few repeats") && text.contains("r/report.html"), "{text}");
 
-    let run = desk.run("r");
+    let run = folder.run("r");
     let ran = ["host/tcp 2", "offload/tcp 2", "host/second 2", "offload/second 2"];
     assert_eq!(tally(&run), [&ran[..], &["host/pigeon 0", "offload/pigeon 0", "mpi/null 0"]].concat());
     assert_eq!(
@@ -118,60 +118,60 @@ fn configurations_take_turns_and_what_cannot_run_is_missing() {
             one["work_sweeps"] == measurements[0]["work_sweeps"] && one["late_step_us"].as_f64() > Some(0.0)
         );
     }
-    assert_eq!(desk.read("r/results.csv").lines().count(), 1 + measurements.len());
-    assert_eq!(desk.read("r/report.html").matches(">Missing</span>").count(), 3);
+    assert_eq!(folder.read("r/results.csv").lines().count(), 1 + measurements.len());
+    assert_eq!(folder.read("r/report.html").matches(">Missing</span>").count(), 3);
 }
 
 #[test]
 fn with_no_agent_at_all_it_starts_its_own() {
-    let desk = Desk::new();
-    let mut command = desk.outboard("run -n 2 -- env OUTBOARD_AGENT=./nobody");
+    let folder = WorkFolder::new();
+    let mut command = folder.outboard("run -n 2 -- env OUTBOARD_AGENT=./nobody");
     command
         .arg(OUTBOARD)
         .args("compare bcast --out r --sizes 8 --iters 1 --repeats 1 --progress offload".split(' '));
     assert!(finish(&mut command, 0).contains("No DPU"));
-    assert_eq!(tally(&desk.run("r")), ["offload/tcp 1"]);
+    assert_eq!(tally(&folder.run("r")), ["offload/tcp 1"]);
 }
 
 #[test]
 fn a_run_that_is_killed_keeps_what_it_has_measured() {
-    let desk = Desk::new();
+    let folder = WorkFolder::new();
     let mut command =
-        desk.outboard("compare --out r --sizes 8 --iters 1 --repeats 1000 --progress host,offload");
+        folder.outboard("compare --out r --sizes 8 --iters 1 --repeats 1000 --progress host,offload");
     let mut child = command.stderr(Stdio::null()).spawn().unwrap();
     let has = |file: &str, text: &str| {
-        fs::read_to_string(desk.0.path().join(file)).is_ok_and(|all| all.contains(text))
+        fs::read_to_string(folder.0.path().join(file)).is_ok_and(|all| all.contains(text))
     };
     eventually("something is saved", || has("r/report.html", "<figure"));
     kill_process_group(Pid::from_child(&child), Signal::KILL).unwrap();
     child.wait().unwrap();
     assert!(has("r/report.html", "Unfinished") && has("r/results.csv", "allreduce"));
-    assert!(finish(&mut desk.outboard("compare --merge r --out again"), 0).contains("Unfinished"));
+    assert!(finish(&mut folder.outboard("compare --merge r --out again"), 0).contains("Unfinished"));
 }
 
 #[test]
 fn saved_runs_are_merged_and_none_is_lost() {
-    let desk = Desk::new();
-    desk.save_sample("today.json", |run| run["label"] = "today".into());
-    finish(desk.outboard("compare --out r --merge").arg(SAMPLE), 0);
-    let text = finish(desk.outboard("compare --out r --merge r today.json").arg(SAMPLE), 0);
+    let folder = WorkFolder::new();
+    folder.save_sample("today.json", |run| run["label"] = "today".into());
+    finish(folder.outboard("compare --out r --merge").arg(SAMPLE), 0);
+    let text = finish(folder.outboard("compare --out r --merge r today.json").arg(SAMPLE), 0);
     assert!(
         text.contains("tcp (today) against tcp (sample)") && text.contains("within noise at every size"),
         "{text}"
     );
     let runs =
-        |file| serde_json::from_str::<Value>(&desk.read(file)).unwrap()["runs"].as_array().unwrap().len();
+        |file| serde_json::from_str::<Value>(&folder.read(file)).unwrap()["runs"].as_array().unwrap().len();
     assert_eq!([runs("r/results.json"), runs("r/results-1.json")], [2, 1]);
     let sample: Value = serde_json::from_slice(&fs::read(SAMPLE).unwrap()).unwrap();
-    assert_eq!(tally(&desk.run("r")), tally(&sample["runs"][0]));
+    assert_eq!(tally(&folder.run("r")), tally(&sample["runs"][0]));
 }
 
 #[test]
 fn a_regression_fails_the_check() {
-    let desk = Desk::new();
+    let folder = WorkFolder::new();
     let check = |flags: &str, status, change: &dyn Fn(&mut Value)| {
-        desk.save_sample("new.json", change);
-        finish(desk.outboard(&format!("compare --merge new.json {flags} --baseline")).arg(SAMPLE), status)
+        folder.save_sample("new.json", change);
+        finish(folder.outboard(&format!("compare --merge new.json {flags} --baseline")).arg(SAMPLE), status)
     };
     let slower = |run: &mut Value| {
         let all = run["measurements"].as_array_mut().unwrap().iter_mut();
@@ -190,12 +190,12 @@ fn a_regression_fails_the_check() {
 
 #[test]
 fn names_stay_text() {
-    let desk = Desk::new();
-    desk.save_sample("hostile.json", make_hostile);
-    finish(&mut desk.outboard("compare --merge hostile.json --out r"), 0);
-    let page = desk.read("r/report.html");
+    let folder = WorkFolder::new();
+    folder.save_sample("hostile.json", make_hostile);
+    finish(&mut folder.outboard("compare --merge hostile.json --out r"), 0);
+    let page = folder.read("r/report.html");
     assert!(!page.contains("<img") && page.contains("&lt;img src=x onerror=alert(1)&gt;&amp;amp;"));
-    let sheet = desk.read("r/results.csv");
+    let sheet = folder.read("r/results.csv");
     for record in csv::Reader::from_reader(sheet.as_bytes()).records().map(Result::unwrap) {
         assert_eq!(record[0], format!("'{HOSTILE}"));
         assert!(!record.iter().any(|field| field.starts_with('=')), "{record:?}");
@@ -204,12 +204,12 @@ fn names_stay_text() {
 
 #[test]
 fn bad_arguments_and_files_name_the_cause() {
-    let desk = Desk::new();
+    let folder = WorkFolder::new();
     let sample = fs::read_to_string(SAMPLE).unwrap();
-    fs::write(desk.0.path().join("cut.json"), &sample[..sample.len() / 2]).unwrap();
-    fs::write(desk.0.path().join("later.json"), r#"{"format":"outboard-compare","version":2,"runs":{}}"#)
+    fs::write(folder.0.path().join("cut.json"), &sample[..sample.len() / 2]).unwrap();
+    fs::write(folder.0.path().join("later.json"), r#"{"format":"outboard-compare","version":2,"runs":{}}"#)
         .unwrap();
-    desk.save_sample("stray.json", |run| run["measurements"][0]["variant"] = 99.into());
+    folder.save_sample("stray.json", |run| run["measurements"][0]["variant"] = 99.into());
     for (words, status, cause) in [
         ("compare --merge cut.json", 1, "cannot read cut.json as the results of outboard compare: EOF"),
         ("compare --merge later.json", 1, "reads version 1, not 2"),
@@ -222,24 +222,24 @@ fn bad_arguments_and_files_name_the_cause() {
         ("compare --out cut.json/r --progress host", 1, "choose another --out"),
         ("tune --out nowhere/tuning.toml", 1, "cannot write nowhere/tuning.toml"),
     ] {
-        let text = finish(&mut desk.outboard(words), status);
+        let text = finish(&mut folder.outboard(words), status);
         assert!(text.contains(cause), "{words}: {text}");
     }
-    assert!(!Path::exists(&desk.0.path().join("outboard-report")));
+    assert!(!Path::exists(&folder.0.path().join("outboard-report")));
 }
 
 #[test]
 fn tune_writes_a_file_that_agents_read() {
-    let desk = Desk::new();
-    fs::write(desk.0.path().join("tuning.toml"), "edited by hand").unwrap();
-    let text = finish(&mut desk.outboard("tune allgather --sizes 8,64K --iters 1"), 0);
+    let folder = WorkFolder::new();
+    fs::write(folder.0.path().join("tuning.toml"), "edited by hand").unwrap();
+    let text = finish(&mut folder.outboard("tune allgather --sizes 8,64K --iters 1"), 0);
     assert!(text.contains("allgather of 64 KiB: ") && text.contains("so the MPI layer"), "{text}");
-    assert_eq!(desk.read("tuning.toml.old"), "edited by hand");
-    let tuning = outboard_driver::tuning::parse(&desk.read("tuning.toml")).unwrap();
+    assert_eq!(folder.read("tuning.toml.old"), "edited by hand");
+    let tuning = outboard_driver::tuning::parse(&folder.read("tuning.toml")).unwrap();
     assert_eq!(tuning.offload_from_bytes.is_none(), text.contains("no clear gain"));
     assert_eq!(tuning.rules.is_empty(), !text.contains("times as fast"), "{text}");
     finish(
-        &mut desk
+        &mut folder
             .outboard("bench allgather --sizes 64K --iters 1 --time-only --agent-set tuning=tuning.toml"),
         0,
     );

@@ -7,7 +7,7 @@ use std::process::Command;
 use outboard::Collective;
 use serde_json::Value;
 
-use super::{Desk, finish, tally};
+use super::{WorkFolder, finish, tally};
 use crate::harness::{OUTBOARD, agents, unique_address};
 
 const WORDS: &str = "--out r --iters 1 --repeats 1 --sizes 6000 --progress mpi,mpi-blocking,mpi-layer";
@@ -16,8 +16,8 @@ fn setting(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run `cargo xtask ci compare-mpi`"))
 }
 
-fn mpirun(desk: &Desk, ranks: u32) -> Command {
-    let mut command = desk.program(&setting("MPIRUN"), &format!("-np {ranks}"));
+fn mpirun(folder: &WorkFolder, ranks: u32) -> Command {
+    let mut command = folder.program(&setting("MPIRUN"), &format!("-np {ranks}"));
     let variables =
         ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"];
     command.envs(variables.map(|name| (name, "1")));
@@ -27,16 +27,16 @@ fn mpirun(desk: &Desk, ranks: u32) -> Command {
 #[test]
 #[ignore = "needs MPI"]
 fn the_program_has_no_warning_and_verifies_every_collective() {
-    let desk = Desk::new();
+    let folder = WorkFolder::new();
     let sources = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/mpi-bench")).unwrap();
     let sources =
         sources.map(|entry| entry.unwrap().path()).filter(|file| file.extension() == Some("c".as_ref()));
-    finish(desk.program(&setting("MPICC"), "-O2 -Wall -Wextra -Werror -o program").args(sources), 0);
+    finish(folder.program(&setting("MPICC"), "-O2 -Wall -Wextra -Werror -o program").args(sources), 0);
     let names = Collective::ALL.iter().map(Collective::to_string).filter(|name| !name.starts_with("fan"));
     let names: Vec<String> = names.collect();
     for flags in ["--call nonblocking --late --work 7", "--call blocking --buffers alloc-mem --time-only"] {
         let words = format!("./program all --sizes 5k --iters 1 {flags}");
-        let text = finish(mpirun(&desk, 3).args(words.split(' ')), 0);
+        let text = finish(mpirun(&folder, 3).args(words.split(' ')), 0);
         let rows: Vec<Value> = text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
         assert_eq!(rows.iter().map(|row| row["collective"].as_str().unwrap()).collect::<Vec<_>>(), names);
         let sweeps = flags.contains("--work").then_some(7);
@@ -50,35 +50,35 @@ fn the_program_has_no_warning_and_verifies_every_collective() {
 #[test]
 #[ignore = "needs MPI"]
 fn alone_it_starts_mpi_and_a_bad_layer_leaves_the_baseline() {
-    let desk = Desk::new();
+    let folder = WorkFolder::new();
     finish(
-        desk.outboard(&format!("compare allreduce,fan-in {WORDS} --mpi-layer")).arg(setting("MPI_LAYER")),
+        folder.outboard(&format!("compare allreduce,fan-in {WORDS} --mpi-layer")).arg(setting("MPI_LAYER")),
         0,
     );
     assert_eq!(
-        tally(&desk.run("r")),
+        tally(&folder.run("r")),
         ["offload/tcp 2", "mpi/null 1", "mpi-blocking/null 1", "mpi-layer/tcp 1"]
     );
-    let text = finish(&mut desk.outboard(&format!("compare bcast {WORDS} --mpi-layer r/results.csv")), 0);
+    let text = finish(&mut folder.outboard(&format!("compare bcast {WORDS} --mpi-layer r/results.csv")), 0);
     assert!(text.contains("cannot be preloaded"), "{text}");
-    assert_eq!(tally(&desk.run("r"))[1..], ["mpi/null 1", "mpi-blocking/null 1", "mpi-layer/tcp 0"]);
+    assert_eq!(tally(&folder.run("r"))[1..], ["mpi/null 1", "mpi-blocking/null 1", "mpi-layer/tcp 0"]);
 }
 
 #[test]
 #[ignore = "needs MPI"]
 fn under_mpirun_only_the_layers_configuration_reaches_the_agents() {
-    let (desk, agents) = (Desk::new(), agents(2, &[]));
+    let (folder, agents) = (WorkFolder::new(), agents(2, &[]));
     let mebibytes_sent = |modes: &str| {
         let before = agents[0].figures().bytes_sent;
-        let mut command = mpirun(&desk, 2);
+        let mut command = mpirun(&folder, 2);
         command.args([OUTBOARD, "compare", "--mpi-layer", &setting("MPI_LAYER"), "--progress", modes]);
         command.args("allreduce --out r --iters 1 --repeats 1 --sizes 1M".split(' '));
         command.env("OUTBOARD_AGENT", format!("{},{}", agents[0].address, agents[1].address));
         finish(command.env("OUTBOARD_RENDEZVOUS", unique_address()), 0);
         assert!(
-            tally(&desk.run("r")).iter().all(|configuration| configuration.ends_with(" 1")),
+            tally(&folder.run("r")).iter().all(|configuration| configuration.ends_with(" 1")),
             "{:?}",
-            tally(&desk.run("r"))
+            tally(&folder.run("r"))
         );
         (agents[0].figures().bytes_sent - before) >> 20
     };

@@ -20,27 +20,27 @@ pub fn survivor(rank: &Rank) {
     let limit = Duration::from_millis(rank.setting("LIMIT_MS"));
     let call = Call::allreduce(Op::Sum);
     checked_sum(&team, call, 1, 0).unwrap();
-    rank.say("here");
+    rank.report("here");
     let step =
         |step: u64| checked_sum(&team, call.timeout(limit), [1, 900, 40_000][step as usize % 3], step).err();
-    rank.say((1..).find_map(step).unwrap());
+    rank.report((1..).find_map(step).unwrap());
     match team.shrink_within(limit) {
-        Ok(heir) => {
-            checked_sum(&heir, call, 40_000, 1).unwrap();
-            let former = format!("{:?}", heir.former_ranks().unwrap());
-            heir.close().unwrap();
-            rank.say(former);
+        Ok(shrunk) => {
+            checked_sum(&shrunk, call, 40_000, 1).unwrap();
+            let former = format!("{:?}", shrunk.former_ranks().unwrap());
+            shrunk.close().unwrap();
+            rank.report(former);
         }
-        Err(error) => rank.say(error),
+        Err(error) => rank.report(error),
     }
 }
 
 /// Runs allreduces until rank 0 is told to stop.
 pub fn bystander(rank: &Rank) {
     let (_, team) = rank.join();
-    rank.say("here");
+    rank.report("here");
     thread::scope(|scope| {
-        let told = (rank.rank == 0).then(|| scope.spawn(|| rank.hear()));
+        let told = (rank.rank == 0).then(|| scope.spawn(|| rank.read_line()));
         for step in 0.. {
             let mut stop = [u8::from(told.as_ref().is_some_and(|told| told.is_finished()))];
             team.bcast(&mut stop, 0).unwrap();
@@ -110,21 +110,21 @@ impl ChaosAgents {
             Disruption::StopRank => format!("late, but not known to be dead: rank {victim}"),
             Disruption::StopAgent => format!("agent a{agent}, which serves {served}, is unreachable"),
         };
-        for error in survivors.iter().map(|&rank| job.ranks[rank].hear()) {
+        for error in survivors.iter().map(|&rank| job.ranks[rank].read_line()) {
             assert!(error.ends_with(&culprit), "{disruption:?} {victim}: {error}");
         }
         let took = struck.elapsed();
-        for former in survivors.iter().map(|&rank| job.ranks[rank].hear()) {
+        for former in survivors.iter().map(|&rank| job.ranks[rank].read_line()) {
             assert_eq!(former, format!("{survivors:?}"), "{disruption:?} {victim}");
         }
         if !kills {
             process.signal(Signal::CONT);
             for rank in (0..RANKS).filter(is_hit).map(|rank| &job.ranks[rank]) {
-                let (_, refusal) = (rank.hear(), rank.hear());
+                let (_, refusal) = (rank.read_line(), rank.read_line());
                 assert!(refusal.contains("without this rank"), "{disruption:?} {victim}: {refusal}");
             }
         }
-        other.ranks[0].tell("stop");
+        other.ranks[0].write_line("stop");
         other.finish();
         drop(job);
         if disruption == Disruption::KillAgent {

@@ -64,13 +64,13 @@ fn report_on_barrier(rank: &Rank) {
     let (_, team) = rank.join();
     team.barrier().unwrap();
     rank.pause();
-    if rank.rank == rank.setting::<usize>("ABSENT") && rank.hear() == "exit" {
+    if rank.rank == rank.setting::<usize>("ABSENT") && rank.read_line() == "exit" {
         std::process::exit(0);
     }
     let timeout = Duration::from_millis(rank.setting("TIMEOUT_MS"));
     let call = Call::new(outboard::Collective::Barrier).timeout(timeout);
     // A late rank that runs its own driver may finish its part before it reads of the fault.
-    rank.say(team.run_in_place::<u8>(call, &mut []).and_then(|()| team.barrier()).unwrap_err());
+    rank.report(team.run_in_place::<u8>(call, &mut []).and_then(|()| team.barrier()).unwrap_err());
 }
 
 fn start_reporters(agents: &[Agent], ranks: usize, absent: &str, timeout_ms: &str, mode: &str) -> Job {
@@ -86,9 +86,12 @@ fn a_rank_that_exits_is_named_on_both_survivors() {
     for agent_count in [1, 3] {
         let agents = agents(agent_count, &[]);
         let job = start_reporters(&agents, 3, "1", "600000", "offload");
-        job.ranks[1].tell("exit");
+        job.ranks[1].write_line("exit");
         for survivor in [0, 2] {
-            assert_eq!(job.ranks[survivor].hear(), "rank 1 exited or was killed without closing the team");
+            assert_eq!(
+                job.ranks[survivor].read_line(),
+                "rank 1 exited or was killed without closing the team"
+            );
         }
         job.finish();
         wait_until_empty(&agents);
@@ -101,7 +104,7 @@ fn a_killed_rank_that_ran_the_driver_is_named() {
     for mode in ["host", "thread"] {
         let job = start_reporters(&agents, 3, "1", "600000", mode);
         job.ranks[1].signal(Signal::KILL);
-        for error in [0, 2].map(|survivor| job.ranks[survivor].hear()) {
+        for error in [0, 2].map(|survivor| job.ranks[survivor].read_line()) {
             assert!(error.ends_with("which serves rank 1, has died"), "{error}");
         }
     }
@@ -114,9 +117,9 @@ fn a_rank_that_never_posts_is_named_as_late_not_dead() {
     let jobs = MODES.map(|mode| start_reporters(&agents, 4, "2", "2000", mode));
     let late = "operation 1 timed out after 2000 ms; late, but not known to be dead: rank 2";
     for job in jobs {
-        assert_eq!([0, 1, 3].map(|rank| job.ranks[rank].hear()), [late; 3]);
-        job.ranks[2].tell("go");
-        assert_eq!(job.ranks[2].hear(), late);
+        assert_eq!([0, 1, 3].map(|rank| job.ranks[rank].read_line()), [late; 3]);
+        job.ranks[2].write_line("go");
+        assert_eq!(job.ranks[2].read_line(), late);
     }
 }
 
@@ -132,10 +135,10 @@ fn a_rank_that_leaves_its_own_driver_alone_gets_the_timeout() {
         request.test().unwrap();
         // Longer than an agent may take to report a timeout.
         sleep(Duration::from_millis(10_200));
-        rank.say(request.wait().unwrap_err());
+        rank.report(request.wait().unwrap_err());
     });
     assert_eq!(
-        job.ranks[0].hear(),
+        job.ranks[0].read_line(),
         "operation 0 timed out after 100 ms; late, but not known to be dead: rank 1"
     );
 }
@@ -145,10 +148,10 @@ fn a_killed_agent_is_named_on_every_rank() {
     let agents = agents(3, &[]);
     let job = start_reporters(&agents, 5, "4", "600000", "offload");
     agents[1].signal(Signal::KILL);
-    job.ranks[4].tell("go");
+    job.ranks[4].write_line("go");
     let (there, here) =
         ("lost agent a1: it has exited or was killed", "agent a1, which serves ranks 1, 4, has died");
-    assert_eq!(job.hear(), [here, there, here, here, there]);
+    assert_eq!(job.read_line(), [here, there, here, here, there]);
 }
 
 #[test]
@@ -177,7 +180,7 @@ fn slow_a_silent_agent_is_named_within_five_seconds_by_default() {
     agents[2].stop();
     let stopped = Instant::now();
     for survivor in [0, 1] {
-        assert_eq!(job.ranks[survivor].hear(), "agent a2, which serves rank 2, is unreachable");
+        assert_eq!(job.ranks[survivor].read_line(), "agent a2, which serves rank 2, is unreachable");
     }
     assert!(stopped.elapsed() < Duration::from_secs(5), "{:?}", stopped.elapsed());
 }
@@ -215,16 +218,16 @@ fn an_abort_returns_though_the_agent_is_stopped_and_the_buffers_come_back_later(
         buffer.fill(7);
         sleep(Duration::from_millis(100));
         assert!(buffer.iter().all(|&byte| byte == 7));
-        rank.say("untouched");
+        rank.report("untouched");
     });
     job.arrive();
     agents[0].stop();
     job.ranks[2].signal(Signal::KILL);
-    job.ranks[..2].iter().for_each(|rank| rank.tell("go"));
-    assert_eq!(job.ranks[0].hear(), "here");
+    job.ranks[..2].iter().for_each(|rank| rank.write_line("go"));
+    assert_eq!(job.ranks[0].read_line(), "here");
     agents[0].signal(Signal::CONT);
-    job.ranks[0].tell("go");
-    assert_eq!([0, 1].map(|rank| job.ranks[rank].hear()), ["untouched"; 2]);
+    job.ranks[0].write_line("go");
+    assert_eq!([0, 1].map(|rank| job.ranks[rank].read_line()), ["untouched"; 2]);
 }
 
 #[test]
@@ -234,14 +237,14 @@ fn a_broadcast_passes_through_the_agent_of_a_rank_that_has_not_posted() {
         let (_, team) = rank.join();
         let mut values = vec![if rank.rank == 0 { 5u8 } else { 0 }; 500_000];
         if rank.rank == 1 {
-            rank.hear();
+            rank.read_line();
         }
         team.run_in_place(Call::bcast(0).algorithm(Algorithm::Ring), &mut values).unwrap();
-        rank.say(values.iter().all(|&value| value == 5));
+        rank.report(values.iter().all(|&value| value == 5));
         team.close().unwrap();
     });
-    assert_eq!([0, 2, 3].map(|rank| job.ranks[rank].hear()), ["true"; 3]);
-    job.ranks[1].tell("go");
-    assert_eq!(job.ranks[1].hear(), "true");
+    assert_eq!([0, 2, 3].map(|rank| job.ranks[rank].read_line()), ["true"; 3]);
+    job.ranks[1].write_line("go");
+    assert_eq!(job.ranks[1].read_line(), "true");
     job.finish();
 }

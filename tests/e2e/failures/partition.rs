@@ -21,7 +21,7 @@ impl Namespace {
         let mut holder = Command::new("unshare");
         let holder =
             TestProcess::start("namespace".into(), holder.args(["--net", "sh", "-c", "echo; exec cat"]));
-        holder.hear();
+        holder.read_line();
         Self(holder)
     }
 
@@ -84,10 +84,10 @@ impl BridgedHosts {
         for &host in first {
             let posted = || self.agents[host].figures().requests_posted;
             let before = posted();
-            job.ranks[host].tell("go");
+            job.ranks[host].write_line("go");
             eventually("the rank has posted", || posted() > before);
         }
-        all.iter().filter(|host| !first.contains(host)).for_each(|&host| job.ranks[host].tell("go"));
+        all.iter().filter(|host| !first.contains(host)).for_each(|&host| job.ranks[host].write_line("go"));
         job.finish();
     }
 
@@ -104,21 +104,21 @@ fn check_partition(size: usize, island: &[usize]) {
     let job = cluster.start("job", &all, survivor);
     cluster.connect(island, "island");
     let cut = Instant::now();
-    for (rank, error) in job.hear().into_iter().enumerate() {
+    for (rank, error) in job.read_line().into_iter().enumerate() {
         let beyond = if island.contains(&rank) { &rest } else { island };
         let names =
             |host: &usize| error == format!("agent a{host}, which serves rank {host}, is unreachable");
         assert!(beyond.iter().any(names), "rank {rank}: {error}");
     }
     assert!(cut.elapsed() < Duration::from_secs(5), "{:?}", cut.elapsed());
-    for (rank, outcome) in job.hear().into_iter().enumerate() {
+    for (rank, outcome) in job.read_line().into_iter().enumerate() {
         if rest.len() > island.len() && rest.contains(&rank) {
             assert_eq!(outcome, format!("{rest:?}"));
         } else {
             assert!(outcome.starts_with("cannot shrink: only"), "rank {rank}: {outcome}");
         }
     }
-    other.ranks[0].tell("stop");
+    other.ranks[0].write_line("stop");
     other.finish();
     job.finish();
     wait_until_empty(&cluster.agents);
@@ -143,12 +143,12 @@ fn a_new_team_does_not_fail_on_a_connection_that_one_end_has_given_up() {
         let (_, team) = rank.join();
         team.barrier().unwrap();
         rank.pause();
-        rank.say(team.barrier().unwrap_err());
+        rank.report(team.barrier().unwrap_err());
     });
     cluster.connect(&[1], "island");
     job.ranks[1].signal(Signal::KILL);
-    job.ranks[0].tell("go");
-    assert_eq!(job.ranks[0].hear(), "agent a1, which serves rank 1, is unreachable");
+    job.ranks[0].write_line("go");
+    assert_eq!(job.ranks[0].read_line(), "agent a1, which serves rank 1, is unreachable");
     drop(job);
     wait_until_empty(&cluster.agents);
     cluster.connect(&[1], "main");

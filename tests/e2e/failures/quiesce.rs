@@ -51,9 +51,9 @@ fn a_late_rank_s_delay_is_reported_as_the_time_to_agree() {
         team.close().unwrap();
     });
     job.arrive();
-    job.ranks[0].tell("go");
+    job.ranks[0].write_line("go");
     crate::harness::eventually("rank 0 has called", || agents[0].figures().requests_posted == 1);
     sleep(DELAY);
-    job.ranks[1].tell("go");
+    job.ranks[1].write_line("go");
     job.finish();
 }

@@ -11,27 +11,27 @@ use crate::harness::{Job, MODES, Rank, agents};
 /// Whenever it is told to: fails in a barrier, shrinks, computes and says who is left.
 fn shrink_on_demand(rank: &Rank) {
     let (_, mut team) = rank.join();
-    rank.say("here");
-    while rank.hear() == "go" {
+    rank.report("here");
+    while rank.read_line() == "go" {
         team.barrier().unwrap_err();
-        let heir = team.shrink().unwrap();
-        assert_eq!(heir.former_ranks().unwrap()[heir.rank()], team.rank());
+        let shrunk = team.shrink().unwrap();
+        assert_eq!(shrunk.former_ranks().unwrap()[shrunk.rank()], team.rank());
         assert_eq!(
             team.shrink().unwrap_err(),
             Fault::Misuse { rank: team.rank() as u32, misuse: Misuse::OutOfTurn }.into()
         );
-        team = heir;
+        team = shrunk;
         checked_sum(&team, Call::allreduce(Op::Sum), 50_000, 1).unwrap();
         team.dup().unwrap().close().unwrap();
-        rank.say(format!("{:?}", team.former_ranks().unwrap()));
+        rank.report(format!("{:?}", team.former_ranks().unwrap()));
     }
     team.close().unwrap();
 }
 
 #[track_caller]
 fn assert_shrinks(job: &Job, survivors: &[usize], former: &str) {
-    survivors.iter().for_each(|&rank| job.ranks[rank].tell("go"));
-    survivors.iter().for_each(|&rank| assert_eq!(job.ranks[rank].hear(), former));
+    survivors.iter().for_each(|&rank| job.ranks[rank].write_line("go"));
+    survivors.iter().for_each(|&rank| assert_eq!(job.ranks[rank].read_line(), former));
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn a_team_shrinks_down_to_one_rank_as_ranks_and_agents_are_killed() {
     assert_shrinks(&job, &[2, 4], "[1, 3]");
     job.ranks[4].signal(Signal::KILL);
     assert_shrinks(&job, &[2], "[0]");
-    job.ranks[2].tell("end");
+    job.ranks[2].write_line("end");
     Job { ranks: vec![job.ranks.swap_remove(2)] }.finish();
     wait_until_empty(&agents[1..]);
 }
@@ -68,18 +68,18 @@ fn a_rank_that_is_killed_while_the_others_wait_for_it_is_left_out() {
         let (_, team) = rank.join();
         rank.pause();
         team.barrier().unwrap_err();
-        rank.say("shrinking");
-        let heir = team.shrink().unwrap();
-        checked_sum(&heir, Call::allreduce(Op::Sum), 9, 1).unwrap();
-        rank.say(format!("{:?}", heir.former_ranks().unwrap()));
-        heir.close().unwrap();
+        rank.report("shrinking");
+        let shrunk = team.shrink().unwrap();
+        checked_sum(&shrunk, Call::allreduce(Op::Sum), 9, 1).unwrap();
+        rank.report(format!("{:?}", shrunk.former_ranks().unwrap()));
+        shrunk.close().unwrap();
     });
     job.arrive();
     agents[3].signal(Signal::KILL);
-    [1, 2].into_iter().for_each(|rank| job.ranks[rank].tell("go"));
-    assert_eq!([1, 2].map(|rank| job.ranks[rank].hear()), ["shrinking"; 2]);
+    [1, 2].into_iter().for_each(|rank| job.ranks[rank].write_line("go"));
+    assert_eq!([1, 2].map(|rank| job.ranks[rank].read_line()), ["shrinking"; 2]);
     job.ranks[0].signal(Signal::KILL);
-    assert_eq!([1, 2].map(|rank| job.ranks[rank].hear()), ["[1, 2]"; 2]);
+    assert_eq!([1, 2].map(|rank| job.ranks[rank].read_line()), ["[1, 2]"; 2]);
 }
 
 #[test]
@@ -88,17 +88,17 @@ fn a_rank_that_calls_too_late_is_excluded() {
     let job = Job::start(&agents, 2, &[], |rank| {
         let (_, team) = rank.join();
         rank.pause();
-        let heir = team.shrink_within(Duration::from_millis(100));
+        let shrunk = team.shrink_within(Duration::from_millis(100));
         assert_eq!(
-            heir.map(|heir| heir.size()),
+            shrunk.map(|shrunk| shrunk.size()),
             if rank.rank == 1 { Ok(1) } else { Err(Fault::Excluded.into()) }
         );
-        rank.say("done");
+        rank.report("done");
     });
     job.arrive();
     for rank in job.ranks.iter().rev() {
-        rank.tell("go");
-        assert_eq!(rank.hear(), "done");
+        rank.write_line("go");
+        assert_eq!(rank.read_line(), "done");
     }
     job.finish();
     wait_until_empty(&agents);

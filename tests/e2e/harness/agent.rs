@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
 
-use outboard_proto::control::{Address, Client, StatusReply, StatusRequest};
+use outboard_proto::control::{Address, AgentClient, StatusReply, StatusRequest};
 
 use super::process::TestProcess;
 use super::{OUTBOARD, unique_address};
@@ -35,12 +35,12 @@ impl Agent {
         command.args(["--log", &std::env::var("OUTBOARD_LOG").unwrap_or("warn".into())]);
         command.args(std::env::var("E2E_AGENT_FLAGS").unwrap_or_default().split_whitespace());
         let process = TestProcess::start(format!("agent {name}"), &mut command);
-        let address = process.hear().split(' ').nth(1).unwrap().into();
+        let address = process.read_line().split(' ').nth(1).unwrap().into();
         Self { process, address }
     }
 
     /// Makes calls to its control service.
-    pub fn call<T>(&self, calls: impl AsyncFnOnce(Client) -> T) -> T {
+    pub fn call<T>(&self, calls: impl AsyncFnOnce(AgentClient) -> T) -> T {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async { calls(Address::from(self.address.as_str()).connect().await.unwrap()).await })
     }

@@ -47,19 +47,19 @@ impl Rank {
     }
 
     /// Prints a line for the test to read.
-    pub fn say(&self, line: impl std::fmt::Display) {
+    pub fn report(&self, line: impl std::fmt::Display) {
         println!("{line}");
     }
 
     /// Waits for a line from the test.
-    pub fn hear(&self) -> String {
+    pub fn read_line(&self) -> String {
         io::stdin().lines().next().unwrap().unwrap()
     }
 
     /// The rank's side of [`Job::arrive`] and [`Job::proceed`].
     pub fn pause(&self) {
-        self.say("here");
-        self.hear();
+        self.report("here");
+        self.read_line();
     }
 }
 
@@ -98,18 +98,18 @@ impl Job {
 
     /// A line from each rank.
     #[track_caller]
-    pub fn hear(&self) -> Vec<String> {
-        self.ranks.iter().map(TestProcess::hear).collect()
+    pub fn read_line(&self) -> Vec<String> {
+        self.ranks.iter().map(TestProcess::read_line).collect()
     }
 
     /// Waits until every rank is in [`Rank::pause`].
     #[track_caller]
     pub fn arrive(&self) {
-        assert_eq!(self.hear(), vec!["here"; self.ranks.len()]);
+        assert_eq!(self.read_line(), vec!["here"; self.ranks.len()]);
     }
 
     pub fn proceed(&self) {
-        self.ranks.iter().for_each(|rank| rank.tell("go"));
+        self.ranks.iter().for_each(|rank| rank.write_line("go"));
     }
 
     /// Waits until every rank has succeeded, and fails as soon as one has not.

@@ -59,13 +59,13 @@ impl TestProcess {
 
     /// The next line that it prints.
     #[track_caller]
-    pub fn hear(&self) -> String {
+    pub fn read_line(&self) -> String {
         let line = self.lines.recv_timeout(TIMEOUT);
         line.inspect_err(|_| thread::sleep(STDERR_DELAY))
             .unwrap_or_else(|error| panic!("{}: {error}", self.name))
     }
 
-    pub fn tell(&self, line: &str) {
+    pub fn write_line(&self, line: &str) {
         writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
     }
 

@@ -15,7 +15,7 @@ fn paused(agents: &[Agent]) -> Job {
         let (_, team) = rank.join();
         rank.pause();
         let mut one = [1];
-        rank.say(team.allreduce(&mut one, Op::Sum).and_then(|()| team.close()).is_ok() && one == [2]);
+        rank.report(team.allreduce(&mut one, Op::Sum).and_then(|()| team.close()).is_ok() && one == [2]);
     });
     job.arrive();
     job
@@ -24,11 +24,11 @@ fn paused(agents: &[Agent]) -> Job {
 /// The error that the last rank of a new job gets when it forms its team. The job has one rank on each agent.
 fn newcomer(agents: &[Agent]) -> String {
     let job = Job::start(agents, agents.len(), &[], |rank| {
-        rank.say(
+        rank.report(
             Context::new().unwrap().team_from_env().map_or_else(|error| error.to_string(), |_| "in".into()),
         );
     });
-    job.hear().pop().unwrap()
+    job.read_line().pop().unwrap()
 }
 
 fn exits_well(agent: &mut Agent) {
@@ -51,7 +51,7 @@ fn drain_refuses_new_teams_and_waits_for_the_current_ones() {
     let mut lines = BufReader::new(drain.stdout.take().unwrap()).lines().map(Result::unwrap);
     assert_eq!(lines.next().unwrap(), "agent a0 is draining; waiting for 1 team");
     job.proceed();
-    assert_eq!(job.hear(), ["true"; 2]);
+    assert_eq!(job.read_line(), ["true"; 2]);
     assert!(lines.next().unwrap().contains("is drained") && drain.wait().unwrap().success());
 
     printed(&mut outboard(first, &["drain", "--cancel"]));
@@ -66,7 +66,7 @@ fn sigterm_lets_the_current_teams_finish() {
     eventually("it drains", || agents[0].figures().draining);
     assert!(newcomer(&agents[..1]).contains("draining"));
     job.proceed();
-    assert_eq!(job.hear(), ["true"; 2]);
+    assert_eq!(job.read_line(), ["true"; 2]);
     exits_well(&mut agents[0]);
 }
 
@@ -83,6 +83,6 @@ fn the_deadline_or_a_second_signal_ends_the_wait() {
         }
         exits_well(&mut agents[0]);
         job.proceed();
-        assert_eq!(job.hear(), ["false"; 2]);
+        assert_eq!(job.read_line(), ["false"; 2]);
     }
 }

@@ -55,7 +55,7 @@ fn get(address: &str, path: &str) -> (u16, String) {
 fn monitored(count: usize, flags: &[&str]) -> (Vec<Agent>, Vec<String>) {
     let agents = crate::harness::agents(count, &[&["--set", "metrics.listen=127.0.0.1:0"], flags].concat());
     let addresses =
-        agents.iter().map(|agent| agent.hear().strip_prefix("metrics ").unwrap().into()).collect();
+        agents.iter().map(|agent| agent.read_line().strip_prefix("metrics ").unwrap().into()).collect();
     (agents, addresses)
 }
 
@@ -64,7 +64,7 @@ fn with_a_slow_rank(agents: &[Agent], ranks: usize, slow: usize) -> Job {
     let job = Job::start(agents, ranks, &[("OUTBOARD_JOB", NAME), ("SLOW", &slow.to_string())], |rank| {
         let (_, team) = rank.join();
         team.barrier().unwrap();
-        rank.say("here");
+        rank.report("here");
         loop {
             if rank.rank == rank.setting::<usize>("SLOW") {
                 std::thread::sleep(Duration::from_millis(250));

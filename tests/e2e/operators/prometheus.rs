@@ -67,7 +67,7 @@ fn start(folder: &Path, targets: &[String]) -> (TestProcess, String) {
     let server =
         TestProcess::start("prometheus".into(), Command::new("sh").args(["-c", script]).current_dir(folder));
     let line =
-        std::iter::repeat_with(|| server.hear()).find(|line| line.contains("\"Listening on\"")).unwrap();
+        std::iter::repeat_with(|| server.read_line()).find(|line| line.contains("\"Listening on\"")).unwrap();
     let address = line.split_once("address=").unwrap().1.split(' ').next().unwrap().to_string();
     eventually("Prometheus is ready", || get(&address, "/-/ready").0 == 200);
     (server, address)

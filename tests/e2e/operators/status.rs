@@ -25,12 +25,12 @@ fn held_up(agents: &[Agent], ranks: usize, late: usize, variables: &[(&str, &str
         |rank| {
             let (_, team) = rank.join();
             (0..3).for_each(|_| team.allreduce(&mut [1], Op::Sum).unwrap());
-            rank.say("here");
+            rank.report("here");
             if rank.rank == rank.setting::<usize>("LATE") {
-                rank.hear();
+                rank.read_line();
             }
             let mut values = [1i64; 2];
-            rank.say(team.allreduce(&mut values, Op::Sum).map_or(-1, |()| values[0]));
+            rank.report(team.allreduce(&mut values, Op::Sum).map_or(-1, |()| values[0]));
         },
     );
     job.arrive();
@@ -87,8 +87,8 @@ fn any_agent_names_the_late_rank_even_past_a_silent_one() {
     assert_eq!(team["waiting"]["late_ranks"], json!([8]));
     agents[0].signal(Signal::CONT);
 
-    job.ranks[8].tell("go");
-    assert_eq!(job.hear(), ["9"; 9]);
+    job.ranks[8].write_line("go");
+    assert_eq!(job.read_line(), ["9"; 9]);
     job.finish();
 }
 
@@ -101,7 +101,7 @@ fn the_recorder_and_the_log_outlive_a_killed_rank() {
     let job = held_up(&agents, 2, 1, &[]);
     eventually("rank 0 has posted", || status(&agents[0], &[])["teams"][0]["waiting"]["operation"] == 3);
     job.ranks[1].signal(Signal::KILL);
-    assert_eq!(job.ranks[0].hear(), "-1");
+    assert_eq!(job.ranks[0].read_line(), "-1");
     eventually("the team is gone", || agents[0].figures().team_count == 0);
 
     // A later job overwrites the flight recorder's ring.
@@ -242,9 +242,9 @@ fn a_shrunk_team_keeps_its_job_and_a_quiesced_one_waits_for_nobody() {
     });
     job.arrive();
     job.ranks[2].signal(Signal::KILL);
-    job.ranks[..2].iter().for_each(|rank| rank.tell("go"));
-    job.ranks[..2].iter().for_each(|rank| assert_eq!(rank.hear(), "here"));
-    eventually("only the heir is left", || agents.iter().all(|agent| agent.figures().team_count == 1));
+    job.ranks[..2].iter().for_each(|rank| rank.write_line("go"));
+    job.ranks[..2].iter().for_each(|rank| assert_eq!(rank.read_line(), "here"));
+    eventually("only the shrunk is left", || agents.iter().all(|agent| agent.figures().team_count == 1));
     let late = agents[1].figures().late_ns;
     let team = status(&agents[1], &["--wait", "30s"])["teams"][0].take();
     let facts = json!([team["job"], team["rank_count"], team["state"], team["waiting"]]);

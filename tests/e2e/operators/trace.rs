@@ -56,7 +56,7 @@ fn phases_nest_in_their_operations_on_each_agent() {
         let mut plain =
             Operation::new(&context, &team, floats(Collective::Allreduce, 256 << 10), Memory::Plain, 1);
         team.barrier().unwrap();
-        rank.say("here");
+        rank.report("here");
         loop {
             // They overlap, so they cannot share a track.
             let requests = [1 << 18, 2, 2].map(|count| team.iallreduce(buffers(count), Op::Sum).unwrap());

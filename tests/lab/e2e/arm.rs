@@ -59,7 +59,7 @@ fn says_digest(rank: &Rank) {
         }
     }
     team.close().unwrap();
-    rank.say(digest.finish());
+    rank.report(digest.finish());
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn says_digest(rank: &Rank) {
 fn arm_agents_give_the_same_bits_as_x86_ones() {
     let digests = |agents: &[Agent]| {
         let job = Job::start(agents, 3, &[("OUTBOARD_RDMA_TIMEOUT_MS", "15000")], says_digest);
-        let digests = job.hear();
+        let digests = job.read_line();
         job.finish();
         digests
     };

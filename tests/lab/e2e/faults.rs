@@ -13,7 +13,7 @@ fn a_killed_rank_and_a_killed_agent_are_named() {
     job.arrive();
     job.ranks[2].signal(Signal::KILL);
     for survivor in &job.ranks[..2] {
-        let error = survivor.hear();
+        let error = survivor.read_line();
         assert!(error.contains("rank 2 exited or was killed"), "{error}");
     }
     drop(job);
@@ -22,7 +22,7 @@ fn a_killed_rank_and_a_killed_agent_are_named() {
     let job = Job::start(&agents, 2, &[], reduces_until_it_fails);
     job.arrive();
     agents[1].signal(Signal::KILL);
-    let errors = job.hear();
+    let errors = job.read_line();
     assert!(errors[0].contains("agent a1, which serves rank 1, has died"), "{errors:?}");
     assert!(errors[1].contains("lost agent a1"), "{errors:?}");
     Job::start(&agents[..1], 2, &[("SIZES", "20K")], checks_sizes).finish();

@@ -51,9 +51,9 @@ fn a_device_with_few_queue_pairs_refuses_clearly_and_serves_on() {
     let agents = [agent_with(limited, "a0", &[]), agent_with(Command::new(OUTBOARD), "a1", &[])];
     let job = Job::start(&agents, 1, &[], |rank| {
         let mut held = Vec::new();
-        rank.say((0..10).find_map(|_| Context::new().map(|context| held.push(context)).err()).unwrap());
+        rank.report((0..10).find_map(|_| Context::new().map(|context| held.push(context)).err()).unwrap());
     });
-    let error = job.hear().remove(0);
+    let error = job.read_line().remove(0);
     assert!(error.contains("no more than the 3 queue pairs") && error.contains("raise the limit"), "{error}");
     job.finish();
     agents[0].empties();

@@ -57,7 +57,7 @@ fn reduces_until_it_fails(rank: &Rank) {
     let signature = floats(Collective::Allreduce, 300_000);
     let mut operation = Operation::new(&context, &team, signature, Memory::Library, 1);
     operation.check(&team);
-    rank.say("here");
+    rank.report("here");
     let error: outboard::Error = loop {
         match operation.try_post(&team).map(outboard::Request::wait) {
             Ok(Ok(())) => operation.verify(),
@@ -65,7 +65,7 @@ fn reduces_until_it_fails(rank: &Rank) {
             Err(error) => break error,
         }
     };
-    rank.say(error);
+    rank.report(error);
     // Leaving now could give the others a second fault to report.
-    rank.hear();
+    rank.read_line();
 }

@@ -69,7 +69,7 @@ fn long_a_fabric_that_goes_down_gives_an_error() {
     let job = Job::start(&agents, 2, &[], reduces_until_it_fails);
     job.arrive();
     sh(&format!("ip link set {} down", cable.ends[0]));
-    for error in job.hear() {
+    for error in job.read_line() {
         assert!(error.contains("is unreachable"), "{error}");
     }
 }
@@ -82,7 +82,7 @@ fn long_a_host_link_that_goes_down_gives_an_error() {
     let job = job_across(&cable, &agent, "", reduces_until_it_fails);
     job.arrive();
     sh(&format!("ip link set {} down", cable.ends[0]));
-    let error = job.hear().remove(0);
+    let error = job.read_line().remove(0);
     assert!(error.contains("lost agent a0"), "{error}");
     agent[0].empties();
 }

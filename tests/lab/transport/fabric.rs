@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use outboard_proto::{Header, Kind, Landing, MESSAGE_BYTES, NodeId};
-use outboard_transport::fabric::{self, Event, Fabric, FabricConfig, FabricKind, Inbox, Loss, PeerId};
+use outboard_proto::{AgentId, FrameKind, Header, MESSAGE_BYTES, RemoteDescriptor};
+use outboard_transport::fabric::{self, EndpointId, Event, Fabric, FabricConfig, FabricKind, Inbox, Loss};
 use outboard_transport::{Mapping, Span};
 
 use crate::{config, deadline, fill, holds, pattern, sleep_on};
@@ -11,7 +11,7 @@ use crate::{config, deadline, fill, holds, pattern, sleep_on};
 const SLOT_BYTES: usize = 32 << 10;
 
 struct Node {
-    id: NodeId,
+    id: AgentId,
     fabric: Box<dyn Fabric>,
     pool: Arc<Mapping>,
     /// Everything so far.
@@ -24,11 +24,11 @@ impl Node {
         let listen = "127.0.0.1:0".parse().unwrap();
         let config =
             FabricConfig { name: "test".into(), listen, kind: FabricKind::Verbs(config()), key: None };
-        let fabric = fabric::open(&config, NodeId(id), &pool).unwrap();
-        Self { id: NodeId(id), fabric, pool, inbox: Inbox::default() }
+        let fabric = fabric::open(&config, AgentId(id), &pool).unwrap();
+        Self { id: AgentId(id), fabric, pool, inbox: Inbox::default() }
     }
 
-    fn peer(&mut self, other: &Self) -> PeerId {
+    fn peer(&mut self, other: &Self) -> EndpointId {
         self.fabric.peer(other.id, other.fabric.address())
     }
 
@@ -36,24 +36,28 @@ impl Node {
         self.pool.span().get(index as usize * SLOT_BYTES, SLOT_BYTES - index as usize).unwrap()
     }
 
-    fn send(&mut self, to: PeerId, tag: usize, bytes: usize) {
-        let header =
-            Header { kind: Kind::Eager as u8, tag: tag as u64, bytes: bytes as u32, ..Header::default() };
+    fn send(&mut self, to: EndpointId, tag: usize, bytes: usize) {
+        let header = Header {
+            kind: FrameKind::Eager as u8,
+            tag: tag as u64,
+            bytes: bytes as u32,
+            ..Header::default()
+        };
         self.fabric.send(to, &header, &pattern(tag, bytes));
     }
 
-    fn expect(&mut self, from: PeerId, ticket: u32) -> Landing {
+    fn post_receive(&mut self, from: EndpointId, work_id: WorkRequestId) -> RemoteDescriptor {
         // SAFETY: the slot is in the pool, which outlives the fabric's use of it.
-        unsafe { self.fabric.expect(from, ticket, self.slot(ticket)) }
+        unsafe { self.fabric.post_receive(from, work_id, self.slot(work_id)) }
     }
 
-    fn put(&mut self, to: PeerId, landing: Landing) {
-        let (ticket, from) = (landing.ticket, self.slot(landing.ticket));
-        fill(from, ticket as usize + 1);
-        let (kind, bytes) = (Kind::Put as u8, from.len() as u32);
-        let header = Header { kind, bytes, landing, tag: ticket.into(), ..Header::default() };
-        // SAFETY: as in `expect`.
-        unsafe { self.fabric.put(to, ticket, &header, from) };
+    fn put(&mut self, to: EndpointId, remote: RemoteDescriptor) {
+        let (work_id, from) = (remote.work_id, self.slot(remote.work_id));
+        fill(from, work_id.index() + 1);
+        let (kind, bytes) = (FrameKind::Put as u8, from.len() as u32);
+        let header = Header { kind, bytes, remote, tag: work_id.into(), ..Header::default() };
+        // SAFETY: as in `post_receive`.
+        unsafe { self.fabric.put(to, work_id, &header, from) };
     }
 
     fn loss(&self) -> Option<Loss> {
@@ -70,7 +74,7 @@ fn drive(nodes: &mut [&mut Node], done: impl Fn(&mut [&mut Node]) -> bool) {
     loop {
         for node in nodes.iter_mut() {
             node.fabric.flush();
-            node.fabric.notice();
+            node.fabric.on_readable();
             node.fabric.poll(&mut node.inbox);
         }
         if done(nodes) {
@@ -84,7 +88,7 @@ fn drive(nodes: &mut [&mut Node], done: impl Fn(&mut [&mut Node]) -> bool) {
 }
 
 /// Two nodes that are connected, and what each calls the other.
-fn pair() -> (Node, Node, PeerId, PeerId) {
+fn pair() -> (Node, Node, EndpointId, EndpointId) {
     let (mut a, mut b) = (Node::new(1), Node::new(2));
     let (to_b, to_a) = (a.peer(&b), b.peer(&a));
     a.send(to_b, 0, 0);
@@ -127,32 +131,32 @@ fn single_messages_to_a_peer_that_never_answers_outlast_the_credits() {
 #[test]
 fn puts_land_with_their_headers_in_order_among_messages() {
     let (mut a, mut b, to_b, to_a) = pair();
-    for ticket in 0..16 {
-        a.put(to_b, b.expect(to_a, ticket));
-        a.send(to_b, ticket as usize, 3);
+    for work_id in 0..16 {
+        a.put(to_b, b.expect(to_a, work_id));
+        a.send(to_b, work_id.index(), 3);
     }
     drive(&mut [&mut a, &mut b], |nodes| {
         nodes[0].inbox.events.len() == 16 && nodes[1].inbox.events.len() == 32
     });
-    for (ticket, events) in (0..).zip(b.inbox.events.chunks(2)) {
-        let [Event::Landed { header, .. }, Event::Message { .. }] = events else { panic!("{events:?}") };
-        assert_eq!((header.tag, header.landing.ticket), (ticket.into(), ticket));
-        assert!(holds(b.slot(ticket), ticket as usize + 1));
-        assert!(matches!(a.inbox.events[ticket as usize], Event::Sent { ticket: sent } if sent == ticket));
+    for (work_id, events) in (0..).zip(b.inbox.events.chunks(2)) {
+        let [Event::PutReceived { header, .. }, Event::Message { .. }] = events else { panic!("{events:?}") };
+        assert_eq!((header.tag, header.remote.work_id), (work_id.into(), work_id));
+        assert!(holds(b.slot(work_id), work_id.index() + 1));
+        assert!(matches!(a.inbox.events[work_id.index()], Event::Sent { work_id: sent } if sent == work_id));
     }
 }
 
 #[test]
-fn a_ticket_is_withdrawn_only_while_no_adapter_can_touch_its_memory() {
+fn a_transfer_is_cancelled_only_while_no_adapter_can_touch_its_memory() {
     let (mut a, mut b, to_b, to_a) = pair();
     a.put(to_b, b.expect(to_a, 1));
     a.fabric.flush();
     a.put(to_b, b.expect(to_a, 2));
-    assert!(!a.fabric.withdraw(1, true) && a.fabric.withdraw(2, false));
-    assert!(!b.fabric.withdraw(2, false) && b.fabric.withdraw(2, true));
+    assert!(!a.fabric.cancel(1, true) && a.fabric.cancel(2, false));
+    assert!(!b.fabric.cancel(2, false) && b.fabric.cancel(2, true));
     a.send(to_b, 0, 0);
     drive(&mut [&mut a, &mut b], |nodes| nodes[1].inbox.events.len() == 2 && nodes[0].fabric.is_drained());
-    assert!(matches!(a.inbox.events[..], [Event::Sent { ticket: 1 }]) && !holds(b.slot(2), 3));
+    assert!(matches!(a.inbox.events[..], [Event::Sent { work_id: 1 }]) && !holds(b.slot(2), 3));
 }
 
 #[test]
@@ -184,13 +188,13 @@ fn a_cut_connection_is_made_afresh_and_its_grants_are_void() {
 }
 
 #[test]
-fn a_grant_whose_ticket_is_withdrawn_before_it_leaves_never_arrives() {
+fn a_clear_to_send_whose_receive_is_cancelled_before_it_leaves_never_arrives() {
     let (mut a, mut b) = (Node::new(1), Node::new(2));
     let (to_b, _) = (a.peer(&b), b.peer(&a));
-    let grant = Header { kind: Kind::Grant as u8, landing: a.expect(to_b, 5), ..Header::default() };
+    let grant = Header { kind: FrameKind::ClearToSend as u8, remote: a.expect(to_b, 5), ..Header::default() };
     a.fabric.send(to_b, &grant, &[]);
     a.send(to_b, 9, 0);
-    assert!(a.fabric.withdraw(5, true));
+    assert!(a.fabric.cancel(5, true));
     drive(&mut [&mut a, &mut b], |nodes| !nodes[1].inbox.events.is_empty());
     assert!(matches!(b.inbox.events[..], [Event::Message { header: Header { tag: 9, .. }, .. }]));
 }

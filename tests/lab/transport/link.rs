@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use outboard_proto::{BufferRef, Completion, Descriptor, Head, INLINE_BYTES, REQUEST_SLOTS, Status};
+use outboard_proto::{
+    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, REQUEST_SLOTS,
+};
 use outboard_transport::link::{self, Acceptor, AgentEnd, Caller, Direction, HostEnd, LinkConfig};
 use outboard_transport::link::{LinkError, MemoryQuota, Reach};
 use outboard_transport::verbs::RdmaConfig;
@@ -74,19 +76,19 @@ fn copy(
     piece: usize,
 ) -> Result<(), LinkError> {
     assert!(matches!(end.reach(&host), Some(Reach::Device)));
-    for (ticket, at) in (0..).zip((0..local.len()).step_by(piece)) {
+    for (work_id, at) in (0..).zip((0..local.len()).step_by(piece)) {
         let bytes = piece.min(local.len() - at);
         // SAFETY: the piece is in the pool, and is left alone until it is reported.
         unsafe {
-            end.start_copy(way, host.slice(at as u64, bytes as u64), local.get(at, bytes).unwrap(), ticket)
+            end.start_copy(way, host.slice(at as u64, bytes as u64), local.get(at, bytes).unwrap(), work_id)
         };
     }
-    let (mut tickets, all) = (Vec::new(), local.len().div_ceil(piece));
+    let (mut work_ids, all) = (Vec::new(), local.len().div_ceil(piece));
     drive(end, |end| {
         end.next_descriptor(&mut Descriptor::new(Head::default(), &[]))?;
-        end.finished_copies(&mut tickets).map(|()| (tickets.len() == all).then_some(()))
+        end.finished_copies(&mut work_ids).map(|()| (work_ids.len() == all).then_some(()))
     })?;
-    assert!(tickets.into_iter().eq(0..all as u32));
+    assert!(work_ids.into_iter().eq(0..all as u32));
     Ok(())
 }
 
@@ -111,7 +113,12 @@ fn every_slot_is_posted_while_the_agent_is_away_and_completed_while_the_host_is(
             let descriptor = next(&mut *end).unwrap();
             assert_eq!((descriptor.head.slot, descriptor.body()), (slot, &*body(slot)));
             assert!(!host.is_complete(slot, generation));
-            end.complete(&Completion { slot, generation, status: Status::Done, body: descriptor.body() });
+            end.complete(&Completion {
+                slot,
+                generation,
+                status: CompletionStatus::Done,
+                body: descriptor.body(),
+            });
         }
         let in_time = deadline();
         while !host.is_complete(last, generation) {
@@ -121,7 +128,10 @@ fn every_slot_is_posted_while_the_agent_is_away_and_completed_while_the_host_is(
         }
         for slot in 0..=last {
             let mut room = [0; INLINE_BYTES];
-            assert_eq!(host.completion(slot, generation, &mut room), Some((Status::Done, &*body(slot))));
+            assert_eq!(
+                host.completion(slot, generation, &mut room),
+                Some((CompletionStatus::Done, &*body(slot)))
+            );
         }
     }
 }
@@ -162,7 +172,7 @@ fn a_key_reaches_only_its_own_bytes_for_its_own_client_until_it_is_revoked() {
             "past the end" => target = target.slice(1, 64),
             "revoked" => drop(exposure),
             "another client's" => target = memory.exposure.buffer,
-            "severed" => assert!(host.sever()),
+            "severed" => assert!(host.disconnect()),
             _ => {}
         }
         fill(slot, 2);
@@ -188,7 +198,7 @@ fn each_of_several_sleepers_is_woken_by_its_completion() {
         }
         for _ in 0..4 * 25 {
             let Head { slot, generation, .. } = next(&mut *end).unwrap().head;
-            end.complete(&Completion { slot, generation, status: Status::Done, body: &[] });
+            end.complete(&Completion { slot, generation, status: CompletionStatus::Done, body: &[] });
             end.flush();
         }
     });
@@ -220,7 +230,7 @@ fn the_host_learns_that_the_agent_has_gone() {
         in_time();
     }
     let error = host.post(&Descriptor::new(Head::default(), &[])).unwrap_err().to_string();
-    assert!(error.contains("does not answer") && host.sever(), "{error}");
+    assert!(error.contains("does not answer") && host.disconnect(), "{error}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use outboard_engine::{Access, Limits, Nanos};
-use outboard_proto::{Fault, NodeId, TeamId, TeamSpec, Tuning, VertexSpec};
+use outboard_proto::{AgentId, Fault, NodeSpec, TeamId, TeamSpec, Tuning};
 
 use crate::{
     AgentSetup, HEARTBEAT_PERIOD, RandomTiming, RankPart, RequestIndex, TeamIndex, TeamOperation, World,
@@ -111,8 +111,8 @@ impl TeamSetup {
 
     /// The team's description.
     pub fn spec(&self, id: u64) -> TeamSpec {
-        let node = |node: u32| VertexSpec {
-            node: NodeId(node.into()),
+        let node = |node: u32| NodeSpec {
+            agent: AgentId(node.into()),
             name: format!("agent{node}").as_str().try_into().expect("the name is short"),
             address: String::new(),
             group: self.groups.get(node as usize).copied().unwrap_or(0),
@@ -121,7 +121,7 @@ impl TeamSetup {
             id: TeamId(id),
             secret: [0; 16],
             fabric: "simulated".into(),
-            vertices: (0..self.agents()).map(node).collect(),
+            nodes: (0..self.agents()).map(node).collect(),
             placement: self.placement.clone(),
             chunk_bytes: self.limits.slot_bytes,
             tuning: self.tuning.clone(),

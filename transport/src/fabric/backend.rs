@@ -4,21 +4,21 @@ use std::io;
 use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 
-use outboard_proto::{Header, Landing};
+use outboard_proto::{Header, RemoteDescriptor};
 
 use super::connections::Connections;
 use super::peer_table::Peer;
 use super::transfers::{TransferRole, TransferTable};
-use super::{Inbox, PeerId};
+use super::{EndpointId, Inbox};
 use crate::Span;
-use crate::transfer_id::TransferId;
+use outboard_proto::WorkRequestId;
 
 /// The data path of a fabric, and its part in making a connection.
 ///
-/// Every connection starts as a TCP stream on which the two nodes exchange hellos. Each hello carries a few bytes of
+/// Every connection starts as a TCP stream on which the two agents exchange hellos. Each hello carries a few bytes of
 /// the backend's private data, as in the RDMA connection manager.
 pub(super) trait Backend: Send + Sized {
-    /// This node's end of one connection. Once it is dropped, nothing touches a transfer's memory on its behalf.
+    /// This agent's end of one connection. Once it is dropped, nothing touches a transfer's memory on its behalf.
     type Connection: Send;
     /// What waits to be sent to one peer. It fills while the connection is being made, and is dropped by a loss.
     type Queue: Default + Send;
@@ -30,25 +30,25 @@ pub(super) trait Backend: Send + Sized {
     /// The log's text for a connection that has failed.
     const FAILURE_MESSAGE: &str;
 
-    /// Makes this node's end of a connection with `peer`, beside `existing` others. `remote` is known if the peer
+    /// Makes this agent's end of a connection with `peer`, beside `existing` others. `remote` is known if the peer
     /// dialled. If this fails, the connections that no team uses are closed and it is called once more.
     fn create(
         &mut self,
-        peer: PeerId,
+        peer: EndpointId,
         existing: usize,
         remote: Option<&Self::RemoteInfo>,
     ) -> io::Result<Self::Connection>;
 
-    /// The private data that describes this node's end.
+    /// The private data that describes this agent's end.
     fn encode(connection: &Self::Connection, epoch: u32) -> Vec<u8>;
 
-    /// The private data that tells a peer why this node cannot connect.
+    /// The private data that tells a peer why this agent cannot connect.
     fn encode_refusal(error: &io::Error) -> Vec<u8>;
 
     /// Reads a peer's private data, which is not trusted. A refusal is an error.
     fn decode(private_data: &[u8]) -> io::Result<Self::RemoteInfo>;
 
-    /// Joins this node's end to the peer's. The node that dialled does so last.
+    /// Joins this agent's end to the peer's. The agent that dialled does so last.
     fn connect(
         connection: &mut Self::Connection,
         remote: &Self::RemoteInfo,
@@ -56,7 +56,7 @@ pub(super) trait Backend: Send + Sized {
     ) -> io::Result<()>;
 
     /// Makes [`fd`](Self::fd) readable whenever the stream of a new connection is.
-    fn watch(&self, stream: &TcpStream, peer: PeerId) -> io::Result<()>;
+    fn watch(&self, stream: &TcpStream, peer: EndpointId) -> io::Result<()>;
 
     /// Undoes [`watch`](Self::watch).
     fn unwatch(&self, stream: &TcpStream);
@@ -73,19 +73,19 @@ pub(super) trait Backend: Send + Sized {
     fn queue_message(queue: &mut Self::Queue, header: &Header, payload: &[u8]);
 
     /// Queues the put `id`, which is open in the transfer table with the buffer `source`.
-    fn queue_put(&self, queue: &mut Self::Queue, id: TransferId, header: &Header, source: Span);
+    fn queue_put(&self, queue: &mut Self::Queue, id: WorkRequestId, header: &Header, source: Span);
 
     /// The remote descriptor with which the peer of connection `epoch` can put into `destination`.
-    fn remote_descriptor(&mut self, id: TransferId, destination: Span, epoch: u32) -> Landing;
+    fn remote_descriptor(&mut self, id: WorkRequestId, destination: Span, epoch: u32) -> RemoteDescriptor;
 
     /// Lets go of the open transfer `id` if that is possible now, and returns whether it was. See
-    /// [`Fabric::withdraw`](super::Fabric::withdraw).
-    fn withdraw(peer: &mut Peer<Self>, id: TransferId, role: &TransferRole, peer_is_done: bool) -> bool;
+    /// [`Fabric::cancel`](super::Fabric::cancel).
+    fn cancel(peer: &mut Peer<Self>, id: WorkRequestId, role: &TransferRole, peer_is_done: bool) -> bool;
 
     /// Hands as much of the queue to the kernel or the adapter as it takes. An error ends the connection.
     fn flush(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         connection: &mut Self::Connection,
         stream: &TcpStream,
         queue: &mut Self::Queue,
@@ -103,8 +103,8 @@ pub(super) trait Backend: Send + Sized {
         true
     }
 
-    /// See [`Fabric::notice`](super::Fabric::notice).
-    fn notice(&mut self) {}
+    /// See [`Fabric::on_readable`](super::Fabric::on_readable).
+    fn on_readable(&mut self) {}
 
     /// Readable when a poll is due, which includes whenever the set-up's descriptor is readable.
     fn fd(&self) -> BorrowedFd<'_>;

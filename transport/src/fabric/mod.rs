@@ -4,14 +4,14 @@
 //! a bulk transfer from a buffer of the sender into a buffer that the receiver has set aside, as in MPI's rendezvous
 //! protocol:
 //!
-//! 1. The receiver's driver posts a receive with [`Fabric::expect`], which returns a remote descriptor ([`Landing`]).
-//! 2. That driver sends the descriptor to the sender in a clear-to-send message (`Kind::Grant`).
+//! 1. The receiver's driver posts a receive with [`Fabric::post_receive`], which returns a remote descriptor ([`RemoteDescriptor`]).
+//! 2. That driver sends the descriptor to the sender in a clear-to-send message (`FrameKind::ClearToSend`).
 //! 3. The sender's driver copies the descriptor into a header, and calls [`Fabric::put`].
 //! 4. The sender gets [`Event::Sent`] once it may reuse its buffer, which does not prove that the data has arrived.
-//!    The receiver gets [`Event::Landed`] once its buffer holds all the data.
+//!    The receiver gets [`Event::PutReceived`] once its buffer holds all the data.
 //!
-//! Each side names its half of the transfer with an id of its own, the *ticket*. A transfer can also end early, by
-//! [`Fabric::withdraw`] or with its connection ([`Event::Lost`]).
+//! Each side names its half of the transfer with an id of its own, a *work-request id*. A transfer can also end early, by
+//! [`Fabric::cancel`] or with its connection ([`Event::Lost`]).
 //!
 //! The modules `tcp` and `verbs` each implement the trait in `backend`, and their headers say how a put travels. They
 //! share the rest: `setup` makes the TCP stream with which every connection starts, `connections` is the connection
@@ -32,7 +32,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use outboard_proto::{Header, Landing, NodeId};
+use outboard_proto::{AgentId, Header, RemoteDescriptor};
 
 use self::backend::Backend;
 use self::connections::Connections;
@@ -40,9 +40,9 @@ use self::peer_table::ConnectionState;
 pub use self::setup::FabricKey;
 use self::setup::Setup;
 use self::sys::{ReceiveBuffer, SendBuffer};
-use crate::transfer_id::TransferId;
 use crate::verbs::RdmaConfig;
 use crate::{Mapping, Span};
+use outboard_proto::WorkRequestId;
 
 /// One fabric of one driver.
 #[derive(Clone, Debug)]
@@ -77,9 +77,9 @@ impl FabricKind {
     }
 }
 
-/// Opens a fabric for `node`, whose chunks are staged in `pool`.
-pub fn open(config: &FabricConfig, node: NodeId, pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
-    let setup = Setup::listen(config, node)?;
+/// Opens a fabric for `agent`, whose chunks are staged in `pool`.
+pub fn open(config: &FabricConfig, agent: AgentId, pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
+    let setup = Setup::listen(config, agent)?;
     match &config.kind {
         FabricKind::Tcp => Ok(Box::new(Connections::new(tcp::TcpBackend::open(&setup, pool.span())?, setup))),
         #[cfg(feature = "verbs")]
@@ -91,14 +91,14 @@ pub fn open(config: &FabricConfig, node: NodeId, pool: &Arc<Mapping>) -> io::Res
     }
 }
 
-/// A fabric's own small number for another node. Numbers are dense, and reused after [`Fabric::forget`].
+/// A fabric's own small number for another agent. Numbers are dense, and reused after [`Fabric::release`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PeerId(pub u32);
+pub struct EndpointId(pub u32);
 
 /// How a connection ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// The peer's kernel refuses to connect, or another node answers: the process is gone.
+    /// The peer's kernel refuses to connect, or another agent answers: the process is gone.
     Dead,
     /// It timed out, broke or was closed. The process may live.
     Unreachable,
@@ -110,30 +110,30 @@ pub enum Event {
     /// A message arrived. Nothing in the header has been checked but its length.
     Message {
         /// The sender.
-        peer: PeerId,
+        peer: EndpointId,
         /// What it sent.
         header: Header,
         /// Where its `header.payload_bytes()` of payload start in [`Inbox::bytes`].
         at: usize,
     },
-    /// A put from `peer` has filled the buffer that [`Fabric::expect`] posted with the ticket `header.landing.ticket`.
-    Landed {
+    /// A put from `peer` has filled the buffer that [`Fabric::post_receive`] posted with the id `header.remote.work_id`.
+    PutReceived {
         /// The sender.
-        peer: PeerId,
+        peer: EndpointId,
         /// The header of the put.
         header: Header,
     },
-    /// The source of the put with this ticket is no longer needed.
+    /// The source of the put with this id is no longer needed.
     Sent {
         /// As given to [`Fabric::put`].
-        ticket: u32,
+        work_id: WorkRequestId,
     },
     /// The connection ended, or could not be made. What was queued for the peer is dropped, and every transfer with
-    /// the peer is over: the fabric no longer touches its buffer, and no event will name its ticket. A later send makes
+    /// the peer is over: the fabric no longer touches its buffer, and no event will name its id. A later send makes
     /// a new connection.
     Lost {
         /// The other end.
-        peer: PeerId,
+        peer: EndpointId,
         /// Whether the peer is known to be dead.
         loss: Loss,
     },
@@ -151,54 +151,59 @@ pub struct Inbox {
     pub has_progress: bool,
 }
 
-/// Reliable connections to other nodes. Each peer has one, which is opened on first use. Whatever arrives is always
+/// Reliable connections to other agents. Each peer has one, which is opened on first use. Whatever arrives is always
 /// read, so one team's traffic cannot hold up another's.
 ///
-/// No method blocks. A failure is reported as [`Event::Lost`]. Tickets are small numbers of the driver's
-/// choosing, each naming one open `expect` or `put`.
+/// No method blocks. A failure is reported as [`Event::Lost`]. These ids are small numbers of the driver's
+/// choosing, each naming one open `post_receive` or `put`.
 pub trait Fabric: Send {
     /// Where peers connect.
     fn address(&self) -> SocketAddr;
 
-    /// Whether `expect` and `put` take any memory of this process, and not only the pool.
+    /// Whether `post_receive` and `put` take any memory of this process, and not only the pool.
     fn takes_any_memory(&self) -> bool;
 
-    /// The number for `node`, which listens at `address`. It does not connect.
-    fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId;
+    /// The number for `agent`, which listens at `address`. It does not connect.
+    fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId;
 
     /// Says that no team uses `peer` any more. An open connection is kept for a later team, and the number is
     /// released once that connection has ended.
-    fn forget(&mut self, peer: PeerId);
+    fn release(&mut self, peer: EndpointId);
 
     /// Whether there is a connection with `peer`, or one is being made, or its loss is yet to be reported.
-    fn has_connection(&self, peer: PeerId) -> bool;
+    fn has_connection(&self, peer: EndpointId) -> bool;
 
     /// Queues a message. `payload` is `header.payload_bytes()` long, at most `MESSAGE_BYTES`, and is copied.
-    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]);
+    fn send(&mut self, peer: EndpointId, header: &Header, payload: &[u8]);
 
     /// Posts `into` as the buffer for one put of exactly its length from `peer`. Returns the remote descriptor that
     /// `peer` needs for the put.
     ///
     /// # Safety
-    /// `into` must stay writable until [`Event::Landed`], a successful `withdraw`, or the loss of `peer`.
+    /// `into` must stay writable until [`Event::PutReceived`], a successful `cancel`, or the loss of `peer`.
     #[allow(unsafe_code)]
-    unsafe fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing;
+    unsafe fn post_receive(
+        &mut self,
+        peer: EndpointId,
+        work_id: WorkRequestId,
+        into: Span,
+    ) -> RemoteDescriptor;
 
-    /// Queues a put of `from` to `header.landing`. The header's kind is `Put`.
+    /// Queues a put of `from` to `header.remote`. The header's kind is `Put`.
     ///
     /// # Safety
-    /// `from` must stay readable until [`Event::Sent`], a successful `withdraw`, or the loss of `peer`.
+    /// `from` must stay readable until [`Event::Sent`], a successful `cancel`, or the loss of `peer`.
     #[allow(unsafe_code)]
-    unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span);
+    unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: Span);
 
     /// Cancels a transfer if the fabric can, and returns whether it did. If so, the fabric no longer touches the
-    /// buffer, and no event will name the ticket. The peer is not told. A cancelled put either completes there with the
+    /// buffer, and no event will name the id. The peer is not told. A cancelled put either completes there with the
     /// right data, or not at all.
     ///
-    /// TCP can always cancel. With RDMA the peer writes the buffer of an `expect` directly, so that can be cancelled
+    /// TCP can always cancel. With RDMA the peer writes the buffer of a `post_receive` directly, so that can be cancelled
     /// only if `peer_is_done`, which means that the peer has said that it will not put. A `put` that the adapter
     /// already has cannot be cancelled, and ends with its event.
-    fn withdraw(&mut self, ticket: u32, peer_is_done: bool) -> bool;
+    fn cancel(&mut self, work_id: WorkRequestId, peer_is_done: bool) -> bool;
 
     /// Hands what is queued to the kernel or the adapter, as far as it takes it.
     fn flush(&mut self);
@@ -210,13 +215,13 @@ pub trait Fabric: Send {
     fn is_drained(&mut self) -> bool;
 
     /// Closes the connection to `peer`. The next poll reports it lost as unreachable.
-    fn disconnect(&mut self, peer: PeerId);
+    fn disconnect(&mut self, peer: EndpointId);
 
     /// Prepares for the driver to sleep on [`fd`](Self::fd). False if a poll is due at once.
     fn arm(&mut self) -> bool;
 
     /// Says that [`fd`](Self::fd) was readable, for a fabric whose polls do not otherwise ask the kernel.
-    fn notice(&mut self) {}
+    fn on_readable(&mut self) {}
 
     /// Readable when a poll is due after [`arm`](Self::arm), timers included. The same for the fabric's life.
     fn fd(&self) -> BorrowedFd<'_>;
@@ -231,36 +236,41 @@ impl<B: Backend> Fabric for Connections<B> {
         B::TAKES_ANY_MEMORY
     }
 
-    fn peer(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        self.peers.acquire(node, address)
+    fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId {
+        self.peers.acquire(agent, address)
     }
 
-    fn forget(&mut self, peer: PeerId) {
-        self.peers.forget(peer);
+    fn release(&mut self, peer: EndpointId) {
+        self.peers.release(peer);
     }
 
-    fn has_connection(&self, peer: PeerId) -> bool {
+    fn has_connection(&self, peer: EndpointId) -> bool {
         !matches!(self.peers[peer].state, ConnectionState::Idle)
     }
 
-    fn send(&mut self, peer: PeerId, header: &Header, payload: &[u8]) {
+    fn send(&mut self, peer: EndpointId, header: &Header, payload: &[u8]) {
         self.send_message(peer, header, payload);
     }
 
     #[allow(unsafe_code)]
-    unsafe fn expect(&mut self, peer: PeerId, ticket: u32, into: Span) -> Landing {
+    unsafe fn post_receive(
+        &mut self,
+        peer: EndpointId,
+        work_id: WorkRequestId,
+        into: Span,
+    ) -> RemoteDescriptor {
         // SAFETY: the caller keeps `into` writable until the transfer ends. The transfer table drops the buffer then.
-        self.post_receive(peer, TransferId(ticket), unsafe { ReceiveBuffer::new(into) })
+        self.post_receive(peer, work_id, unsafe { ReceiveBuffer::new(into) })
     }
 
     #[allow(unsafe_code)]
-    unsafe fn put(&mut self, peer: PeerId, ticket: u32, header: &Header, from: Span) {
+    unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: Span) {
         // SAFETY: the caller keeps `from` readable until the transfer ends. The transfer table drops the buffer then.
-        self.start_put(peer, TransferId(ticket), header, unsafe { SendBuffer::new(from) });
+        self.start_put(peer, work_id, header, unsafe { SendBuffer::new(from) });
     }
 
-    fn withdraw(&mut self, ticket: u32, peer_is_done: bool) -> bool {
-        self.cancel_transfer(TransferId(ticket), peer_is_done)
+    fn cancel(&mut self, work_id: WorkRequestId, peer_is_done: bool) -> bool {
+        self.cancel_transfer(work_id, peer_is_done)
     }
 
     fn flush(&mut self) {
@@ -280,7 +290,7 @@ impl<B: Backend> Fabric for Connections<B> {
         is_drained
     }
 
-    fn disconnect(&mut self, peer: PeerId) {
+    fn disconnect(&mut self, peer: EndpointId) {
         self.close(peer);
     }
 
@@ -289,8 +299,8 @@ impl<B: Backend> Fabric for Connections<B> {
         B::arm(self) && !self.has_unreported()
     }
 
-    fn notice(&mut self) {
-        self.backend.notice();
+    fn on_readable(&mut self) {
+        self.backend.on_readable();
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

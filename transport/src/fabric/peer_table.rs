@@ -1,32 +1,32 @@
-//! The peers that a fabric knows, each under a small [`PeerId`].
+//! The peers that a fabric knows, each under a small [`EndpointId`].
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpStream};
 use std::ops::{Index, IndexMut};
 
-use outboard_proto::NodeId;
+use outboard_proto::AgentId;
 use slab::Slab;
 
-use super::PeerId;
+use super::EndpointId;
 use super::backend::Backend;
 use super::setup::Setup;
 
 /// The state of the connection with one peer. [`connections`](super::connections) describes the transitions.
 pub(super) enum ConnectionState<C> {
     Idle,
-    /// This node has dialled, and holds its own end of the connection until the peer replies.
+    /// This agent has dialled, and holds its own end of the connection until the peer replies.
     Connecting(C),
-    /// The stream is the one over which the two nodes exchanged their hellos.
+    /// The stream is the one over which the two agents exchanged their hellos.
     Open(C, TcpStream),
     /// The connection is gone, and the driver has not been told yet.
     Closing,
 }
 
-/// What a fabric keeps for one other node.
+/// What a fabric keeps for one other agent.
 pub(super) struct Peer<B: Backend> {
-    /// The node's [name on this fabric](Setup::name).
-    pub node: NodeId,
-    /// Unknown if the node connected to this one before the driver asked for it.
+    /// The agent's [name on this fabric](Setup::name).
+    pub agent: AgentId,
+    /// Unknown if the agent connected to this one before the driver asked for it.
     pub address: Option<SocketAddr>,
     /// Whether the driver holds the peer's id.
     pub is_in_use: bool,
@@ -41,9 +41,9 @@ pub(super) struct Peer<B: Backend> {
 
 pub(super) struct PeerTable<B: Backend> {
     peers: Slab<Peer<B>>,
-    ids: HashMap<NodeId, PeerId>,
+    ids: HashMap<AgentId, EndpointId>,
     /// Peers that have lost their user or their connection since the last [`release_unused`](Self::release_unused).
-    maybe_unused: Vec<PeerId>,
+    maybe_unused: Vec<EndpointId>,
     last_epoch: u32,
 }
 
@@ -52,12 +52,12 @@ impl<B: Backend> PeerTable<B> {
         Self { peers: Slab::new(), ids: HashMap::new(), maybe_unused: Vec::new(), last_epoch: 0 }
     }
 
-    /// The id of the node whose name on this fabric is `node`. An unknown node is added as an idle peer.
-    pub fn find_or_add(&mut self, node: NodeId) -> PeerId {
-        *self.ids.entry(node).or_insert_with(|| {
+    /// The id of the agent whose name on this fabric is `agent`. An unknown agent is added as an idle peer.
+    pub fn find_or_add(&mut self, agent: AgentId) -> EndpointId {
+        *self.ids.entry(agent).or_insert_with(|| {
             self.last_epoch = self.last_epoch.wrapping_add(1);
             let peer = Peer {
-                node,
+                agent,
                 address: None,
                 is_in_use: false,
                 state: ConnectionState::Idle,
@@ -65,29 +65,29 @@ impl<B: Backend> PeerTable<B> {
                 queue: B::Queue::default(),
                 needs_flush: false,
             };
-            PeerId(self.peers.insert(peer) as u32)
+            EndpointId(self.peers.insert(peer) as u32)
         })
     }
 
-    /// The id of a node that is being dialled or probed. Such a node is not idle, so it is in the table.
-    pub fn id_of(&self, node: NodeId) -> PeerId {
-        self.ids[&node]
+    /// The id of an agent that is being dialled or probed. Such an agent is not idle, so it is in the table.
+    pub fn id_of(&self, agent: AgentId) -> EndpointId {
+        self.ids[&agent]
     }
 
-    /// Gives the driver an id for `node`, which stays valid until [`forget`](Self::forget).
-    pub fn acquire(&mut self, node: NodeId, address: SocketAddr) -> PeerId {
-        let id = self.find_or_add(Setup::name(node, address));
+    /// Gives the driver an id for `agent`, which stays valid until [`release`](Self::release).
+    pub fn acquire(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId {
+        let id = self.find_or_add(Setup::name(agent, address));
         (self[id].address, self[id].is_in_use) = (Some(address), true);
         id
     }
 
-    pub fn forget(&mut self, id: PeerId) {
+    pub fn release(&mut self, id: EndpointId) {
         self[id].is_in_use = false;
         self.maybe_unused.push(id);
     }
 
     /// Makes a peer idle after the loss of its connection, with an empty queue and a new epoch.
-    pub fn reset(&mut self, id: PeerId) {
+    pub fn reset(&mut self, id: EndpointId) {
         self.last_epoch = self.last_epoch.wrapping_add(1);
         let peer = &mut self.peers[id.0 as usize];
         (peer.state, peer.epoch, peer.queue) = (ConnectionState::Idle, self.last_epoch, B::Queue::default());
@@ -100,22 +100,22 @@ impl<B: Backend> PeerTable<B> {
     pub fn release_unused(&mut self) {
         while let Some(id) = self.maybe_unused.pop() {
             if let Some(Peer { is_in_use: false, state: ConnectionState::Idle, .. }) = self.get_mut(id) {
-                self.ids.remove(&self.peers.remove(id.0 as usize).node);
+                self.ids.remove(&self.peers.remove(id.0 as usize).agent);
             }
         }
     }
 
     /// `None` if the id has been released.
     #[inline]
-    pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer<B>> {
+    pub fn get_mut(&mut self, id: EndpointId) -> Option<&mut Peer<B>> {
         self.peers.get_mut(id.0 as usize)
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (PeerId, &Peer<B>)> {
-        self.peers.iter().map(|(id, peer)| (PeerId(id as u32), peer))
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (EndpointId, &Peer<B>)> {
+        self.peers.iter().map(|(id, peer)| (EndpointId(id as u32), peer))
     }
 
-    pub fn ids_where(&self, holds: impl Fn(&Peer<B>) -> bool) -> Vec<PeerId> {
+    pub fn ids_where(&self, holds: impl Fn(&Peer<B>) -> bool) -> Vec<EndpointId> {
         self.iter().filter(|(_, peer)| holds(peer)).map(|(id, _)| id).collect()
     }
 }
@@ -136,18 +136,18 @@ impl<B: Backend> Peer<B> {
     }
 }
 
-impl<B: Backend> Index<PeerId> for PeerTable<B> {
+impl<B: Backend> Index<EndpointId> for PeerTable<B> {
     type Output = Peer<B>;
 
     #[inline]
-    fn index(&self, id: PeerId) -> &Peer<B> {
+    fn index(&self, id: EndpointId) -> &Peer<B> {
         &self.peers[id.0 as usize]
     }
 }
 
-impl<B: Backend> IndexMut<PeerId> for PeerTable<B> {
+impl<B: Backend> IndexMut<EndpointId> for PeerTable<B> {
     #[inline]
-    fn index_mut(&mut self, id: PeerId) -> &mut Peer<B> {
+    fn index_mut(&mut self, id: EndpointId) -> &mut Peer<B> {
         &mut self.peers[id.0 as usize]
     }
 }

@@ -18,13 +18,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outboard_proto::{BufferRef, Completion, Descriptor, INLINE_BYTES, Status, format_bytes};
+use outboard_proto::{BufferRef, Completion, CompletionStatus, Descriptor, INLINE_BYTES, format_bytes};
 use thiserror::Error;
 
 pub use self::process::ProcessMemory;
-use crate::transfer_id::TransferId;
 use crate::verbs::RdmaConfig;
 use crate::{Mapping, Span};
+use outboard_proto::WorkRequestId;
 
 /// A kind of link, with the settings of one end.
 #[derive(Clone, Debug)]
@@ -171,7 +171,7 @@ pub struct CopyRequest {
     direction: Direction,
     host: BufferRef,
     local: Span,
-    id: TransferId,
+    id: WorkRequestId,
 }
 
 /// The driver's end of one client's link. No method blocks, and nothing from the host is trusted.
@@ -187,10 +187,16 @@ pub trait AgentEnd: Send {
     /// Queues a copy between `local` and `host`, a slice of equal length of a [`Reach::Device`] buffer.
     ///
     /// # Safety
-    /// `local` must lie in the pool, and be left alone until the ticket is reported or this end is dropped.
+    /// `local` must lie in the pool, and be left alone until the id is reported or this end is dropped.
     #[allow(unsafe_code)]
-    unsafe fn start_copy(&mut self, direction: Direction, host: BufferRef, local: Span, ticket: u32) {
-        self.queue_copy(CopyRequest { direction, host, local, id: TransferId(ticket) });
+    unsafe fn start_copy(
+        &mut self,
+        direction: Direction,
+        host: BufferRef,
+        local: Span,
+        work_id: WorkRequestId,
+    ) {
+        self.queue_copy(CopyRequest { direction, host, local, id: work_id });
     }
 
     /// What a link with [`Reach::Device`] buffers implements for [`start_copy`](Self::start_copy).
@@ -198,8 +204,8 @@ pub trait AgentEnd: Send {
         unreachable!("this link has no buffer that a device copies");
     }
 
-    /// Appends the tickets of the copies that have finished, in any order. A failed copy ends the link.
-    fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError>;
+    /// Appends the ids of the copies that have finished, in any order. A failed copy ends the link.
+    fn finished_copies(&mut self, work_ids: &mut Vec<WorkRequestId>) -> Result<(), LinkError>;
 
     /// Queues a completion, whose slot is in range. The host sees it after every finished store.
     fn complete(&mut self, completion: &Completion<'_>);
@@ -263,7 +269,7 @@ pub trait HostEnd: Send + Sync {
         slot: u16,
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
-    ) -> Option<(Status, &'a [u8])>;
+    ) -> Option<(CompletionStatus, &'a [u8])>;
 
     /// Sleeps until `done`, which looks at completions, may have become true, or for `timeout`. It can
     /// return early, and many threads may sleep at once.
@@ -273,5 +279,5 @@ pub trait HostEnd: Send + Sync {
     fn check(&self) -> Result<(), LinkError>;
 
     /// Disconnects, and returns whether the agent has thereby lost all access to this process's memory.
-    fn sever(&self) -> bool;
+    fn disconnect(&self) -> bool;
 }

@@ -6,7 +6,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use outboard_proto::{Completion, INLINE_BYTES, REQUEST_SLOTS, Status};
+use outboard_proto::{Completion, CompletionStatus, INLINE_BYTES, REQUEST_SLOTS};
 
 use super::word::{ENTRY_BYTES, Entry, Word, entries, load_bytes, store_bytes};
 use crate::Mapping;
@@ -48,7 +48,7 @@ impl DeviceTable<'_> {
         slot: u16,
         generation: u32,
         body: &'b mut [u8; INLINE_BYTES],
-    ) -> Option<(Status, &'b [u8])> {
+    ) -> Option<(CompletionStatus, &'b [u8])> {
         self.is_complete(slot, generation).then_some(())?;
         Table::at_start_of(self.0).read(slot, generation, body)
     }
@@ -77,14 +77,14 @@ impl<W: Word> Table<'_, W> {
         slot: u16,
         generation: u32,
         body: &'b mut [u8; INLINE_BYTES],
-    ) -> Option<(Status, &'b [u8])> {
+    ) -> Option<(CompletionStatus, &'b [u8])> {
         let (status, len) = self.word(slot, generation)?;
         load_bytes(&self.0[usize::from(slot)].payload, &mut body[..len.next_multiple_of(8)]);
         Some((status, &body[..len]))
     }
 
     #[inline]
-    fn word(&self, slot: u16, generation: u32) -> Option<(Status, usize)> {
+    fn word(&self, slot: u16, generation: u32) -> Option<(CompletionStatus, usize)> {
         // Acquire: the caller goes on to read the body and the results.
         Completion::read_word(self.0.get(usize::from(slot))?.word.load(Acquire), generation)
     }

@@ -4,9 +4,9 @@
 use std::collections::VecDeque;
 use std::io;
 
-use super::raw::{CHAIN, Operation, QueuePair, Remote, Request};
+use super::raw::{CHAIN, QueuePair, Remote, Request, SendOperation};
 use crate::Span;
-use crate::transfer_id::TransferId;
+use outboard_proto::WorkRequestId;
 
 /// An unsignalled work request occupies the adapter's queue until a later one completes, so at least one in this many
 /// is signalled.
@@ -14,9 +14,9 @@ pub(crate) const SIGNAL_EVERY: u32 = 32;
 
 /// The position of a work request in its send queue, which its completion reports. Positions wrap around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct WorkRequestId(pub(super) u32);
+pub(crate) struct SendId(pub(super) u32);
 
-impl WorkRequestId {
+impl SendId {
     /// Just below the limit, so that the ids of every connection wrap early.
     const FIRST: Self = Self(u32::MAX - 40);
 
@@ -39,24 +39,24 @@ pub(crate) enum Signal {
     Optional,
     Required,
     /// Yes, and [`SendQueue::on_completion`] then returns this transfer.
-    Completes(TransferId),
+    Completes(WorkRequestId),
 }
 
 /// A queue pair and its outgoing work requests, which run in order.
 pub(crate) struct SendQueue {
     pub pair: QueuePair,
-    waiting: VecDeque<(Operation, Span, Signal)>,
+    waiting: VecDeque<(SendOperation, Span, Signal)>,
     /// The last work request that was posted, the last that was signalled, and the last that has completed.
-    posted: WorkRequestId,
-    signalled: WorkRequestId,
-    completed: WorkRequestId,
+    posted: SendId,
+    signalled: SendId,
+    completed: SendId,
     /// The posted work requests that complete a transfer, in order.
-    completing: VecDeque<(WorkRequestId, TransferId)>,
+    completing: VecDeque<(SendId, WorkRequestId)>,
 }
 
 impl SendQueue {
     pub fn new(pair: QueuePair) -> Self {
-        let (depth, first) = (pair.capacity.sends as usize, WorkRequestId::FIRST);
+        let (depth, first) = (pair.capacity.sends as usize, SendId::FIRST);
         let (waiting, completing) = (VecDeque::with_capacity(depth), VecDeque::with_capacity(depth));
         Self { pair, waiting, posted: first, signalled: first, completed: first, completing }
     }
@@ -64,12 +64,12 @@ impl SendQueue {
     /// Queues a work request on `local`, which lies in one of the queue pair's buffers. A READ or WRITE that is longer
     /// than the adapter allows is split. The adapter may use the bytes until this or a later request has completed.
     #[inline]
-    pub fn push(&mut self, mut operation: Operation, mut local: Span, signal: Signal) {
+    pub fn push(&mut self, mut operation: SendOperation, mut local: Span, signal: Signal) {
         let most = self.pair.domain.adapter.max_message_bytes as usize;
         while local.len() > most {
             self.waiting.push_back((operation, Span::new(local.start(), most), Signal::Optional));
             local = Span::new(local.start().wrapping_add(most), local.len() - most);
-            if let Operation::Read(remote) | Operation::Write(remote) = &mut operation {
+            if let SendOperation::Read(remote) | SendOperation::Write(remote) = &mut operation {
                 *remote = remote.at(most);
             }
         }
@@ -77,7 +77,7 @@ impl SendQueue {
     }
 
     /// Queues a signalled work request of no bytes.
-    pub fn push_empty(&mut self, operation: Operation) {
+    pub fn push_empty(&mut self, operation: SendOperation) {
         self.waiting.push_back((operation, Span::EMPTY, Signal::Required));
     }
 
@@ -85,7 +85,7 @@ impl SendQueue {
     /// adapter acknowledges an empty WRITE by itself, and does not check its rkey.
     pub fn send_keepalive(&mut self) -> io::Result<()> {
         if self.signalled == self.completed {
-            self.push_empty(Operation::Write(Remote::default()));
+            self.push_empty(SendOperation::Write(Remote::default()));
         }
         self.flush()
     }
@@ -117,7 +117,7 @@ impl SendQueue {
 
     /// Records that work request `id` and all before it have completed. Returns the transfer that it completes.
     #[inline]
-    pub fn on_completion(&mut self, id: WorkRequestId) -> Option<TransferId> {
+    pub fn on_completion(&mut self, id: SendId) -> Option<WorkRequestId> {
         self.completed = id;
         self.completing.pop_front_if(|(request, _)| *request == id).map(|(_, transfer)| transfer)
     }

@@ -15,7 +15,7 @@ pub(crate) enum RdmaResource {
     /// A queue pair of about this many bytes.
     QueuePair(u64),
     /// A protection domain.
-    Domain,
+    ProtectionDomain,
 }
 
 /// What the process holds, and may hold.
@@ -37,7 +37,7 @@ pub(crate) fn explain(
         RdmaResource::Memory(bytes) => (format!("register {}", format_bytes(bytes)), bytes),
         RdmaResource::CompletionQueue(bytes) => ("make a completion queue".into(), bytes),
         RdmaResource::QueuePair(bytes) => ("make a queue pair".into(), bytes),
-        RdmaResource::Domain => ("make a protection domain".into(), 0),
+        RdmaResource::ProtectionDomain => ("make a protection domain".into(), 0),
     };
     let needed = (usage.locked_bytes + bytes).next_multiple_of(1024);
     let code = error.raw_os_error().unwrap_or(0);
@@ -89,7 +89,7 @@ mod tests {
             (libc::EFAULT, memory, Some(64 << 10), "GPU memory"),
             (libc::ENOMEM, memory, None, "limits of the device"),
             (libc::ENOMEM, RdmaResource::CompletionQueue(64 << 10), Some(64 << 10), "needs 96 KiB"),
-            (libc::EAGAIN, RdmaResource::Domain, None, "RDMA cgroup"),
+            (libc::EAGAIN, RdmaResource::ProtectionDomain, None, "RDMA cgroup"),
         ] {
             let usage = ResourceUsage { locked_bytes: 32 << 10, lock_limit, queue_pairs: 32 };
             let error = explain(io::Error::from_raw_os_error(code), "mlx5_2", wanted, usage).to_string();

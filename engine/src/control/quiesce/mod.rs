@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tree;
 use super::tree_reduce::{Merge, TreeReduce};
-use crate::ids::{LocalRank, Node};
+use crate::ids::{LocalRank, Node, RequestId};
 use crate::time::{Nanos, after_ms};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,12 +79,12 @@ pub(crate) enum QuiesceAction {
     Hold,
     /// Complete this call of quiesce.
     CompleteQuiesce {
-        request: u32,
+        request: RequestId,
         report: QuiesceReport,
     },
     /// Complete this call of resume.
     CompleteResume {
-        request: u32,
+        request: RequestId,
     },
     /// Run steps again. The node has been held since `held_at`.
     Release {
@@ -115,7 +115,7 @@ struct QuiesceCaller {
     calls: u64,
     has_closed: bool,
     /// Its call that has not completed, with the time and the timeout of that call.
-    request: Option<u32>,
+    request: Option<RequestId>,
     called_at: Nanos,
     timeout_ms: u32,
 }
@@ -181,7 +181,7 @@ impl Quiesce {
     }
 
     /// Gives up the open calls, for a team that has failed.
-    pub fn take_requests(&mut self) -> impl Iterator<Item = u32> {
+    pub fn take_requests(&mut self) -> impl Iterator<Item = RequestId> {
         self.callers.iter_mut().filter_map(|caller| caller.request.take())
     }
 
@@ -190,7 +190,7 @@ impl Quiesce {
         &mut self,
         local: LocalRank,
         resumes: bool,
-        request: u32,
+        request: RequestId,
         timeout_ms: u32,
         now: Nanos,
     ) -> Result<Vec<QuiesceAction>, Misuse> {

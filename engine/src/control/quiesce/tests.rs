@@ -21,7 +21,7 @@ fn advance(quiesce: &mut Quiesce, progress: LocalProgress, now: Nanos) -> Vec<Qu
 /// Node 0 of two, once the nodes have agreed at time 10 to drain two operations.
 fn agreed() -> Quiesce {
     let mut quiesce = Quiesce::new(Node(0), 2, 1);
-    assert_eq!(quiesce.on_call(RANK, false, 7, 0, 0), Ok(vec![Send(PEER, Announce(0)), Begin]));
+    assert_eq!(quiesce.on_call(RANK, false, RequestId(7), 0, 0), Ok(vec![Send(PEER, Announce(0)), Begin]));
     assert_eq!(quiesce.on_message(PEER, Announce(0)), []);
     quiesce.on_message(PEER, StageDone(0, counts(2, 2, 0)));
     assert_eq!(advance(&mut quiesce, progress(0), 10), [Send(PEER, StageDone(0, counts(3, 3, 0)))]);
@@ -39,15 +39,15 @@ fn a_node_drains_holds_reports_and_resumes() {
     quiesce.on_message(PEER, StageDone(1, counts(2, 2, 2)));
     quiesce.on_message(PEER, StageDone(2, counts(2, 2, 2)));
     let report = QuiesceReport { drained: 2, most_posted: 3, most_completed: 2, agree_ns: 10, drain_ns: 40 };
-    let expected = [Send(PEER, StageDone(2, own)), CompleteQuiesce { request: 7, report }];
+    let expected = [Send(PEER, StageDone(2, own)), CompleteQuiesce { request: RequestId(7), report }];
     assert_eq!(advance(&mut quiesce, progress(2), 50), expected);
 
-    assert_eq!(quiesce.on_call(RANK, true, 8, 0, 60), Ok(vec![]));
+    assert_eq!(quiesce.on_call(RANK, true, RequestId(8), 0, 60), Ok(vec![]));
     assert_eq!(advance(&mut quiesce, progress(2), 60), [Send(PEER, StageDone(3, own))]);
     quiesce.on_message(PEER, StageDone(3, counts(2, 2, 2)));
     assert_eq!(
         advance(&mut quiesce, progress(2), 70),
-        [CompleteResume { request: 8 }, Release { held_at: 30 }]
+        [CompleteResume { request: RequestId(8) }, Release { held_at: 30 }]
     );
 }
 
@@ -60,8 +60,8 @@ fn the_flush_waits_for_open_puts() {
 
 #[test]
 fn a_call_out_of_turn_is_refused() {
-    assert_eq!(Quiesce::new(Node(0), 2, 1).on_call(RANK, true, 7, 0, 0), Err(Misuse::OutOfTurn));
-    assert_eq!(agreed().on_call(RANK, true, 8, 0, 20), Err(Misuse::OutOfTurn));
+    assert_eq!(Quiesce::new(Node(0), 2, 1).on_call(RANK, true, RequestId(7), 0, 0), Err(Misuse::OutOfTurn));
+    assert_eq!(agreed().on_call(RANK, true, RequestId(8), 0, 20), Err(Misuse::OutOfTurn));
 }
 
 #[test]

@@ -51,7 +51,7 @@ use self::message::{Ballot, Votes};
 pub(crate) use self::message::{Loss, Proposal, ShrinkMessage};
 use super::tree;
 use crate::Layout;
-use crate::ids::{LocalRank, Node, Rank};
+use crate::ids::{LocalRank, Node, Rank, RequestId};
 use crate::time::{MILLISECOND, NEVER, Nanos, after_ms};
 
 /// After the deadline, a node that is waited for must answer a ping within this time. A driver that runs
@@ -70,7 +70,7 @@ pub(crate) enum ShrinkAction {
     /// Count this node as unreachable from now on.
     Fence(Node),
     /// Complete a rank's call of shrink with a fault.
-    FailCall(u32, Fault),
+    FailCall(RequestId, Fault),
 }
 
 /// What the team knows of each node's loss. The team must apply each [`ShrinkAction::Fence`] before the next
@@ -82,7 +82,7 @@ pub(crate) struct ShrunkTeam {
     pub proposal: Proposal,
     /// For each of its local ranks, the call of shrink to answer, or `None` if the rank has died since it
     /// called.
-    pub requests: Vec<Option<u32>>,
+    pub requests: Vec<Option<RequestId>>,
 }
 
 /// Where one local rank is in the shrink.
@@ -90,12 +90,12 @@ pub(crate) struct ShrunkTeam {
 enum ShrinkCaller {
     NotCalled,
     /// Its call has this request number.
-    Waiting(u32),
+    Waiting(RequestId),
     Answered,
 }
 
 impl ShrinkCaller {
-    fn take_request(&mut self) -> Option<u32> {
+    fn take_request(&mut self) -> Option<RequestId> {
         let Self::Waiting(request) = *self else { return None };
         *self = Self::Answered;
         Some(request)
@@ -179,7 +179,7 @@ impl Shrink {
     }
 
     /// Takes a rank's call of shrink. A `timeout_ms` of 0 waits for ever for the other ranks to call.
-    pub fn on_call(&mut self, local: LocalRank, request: u32, timeout_ms: u32, now: Nanos) {
+    pub fn on_call(&mut self, local: LocalRank, request: RequestId, timeout_ms: u32, now: Nanos) {
         if self.has_called(local) {
             let rank = self.layout.node_ranks(self.node)[local.index()].0;
             let fault = Fault::Misuse { rank, misuse: Misuse::OutOfTurn };

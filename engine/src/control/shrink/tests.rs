@@ -3,7 +3,7 @@ use super::ShrinkMessage::*;
 use super::*;
 use crate::control::rank_set::RankSet;
 
-const REQUEST: u32 = 7;
+const REQUEST: RequestId = RequestId(7);
 const NO_LOSS: LossOf<'static> = &|_| None;
 
 /// One of `node_count` nodes with one rank each, whose rank has called shrink.

@@ -4,10 +4,10 @@
 //! buffers. Its slots go back to the pool later, once the fabric has finished with them and no peer can still
 //! write to them.
 //!
-//! A peer promises to put nothing more by sending `ControlMessage::Failed` or `Kind::Gone`. So a node that
+//! A peer promises to put nothing more by sending `ControlMessage::Failed` or `FrameKind::LeaveNotice`. So a node that
 //! gets `Failed` always answers with its own, which lets the other end free its slots.
 
-use outboard_proto::{Fault, Header, Kind};
+use outboard_proto::{Fault, FrameKind, Header};
 
 use super::TeamContext;
 use crate::Effects;
@@ -15,7 +15,7 @@ use crate::control::shrink::Loss;
 use crate::control::{ControlMessage, Tombstone, tree};
 use crate::graph::StepState;
 use crate::ids::{LocalRank, Node, Rank};
-use crate::recorder::Standing;
+use crate::recorder::RankState;
 use crate::team::Team;
 use crate::time::{MILLISECOND, Nanos};
 
@@ -26,7 +26,7 @@ const EXIT_GRACE: Nanos = 300 * MILLISECOND;
 /// makes a close last that long.
 const CLOSE_GRACE: Nanos = 10_000 * MILLISECOND;
 
-/// The tag of a `Kind::Gone` that a node sends as it leaves. A `Gone` without it answers a message for an
+/// The tag of a `FrameKind::LeaveNotice` that a node sends as it leaves. A leave notice without it answers a message for an
 /// unknown team.
 const LEAVING_TAG: u64 = 1;
 
@@ -50,7 +50,7 @@ impl<E: Effects> TeamContext<'_, E> {
 
     #[cold]
     pub(super) fn fail_on_protocol(&mut self, node: Node) {
-        self.fail(Fault::Protocol { agent: self.team.membership.layout.agent_name(node) });
+        self.fail(Fault::Protocol { agent: self.team.identity.layout.agent_name(node) });
     }
 
     /// Aborts the team on behalf of `rank`. If a rank's death is already pending, reports that instead.
@@ -63,12 +63,12 @@ impl<E: Effects> TeamContext<'_, E> {
     /// and to every peer that the team has had contact with. A node that is cut off by more losses than that
     /// finds one of them itself as soon as it has work.
     fn spread_fault(&mut self) {
-        let Team { membership, peers, .. } = self.team;
-        for neighbour in membership.neighbours() {
+        let Team { identity, peers, .. } = self.team;
+        for neighbour in identity.neighbours() {
             let beyond =
-                peers.loss_of(neighbour).map(|_| tree::neighbours(neighbour, membership.layout.node_count()));
+                peers.loss_of(neighbour).map(|_| tree::neighbours(neighbour, identity.layout.node_count()));
             for node in beyond.into_iter().flatten().chain([neighbour]) {
-                if node != membership.node && peers.loss_of(node).is_none() {
+                if node != identity.node && peers.loss_of(node).is_none() {
                     peers.contact(node);
                 }
             }
@@ -88,18 +88,18 @@ impl<E: Effects> TeamContext<'_, E> {
     /// Takes back the transfers that the fabric is willing to give up. With `disconnected`, takes back all
     /// transfers with that peer instead, which have ended with its connection.
     fn withdraw_transfers(&mut self, disconnected: Option<Node>) {
-        let Team { membership, peers, pipeline, .. } = self.team;
+        let Team { identity, peers, pipeline, .. } = self.team;
         if !pipeline.has_open_transfers() {
             return;
         }
-        for id in self.graph.steps_of(membership.key) {
+        for id in self.graph.steps_of(identity.key) {
             let Some(transfer) = self.graph[id].kind.transfer() else { continue };
             let peer_is_done = !peers.contact(transfer.peer).state().may_put();
             let is_on_fabric = matches!(self.graph[id].state, StepState::Putting | StepState::AwaitingPut);
             let has_ended = match disconnected {
                 _ if !is_on_fabric => false,
                 Some(node) => node == transfer.peer,
-                None => self.effects.withdraw(membership.peer(transfer.peer), id, peer_is_done),
+                None => self.effects.cancel(identity.peer(transfer.peer), id, peer_is_done),
             };
             if has_ended {
                 pipeline.take_back(self.graph, id);
@@ -109,7 +109,7 @@ impl<E: Effects> TeamContext<'_, E> {
 
     /// Completes the requests and frees the slots of a failed team, as far as that is safe by now.
     pub(super) fn clean_up(&mut self) {
-        let Team { membership, phase, operations, pipeline, quiesce, .. } = self.team;
+        let Team { identity, phase, operations, pipeline, quiesce, .. } = self.team;
         let fault = phase.fault().expect("the team has failed");
         if pipeline.has_open_work() {
             return;
@@ -117,17 +117,17 @@ impl<E: Effects> TeamContext<'_, E> {
         operations.fail_requests(|request| self.effects.complete(request, Err(fault)));
         quiesce.take_requests().for_each(|request| self.effects.complete(request, Err(fault)));
         if pipeline.is_idle() {
-            let steps = self.graph.steps_of(membership.key);
+            let steps = self.graph.steps_of(identity.key);
             pipeline.discard(self.graph, self.pool, steps);
         }
     }
 
     /// Handles a peer's report that the team has failed.
     pub(super) fn on_failure_report(&mut self, from: Node, fault: Fault, culprit: Option<(Node, Loss)>) {
-        let Team { membership, phase, peers, .. } = self.team;
+        let Team { identity, phase, peers, .. } = self.team;
         // Only the first report's culprit is believed. Otherwise a node that returns from a partition could
         // have the nodes that gave it up fenced in turn.
-        let is_other_node = |node: Node| node != membership.node && node.0 < membership.layout.node_count();
+        let is_other_node = |node: Node| node != identity.node && node.0 < identity.layout.node_count();
         let culprit = culprit.filter(|&(node, _)| !phase.has_failed() && is_other_node(node));
         if let Some((node, loss)) = culprit {
             peers.fence(node, loss);
@@ -145,16 +145,16 @@ impl<E: Effects> TeamContext<'_, E> {
         self.clean_up();
     }
 
-    /// Handles a `Kind::Gone`: the peer has left the team, or never knew it.
+    /// Handles a `FrameKind::LeaveNotice`: the peer has left the team, or never knew it.
     #[cold]
     pub(super) fn on_peer_left(&mut self, from: Node, tag: u64, payload: &[u8]) {
-        let Team { membership, phase, operations, peers, .. } = self.team;
+        let Team { identity, phase, operations, peers, .. } = self.team;
         let tombstone: Option<Tombstone> = postcard::from_bytes(payload).ok();
         let is_dead = tombstone.as_ref().is_some_and(|tombstone| tombstone.shrunk_team.is_none());
         let was_gone = peers.contact(from).on_gone(if is_dead { Loss::Dead } else { Loss::Unreachable });
         let never_joined = !was_gone && tag != LEAVING_TAG;
-        let all_are_closing = operations.members().iter().all(|member| member.state() == Standing::Closing);
-        let Rank(rank) = membership.layout.node_ranks(from)[0];
+        let all_are_closing = operations.members().iter().all(|member| member.state() == RankState::Closing);
+        let Rank(rank) = identity.layout.node_ranks(from)[0];
         if let Some(Tombstone { fault, shrunk_team }) = tombstone {
             self.fail_after_peer_stopped(fault.unwrap_or(Fault::RankDied { rank }), None);
             shrunk_team.into_iter().for_each(|id| self.on_shrink_decided(id));
@@ -176,10 +176,10 @@ impl<E: Effects> TeamContext<'_, E> {
 
     /// Keeps a close that has no timeout, and that no local rank waits for, from holding the team for good.
     fn limit_abandoned_close(&mut self) {
-        let Team { membership, operations, peers, timers, .. } = self.team;
+        let Team { identity, operations, peers, timers, .. } = self.team;
         let all_have_exited = operations.members().iter().all(|member| member.has_exited());
         if let Some(gone) = peers.first_gone().filter(|_| all_have_exited) {
-            let Rank(rank) = membership.layout.node_ranks(gone)[0];
+            let Rank(rank) = identity.layout.node_ranks(gone)[0];
             timers.defer_fault(
                 self.now + CLOSE_GRACE,
                 Fault::RankLeft { rank, operation: operations.oldest() },
@@ -195,7 +195,7 @@ impl<E: Effects> TeamContext<'_, E> {
         if was_gone && !self.team.pipeline.has_open_transfers() {
             return;
         }
-        let layout = &self.team.membership.layout;
+        let layout = &self.team.identity.layout;
         let (agent, ranks) = (layout.agent_name(node), layout.ranks_for_fault(node));
         let fault = match loss {
             Loss::Dead => Fault::AgentDied { agent, ranks },
@@ -214,9 +214,9 @@ impl<E: Effects> TeamContext<'_, E> {
         let member = operations.member(local);
         let (Rank(rank), open_requests) = (member.rank(), member.open_requests());
         match member.state() {
-            Standing::Joined => operations.set_state(local, Standing::Dead),
+            RankState::Joined => operations.set_state(local, RankState::Dead),
             // A close can go on without its rank, but the collectives before it cannot.
-            Standing::Closing if open_requests > 1 => {}
+            RankState::Closing if open_requests > 1 => {}
             _ => return,
         }
         let is_awaited = operations.posted_by(local) < operations.end();
@@ -230,9 +230,9 @@ impl<E: Effects> TeamContext<'_, E> {
     /// Tells the peers and the driver that this team, which is over, is gone. Returns its tombstone if it has
     /// failed.
     pub fn leave(&mut self) -> Option<Tombstone> {
-        let Team { membership, phase, peers, pipeline, .. } = self.team;
+        let Team { identity, phase, peers, pipeline, .. } = self.team;
         // Steps are left only if a faulty peer has announced a broadcast after the close.
-        let steps = self.graph.steps_of(membership.key);
+        let steps = self.graph.steps_of(identity.key);
         pipeline.discard(self.graph, self.pool, steps);
         peers.channels().for_each(|channel| channel.clear(self.pool));
         let shrunk_team = phase.shrink().and_then(|shrink| shrink.decided_id());
@@ -240,14 +240,19 @@ impl<E: Effects> TeamContext<'_, E> {
         let payload = tombstone.as_ref().map(Tombstone::encode).unwrap_or_default();
         // A team that has failed has contacted its neighbours already, unless they are lost.
         if tombstone.is_none() {
-            for node in membership.neighbours() {
+            for node in identity.neighbours() {
                 peers.contact(node);
             }
         }
         for node in self.reachable_peers() {
-            self.send_message(node, Kind::Gone, Header { tag: LEAVING_TAG, ..Header::default() }, &payload);
+            self.send_message(
+                node,
+                FrameKind::LeaveNotice,
+                Header { tag: LEAVING_TAG, ..Header::default() },
+                &payload,
+            );
         }
-        self.effects.removed(self.team.membership.key);
+        self.effects.removed(self.team.identity.key);
         tombstone
     }
 }

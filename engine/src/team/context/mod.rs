@@ -16,7 +16,7 @@ mod protocols;
 mod steps;
 mod transfers;
 
-use outboard_proto::{Header, Kind};
+use outboard_proto::{FrameKind, Header};
 
 use super::Team;
 use super::channel::is_small;
@@ -63,15 +63,15 @@ impl<E: Effects> TeamContext<'_, E> {
     #[inline]
     pub fn on_message(&mut self, header: &Header, payload: &[u8]) {
         let from = Node(header.from);
-        match Kind::from_repr(header.kind) {
-            Some(Kind::Control) => self.on_control(from, header, payload),
-            Some(Kind::Gone) => self.on_peer_left(from, header.tag, payload),
+        match FrameKind::from_repr(header.kind) {
+            Some(FrameKind::Control) => self.on_control(from, header, payload),
+            Some(FrameKind::LeaveNotice) => self.on_peer_left(from, header.tag, payload),
             _ if self.team.phase.has_failed() => {}
-            Some(Kind::Grant) => self.on_clear_to_send(from, header),
-            Some(kind @ (Kind::Eager | Kind::Granted)) if is_small(header.bytes) => {
-                self.on_small_value(from, kind == Kind::Eager, header, payload)
+            Some(FrameKind::ClearToSend) => self.on_clear_to_send(from, header),
+            Some(kind @ (FrameKind::Eager | FrameKind::ClearedData)) if is_small(header.bytes) => {
+                self.on_small_value(from, kind == FrameKind::Eager, header, payload)
             }
-            Some(Kind::Credit) => {}
+            Some(FrameKind::Credit) => {}
             _ => self.fail_on_protocol(from),
         }
         self.on_credits(from, header.credits);
@@ -79,15 +79,15 @@ impl<E: Effects> TeamContext<'_, E> {
 
     /// Completes a header for a peer. Every header returns the eager credits that are free.
     #[inline]
-    fn address(&mut self, to: Node, kind: Kind, header: Header) -> Header {
+    fn address(&mut self, to: Node, kind: FrameKind, header: Header) -> Header {
         let credits = self.team.peers.channel(to).receiver.take_free_credits();
-        let membership = &self.team.membership;
-        Header { kind: kind as u8, credits, team: membership.team_id(), from: membership.node.0, ..header }
+        let identity = &self.team.identity;
+        Header { kind: kind as u8, credits, team: identity.team_id(), from: identity.node.0, ..header }
     }
 
-    fn send_message(&mut self, to: Node, kind: Kind, header: Header, payload: &[u8]) {
+    fn send_message(&mut self, to: Node, kind: FrameKind, header: Header, payload: &[u8]) {
         let header = self.address(to, kind, Header { bytes: payload.len() as u32, ..header });
-        self.effects.send(self.team.membership.peer(to), &header, payload);
+        self.effects.send(self.team.identity.peer(to), &header, payload);
     }
 
     /// The peers that an announcement goes to.

@@ -5,9 +5,9 @@ use outboard_proto::{Collective, Extent, Fault, Misuse, Signature};
 use super::TeamContext;
 use crate::close::closing_signature;
 use crate::control::SignatureError;
-use crate::ids::{LocalRank, Node, Rank};
+use crate::ids::{LocalRank, Node, Rank, RequestId};
 use crate::operations::OpenOperation;
-use crate::recorder::Standing;
+use crate::recorder::RankState;
 use crate::time::{MILLISECOND, Nanos};
 use crate::{CHECKS_ENABLED, Effects, Post, schedule};
 
@@ -53,7 +53,7 @@ impl<E: Effects> TeamContext<'_, E> {
     pub fn on_post(&mut self, local: LocalRank, post: &Post) {
         let member = self.team.operations.member(local);
         let verdict = match member.state() {
-            Standing::Joined => validate(post, member.rank(), self.team.membership.layout.ranks()),
+            RankState::Joined => validate(post, member.rank(), self.team.identity.layout.ranks()),
             _ => Err(Misuse::UnknownTeam),
         };
         // An invalid post fails the whole team. The rank counts it as an operation, so its later posts would
@@ -64,17 +64,17 @@ impl<E: Effects> TeamContext<'_, E> {
         self.add_post(local, post);
     }
 
-    pub fn on_close(&mut self, local: LocalRank, request: u32, timeout_ms: u32) {
+    pub fn on_close(&mut self, local: LocalRank, request: RequestId, timeout_ms: u32) {
         self.cancel_shrink_call(local);
         // A rank that has not joined has no process whose death would be noticed, so the close might never
         // end.
         let has_formed =
-            self.team.operations.members().iter().all(|member| member.state() != Standing::Absent);
+            self.team.operations.members().iter().all(|member| member.state() != RankState::Absent);
         if !has_formed || self.team.quiesce.has_open_call(local) {
             self.abort(self.team.operations.member(local).rank());
         }
         self.team.quiesce.on_close(local);
-        let state = if self.team.phase.has_failed() { Standing::Left } else { Standing::Closing };
+        let state = if self.team.phase.has_failed() { RankState::Left } else { RankState::Closing };
         self.team.operations.set_state(local, state);
         let signature = closing_signature();
         self.add_post(
@@ -120,10 +120,10 @@ impl<E: Effects> TeamContext<'_, E> {
     fn open_operation(&mut self, signature: Signature, rank: Rank) {
         let team = &mut *self.team;
         let wire_signature =
-            team.operations.open(signature, rank, team.membership.fabric_takes_any_memory, self.now);
+            team.operations.open(signature, rank, team.identity.fabric_takes_any_memory, self.now);
         if CHECKS_ENABLED {
             let verdict = team.signature_log.on_local(wire_signature, rank);
-            self.after_signatures(verdict, self.team.membership.node);
+            self.after_signatures(verdict, self.team.identity.node);
         }
     }
 
@@ -157,7 +157,7 @@ impl<E: Effects> TeamContext<'_, E> {
         {
             return false;
         }
-        let (operations, layout) = (&self.team.operations, &self.team.membership.layout);
+        let (operations, layout) = (&self.team.operations, &self.team.identity.layout);
         let &OpenOperation { signature, missing_posts, opened_at, .. } = operations.get(number);
         if missing_posts == 0 {
             // A close starts only after all earlier operations have retired here. So when it has finished on
@@ -171,7 +171,7 @@ impl<E: Effects> TeamContext<'_, E> {
             return false;
         }
         let root = Rank(signature.root);
-        if layout.node_of(root) == self.team.membership.node
+        if layout.node_of(root) == self.team.identity.node
             && operations.posted_by(layout.local_rank(root)) <= number
         {
             return false;
@@ -186,7 +186,7 @@ impl<E: Effects> TeamContext<'_, E> {
     /// Opens the next operation before any local rank has posted it, if the signature log shows it to be a
     /// broadcast.
     fn open_remote_bcast(&mut self) -> bool {
-        let ranks = self.team.membership.layout.ranks();
+        let ranks = self.team.identity.layout.ranks();
         let remote = self.team.signature_log.next_posted_remotely();
         let remote = remote.and_then(|run| Some((run.signature.decode()?, run.rank)));
         let is_valid_bcast = |(signature, _): &(Signature, Rank)| {
@@ -205,7 +205,7 @@ impl<E: Effects> TeamContext<'_, E> {
         let complete = |request| self.effects.complete(request, Ok(()));
         team.operations.complete_if_done(number, complete, |number, operation| {
             if let Some(recorder) = self.recorder {
-                team.telemetry.record(recorder, &team.membership.layout, number, operation, self.now);
+                team.telemetry.record(recorder, &team.identity.layout, number, operation, self.now);
             }
         });
     }

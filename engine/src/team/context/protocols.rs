@@ -1,7 +1,7 @@
 //! Feeds the state machines of [`control`](crate::control) with events, and carries out the actions that they
 //! return.
 
-use outboard_proto::{Fault, Header, Kind, MESSAGE_BYTES};
+use outboard_proto::{Fault, FrameKind, Header, MESSAGE_BYTES};
 use zerocopy::IntoBytes;
 
 use super::TeamContext;
@@ -9,10 +9,10 @@ use crate::control::late_ranks::{LateRankAction, Overdue};
 use crate::control::quiesce::{LocalProgress, QuiesceAction, QuiesceMessage};
 use crate::control::shrink::{Loss, LossOf, Shrink, ShrinkAction, ShrinkMessage};
 use crate::control::{ControlMessage, FRAGMENT_TAG, MESSAGE_TAG, SIGNATURES_TAG};
-use crate::ids::{LocalRank, Node, Rank};
-use crate::recorder::Standing;
-use crate::team::{Membership, Team};
-use crate::{Answer, Effects, Nanos};
+use crate::ids::{LocalRank, Node, Rank, RequestId};
+use crate::recorder::RankState;
+use crate::team::{Team, TeamIdentity};
+use crate::{CallResult, Effects, Nanos};
 
 impl<E: Effects> TeamContext<'_, E> {
     // Control messages and the signature log.
@@ -23,7 +23,7 @@ impl<E: Effects> TeamContext<'_, E> {
         let mut fragments = encoded.chunks(MESSAGE_BYTES).peekable();
         while let Some(fragment) = fragments.next() {
             let tag = if fragments.peek().is_some() { FRAGMENT_TAG } else { MESSAGE_TAG };
-            self.send_message(to, Kind::Control, Header { tag, ..Header::default() }, fragment);
+            self.send_message(to, FrameKind::Control, Header { tag, ..Header::default() }, fragment);
         }
     }
 
@@ -76,7 +76,7 @@ impl<E: Effects> TeamContext<'_, E> {
         if self.team.timers.take_due_signatures(self.now) {
             while let Some((to, batch)) = self.team.signature_log.next_batch() {
                 let header = Header { tag: SIGNATURES_TAG, seq: batch.front, ..Header::default() };
-                self.send_message(to, Kind::Control, header, batch.runs.as_bytes());
+                self.send_message(to, FrameKind::Control, header, batch.runs.as_bytes());
             }
         }
     }
@@ -134,7 +134,7 @@ impl<E: Effects> TeamContext<'_, E> {
     // Quiesce and resume.
 
     /// Takes a rank's call of quiesce, or else of resume.
-    pub fn on_quiesce_call(&mut self, local: LocalRank, resumes: bool, request: u32, timeout_ms: u32) {
+    pub fn on_quiesce_call(&mut self, local: LocalRank, resumes: bool, request: RequestId, timeout_ms: u32) {
         let team = &mut *self.team;
         if let Some(fault) = team.phase.fault() {
             return self.effects.complete(request, Err(fault));
@@ -179,7 +179,7 @@ impl<E: Effects> TeamContext<'_, E> {
         for action in actions {
             match action {
                 QuiesceAction::CompleteQuiesce { request, report } => {
-                    self.effects.answer(request, Answer::Quiesced(report))
+                    self.effects.complete_call(request, CallResult::Quiesced(report))
                 }
                 QuiesceAction::CompleteResume { request } => self.effects.complete(request, Ok(())),
                 // An earlier action has failed the team.
@@ -217,7 +217,7 @@ impl<E: Effects> TeamContext<'_, E> {
     // Shrink.
 
     /// Takes a rank's call of shrink, which fails the team if nothing else has.
-    pub fn on_shrink_call(&mut self, local: LocalRank, request: u32, timeout_ms: u32) {
+    pub fn on_shrink_call(&mut self, local: LocalRank, request: RequestId, timeout_ms: u32) {
         self.abort(self.team.operations.member(local).rank());
         self.drive_shrink(|shrink, _, now| shrink.on_call(local, request, timeout_ms, now));
     }
@@ -241,7 +241,7 @@ impl<E: Effects> TeamContext<'_, E> {
         self.team.timers.wake_at(shrink.next_timer());
         let all_have_called = LocalRank::counting()
             .zip(self.team.operations.members())
-            .all(|(local, member)| shrink.has_called(local) || member.state() != Standing::Joined);
+            .all(|(local, member)| shrink.has_called(local) || member.state() != RankState::Joined);
         let is_ready = all_have_called && self.team.pipeline.is_idle();
         self.drive_shrink(|shrink, loss_of, now| shrink.advance(is_ready, loss_of, now))
     }
@@ -249,7 +249,7 @@ impl<E: Effects> TeamContext<'_, E> {
     /// Gives the shrink of a failed team an event, and carries out its actions. The first event starts the
     /// shrink.
     fn drive_shrink<T>(&mut self, event: impl FnOnce(&mut Shrink, LossOf<'_>, Nanos) -> T) -> T {
-        let Team { membership: Membership { layout, node, .. }, phase, peers, .. } = self.team;
+        let Team { identity: TeamIdentity { layout, node, .. }, phase, peers, .. } = self.team;
         let shrink = phase.begin_shrink(|| Shrink::new(layout.clone(), *node));
         let result = event(shrink, &|node| peers.loss_of(node), self.now);
         for action in shrink.take_actions() {

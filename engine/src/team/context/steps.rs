@@ -65,7 +65,7 @@ impl<E: Effects> TeamContext<'_, E> {
         let team = &mut *self.team;
         let (number, slot_bytes) = (team.scheduler.operation(), self.pool.limits.slot_bytes);
         let rejection =
-            team.scheduler.write_round(&team.membership, &mut team.operations, self.graph, slot_bytes);
+            team.scheduler.write_round(&team.identity, &mut team.operations, self.graph, slot_bytes);
         while let Some(id) = team.scheduler.next_to_release() {
             team.pipeline.release(self.graph, self.pool, id);
         }
@@ -78,7 +78,7 @@ impl<E: Effects> TeamContext<'_, E> {
 
     #[inline]
     fn placement(&self) -> Placement<'_> {
-        let fabric_takes_any_memory = self.team.membership.fabric_takes_any_memory;
+        let fabric_takes_any_memory = self.team.identity.fabric_takes_any_memory;
         Placement { graph: self.graph, operations: &self.team.operations, fabric_takes_any_memory }
     }
 
@@ -224,7 +224,7 @@ impl<E: Effects> TeamContext<'_, E> {
     pub(super) fn finish_step(&mut self, id: StepId) {
         let team = &mut *self.team;
         if team.telemetry.is_traced() {
-            trace_step(self.recorder, &team.membership.layout, &self.graph[id], self.now);
+            trace_step(self.recorder, &team.identity.layout, &self.graph[id], self.now);
         }
         let number = self.graph[id].operation;
         team.pipeline.finish(self.graph, self.pool, id);

@@ -1,7 +1,7 @@
 //! Runs the sends and receives of a team. The [`channel`](crate::team::channel) module explains their
 //! protocol.
 
-use outboard_proto::{Fault, Field, Header, Kind, Seq};
+use outboard_proto::{Fault, Field, FrameKind, Header, Seq};
 
 use super::TeamContext;
 use crate::Effects;
@@ -35,16 +35,16 @@ impl<E: Effects> TeamContext<'_, E> {
         if let Some(clear) = sender.take_clear(key) {
             self.send_cleared(id, to, &clear);
         } else if is_small(header.bytes) && sender.spend_credit() {
-            self.send_small(id, to, Kind::Eager, header);
+            self.send_small(id, to, FrameKind::Eager, header);
         } else {
             sender.queue(key, id);
         }
     }
 
     #[inline]
-    fn send_small(&mut self, id: StepId, to: Node, kind: Kind, header: Header) {
+    fn send_small(&mut self, id: StepId, to: Node, kind: FrameKind, header: Header) {
         let header = self.address(to, kind, header);
-        self.effects.send_from(self.team.membership.peer(to), &header, self.graph.input(id, 0));
+        self.effects.send_from(self.team.identity.peer(to), &header, self.graph.input(id, 0));
         self.finish_step(id);
     }
 
@@ -53,10 +53,10 @@ impl<E: Effects> TeamContext<'_, E> {
     fn send_cleared(&mut self, id: StepId, to: Node, clear: &Header) {
         let header = self.transfer_header(id);
         if is_small(header.bytes) {
-            self.send_small(id, to, Kind::Granted, header);
+            self.send_small(id, to, FrameKind::ClearedData, header);
         } else if (clear.bytes, clear.signature) == (header.bytes, header.signature) {
-            let header = self.address(to, Kind::Put, Header { landing: clear.landing, ..header });
-            self.effects.put(self.team.membership.peer(to), id, &header, self.graph.input(id, 0));
+            let header = self.address(to, FrameKind::Put, Header { remote: clear.remote, ..header });
+            self.effects.put(self.team.identity.peer(to), id, &header, self.graph.input(id, 0));
             self.team.pipeline.hand_out(self.graph, id, StepState::Putting);
         }
         // Otherwise the two ranks gave different lengths for a block, and nothing is sent. The block's first
@@ -91,7 +91,7 @@ impl<E: Effects> TeamContext<'_, E> {
             && let Some(id) =
                 self.team.peers.channel(to).sender.take_eager_send(|id| is_small(self.graph[id].bytes))
         {
-            self.send_small(id, to, Kind::Eager, self.transfer_header(id));
+            self.send_small(id, to, FrameKind::Eager, self.transfer_header(id));
         }
     }
 
@@ -110,10 +110,10 @@ impl<E: Effects> TeamContext<'_, E> {
     pub(super) fn start_recv(&mut self, id: StepId, from: Node) {
         let header = self.transfer_header(id);
         if !is_small(header.bytes) {
-            let peer = self.team.membership.peer(from);
-            let landing = self.effects.expect(peer, id, self.graph[id].place, header.bytes);
+            let peer = self.team.identity.peer(from);
+            let remote = self.effects.post_receive(peer, id, self.graph[id].place, header.bytes);
             self.team.pipeline.hand_out(self.graph, id, StepState::AwaitingPut);
-            return self.send_clear(from, Header { landing, ..header });
+            return self.send_clear(from, Header { remote, ..header });
         }
         if let Some((early, cell)) = self.team.peers.channel(from).receiver.post(TransferKey::of(&header), id)
         {
@@ -128,8 +128,8 @@ impl<E: Effects> TeamContext<'_, E> {
 
     #[inline]
     fn send_clear(&mut self, to: Node, header: Header) {
-        let clear = self.address(to, Kind::Grant, header);
-        self.effects.send(self.team.membership.peer(to), &clear, &[]);
+        let clear = self.address(to, FrameKind::ClearToSend, header);
+        self.effects.send(self.team.identity.peer(to), &clear, &[]);
     }
 
     #[inline]
@@ -177,7 +177,7 @@ impl<E: Effects> TeamContext<'_, E> {
         }
         match self.team.peers.channel(peer).receiver.refill(self.pool) {
             Refill::Nothing => {}
-            Refill::Credits => self.send_message(peer, Kind::Credit, Header::default(), &[]),
+            Refill::Credits => self.send_message(peer, FrameKind::Credit, Header::default(), &[]),
             Refill::ClearEachReceive => {
                 for index in 0.. {
                     let Some(id) = self.team.peers.channel(peer).receiver.posted(index) else { break };
@@ -194,7 +194,7 @@ impl<E: Effects> TeamContext<'_, E> {
     #[inline]
     pub fn on_put_arrived(&mut self, id: StepId, header: &Header) {
         let StepKind::Recv { from, .. } = self.graph[id].kind else {
-            unreachable!("step {id} expected no put")
+            unreachable!("step {id:?} expected no put")
         };
         self.team.pipeline.take_back(self.graph, id);
         if self.team.phase.has_failed() {

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use outboard_engine::connections::{self, ConnectionTable, Fabrics, Received};
-use outboard_engine::{Buffer, Engine, JoinError, Nanos, Outcome, Place, Post, Space, TeamKey};
-use outboard_proto::{Fault, Kind, Opcode};
+use outboard_engine::{
+    Buffer, Engine, JoinError, LocalRank, Nanos, Node, Outcome, Place, Post, Rank, RequestId, Space, TeamKey,
+};
+use outboard_proto::{Fault, FrameKind, Opcode};
 
 use super::fabric::{EndpointTable, SimFabric};
 use super::heartbeats::HeartbeatTimer;
@@ -86,13 +88,13 @@ impl SimAgent<'_> {
     /// Adds a team to the engine, and joins all its ranks on this agent.
     pub fn join(&mut self, engine: &mut Engine, team: TeamIndex, node: u32) -> Result<(), JoinError> {
         let (layout, driver) = (self.env.teams[team].clone(), self.driver());
-        let key = engine.add_team(layout.clone(), node, driver.setup.fabric_takes_any_memory)?;
+        let key = engine.add_team(layout.clone(), Node(node), driver.setup.fabric_takes_any_memory)?;
         driver.teams.insert(key.0, team);
         for &rank in layout.ranks_of(node) {
-            engine.join(key, rank).expect("the rank is new");
+            engine.join(key, Rank(rank)).expect("the rank is new");
             driver.memberships.insert((team, rank));
         }
-        self.connections.add_team(key, layout, node, 0);
+        self.connections.add_team(key, layout, Node(node), 0);
         Ok(())
     }
 
@@ -158,22 +160,25 @@ impl SimAgent<'_> {
             }
             SimEvent::WorkWrites(pending) => {
                 self.write_outputs(&pending);
-                self.schedule(pending.times.expect("it is pending").ends, SimEvent::WorkEnds(pending.ticket));
+                self.schedule(
+                    pending.times.expect("it is pending").ends,
+                    SimEvent::WorkEnds(pending.work_id),
+                );
                 return false;
             }
-            SimEvent::WorkEnds(ticket) => engine.finished(ticket, Outcome::Done, self),
-            SimEvent::PutReads { ticket, serial } | SimEvent::PutEnds { ticket, serial }
-                if !self.env.network.is_put_open(self.id, ticket, serial) =>
+            SimEvent::WorkEnds(work_id) => engine.finished(work_id, Outcome::Done, self),
+            SimEvent::PutReads { work_id, serial } | SimEvent::PutEnds { work_id, serial }
+                if !self.env.network.is_put_open(self.id, work_id, serial) =>
             {
                 return false;
             }
-            SimEvent::PutReads { ticket, .. } => {
-                self.fabric().read_put(ticket);
+            SimEvent::PutReads { work_id, .. } => {
+                self.fabric().read_put(work_id);
                 return false;
             }
-            SimEvent::PutEnds { ticket, .. } => {
-                self.fabric().end_put(ticket);
-                connections::on_put_sent(engine, self, ticket);
+            SimEvent::PutEnds { work_id, .. } => {
+                self.fabric().end_put(work_id);
+                connections::on_put_sent(engine, self, work_id);
             }
             SimEvent::Arrives { from } => {
                 let frame = self.env.network.deliver(from, self.id);
@@ -205,23 +210,28 @@ impl SimAgent<'_> {
             return self.end(request, Err(Fault::Excluded));
         }
         let key = self.driver().key(team);
-        let local = self.env.teams[team].local_of(rank);
+        let (local, id) = (LocalRank(self.env.teams[team].local_of(rank)), RequestId(request));
         match opcode {
             Opcode::Close => {
                 self.driver().memberships.remove(&(team, rank));
-                engine.close(key, local, request, timeout_ms, self);
+                engine.close(key, local, id, timeout_ms, self);
             }
             Opcode::Abort => {
-                engine.abort(key, rank, self);
+                engine.abort(key, Rank(rank), self);
                 self.end(request, Ok(()));
             }
             Opcode::Quiesce | Opcode::Resume => {
-                engine.pause(key, local, opcode == Opcode::Resume, request, timeout_ms, self)
+                engine.quiesce(key, local, opcode == Opcode::Resume, id, timeout_ms, self)
             }
-            Opcode::Shrink => engine.shrink(key, local, request, timeout_ms, self),
+            Opcode::Shrink => engine.shrink(key, local, id, timeout_ms, self),
             _ => {
                 let buffers = windows.map(|BufferLayout { bytes, access, .. }| Buffer { bytes, access });
-                engine.post(key, local, &Post { request, signature, timeout_ms, buffers, in_place }, self);
+                engine.post(
+                    key,
+                    local,
+                    &Post { request: id, signature, timeout_ms, buffers, in_place },
+                    self,
+                );
             }
         }
     }
@@ -249,7 +259,7 @@ impl SimAgent<'_> {
             return true;
         }
         let connection = self.driver().endpoints.set_connected(from, true);
-        if frame.header.kind != Kind::Put as u8 {
+        if frame.header.kind != FrameKind::Put as u8 {
             let received = connections::on_message(engine, self, connection, &frame.header, &frame.payload);
             return received == Received::TeamMessage || is_new_connection;
         } else if self.write_put(frame) {
@@ -267,12 +277,12 @@ impl SimAgent<'_> {
 
     /// Writes the data of a put to memory. Returns whether a receive was posted for it.
     fn write_put(&mut self, SimFrame { from, header, payload, .. }: &SimFrame) -> bool {
-        let key = (self.id, header.landing.ticket);
+        let key = (self.id, header.remote.work_id);
         let receive = self.env.network.receives.get(&key).copied();
-        let Some(receive) = receive.filter(|receive| receive.serial as u32 == header.landing.key) else {
+        let Some(receive) = receive.filter(|receive| receive.serial as u32 == header.remote.key) else {
             // TCP drops a put for which no receive is posted. An RDMA adapter writes it, whatever the slot now holds.
             if !self.driver().setup.fabric_takes_any_memory {
-                let slot = Place { space: Space::Pool, offset: header.landing.address };
+                let slot = Place { space: Space::Pool, offset: header.remote.address };
                 self.env.memory.write(self.id, slot, header.bytes as usize, payload);
                 self.env.network.stray_puts.push((*from, self.id));
             }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use outboard_engine::connections::{ConnectedEffects, ConnectionTable, Fabrics};
 use outboard_engine::{
-    Access, Answer, Effects, Layout, MAX_OUTPUTS, Outcome, Peer, Place, Space, TeamKey, Ticket,
+    Access, CallResult, Effects, Layout, MAX_OUTPUTS, Node, Outcome, Peer, Place, Rank, RequestId, Space,
+    TeamKey, WorkRequestId,
 };
 use outboard_kernels::{Reduction, reduce_slices};
-use outboard_proto::{Fault, Header, Landing, MESSAGE_BYTES, TeamId, TeamSpec};
+use outboard_proto::{Fault, Header, MESSAGE_BYTES, RemoteDescriptor, TeamId, TeamSpec};
 
 use super::agent::SimAgent;
 use super::network::{SimFrame, SimPut, SimReceive};
@@ -16,7 +17,7 @@ use crate::{Work, WorkTimes};
 
 /// A copy or a reduction. It takes all its inputs at one moment, and gives all its outputs at another.
 pub(super) struct PendingWork {
-    pub ticket: Ticket,
+    pub work_id: WorkRequestId,
     pub times: Option<WorkTimes>,
     how: Option<Reduction>,
     inputs: Vec<(Place, usize)>,
@@ -45,14 +46,20 @@ impl SimAgent<'_> {
     }
 
     /// Tells the connection table of a put or a receive, and returns the agent at the other end.
-    fn start_transfer(&mut self, peer: Peer, ticket: Ticket) -> u32 {
+    fn start_transfer(&mut self, peer: Peer, work_id: WorkRequestId) -> u32 {
         let (connections, mut fabric) = self.split();
-        let connection = connections.start_transfer(peer, ticket, &mut fabric);
+        let connection = connections.start_transfer(peer, work_id, &mut fabric);
         fabric.connect(connection)
     }
 
     /// The work of a copy, or `None` if the two places are the same memory.
-    fn plan_copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Option<PendingWork> {
+    fn plan_copy(
+        &mut self,
+        work_id: WorkRequestId,
+        from: Place,
+        to: Place,
+        bytes: u32,
+    ) -> Option<PendingWork> {
         let bytes = bytes as usize;
         let [source, target] = [from, to].map(|place| self.env.memory.locate(self.id, place, bytes));
         assert!(source.is_same_or_apart(&target), "a copy from {from:?} overlaps {to:?}");
@@ -60,7 +67,7 @@ impl SimAgent<'_> {
             self.env.counters.copied_bytes += bytes as u64;
             let (inputs, outputs) = (vec![(from, bytes)], vec![to]);
             PendingWork {
-                ticket,
+                work_id,
                 times: None,
                 how: None,
                 inputs,
@@ -124,7 +131,7 @@ impl ConnectedEffects for SimAgent<'_> {
 }
 
 impl Effects for SimAgent<'_> {
-    fn copy(&mut self, ticket: Ticket, from: Place, to: Place, bytes: u32) -> Outcome {
+    fn copy(&mut self, work_id: WorkRequestId, from: Place, to: Place, bytes: u32) -> Outcome {
         let memory = &self.env.memory;
         for (one, other) in [(from, to), (to, from)] {
             let reachable = match memory.access(one) {
@@ -136,20 +143,20 @@ impl Effects for SimAgent<'_> {
         }
         let work =
             if to.space == Space::Pool { Work::Fetch(bytes.into()) } else { Work::Store(bytes.into()) };
-        self.plan_copy(ticket, from, to, bytes).map_or(Outcome::Done, |pending| self.start(pending, work))
+        self.plan_copy(work_id, from, to, bytes).map_or(Outcome::Done, |pending| self.start(pending, work))
     }
 
     fn copy_now(&mut self, from: Place, to: Place, bytes: u32) {
         self.assert_local(from);
         self.assert_local(to);
-        if let Some(pending) = self.plan_copy(0, from, to, bytes) {
+        if let Some(pending) = self.plan_copy(WorkRequestId(0), from, to, bytes) {
             self.run_now(pending);
         }
     }
 
     fn reduce(
         &mut self,
-        ticket: Ticket,
+        work_id: WorkRequestId,
         how: &Reduction,
         inputs: &[Place],
         outputs: &[Place],
@@ -171,7 +178,7 @@ impl Effects for SimAgent<'_> {
         self.env.counters.reductions += 1;
         let outputs = outputs.to_vec();
         let pending = PendingWork {
-            ticket,
+            work_id,
             times: None,
             how: Some(*how),
             inputs,
@@ -206,26 +213,32 @@ impl Effects for SimAgent<'_> {
         self.send(to, header, &payload);
     }
 
-    fn expect(&mut self, from: Peer, ticket: Ticket, into: Place, bytes: u32) -> Landing {
+    fn post_receive(
+        &mut self,
+        from: Peer,
+        work_id: WorkRequestId,
+        into: Place,
+        bytes: u32,
+    ) -> RemoteDescriptor {
         self.assert_fabric_reaches(into, bytes);
         let receive = SimReceive {
             serial: self.env.network.serial(),
-            from: self.start_transfer(from, ticket),
+            from: self.start_transfer(from, work_id),
             into,
             bytes,
         };
-        let earlier = self.env.network.receives.insert((self.id, ticket), receive);
-        assert!(earlier.is_none(), "work request {ticket} is in use");
-        Landing { address: into.offset, key: receive.serial as u32, ticket }
+        let earlier = self.env.network.receives.insert((self.id, work_id), receive);
+        assert!(earlier.is_none(), "work request {work_id:?} is in use");
+        RemoteDescriptor { address: into.offset, key: receive.serial as u32, work_id }
     }
 
-    fn put(&mut self, to: Peer, ticket: Ticket, header: &Header, from: Place) {
+    fn put(&mut self, to: Peer, work_id: WorkRequestId, header: &Header, from: Place) {
         self.assert_fabric_reaches(from, header.bytes);
         self.env.counters.puts += 1;
-        let (to, serial) = (self.start_transfer(to, ticket), self.env.network.serial());
+        let (to, serial) = (self.start_transfer(to, work_id), self.env.network.serial());
         let transit = self.env.timing.transfer(self.id, to, self.env.queue.now, header.bytes.into());
-        self.env.queue.schedule(transit.reads, (self.id, SimEvent::PutReads { ticket, serial }));
-        self.env.queue.schedule(transit.ends, (self.id, SimEvent::PutEnds { ticket, serial }));
+        self.env.queue.schedule(transit.reads, (self.id, SimEvent::PutReads { work_id, serial }));
+        self.env.queue.schedule(transit.ends, (self.id, SimEvent::PutEnds { work_id, serial }));
         let frame = SimFrame::new(self.id, to, header);
         let is_held_back = self.takes_any_memory() && self.env.timing.lets_put_be_passed();
         let frame = if is_held_back {
@@ -236,36 +249,38 @@ impl Effects for SimAgent<'_> {
         let put =
             SimPut { serial, to, unread: Some((from, frame)), held_back: is_held_back.then_some(frame) };
         assert!(
-            self.env.network.puts.insert((self.id, ticket), put).is_none(),
-            "work request {ticket} is in use"
+            self.env.network.puts.insert((self.id, work_id), put).is_none(),
+            "work request {work_id:?} is in use"
         );
     }
 
-    fn withdraw(&mut self, _peer: Peer, ticket: Ticket, peer_is_done: bool) -> bool {
-        let (key, network) = ((self.id, ticket), &self.env.network);
+    fn cancel(&mut self, _peer: Peer, work_id: WorkRequestId, peer_is_done: bool) -> bool {
+        let (key, network) = ((self.id, work_id), &self.env.network);
         let is_open = network.receives.contains_key(&key) || network.puts.contains_key(&key);
-        assert!(is_open, "work request {ticket} is not open");
-        self.with_connections(|connections, fabric| connections.cancel_transfer(ticket, peer_is_done, fabric))
+        assert!(is_open, "work request {work_id:?} is not open");
+        self.with_connections(|connections, fabric| {
+            connections.cancel_transfer(work_id, peer_is_done, fabric)
+        })
     }
 
-    fn complete(&mut self, request: u32, result: Result<(), &Fault>) {
-        self.end(request, result.map_err(Fault::clone));
+    fn complete(&mut self, request: RequestId, result: Result<(), &Fault>) {
+        self.end(request.0, result.map_err(Fault::clone));
     }
 
-    fn answer(&mut self, request: u32, answer: Answer) {
+    fn complete_call(&mut self, request: RequestId, answer: CallResult) {
         let reply = match answer {
-            Answer::Quiesced(report) => TeamReply::Quiesced(report),
-            Answer::Shrunk { team, rank, .. } => {
+            CallResult::Quiesced(report) => TeamReply::Quiesced(report),
+            CallResult::Shrunk { team, rank: Rank(rank), .. } => {
                 let team = self.driver().teams[&team.0];
                 self.driver().memberships.insert((team, rank));
-                let old = &self.env.memory.requests[request as usize];
+                let old = &self.env.memory.requests[request.index()];
                 let process = self.env.process_of(old.team, old.rank);
                 self.env.processes.insert((team, rank), process);
                 TeamReply::Shrunk { team, rank }
             }
         };
-        self.env.memory.requests[request as usize].reply = Some(reply);
-        self.end(request, Ok(()));
+        self.env.memory.requests[request.index()].reply = Some(reply);
+        self.end(request.0, Ok(()));
     }
 
     fn layout(&mut self, id: TeamId, describe: impl FnOnce() -> TeamSpec) -> Arc<Layout> {
@@ -273,7 +288,7 @@ impl Effects for SimAgent<'_> {
         if let Some(known) = teams.iter().find(|team| team.spec().id == id) {
             // Comparing takes time that grows as the square of the team.
             assert!(
-                known.vertices() > 100 || *known.spec() == describe(),
+                known.node_count() > 100 || *known.spec() == describe(),
                 "two agents differ on a shrunk team"
             );
             return known.clone();
@@ -284,8 +299,8 @@ impl Effects for SimAgent<'_> {
         teams[teams.len() - 1].clone()
     }
 
-    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, node: u32) {
-        assert_eq!(layout.spec().vertices[node as usize].node.0, u64::from(self.id));
+    fn shrunk(&mut self, old: TeamKey, new: TeamKey, layout: Arc<Layout>, node: Node) {
+        assert_eq!(layout.spec().nodes[node.index()].agent.0, u64::from(self.id));
         let team = self.env.teams.iter().position(|team| Arc::ptr_eq(team, &layout)).expect("it was indexed");
         self.driver().teams.insert(new.0, team);
         self.connections.add_shrunk_team(old, new, layout, node);

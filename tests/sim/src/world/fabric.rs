@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use outboard_engine::connections::{ConnectionId, Fabrics};
-use outboard_engine::{Nanos, Ticket};
-use outboard_proto::{Header, Kind, TeamId, VertexSpec};
+use outboard_engine::{Nanos, WorkRequestId};
+use outboard_proto::{FrameKind, Header, NodeSpec, TeamId};
 use slab::Slab;
 
 use super::network::{KernelNotice, SimFrame};
@@ -65,7 +65,10 @@ impl SimFabric<'_> {
     /// Puts a frame on its connection, where it arrives at `earliest` unless earlier frames delay it. Returns its key.
     pub fn transmit(&mut self, frame: SimFrame, earliest: Nanos) -> usize {
         let (env, SimFrame { to, header, .. }) = (&mut *self.env, &frame);
-        let is_data = matches!(Kind::from_repr(header.kind), Some(Kind::Eager | Kind::Granted | Kind::Put));
+        let is_data = matches!(
+            FrameKind::from_repr(header.kind),
+            Some(FrameKind::Eager | FrameKind::ClearedData | FrameKind::Put)
+        );
         let (to, data_bytes) = (*to, if is_data { header.bytes.into() } else { 0 });
         env.counters.transfers += u64::from(is_data);
         let (key, arrives) = env.network.accept(frame, earliest, data_bytes);
@@ -88,9 +91,9 @@ impl SimFabric<'_> {
     }
 
     /// Reads the source of a put into its frame, unless that has been done.
-    pub fn read_put(&mut self, ticket: Ticket) {
+    pub fn read_put(&mut self, work_id: WorkRequestId) {
         let Environment { network, memory, .. } = &mut *self.env;
-        let put = network.puts.get_mut(&(self.id, ticket)).expect("the put is open");
+        let put = network.puts.get_mut(&(self.id, work_id)).expect("the put is open");
         if let Some((source, key)) = put.unread.take() {
             let frame = &mut network.frames[key];
             frame.payload = memory.read(self.id, source, frame.header.payload_bytes()).to_vec();
@@ -98,8 +101,8 @@ impl SimFabric<'_> {
     }
 
     /// Ends a put whose source has been read. If it was held back, it now follows all that was sent meanwhile.
-    pub fn end_put(&mut self, ticket: Ticket) {
-        let put = self.env.network.puts.remove(&(self.id, ticket)).expect("the put is open");
+    pub fn end_put(&mut self, work_id: WorkRequestId) {
+        let put = self.env.network.puts.remove(&(self.id, work_id)).expect("the put is open");
         if let Some(key) = put.held_back {
             let frame = self.env.network.frames.remove(key);
             self.transmit_now(frame, 0);
@@ -112,17 +115,17 @@ impl SimFabric<'_> {
         let ends = |agent: u32, other: u32| agent == id && peer.is_none_or(|peer| peer == other);
         network.receives.retain(|&(agent, _), receive| !ends(agent, receive.from));
         let puts = network.puts.iter().filter(|(key, put)| ends(key.0, put.to));
-        for ticket in puts.map(|(&(_, ticket), _)| ticket).collect::<Vec<_>>() {
-            self.read_put(ticket);
-            self.env.network.cancel_put(id, ticket);
+        for work_id in puts.map(|(&(_, work_id), _)| work_id).collect::<Vec<_>>() {
+            self.read_put(work_id);
+            self.env.network.cancel_put(id, work_id);
         }
     }
 }
 
 impl Fabrics for SimFabric<'_> {
-    fn resolve(&mut self, _fabric: u32, agent: &VertexSpec) -> u32 {
-        assert_ne!(agent.node.0, self.id.into(), "a node took itself for a peer");
-        self.endpoints().number(agent.node.0 as u32)
+    fn resolve(&mut self, _fabric: u32, node: &NodeSpec) -> u32 {
+        assert_ne!(node.agent.0, u64::from(self.id), "a node took itself for a peer");
+        self.endpoints().number(node.agent.0 as u32)
     }
 
     fn release(&mut self, connection: ConnectionId) {
@@ -138,7 +141,7 @@ impl Fabrics for SimFabric<'_> {
 
     fn send(&mut self, connection: ConnectionId, header: &Header, payload: &[u8]) {
         let to = self.connect(connection);
-        if header.kind == Kind::Heartbeat as u8 {
+        if header.kind == FrameKind::Heartbeat as u8 {
             self.env.on_heartbeat_sent(self.id, to);
         }
         let frame = SimFrame { payload: payload.to_vec(), ..SimFrame::new(self.id, to, header) };
@@ -153,15 +156,15 @@ impl Fabrics for SimFabric<'_> {
     }
 
     /// TCP cancels anything. RDMA cancels only a receive that the peer has said it will not fill.
-    fn cancel(&mut self, _connection: ConnectionId, ticket: Ticket, peer_is_done: bool) -> bool {
-        let key = (self.id, ticket);
+    fn cancel(&mut self, _connection: ConnectionId, work_id: WorkRequestId, peer_is_done: bool) -> bool {
+        let key = (self.id, work_id);
         let is_tcp = self.env.agents[self.id as usize].setup.fabric_takes_any_memory;
         let network = &mut self.env.network;
         if network.receives.contains_key(&key) {
             return (is_tcp || peer_is_done) && network.receives.remove(&key).is_some();
         } else if is_tcp && network.puts.contains_key(&key) {
-            self.read_put(ticket);
-            self.env.network.cancel_put(self.id, ticket);
+            self.read_put(work_id);
+            self.env.network.cancel_put(self.id, work_id);
         }
         !self.env.network.puts.contains_key(&key)
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use outboard_engine::connections::ConnectionTable;
-use outboard_engine::{Engine, Nanos};
+use outboard_engine::{Engine, LocalRank, Nanos};
 use outboard_proto::{Fault, Ranks};
 
 use super::agent::SimAgent;
@@ -131,7 +131,7 @@ impl SimAgent<'_> {
         {
             self.driver().memberships.remove(&(team, rank));
             let key = self.driver().key(team);
-            engine.rank_died(key, self.env.teams[team].local_of(rank), self);
+            engine.rank_died(key, LocalRank(self.env.teams[team].local_of(rank)), self);
         }
     }
 }

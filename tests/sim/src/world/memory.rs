@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outboard_engine::{Access, Nanos, Place, Side, Space};
+use outboard_engine::{Access, Nanos, Place, RequestId, Side, Space};
 use outboard_proto::{Fault, QuiesceReport, Signature};
 
 use super::TeamIndex;
@@ -102,7 +102,7 @@ pub(super) struct SimMemory {
 impl SimMemory {
     /// How an agent reaches a place; `None` for its pool.
     pub fn access(&self, place: Place) -> Option<Access> {
-        let Space::Host(request, side) = place.space else { return None };
+        let Space::Host(RequestId(request), side) = place.space else { return None };
         Some(self.requests[request as usize].call.windows[side as usize].access)
     }
 
@@ -112,7 +112,7 @@ impl SimMemory {
 
     pub fn locate(&self, agent: u32, place: Place, bytes: usize) -> ByteRange {
         let (start, end) = (place.offset, place.offset + bytes as u64);
-        let Space::Host(id, side) = place.space else {
+        let Space::Host(RequestId(id), side) = place.space else {
             assert!(end <= self.pools[agent as usize].0, "agent {agent}: {place:?} is beyond the pool");
             return ByteRange(None, start as usize..end as usize);
         };
@@ -152,7 +152,7 @@ impl SimMemory {
         if bytes == 0 {
             return;
         }
-        if let Space::Host(id, side) = place.space {
+        if let Space::Host(RequestId(id), side) = place.space {
             assert_eq!(side, Side::Output, "agent {agent} wrote to a buffer that it may only read");
             let request = &mut self.requests[id as usize];
             request.written_bytes += bytes as u64;

@@ -22,7 +22,7 @@ use memory::SimMemory;
 pub use memory::{BufferLayout, RankCall, RequestIndex, SimRequest, TeamReply};
 use network::Network;
 use outboard_engine::connections::ConnectionTable;
-use outboard_engine::{Access, Engine, Layout, Limits, Nanos, Ticket};
+use outboard_engine::{Access, Engine, Layout, Limits, Nanos, WorkRequestId};
 use outboard_proto::{Collective, Opcode, Signature, TeamSpec};
 use queue::EventQueue;
 
@@ -64,13 +64,13 @@ enum SimEvent {
     Timer,
     WorkReads(PendingWork),
     WorkWrites(PendingWork),
-    WorkEnds(Ticket),
+    WorkEnds(WorkRequestId),
     PutReads {
-        ticket: Ticket,
+        work_id: WorkRequestId,
         serial: u64,
     },
     PutEnds {
-        ticket: Ticket,
+        work_id: WorkRequestId,
         serial: u64,
     },
     Arrives {
@@ -117,7 +117,7 @@ impl Environment {
     }
 }
 
-/// Agents, their memory and their network. Agent `i` is `NodeId(i)`.
+/// Agents, their memory and their network. Agent `i` is `AgentId(i)`.
 pub struct World {
     engines: Vec<Engine>,
     connections: Vec<ConnectionTable>,
@@ -159,8 +159,8 @@ impl World {
         spec.validate().expect("the team is valid");
         let (layout, team) = (Arc::new(Layout::new(spec)), self.env.teams.len());
         self.env.teams.push(layout.clone());
-        for (node, spec) in (0..).zip(&layout.spec().vertices) {
-            let (mut agent, engine) = self.agent(spec.node.0 as u32);
+        for (node, spec) in (0..).zip(&layout.spec().nodes) {
+            let (mut agent, engine) = self.agent(spec.agent.0 as u32);
             match agent.env.faults.late_joins.get(&(team, agent.id)) {
                 Some(&time) => agent.schedule(time, SimEvent::JoinsLate { team, node }),
                 None => agent.join(engine, team, node).expect("the agent takes the team"),
@@ -171,8 +171,8 @@ impl World {
 
     /// Has every agent of a new team probe its open connections now, as a real agent does when a rank joins.
     pub fn probe_connections(&mut self, team: TeamIndex) {
-        for spec in &self.env.teams[team].spec().vertices {
-            self.env.queue.schedule(self.env.queue.now, (spec.node.0 as u32, SimEvent::Probe(team)));
+        for spec in &self.env.teams[team].spec().nodes {
+            self.env.queue.schedule(self.env.queue.now, (spec.agent.0 as u32, SimEvent::Probe(team)));
         }
     }
 
@@ -212,7 +212,7 @@ impl World {
     /// The agent of `rank`.
     pub fn agent_of(&self, team: TeamIndex, rank: u32) -> u32 {
         let layout = self.layout(team);
-        layout.spec().vertices[layout.vertex_of(rank) as usize].node.0 as u32
+        layout.spec().nodes[layout.node_index_of(rank) as usize].agent.0 as u32
     }
 
     fn submit(

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use outboard_engine::{Nanos, Place, Ticket};
+use outboard_engine::{Nanos, Place, WorkRequestId};
 use outboard_proto::Header;
 use slab::Slab;
 
@@ -69,8 +69,8 @@ pub(super) struct Network {
     pub connections: BTreeMap<(u32, u32), OneWayStream>,
     pub frames: Slab<SimFrame>,
     /// The open transfers, by agent and work-request id.
-    pub receives: BTreeMap<(u32, Ticket), SimReceive>,
-    pub puts: BTreeMap<(u32, Ticket), SimPut>,
+    pub receives: BTreeMap<(u32, WorkRequestId), SimReceive>,
+    pub puts: BTreeMap<(u32, WorkRequestId), SimPut>,
     /// The sender and the receiver of each put that was written to a slot that was no longer set aside for it.
     pub stray_puts: Vec<(u32, u32)>,
     serials: u64,
@@ -91,13 +91,13 @@ impl Network {
     }
 
     /// Whether a put is still open, and has not been cancelled.
-    pub fn is_put_open(&self, agent: u32, ticket: Ticket, serial: u64) -> bool {
-        self.puts.get(&(agent, ticket)).is_some_and(|put| put.serial == serial)
+    pub fn is_put_open(&self, agent: u32, work_id: WorkRequestId, serial: u64) -> bool {
+        self.puts.get(&(agent, work_id)).is_some_and(|put| put.serial == serial)
     }
 
     /// Ends a put early. If it was held back, it never arrives.
-    pub fn cancel_put(&mut self, agent: u32, ticket: Ticket) {
-        if let Some(frame) = self.puts.remove(&(agent, ticket)).and_then(|put| put.held_back) {
+    pub fn cancel_put(&mut self, agent: u32, work_id: WorkRequestId) {
+        if let Some(frame) = self.puts.remove(&(agent, work_id)).and_then(|put| put.held_back) {
             self.frames.remove(frame);
         }
     }

@@ -2,10 +2,10 @@
 //!
 //! | State | Event | Next state |
 //! |---|---|---|
-//! | Idle | The driver queues something for the peer, so this node dials | Connecting |
+//! | Idle | The driver queues something for the peer, so this agent dials | Connecting |
 //! | Connecting | The peer accepts | Open |
 //! | Connecting | The dial fails, which is reported as a loss | Idle |
-//! | Idle, Connecting | The peer dials, and its request replaces this node's own. The queue is kept | Open |
+//! | Idle, Connecting | The peer dials, and its request replaces this agent's own. The queue is kept | Open |
 //! | Open, Closing | The peer dials, so it has given up the old connection. That is reported as a loss | Open |
 //! | Open | The peer closes the stream. A probe of its listener finds out whether its process lives | Closing |
 //! | Any | The backend fails, or the driver disconnects | Closing |
@@ -20,15 +20,15 @@ mod tests;
 use std::net::{Shutdown, TcpStream};
 use std::{io, mem};
 
-use outboard_proto::{Header, Landing};
+use outboard_proto::{Header, RemoteDescriptor};
 
 use super::backend::Backend;
 use super::peer_table::{ConnectionState, Peer, PeerTable};
 use super::setup::{ConnectRequest, Setup, SetupEvent};
 use super::sys::{ReceiveBuffer, SendBuffer};
 use super::transfers::TransferTable;
-use super::{Event, Inbox, Loss, PeerId};
-use crate::transfer_id::TransferId;
+use super::{EndpointId, Event, Inbox, Loss};
+use outboard_proto::WorkRequestId;
 
 /// A fabric: one backend's connections to all its peers, and the transfers on them.
 pub(super) struct Connections<B: Backend> {
@@ -38,9 +38,9 @@ pub(super) struct Connections<B: Backend> {
     pub backend: B,
     pub setup: Setup,
     /// The peers whose `needs_flush` is set.
-    unflushed: Vec<PeerId>,
+    unflushed: Vec<EndpointId>,
     /// The closing peers that the next poll reports as unreachable.
-    unreported: Vec<PeerId>,
+    unreported: Vec<EndpointId>,
 }
 
 impl<B: Backend> Connections<B> {
@@ -50,14 +50,20 @@ impl<B: Backend> Connections<B> {
     }
 
     #[inline]
-    pub fn send_message(&mut self, id: PeerId, header: &Header, payload: &[u8]) {
+    pub fn send_message(&mut self, id: EndpointId, header: &Header, payload: &[u8]) {
         assert_eq!(header.payload_bytes(), payload.len());
         self.prepare_to_queue(id);
         B::queue_message(&mut self.peers[id].queue, header, payload);
     }
 
     #[inline]
-    pub fn start_put(&mut self, id: PeerId, transfer: TransferId, header: &Header, buffer: SendBuffer) {
+    pub fn start_put(
+        &mut self,
+        id: EndpointId,
+        transfer: WorkRequestId,
+        header: &Header,
+        buffer: SendBuffer,
+    ) {
         let source = buffer.span();
         assert_eq!(header.payload_bytes(), source.len());
         self.transfers.open_send(transfer, id, buffer);
@@ -66,18 +72,23 @@ impl<B: Backend> Connections<B> {
     }
 
     #[inline]
-    pub fn post_receive(&mut self, id: PeerId, transfer: TransferId, buffer: ReceiveBuffer) -> Landing {
+    pub fn post_receive(
+        &mut self,
+        id: EndpointId,
+        transfer: WorkRequestId,
+        buffer: ReceiveBuffer,
+    ) -> RemoteDescriptor {
         let descriptor = self.backend.remote_descriptor(transfer, buffer.span(), self.peers[id].epoch);
         self.transfers.open_receive(descriptor, id, buffer);
         descriptor
     }
 
     /// Ends a transfer if the backend can let go of it, and returns whether the transfer is over.
-    pub fn cancel_transfer(&mut self, id: TransferId, peer_is_done: bool) -> bool {
+    pub fn cancel_transfer(&mut self, id: WorkRequestId, peer_is_done: bool) -> bool {
         let Some(transfer) = self.transfers.get(id) else { return true };
         // A receive needs no connection, so it can outlive its peer's entry.
         let peer = self.peers.get_mut(transfer.peer);
-        let is_over = peer.is_none_or(|peer| B::withdraw(peer, id, &transfer.role, peer_is_done));
+        let is_over = peer.is_none_or(|peer| B::cancel(peer, id, &transfer.role, peer_is_done));
         if is_over {
             self.transfers.cancel(id);
         }
@@ -86,7 +97,7 @@ impl<B: Backend> Connections<B> {
 
     /// Dials the peer if it has no connection, and otherwise has the next flush visit it.
     #[inline]
-    fn prepare_to_queue(&mut self, id: PeerId) {
+    fn prepare_to_queue(&mut self, id: EndpointId) {
         let peer = &self.peers[id];
         match peer.state {
             ConnectionState::Idle => self.dial(id),
@@ -96,7 +107,7 @@ impl<B: Backend> Connections<B> {
     }
 
     #[inline]
-    pub fn flush_later(&mut self, id: PeerId) {
+    pub fn flush_later(&mut self, id: EndpointId) {
         if !mem::replace(&mut self.peers[id].needs_flush, true) {
             self.unflushed.push(id);
         }
@@ -115,7 +126,7 @@ impl<B: Backend> Connections<B> {
     }
 
     #[inline]
-    pub fn flush_peer(&mut self, id: PeerId) {
+    pub fn flush_peer(&mut self, id: EndpointId) {
         if let Peer { state: ConnectionState::Open(connection, stream), queue, .. } = &mut self.peers[id]
             && let Err(error) = self.backend.flush(id, connection, stream, queue, &mut self.transfers)
         {
@@ -139,22 +150,26 @@ impl<B: Backend> Connections<B> {
     }
 
     #[cold]
-    fn dial(&mut self, id: PeerId) {
-        let Peer { node, address: Some(address), epoch, .. } = self.peers[id] else {
+    fn dial(&mut self, id: EndpointId) {
+        let Peer { agent, address: Some(address), epoch, .. } = self.peers[id] else {
             return self.close(id);
         };
         match self.create_connection(id, None) {
             Ok(connection) => {
-                self.setup.dial(node, address, &B::encode(&connection, epoch));
+                self.setup.dial(agent, address, &B::encode(&connection, epoch));
                 self.peers[id].state = ConnectionState::Connecting(connection);
             }
             Err(error) => self.fail(id, &error),
         }
     }
 
-    /// Makes this node's end of a connection. If the device has no room for it, the connections that were only kept
+    /// Makes this agent's end of a connection. If the device has no room for it, the connections that were only kept
     /// for a later team are closed first.
-    fn create_connection(&mut self, id: PeerId, remote: Option<&B::RemoteInfo>) -> io::Result<B::Connection> {
+    fn create_connection(
+        &mut self,
+        id: EndpointId,
+        remote: Option<&B::RemoteInfo>,
+    ) -> io::Result<B::Connection> {
         let create = |this: &mut Self| {
             let existing = this.peers.iter().filter(|(_, peer)| peer.has_resources()).count();
             this.backend.create(id, existing, remote)
@@ -169,17 +184,17 @@ impl<B: Backend> Connections<B> {
         })
     }
 
-    /// Handles the results of this node's dials and probes, and the requests of peers.
+    /// Handles the results of this agent's dials and probes, and the requests of peers.
     #[cold]
     pub fn poll_setup(&mut self, inbox: &mut Inbox) {
         while let Some(event) = self.setup.next() {
             let (id, connected) = match event {
-                SetupEvent::Failed { node, loss } => {
-                    self.report_loss(self.peers.id_of(node), loss, inbox);
+                SetupEvent::Failed { agent, loss } => {
+                    self.report_loss(self.peers.id_of(agent), loss, inbox);
                     continue;
                 }
-                SetupEvent::Accepted { node, stream, private_data } => {
-                    let id = self.peers.id_of(node);
+                SetupEvent::Accepted { agent, stream, private_data } => {
+                    let id = self.peers.id_of(agent);
                     let ConnectionState::Connecting(mut connection) = self.take_state(id) else {
                         unreachable!("leaving the connecting state cancels the dial");
                     };
@@ -188,7 +203,7 @@ impl<B: Backend> Connections<B> {
                     (id, joined.map(|()| (connection, stream)))
                 }
                 SetupEvent::Requested(request) => {
-                    let id = self.peers.find_or_add(request.node);
+                    let id = self.peers.find_or_add(request.agent);
                     (id, self.accept(id, request, inbox))
                 }
             };
@@ -202,17 +217,17 @@ impl<B: Backend> Connections<B> {
         }
     }
 
-    /// Replies to a peer's request with this node's end of the connection, or with the reason why there is none.
+    /// Replies to a peer's request with this agent's end of the connection, or with the reason why there is none.
     fn accept(
         &mut self,
-        id: PeerId,
+        id: EndpointId,
         request: ConnectRequest,
         inbox: &mut Inbox,
     ) -> io::Result<(B::Connection, TcpStream)> {
         if matches!(self.peers[id].state, ConnectionState::Open(..) | ConnectionState::Closing) {
             self.report_loss(id, Loss::Unreachable, inbox);
         }
-        // If this node was dialling too, the end that it made for that has sent nothing.
+        // If this agent was dialling too, the end that it made for that has sent nothing.
         drop(self.take_state(id));
         let joined = B::decode(&request.private_data).and_then(|remote| {
             let mut connection = self.create_connection(id, Some(&remote))?;
@@ -227,7 +242,7 @@ impl<B: Backend> Connections<B> {
 
     /// Ends the connection after an error.
     #[cold]
-    pub fn fail(&mut self, id: PeerId, error: &io::Error) {
+    pub fn fail(&mut self, id: EndpointId, error: &io::Error) {
         if matches!(&self.peers[id].state, ConnectionState::Open(_, stream) if B::was_closed_by_peer(stream))
         {
             return self.on_closed_by_peer(id);
@@ -237,24 +252,24 @@ impl<B: Backend> Connections<B> {
         self.close(id);
     }
 
-    /// Ends a connection whose stream the peer has closed. A live peer does that too, when it gives up on this node,
+    /// Ends a connection whose stream the peer has closed. A live peer does that too, when it gives up on this agent,
     /// so a probe decides whether the peer is dead.
     #[cold]
-    pub fn on_closed_by_peer(&mut self, id: PeerId) {
-        let Peer { node, address: Some(address), .. } = self.peers[id] else { return self.close(id) };
+    pub fn on_closed_by_peer(&mut self, id: EndpointId) {
+        let Peer { agent, address: Some(address), .. } = self.peers[id] else { return self.close(id) };
         self.release_connection(id);
-        self.setup.probe(node, address);
+        self.setup.probe(agent, address);
     }
 
     /// Ends the connection, or the dial or probe, and has the next poll report the peer as unreachable.
-    pub fn close(&mut self, id: PeerId) {
+    pub fn close(&mut self, id: EndpointId) {
         self.release_connection(id);
-        self.setup.cancel(self.peers[id].node);
+        self.setup.cancel(self.peers[id].agent);
         self.unreported.push(id);
     }
 
     #[cold]
-    fn report_loss(&mut self, id: PeerId, loss: Loss, inbox: &mut Inbox) {
+    fn report_loss(&mut self, id: EndpointId, loss: Loss, inbox: &mut Inbox) {
         self.release_connection(id);
         self.transfers.cancel_all(id, inbox);
         self.peers.reset(id);
@@ -263,7 +278,7 @@ impl<B: Backend> Connections<B> {
     }
 
     /// Enters the closing state. From here on, nothing touches the memory of the peer's transfers.
-    fn release_connection(&mut self, id: PeerId) {
+    fn release_connection(&mut self, id: EndpointId) {
         if let ConnectionState::Open(connection, stream) = self.take_state(id) {
             drop(connection);
             // Dropping the stream would do neither of these while a forked child holds the socket.
@@ -273,7 +288,7 @@ impl<B: Backend> Connections<B> {
     }
 
     /// Takes the peer's state, and leaves it closing.
-    fn take_state(&mut self, id: PeerId) -> ConnectionState<B::Connection> {
+    fn take_state(&mut self, id: EndpointId) -> ConnectionState<B::Connection> {
         mem::replace(&mut self.peers[id].state, ConnectionState::Closing)
     }
 }

@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_proto::NodeId;
+use outboard_proto::AgentId;
 
 use super::*;
 use crate::Span;
@@ -27,7 +27,7 @@ impl Backend for FakeBackend {
     const TAKES_ANY_MEMORY: bool = true;
     const FAILURE_MESSAGE: &str = "failed";
 
-    fn create(&mut self, _: PeerId, existing: usize, _: Option<&()>) -> io::Result<Arc<()>> {
+    fn create(&mut self, _: EndpointId, existing: usize, _: Option<&()>) -> io::Result<Arc<()>> {
         assert_eq!(existing, Arc::strong_count(&self.live) - 1);
         if existing < self.capacity { Ok(self.live.clone()) } else { Err(io::Error::other("full")) }
     }
@@ -43,7 +43,7 @@ impl Backend for FakeBackend {
     fn connect(_: &mut Arc<()>, (): &(), _: bool) -> io::Result<()> {
         Ok(())
     }
-    fn watch(&self, _: &TcpStream, _: PeerId) -> io::Result<()> {
+    fn watch(&self, _: &TcpStream, _: EndpointId) -> io::Result<()> {
         Ok(())
     }
     fn unwatch(&self, _: &TcpStream) {}
@@ -59,18 +59,18 @@ impl Backend for FakeBackend {
     fn queue_message(queue: &mut usize, _: &Header, _: &[u8]) {
         *queue += 1;
     }
-    fn queue_put(&self, queue: &mut usize, _: TransferId, _: &Header, _: Span) {
+    fn queue_put(&self, queue: &mut usize, _: WorkRequestId, _: &Header, _: Span) {
         *queue += 1;
     }
-    fn remote_descriptor(&mut self, id: TransferId, _: Span, epoch: u32) -> Landing {
-        Landing { address: 0, key: epoch, ticket: id.0 }
+    fn remote_descriptor(&mut self, id: WorkRequestId, _: Span, epoch: u32) -> RemoteDescriptor {
+        RemoteDescriptor { address: 0, key: epoch, work_id: id }
     }
-    fn withdraw(_: &mut Peer<Self>, _: TransferId, _: &TransferRole, peer_is_done: bool) -> bool {
+    fn cancel(_: &mut Peer<Self>, _: WorkRequestId, _: &TransferRole, peer_is_done: bool) -> bool {
         peer_is_done
     }
     fn flush(
         &self,
-        _: PeerId,
+        _: EndpointId,
         _: &mut Arc<()>,
         _: &TcpStream,
         _: &mut usize,
@@ -89,7 +89,7 @@ impl Backend for FakeBackend {
 }
 
 struct TestNode {
-    id: NodeId,
+    id: AgentId,
     fabric: Connections<FakeBackend>,
     inbox: Inbox,
 }
@@ -98,24 +98,24 @@ impl TestNode {
     fn new(id: u64, capacity: usize) -> Self {
         let listen = ([127, 0, 0, 1], 0).into();
         let config = FabricConfig { name: "test".into(), listen, kind: FabricKind::Tcp, key: None };
-        let setup = Setup::listen(&config, NodeId(id)).unwrap();
+        let setup = Setup::listen(&config, AgentId(id)).unwrap();
         let fabric = Connections::new(FakeBackend { capacity, live: Arc::default() }, setup);
-        Self { id: NodeId(id), fabric, inbox: Inbox::default() }
+        Self { id: AgentId(id), fabric, inbox: Inbox::default() }
     }
 
-    fn peer(&mut self, other: &Self) -> PeerId {
+    fn peer(&mut self, other: &Self) -> EndpointId {
         self.fabric.peer(other.id, other.fabric.address())
     }
 
-    fn send(&mut self, to: PeerId) {
+    fn send(&mut self, to: EndpointId) {
         self.fabric.send(to, &Header::default(), &[]);
     }
 
-    fn is_open(&self, id: PeerId) -> bool {
+    fn is_open(&self, id: EndpointId) -> bool {
         matches!(self.fabric.peers[id].state, ConnectionState::Open(..))
     }
 
-    fn losses(&self) -> Vec<(PeerId, Loss)> {
+    fn losses(&self) -> Vec<(EndpointId, Loss)> {
         let loss = |event: &Event| match *event {
             Event::Lost { peer, loss } => (peer, loss),
             other => panic!("{other:?}"),
@@ -124,11 +124,11 @@ impl TestNode {
     }
 }
 
-fn poll_until<const N: usize>(mut nodes: [&mut TestNode; N], done: impl Fn(&[&mut TestNode; N]) -> bool) {
+fn poll_until<const N: usize>(mut agents: [&mut TestNode; N], done: impl Fn(&[&mut TestNode; N]) -> bool) {
     let started = Instant::now();
-    while !done(&nodes) {
+    while !done(&agents) {
         assert!(started.elapsed() < Duration::from_secs(60));
-        nodes.iter_mut().for_each(|node| node.fabric.poll(&mut node.inbox));
+        agents.iter_mut().for_each(|agent| agent.fabric.poll(&mut agent.inbox));
         std::thread::yield_now();
     }
 }
@@ -138,7 +138,7 @@ fn is_refused(error: io::Error) -> bool {
 }
 
 /// Has `a` dial `b`, and returns the id that each has for the other.
-fn connect(a: &mut TestNode, b: &mut TestNode) -> (PeerId, PeerId) {
+fn connect(a: &mut TestNode, b: &mut TestNode) -> (EndpointId, EndpointId) {
     let (to_b, to_a) = (a.peer(b), b.peer(a));
     a.send(to_b);
     poll_until([a, b], |[a, b]| a.is_open(to_b) && b.is_open(to_a));
@@ -162,18 +162,18 @@ fn nodes_that_dial_each_other_at_once_get_one_connection_and_keep_their_queues()
 fn a_disconnect_is_reported_once_at_each_end_and_ends_the_queue_and_the_transfers() {
     let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
     let (to_b, to_a) = connect(&mut a, &mut b);
-    let before = a.fabric.post_receive(to_b, TransferId(4), ReceiveBuffer::EMPTY);
-    assert!(!a.fabric.withdraw(4, false));
+    let before = a.fabric.post_receive(to_b, WorkRequestId(4), ReceiveBuffer::EMPTY);
+    assert!(!a.fabric.cancel(WorkRequestId(4), false));
     a.fabric.disconnect(to_b);
     a.fabric.disconnect(to_b);
     assert!(a.fabric.has_connection(to_b) && !a.fabric.arm());
     poll_until([&mut a, &mut b], |[_, b]| !b.losses().is_empty());
     assert_eq!((a.losses(), b.losses()), (vec![(to_b, Loss::Unreachable)], vec![(to_a, Loss::Unreachable)]));
-    assert!(a.fabric.transfers.get(TransferId(4)).is_none() && a.fabric.peers[to_b].queue == 0);
+    assert!(a.fabric.transfers.get(WorkRequestId(4)).is_none() && a.fabric.peers[to_b].queue == 0);
     assert!(!a.fabric.has_connection(to_b) && a.fabric.arm());
 
     connect(&mut a, &mut b);
-    assert_ne!(a.fabric.post_receive(to_b, TransferId(4), ReceiveBuffer::EMPTY), before);
+    assert_ne!(a.fabric.post_receive(to_b, WorkRequestId(4), ReceiveBuffer::EMPTY), before);
 }
 
 #[test]
@@ -212,7 +212,7 @@ fn a_full_device_refuses_a_peer_until_a_connection_that_no_team_uses_can_make_ro
     assert_eq!(new.losses(), [(to_hub, Loss::Unreachable)]);
     assert!(hub.is_open(to_old));
 
-    hub.fabric.forget(to_old);
+    hub.fabric.release(to_old);
     connect(&mut new, &mut hub);
     assert_eq!(hub.losses(), [(to_new, Loss::Unreachable), (to_old, Loss::Unreachable)]);
 }
@@ -232,7 +232,7 @@ fn a_peer_that_reads_nothing_is_disconnected() {
 fn a_forgotten_peer_keeps_its_id_until_the_poll_after_its_loss() {
     let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
     let (to_b, _) = connect(&mut a, &mut b);
-    a.fabric.forget(to_b);
+    a.fabric.release(to_b);
     a.fabric.poll(&mut a.inbox);
     assert!(a.is_open(to_b));
     a.fabric.disconnect(to_b);

@@ -1,6 +1,6 @@
 //! The one record that each side sends when a connection is made.
 
-use outboard_proto::{NodeId, PROTOCOL};
+use outboard_proto::{AgentId, PROTOCOL};
 use ring::hmac;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -29,7 +29,7 @@ pub(super) enum HelloKind {
     Probe,
     /// The listener accepts the connection.
     Accept,
-    /// The listener declines: it is another node, was only probed, or has a request of its own that wins.
+    /// The listener declines: it is another agent, was only probed, or has a request of its own that wins.
     Decline,
 }
 
@@ -53,7 +53,7 @@ pub(super) struct Hello {
 const _: () = assert!(size_of::<Hello>() == 256);
 
 impl Hello {
-    pub fn new(kind: HelloKind, from: NodeId, to: NodeId, serial: u64, private_data: &[u8]) -> Self {
+    pub fn new(kind: HelloKind, from: AgentId, to: AgentId, serial: u64, private_data: &[u8]) -> Self {
         let (kind, private_data_bytes, from, to) = (kind as u8, private_data.len() as u16, from.0, to.0);
         let mut hello = Self {
             magic: MAGIC,
@@ -83,7 +83,7 @@ impl Hello {
         self
     }
 
-    /// The kind of the hello, or why it is rejected. For a reply, `request` is the hello that this node sent.
+    /// The kind of the hello, or why it is rejected. For a reply, `request` is the hello that this agent sent.
     pub fn verify(&self, key: Option<&FabricKey>, request: Option<&Self>) -> Result<HelloKind, &'static str> {
         use HelloKind::*;
         let kind = [Request, Probe, Accept, Decline].into_iter().find(|&known| known as u8 == self.kind);

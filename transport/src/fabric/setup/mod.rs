@@ -1,7 +1,7 @@
-//! Makes the one TCP stream between two nodes without blocking, and probes a node whose stream has ended.
+//! Makes the one TCP stream between two agents without blocking, and probes an agent whose stream has ended.
 //!
-//! The node that dials sends a [`Hello`], and the listener replies with its own. Each hello carries the backend's
-//! private data. If two nodes dial each other at once, the request of the node with the lower name wins. A dial has no
+//! The agent that dials sends a [`Hello`], and the listener replies with its own. Each hello carries the backend's
+//! private data. If two agents dial each other at once, the request of the agent with the lower name wins. A dial has no
 //! timeout beyond the kernel's, since the peer's process may only be stopped. A listener drops a connection on which no
 //! hello arrives, and a real peer then dials again.
 //!
@@ -18,7 +18,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use outboard_proto::NodeId;
+use outboard_proto::AgentId;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
@@ -50,12 +50,12 @@ const TIMER: u64 = 1;
 
 /// The result of a dial or a probe, or the request of a peer.
 pub(crate) enum SetupEvent {
-    /// A node wants a connection. It replaces any dial to that node, and any connection with it is lost.
+    /// An agent wants a connection. It replaces any dial to that agent, and any connection with it is lost.
     Requested(ConnectRequest),
     /// The peer has accepted a dial.
-    Accepted { node: NodeId, stream: TcpStream, private_data: Vec<u8> },
+    Accepted { agent: AgentId, stream: TcpStream, private_data: Vec<u8> },
     /// A dial failed, or a [`Setup::probe`] has ended.
-    Failed { node: NodeId, loss: Loss },
+    Failed { agent: AgentId, loss: Loss },
 }
 
 /// Makes the signed hello that accepts a request, given its private data.
@@ -63,7 +63,7 @@ type MakeReply = Box<dyn Fn(&[u8]) -> Hello>;
 
 /// An authenticated request for a connection. The peer waits until it gets a [reply](Self::reply).
 pub(crate) struct ConnectRequest {
-    pub node: NodeId,
+    pub agent: AgentId,
     pub private_data: Vec<u8>,
     stream: TcpStream,
     make_reply: MakeReply,
@@ -91,9 +91,9 @@ struct Dial {
     due: Option<Instant>,
 }
 
-/// One node's listener and its unfinished handshakes.
+/// One agent's listener and its unfinished handshakes.
 pub(crate) struct Setup {
-    node: NodeId,
+    agent: AgentId,
     key: Option<FabricKey>,
     listener: TcpListener,
     address: SocketAddr,
@@ -104,17 +104,17 @@ pub(crate) struct Setup {
     serial: u64,
     /// Accepted connections whose hello has not arrived, by token and so oldest first.
     unauthenticated: BTreeMap<u64, Handshake>,
-    attempts: HashMap<u64, (NodeId, Handshake)>,
-    dials: HashMap<NodeId, Dial>,
-    /// The serial of the last hello that made a connection with each node, and the order in which to forget them.
-    serials: HashMap<NodeId, u64>,
-    remembered: VecDeque<NodeId>,
+    attempts: HashMap<u64, (AgentId, Handshake)>,
+    dials: HashMap<AgentId, Dial>,
+    /// The serial of the last hello that made a connection with each agent, and the order in which to forget them.
+    serials: HashMap<AgentId, u64>,
+    remembered: VecDeque<AgentId>,
     /// The tokens that [`next`](Self::next) has yet to handle.
     ready: VecDeque<u64>,
 }
 
 impl Setup {
-    pub fn listen(config: &FabricConfig, node: NodeId) -> io::Result<Self> {
+    pub fn listen(config: &FabricConfig, agent: AgentId) -> io::Result<Self> {
         let address = config.listen;
         let listener = TcpListener::bind(address)
             .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
@@ -125,7 +125,7 @@ impl Setup {
         epoll::add(&events, &listener, EventData::new_u64(LISTENER), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&events, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
         Ok(Self {
-            node: Self::name(node, listener.local_addr()?),
+            agent: Self::name(agent, listener.local_addr()?),
             key: config.key.clone(),
             address: listener.local_addr()?,
             listener,
@@ -142,12 +142,12 @@ impl Setup {
         })
     }
 
-    /// The name of `node` on the fabric where it listens at `address`. Agents learn each other's addresses from ranks,
+    /// The name of `agent` on the fabric where it listens at `address`. Agents learn each other's addresses from ranks,
     /// which are not trusted. Hashing the address in means that a false one only yields an unrelated name: it cannot
-    /// divert the connection to the real node, or obtain a hello that is signed for that node.
-    pub fn name(node: NodeId, address: SocketAddr) -> NodeId {
-        let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", node.0).as_bytes());
-        NodeId(u64::from_le_bytes(*digest.as_ref().first_chunk().expect("a digest is longer")))
+    /// divert the connection to the real agent, or obtain a hello that is signed for that agent.
+    pub fn name(agent: AgentId, address: SocketAddr) -> AgentId {
+        let digest = ring::digest::digest(&ring::digest::SHA256, format!("{}@{address}", agent.0).as_bytes());
+        AgentId(u64::from_le_bytes(*digest.as_ref().first_chunk().expect("a digest is longer")))
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -159,20 +159,20 @@ impl Setup {
         self.events.as_fd()
     }
 
-    /// Starts to connect to `node`. One [`SetupEvent`] for it follows.
-    pub fn dial(&mut self, node: NodeId, address: SocketAddr, private_data: &[u8]) {
-        self.start(node, address, Some(private_data.to_vec()));
+    /// Starts to connect to `agent`. One [`SetupEvent`] for it follows.
+    pub fn dial(&mut self, agent: AgentId, address: SocketAddr, private_data: &[u8]) {
+        self.start(agent, address, Some(private_data.to_vec()));
     }
 
-    /// Finds out whether `node`, which closed its connection, is dead or has only given up on this node. One
+    /// Finds out whether `agent`, which closed its connection, is dead or has only given up on this agent. One
     /// [`SetupEvent`] follows, at once if it is dead, and otherwise within about a second.
-    pub fn probe(&mut self, node: NodeId, address: SocketAddr) {
-        self.start(node, address, None);
+    pub fn probe(&mut self, agent: AgentId, address: SocketAddr) {
+        self.start(agent, address, None);
     }
 
-    /// Stops any dial or probe of `node`.
-    pub fn cancel(&mut self, node: NodeId) {
-        if let Some(token) = self.dials.remove(&node).and_then(|dial| dial.token) {
+    /// Stops any dial or probe of `agent`.
+    pub fn cancel(&mut self, agent: AgentId) {
+        if let Some(token) = self.dials.remove(&agent).and_then(|dial| dial.token) {
             self.take(token);
         }
     }
@@ -202,21 +202,23 @@ impl Setup {
         None
     }
 
-    fn start(&mut self, node: NodeId, address: SocketAddr, private_data: Option<Vec<u8>>) {
-        self.cancel(node);
-        self.dials
-            .insert(node, Dial { address, private_data, token: None, retries: 0, due: Some(Instant::now()) });
+    fn start(&mut self, agent: AgentId, address: SocketAddr, private_data: Option<Vec<u8>>) {
+        self.cancel(agent);
+        self.dials.insert(
+            agent,
+            Dial { address, private_data, token: None, retries: 0, due: Some(Instant::now()) },
+        );
         // If the attempt fails, the timer repeats it at once and reports the error.
-        let _ = self.attempt(node);
+        let _ = self.attempt(agent);
         self.set_timer();
     }
 
-    fn attempt(&mut self, node: NodeId) -> io::Result<()> {
+    fn attempt(&mut self, agent: AgentId) -> io::Result<()> {
         self.serial += 1;
-        let (token, dial) = (self.serial, self.dials.get_mut(&node).expect("the node is being dialled"));
+        let (token, dial) = (self.serial, self.dials.get_mut(&agent).expect("the agent is being dialled"));
         let kind = if dial.private_data.is_some() { HelloKind::Request } else { HelloKind::Probe };
         let hello =
-            Hello::new(kind, self.node, node, token, dial.private_data.as_deref().unwrap_or_default());
+            Hello::new(kind, self.agent, agent, token, dial.private_data.as_deref().unwrap_or_default());
         let mut handshake = Handshake::dial(dial.address, hello.signed(self.key.as_ref(), None))?;
         // Where the connection is made at once, the hello leaves even if this driver is not polled again.
         if let Err(error) = handshake.advance()
@@ -228,7 +230,7 @@ impl Setup {
         epoll::add(&self.events, &handshake.stream, EventData::new_u64(token), interest)?;
         (dial.token, dial.due) =
             (Some(token), dial.private_data.is_none().then(|| Instant::now() + PROBE_TIMEOUT));
-        self.attempts.insert(token, (node, handshake));
+        self.attempts.insert(token, (agent, handshake));
         Ok(())
     }
 
@@ -282,36 +284,36 @@ impl Setup {
     fn read_request(&mut self, token: u64) -> Option<SetupEvent> {
         let received = self.unauthenticated.get_mut(&token)?.advance().transpose()?;
         let (stream, hello) = (self.take(token)?.stream, received.ok()?);
-        let node = NodeId(hello.from);
+        let agent = AgentId(hello.from);
         let kind = hello.verify(self.key.as_ref(), None);
         let kind = kind.inspect_err(|why| tracing::debug!(why, "declined a fabric connection"));
-        let is_late = self.serials.get(&node).is_some_and(|&serial| hello.serial <= serial);
+        let is_late = self.serials.get(&agent).is_some_and(|&serial| hello.serial <= serial);
         let own_request_wins =
-            self.node < node && self.dials.get(&node).is_some_and(|dial| dial.private_data.is_some());
+            self.agent < agent && self.dials.get(&agent).is_some_and(|dial| dial.private_data.is_some());
         self.serial += 1;
-        let own = if hello.to == self.node.0 { self.node } else { NodeId(0) };
+        let own = if hello.to == self.agent.0 { self.agent } else { AgentId(0) };
         let (serial, key) = (self.serial, self.key.clone());
         let reply = move |kind, private_data: &[u8]| {
-            Hello::new(kind, own, node, serial, private_data).signed(key.as_ref(), Some(&hello))
+            Hello::new(kind, own, agent, serial, private_data).signed(key.as_ref(), Some(&hello))
         };
-        if kind != Ok(HelloKind::Request) || own != self.node || is_late || own_request_wins {
+        if kind != Ok(HelloKind::Request) || own != self.agent || is_late || own_request_wins {
             let _ = socket::send(&stream, &reply(HelloKind::Decline, &[]));
             return None;
         }
-        self.cancel(node);
-        self.remember(node, hello.serial);
+        self.cancel(agent);
+        self.remember(agent, hello.serial);
         let make_reply = Box::new(move |private_data: &[u8]| reply(HelloKind::Accept, private_data));
         Some(SetupEvent::Requested(ConnectRequest {
-            node,
+            agent,
             private_data: hello.private_data().to_vec(),
             stream,
             make_reply,
         }))
     }
 
-    fn remember(&mut self, node: NodeId, serial: u64) {
-        if self.serials.insert(node, serial).is_none() {
-            self.remembered.push_back(node);
+    fn remember(&mut self, agent: AgentId, serial: u64) {
+        if self.serials.insert(agent, serial).is_none() {
+            self.remembered.push_back(agent);
         }
         if self.remembered.len() > REMEMBERED_NODES {
             self.remembered.pop_front().map(|oldest| self.serials.remove(&oldest));
@@ -319,23 +321,23 @@ impl Setup {
     }
 
     fn read_reply(&mut self, token: u64) -> Option<SetupEvent> {
-        let (node, handshake) = self.attempts.get_mut(&token)?;
-        let (node, received) = (*node, handshake.advance().transpose()?);
+        let (agent, handshake) = self.attempts.get_mut(&token)?;
+        let (agent, received) = (*agent, handshake.advance().transpose()?);
         let handshake = self.take(token)?;
-        let dial = self.dials.get_mut(&node)?;
+        let dial = self.dials.get_mut(&agent)?;
         let pause =
             match received.map(|hello| (hello.verify(self.key.as_ref(), handshake.sent.as_ref()), hello)) {
                 Ok((Err(why), _)) => {
                     tracing::warn!(address = %dial.address, why, "cannot use a peer");
-                    return self.fail(node, Loss::Unreachable);
+                    return self.fail(agent, Loss::Unreachable);
                 }
-                Ok((_, hello)) if hello.from != node.0 => return self.fail(node, Loss::Dead),
-                Ok(_) if dial.private_data.is_none() => return self.fail(node, Loss::Unreachable),
+                Ok((_, hello)) if hello.from != agent.0 => return self.fail(agent, Loss::Dead),
+                Ok(_) if dial.private_data.is_none() => return self.fail(agent, Loss::Unreachable),
                 Ok((Ok(HelloKind::Accept), hello)) => {
-                    self.dials.remove(&node);
-                    self.remember(node, hello.serial);
+                    self.dials.remove(&agent);
+                    self.remember(agent, hello.serial);
                     return Some(SetupEvent::Accepted {
-                        node,
+                        agent,
                         stream: handshake.stream,
                         private_data: hello.private_data().to_vec(),
                     });
@@ -347,7 +349,7 @@ impl Setup {
                     let is_stale_arp =
                         error.kind() == ErrorKind::HostUnreachable && handshake.started.elapsed() < ARP_TIME;
                     if !(hung_up || is_stale_arp) || dial.retries == MAX_RETRIES {
-                        return self.fail_with(node, &error);
+                        return self.fail_with(agent, &error);
                     }
                     // The attempt does not count if the listener closed it because this process was slow to send its
                     // hello.
@@ -359,18 +361,18 @@ impl Setup {
         None
     }
 
-    fn fail_with(&mut self, node: NodeId, error: &io::Error) -> Option<SetupEvent> {
+    fn fail_with(&mut self, agent: AgentId, error: &io::Error) -> Option<SetupEvent> {
         let (address, refused) =
-            (self.dials.get(&node)?.address, error.kind() == ErrorKind::ConnectionRefused);
+            (self.dials.get(&agent)?.address, error.kind() == ErrorKind::ConnectionRefused);
         if !refused {
             tracing::warn!(%address, %error, "cannot connect to a peer");
         }
-        self.fail(node, if refused { Loss::Dead } else { Loss::Unreachable })
+        self.fail(agent, if refused { Loss::Dead } else { Loss::Unreachable })
     }
 
-    fn fail(&mut self, node: NodeId, loss: Loss) -> Option<SetupEvent> {
-        self.cancel(node);
-        Some(SetupEvent::Failed { node, loss })
+    fn fail(&mut self, agent: AgentId, loss: Loss) -> Option<SetupEvent> {
+        self.cancel(agent);
+        Some(SetupEvent::Failed { agent, loss })
     }
 
     fn expire(&mut self) -> Option<SetupEvent> {
@@ -381,10 +383,10 @@ impl Setup {
                 return Some(event);
             }
         }
-        while let Some((&node, dial)) = self.dials.iter().find(|(_, dial)| is_due(dial.due)) {
+        while let Some((&agent, dial)) = self.dials.iter().find(|(_, dial)| is_due(dial.due)) {
             let event = match dial.token {
-                Some(token) => self.read_reply(token).or_else(|| self.fail(node, Loss::Unreachable)),
-                None => self.attempt(node).err().and_then(|error| self.fail_with(node, &error)),
+                Some(token) => self.read_reply(token).or_else(|| self.fail(agent, Loss::Unreachable)),
+                None => self.attempt(agent).err().and_then(|error| self.fail_with(agent, &error)),
             };
             if event.is_some() {
                 return event;

@@ -3,14 +3,14 @@
 use std::io;
 use std::net::TcpStream;
 
-use outboard_proto::{Header, Kind, MESSAGE_BYTES};
+use outboard_proto::{FrameKind, Header, MESSAGE_BYTES};
 use zerocopy::FromBytes;
 
 use super::outgoing::FrameQueue;
 use super::zero_copy::stage;
 use crate::fabric::sys::{self, Writable};
 use crate::fabric::transfers::TransferTable;
-use crate::fabric::{Event, Inbox, PeerId};
+use crate::fabric::{EndpointId, Event, Inbox};
 
 const BUFFER_BYTES: usize = 32 << 10;
 /// How far a read goes past the current frame while puts are expected. That covers a few clear-to-send messages and the
@@ -33,7 +33,7 @@ struct IncomingPut {
 impl IncomingPut {
     /// Where the missing bytes go. `None` if they are to be discarded, which includes after a withdrawal.
     #[inline]
-    fn destination<'a>(&self, peer: PeerId, transfers: &'a mut TransferTable) -> Option<Writable<'a>> {
+    fn destination<'a>(&self, peer: EndpointId, transfers: &'a mut TransferTable) -> Option<Writable<'a>> {
         let receive = transfers.matching_receive(peer, &self.header).filter(|_| self.was_expected)?;
         receive.buffer.tail(self.missing_bytes)
     }
@@ -55,7 +55,7 @@ impl FrameReader {
     pub fn read(
         &mut self,
         stream: &TcpStream,
-        peer: PeerId,
+        peer: EndpointId,
         transfers: &mut TransferTable,
         replies: &mut FrameQueue,
         inbox: &mut Inbox,
@@ -104,7 +104,7 @@ impl FrameReader {
     /// Handles every whole frame in `buffer`, and keeps the incomplete one that may follow.
     fn decode(
         &mut self,
-        peer: PeerId,
+        peer: EndpointId,
         transfers: &mut TransferTable,
         replies: &mut FrameQueue,
         inbox: &mut Inbox,
@@ -134,7 +134,7 @@ impl FrameReader {
             }
             let Ok((header, rest)) = Header::read_from_prefix(bytes) else { break };
             let len = header.payload_bytes();
-            if header.kind == Kind::Put as u8 {
+            if header.kind == FrameKind::Put as u8 {
                 let receive = transfers.matching_receive(peer, &header);
                 match header.stage {
                     stage::RECEIPT => replies.on_receipt(),

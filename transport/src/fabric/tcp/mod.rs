@@ -13,7 +13,7 @@
 //!
 //! 1. The sender writes the header and the data with `sendmsg`. It reports `Sent` once the kernel has copied the last
 //!    byte into the socket's buffer.
-//! 2. The receiver finds the posted buffer from the header, and reads the data straight into it. It reports `Landed`
+//! 2. The receiver finds the posted buffer from the header, and reads the data straight into it. It reports `PutReceived`
 //!    after the last byte.
 //!
 //! **A zero-copy put** is three frames. This is the way for 64 KiB or more of a rank's own buffer, and
@@ -22,12 +22,12 @@
 //! 1. *Data*, from the sender, which passes the buffer's pages to the socket with `vmsplice` and `splice`.
 //! 2. *Receipt*, from the receiver, once it has read all the data into the posted buffer. It reports nothing yet.
 //! 3. *Confirmation*, from the sender, unless its driver has withdrawn the put meanwhile. The sender reports `Sent`
-//!    when it has written this frame, and the receiver reports `Landed` when it has read it.
+//!    when it has written this frame, and the receiver reports `PutReceived` when it has read it.
 //!
 //! Messages and copied puts arrive in the order in which they were queued. A zero-copy put completes a round trip
 //! later, so frames that were queued after it can overtake it.
 //!
-//! Either side can withdraw at any time, and the stream stays intact. The sender copies whatever it has not yet written
+//! Either side can cancel at any time, and the stream stays intact. The sender copies whatever it has not yet written
 //! of a queued frame. The receiver discards data for which no posted buffer matches, and still sends the receipt.
 
 mod incoming;
@@ -41,7 +41,7 @@ use std::mem::{self, MaybeUninit};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use outboard_proto::{Header, Landing};
+use outboard_proto::{Header, RemoteDescriptor};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
@@ -52,9 +52,9 @@ use super::connections::Connections;
 use super::peer_table::{ConnectionState, Peer};
 use super::setup::Setup;
 use super::transfers::{TransferRole, TransferTable};
-use super::{Inbox, PeerId, sys};
+use super::{EndpointId, Inbox, sys};
 use crate::Span;
-use crate::transfer_id::TransferId;
+use outboard_proto::WorkRequestId;
 
 /// The epoll token of the set-up. The token of a connection is its peer's id.
 const SETUP: u64 = u64::MAX;
@@ -85,7 +85,7 @@ impl TcpBackend {
 }
 
 /// Handles what epoll has reported for the connection with `id`.
-fn on_ready(fabric: &mut Connections<TcpBackend>, id: PeerId, flags: EventFlags, inbox: &mut Inbox) {
+fn on_ready(fabric: &mut Connections<TcpBackend>, id: EndpointId, flags: EventFlags, inbox: &mut Inbox) {
     let Some(Peer { state: ConnectionState::Open(connection, stream), queue, .. }) = fabric.peers.get_mut(id)
     else {
         return;
@@ -118,7 +118,7 @@ impl Backend for TcpBackend {
     const TAKES_ANY_MEMORY: bool = true;
     const FAILURE_MESSAGE: &str = "a fabric connection has failed";
 
-    fn create(&mut self, _: PeerId, _: usize, _: Option<&()>) -> io::Result<TcpConnection> {
+    fn create(&mut self, _: EndpointId, _: usize, _: Option<&()>) -> io::Result<TcpConnection> {
         Ok(TcpConnection { reader: FrameReader::new(), is_blocked: false, watches_writable: false })
     }
 
@@ -138,7 +138,7 @@ impl Backend for TcpBackend {
         Ok(())
     }
 
-    fn watch(&self, stream: &TcpStream, peer: PeerId) -> io::Result<()> {
+    fn watch(&self, stream: &TcpStream, peer: EndpointId) -> io::Result<()> {
         Ok(epoll::add(&self.epoll, stream, EventData::new_u64(peer.0.into()), EventFlags::IN)?)
     }
 
@@ -166,7 +166,7 @@ impl Backend for TcpBackend {
     }
 
     #[inline]
-    fn queue_put(&self, queue: &mut FrameQueue, id: TransferId, header: &Header, source: Span) {
+    fn queue_put(&self, queue: &mut FrameQueue, id: WorkRequestId, header: &Header, source: Span) {
         let is_in_pool = source.start().addr().wrapping_sub(self.pool.start().addr()) < self.pool.len();
         if source.len() < zero_copy::MIN_BYTES || is_in_pool {
             queue.push_copied_put(id, header);
@@ -176,22 +176,22 @@ impl Backend for TcpBackend {
     }
 
     #[inline]
-    fn remote_descriptor(&mut self, id: TransferId, _: Span, _: u32) -> Landing {
+    fn remote_descriptor(&mut self, id: WorkRequestId, _: Span, _: u32) -> RemoteDescriptor {
         self.generation += 1;
-        Landing { address: self.generation, key: 0, ticket: id.0 }
+        RemoteDescriptor { address: self.generation, key: 0, work_id: id }
     }
 
     /// A receive needs no work here: the reader discards the rest of a put once its buffer has left the table.
-    fn withdraw(peer: &mut Peer<Self>, id: TransferId, role: &TransferRole, _: bool) -> bool {
+    fn cancel(peer: &mut Peer<Self>, id: WorkRequestId, role: &TransferRole, _: bool) -> bool {
         if let TransferRole::Send(buffer) = role {
-            peer.queue.withdraw(id, buffer);
+            peer.queue.cancel(id, buffer);
         }
         true
     }
 
     fn flush(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         connection: &mut TcpConnection,
         stream: &TcpStream,
         queue: &mut FrameQueue,
@@ -225,7 +225,7 @@ impl Backend for TcpBackend {
         for event in ready.iter().flat_map(|(ready, _)| ready.iter()) {
             match event.data.u64() {
                 SETUP => fabric.poll_setup(inbox),
-                id => on_ready(fabric, PeerId(id as u32), event.flags, inbox),
+                id => on_ready(fabric, EndpointId(id as u32), event.flags, inbox),
             }
         }
     }

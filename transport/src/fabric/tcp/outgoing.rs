@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 use super::zero_copy::{SplicePipe, WINDOW_BYTES, stage};
 use crate::fabric::sys::{GatherList, Readable, SendBuffer};
 use crate::fabric::transfers::TransferTable;
-use crate::transfer_id::TransferId;
+use outboard_proto::WorkRequestId;
 
 /// The written part of [`FrameQueue::bytes`] is removed once it is longer than this and than the rest.
 const COMPACT_BYTES: usize = 64 << 10;
@@ -26,9 +26,9 @@ struct Payload {
 
 enum PayloadSource {
     /// The buffer of a put that completes once this payload is written. The payload of a confirmation is empty.
-    Final(TransferId),
+    Final(WorkRequestId),
     /// The buffer of a zero-copy put, which goes on to wait for its receipt.
-    ZeroCopy(TransferId),
+    ZeroCopy(WorkRequestId),
     /// A copy of what had not been written when the put was withdrawn.
     Withdrawn(Vec<u8>),
 }
@@ -39,7 +39,7 @@ impl Payload {
             PayloadSource::Final(id) | PayloadSource::ZeroCopy(id) => transfers
                 .send_buffer(*id)
                 .and_then(|buffer| buffer.tail(self.unsent_bytes))
-                .ok_or_else(|| io::Error::other("the driver has reused the ticket of an open put")),
+                .ok_or_else(|| io::Error::other("the driver has reused the id of an open put")),
             PayloadSource::Withdrawn(copy) => Ok(copy[copy.len() - self.unsent_bytes..].into()),
         }
     }
@@ -48,7 +48,7 @@ impl Payload {
         matches!(self.source, PayloadSource::ZeroCopy(_))
     }
 
-    fn belongs_to(&self, put: TransferId) -> bool {
+    fn belongs_to(&self, put: WorkRequestId) -> bool {
         matches!(self.source, PayloadSource::Final(id) | PayloadSource::ZeroCopy(id) if id == put)
     }
 }
@@ -62,9 +62,9 @@ pub(in crate::fabric) struct FrameQueue {
     /// The payloads of puts, in order of their offsets.
     payloads: VecDeque<Payload>,
     /// The zero-copy puts that have started and have no receipt, oldest first. A withdrawn one has no id.
-    awaiting_receipt: VecDeque<(Header, Option<TransferId>)>,
+    awaiting_receipt: VecDeque<(Header, Option<WorkRequestId>)>,
     /// The zero-copy puts that cannot start until a receipt makes room in the window.
-    awaiting_window: VecDeque<(TransferId, Header)>,
+    awaiting_window: VecDeque<(WorkRequestId, Header)>,
     /// Opened for the first zero-copy put. If the system forbids `vmsplice`, the same frames go by `sendmsg`.
     pipe: Option<io::Result<SplicePipe>>,
 }
@@ -87,11 +87,11 @@ impl FrameQueue {
         self.bytes.extend_from_slice(payload);
     }
 
-    pub fn push_copied_put(&mut self, id: TransferId, header: &Header) {
+    pub fn push_copied_put(&mut self, id: WorkRequestId, header: &Header) {
         self.push_put_frame(header, header.payload_bytes(), PayloadSource::Final(id));
     }
 
-    pub fn push_zero_copy_put(&mut self, id: TransferId, header: &Header) {
+    pub fn push_zero_copy_put(&mut self, id: WorkRequestId, header: &Header) {
         self.pipe.get_or_insert_with(SplicePipe::open);
         self.awaiting_window.push_back((id, *header));
         self.start_zero_copy_puts();
@@ -134,7 +134,7 @@ impl FrameQueue {
     }
 
     /// Lets go of a put. A frame that is already queued must still be written whole, so its unwritten part is copied.
-    pub fn withdraw(&mut self, id: TransferId, buffer: &SendBuffer) {
+    pub fn cancel(&mut self, id: WorkRequestId, buffer: &SendBuffer) {
         self.awaiting_window.retain(|&(waiting, _)| waiting != id);
         for (_, waiting) in &mut self.awaiting_receipt {
             waiting.take_if(|waiting| *waiting == id);

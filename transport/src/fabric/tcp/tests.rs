@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard_proto::{Kind, NodeId};
+use outboard_proto::{AgentId, FrameKind};
 
 use super::*;
 use crate::Mapping;
@@ -11,7 +11,7 @@ use crate::fabric::{Event, Fabric, FabricConfig, FabricKind};
 
 struct TestEnd {
     fabric: Box<dyn Fabric>,
-    other: PeerId,
+    other: EndpointId,
     inbox: Inbox,
 }
 
@@ -24,9 +24,9 @@ fn pair() -> [TestEnd; 2] {
         key: None,
     };
     let pool = Arc::new(Mapping::private(1).unwrap());
-    let open = |node| crate::fabric::open(&config, NodeId(node), &pool).unwrap();
+    let open = |agent| crate::fabric::open(&config, AgentId(agent), &pool).unwrap();
     let (mut a, mut b) = (open(1), open(2));
-    let others = (a.peer(NodeId(2), b.address()), b.peer(NodeId(1), a.address()));
+    let others = (a.peer(AgentId(2), b.address()), b.peer(AgentId(1), a.address()));
     let mut ends = [(a, others.0), (b, others.1)].map(|(fabric, other)| TestEnd {
         fabric,
         other,
@@ -62,9 +62,14 @@ fn exchange_messages(ends: &mut [TestEnd; 2]) -> [Vec<Event>; 2] {
 fn queue_put([sender, receiver]: &mut [TestEnd; 2], from: &mut [u8], into: &mut [u8]) {
     // SAFETY: the tests keep both buffers until the transfers have ended.
     unsafe {
-        let landing = receiver.fabric.expect(receiver.other, 7, Span::new(into.as_mut_ptr(), into.len()));
-        let header = Header { kind: Kind::Put as u8, bytes: from.len() as u32, landing, ..Header::default() };
-        sender.fabric.put(sender.other, 3, &header, Span::new(from.as_mut_ptr(), from.len()));
+        let remote = receiver.fabric.post_receive(
+            receiver.other,
+            WorkRequestId(7),
+            Span::new(into.as_mut_ptr(), into.len()),
+        );
+        let header =
+            Header { kind: FrameKind::Put as u8, bytes: from.len() as u32, remote, ..Header::default() };
+        sender.fabric.put(sender.other, WorkRequestId(3), &header, Span::new(from.as_mut_ptr(), from.len()));
     }
 }
 
@@ -80,8 +85,11 @@ fn copied_and_zero_copy_puts_complete() {
         let (mut from, mut into) =
             ((0..bytes).map(|at| (at % 251) as u8).collect::<Vec<_>>(), vec![0; bytes]);
         start_put(&mut ends, &mut from, &mut into);
-        let [sent, landed] = exchange_messages(&mut ends);
-        assert!(matches!((&sent[..], &landed[..]), ([Event::Sent { ticket: 3 }], [Event::Landed { .. }])));
+        let [sent, received] = exchange_messages(&mut ends);
+        assert!(matches!(
+            (&sent[..], &received[..]),
+            ([Event::Sent { work_id: WorkRequestId(3) }], [Event::PutReceived { .. }])
+        ));
         assert!(from == into, "{bytes}");
     }
 }
@@ -92,10 +100,10 @@ fn a_zero_copy_put_that_was_withdrawn_never_completes() {
     for bytes in [zero_copy::MIN_BYTES, 16 << 20] {
         let (mut from, mut into) = (vec![1; bytes], vec![0; bytes]);
         start_put(&mut ends, &mut from, &mut into);
-        assert!(ends[0].fabric.withdraw(3, false));
+        assert!(ends[0].fabric.cancel(WorkRequestId(3), false));
         from.fill(2);
         assert!(exchange_messages(&mut ends).iter().all(Vec::is_empty));
-        assert!(ends[1].fabric.withdraw(7, false));
+        assert!(ends[1].fabric.cancel(WorkRequestId(7), false));
     }
 }
 
@@ -105,9 +113,9 @@ fn nothing_is_written_for_an_expect_that_was_withdrawn() {
     for bytes in [5000, 16 << 20] {
         let (mut from, mut into) = (vec![1; bytes], vec![0; bytes]);
         start_put(&mut ends, &mut from, &mut into);
-        assert!(ends[1].fabric.withdraw(7, false));
-        let [sent, landed] = exchange_messages(&mut ends);
-        assert!(matches!((&sent[..], &landed[..]), ([Event::Sent { ticket: 3 }], [])));
+        assert!(ends[1].fabric.cancel(WorkRequestId(7), false));
+        let [sent, received] = exchange_messages(&mut ends);
+        assert!(matches!((&sent[..], &received[..]), ([Event::Sent { work_id: WorkRequestId(3) }], [])));
         assert!(!into.contains(&1));
     }
 }
@@ -117,10 +125,10 @@ fn a_copied_put_that_was_withdrawn_arrives_with_the_data_that_it_had() {
     let mut ends = pair();
     let (mut from, mut into) = (vec![1; 5000], vec![0; 5000]);
     queue_put(&mut ends, &mut from, &mut into);
-    assert!(ends[0].fabric.withdraw(3, false));
+    assert!(ends[0].fabric.cancel(WorkRequestId(3), false));
     from.fill(2);
-    let [sent, landed] = exchange_messages(&mut ends);
-    assert!(matches!((&sent[..], &landed[..]), ([], [Event::Landed { .. }])));
+    let [sent, received] = exchange_messages(&mut ends);
+    assert!(matches!((&sent[..], &received[..]), ([], [Event::PutReceived { .. }])));
     assert!(into == [1; 5000]);
 }
 
@@ -134,9 +142,9 @@ fn a_receive_that_is_withdrawn_in_the_middle_of_its_put_is_written_no_further() 
         assert!(started.elapsed() < Duration::from_secs(60));
         receiver.fabric.poll(&mut receiver.inbox);
     }
-    assert!(receiver.fabric.withdraw(7, false) && into[0] == 1);
+    assert!(receiver.fabric.cancel(WorkRequestId(7), false) && into[0] == 1);
     into.fill(0);
-    let [sent, landed] = exchange_messages(&mut ends);
-    assert!(matches!((&sent[..], &landed[..]), ([Event::Sent { ticket: 3 }], [])));
+    let [sent, received] = exchange_messages(&mut ends);
+    assert!(matches!((&sent[..], &received[..]), ([Event::Sent { work_id: WorkRequestId(3) }], [])));
     assert!(!into.contains(&1));
 }

@@ -5,24 +5,27 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use outboard_proto::{Header, Kind, MESSAGE_BYTES};
+use outboard_proto::{FrameKind, Header, MESSAGE_BYTES};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::ring::{RING_BYTES, RingState, UNITS};
 use crate::Span;
 use crate::fabric::transfers::TransferTable;
-use crate::fabric::{Event, Inbox, PeerId};
-use crate::transfer_id::TransferId;
+use crate::fabric::{EndpointId, Event, Inbox};
 use crate::verbs::Endpoint;
-use crate::verbs::raw::{Access, Buffer, CompletionQueue, Domain, Operation, QueuePair, Remote, Shape};
+use crate::verbs::raw::{
+    Access, Buffer, CompletionQueue, ProtectionDomain, QueueCapacity, QueuePair, Remote, SendOperation,
+};
 use crate::verbs::send_queue::{SendQueue, Signal};
+use outboard_proto::WorkRequestId;
 
 /// Consumed receives are posted again this many at a time.
 const REPOST_EVERY: u32 = 16;
 
 /// There is a receive for each credit. The extra ones cover those that wait to be posted again, and empty batches,
 /// which cost no credit.
-pub(super) const CAPACITY: Shape = Shape { sends: 128, receives: UNITS + 2 * REPOST_EVERY, timeout_ms: 3700 };
+pub(super) const CAPACITY: QueueCapacity =
+    QueueCapacity { sends: 128, receives: UNITS + 2 * REPOST_EVERY, timeout_ms: 3700 };
 
 const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -46,7 +49,7 @@ pub(in crate::fabric) struct QueuePairInfo {
 #[derive(Default)]
 pub(in crate::fabric) struct Outbox {
     /// Each header, with the id and the source if it is a put's.
-    headers: VecDeque<(Header, Option<(TransferId, Span)>)>,
+    headers: VecDeque<(Header, Option<(WorkRequestId, Span)>)>,
     /// The payloads of the messages, end to end.
     payloads: VecDeque<u8>,
 }
@@ -61,19 +64,20 @@ impl Outbox {
 
     /// Queues a put. If `source` is not in the pool, posting it fails the connection.
     #[inline]
-    pub fn push_put(&mut self, header: &Header, id: TransferId, source: Span) {
+    pub fn push_put(&mut self, header: &Header, id: WorkRequestId, source: Span) {
         self.headers.push_back((*header, Some((id, source))));
     }
 
     /// Removes a put, and returns false if it has already gone to the send queue.
-    pub fn withdraw_put(&mut self, id: TransferId) -> bool {
+    pub fn withdraw_put(&mut self, id: WorkRequestId) -> bool {
         let at = self.headers.iter().position(|(_, put)| put.is_some_and(|(queued, _)| queued == id));
         at.and_then(|at| self.headers.remove(at)).is_some()
     }
 
     /// Removes the clear-to-send message for the receive `id`, if it is still here.
-    pub fn withdraw_clear_to_send(&mut self, id: TransferId) {
-        self.headers.retain(|(header, _)| header.kind != Kind::Grant as u8 || header.landing.ticket != id.0);
+    pub fn withdraw_clear_to_send(&mut self, id: WorkRequestId) {
+        self.headers
+            .retain(|(header, _)| header.kind != FrameKind::ClearToSend as u8 || header.remote.work_id != id);
     }
 
     pub fn len(&self) -> usize {
@@ -99,12 +103,12 @@ pub(in crate::fabric) struct VerbsConnection {
 }
 
 impl VerbsConnection {
-    /// This node's end, not connected yet. `peer` is known if the other node has dialled.
+    /// This agent's end, not connected yet. `peer` is known if the other agent has dialled.
     pub fn new(
-        domain: &Arc<Domain>,
+        domain: &Arc<ProtectionDomain>,
         completions: &Arc<CompletionQueue>,
         pool: &Buffer,
-        id: PeerId,
+        id: EndpointId,
         peer: Option<&QueuePairInfo>,
     ) -> io::Result<Self> {
         let buffer = Buffer::new(domain, 2 * RING_BYTES, Access::RemoteWrite)?;
@@ -140,7 +144,7 @@ impl VerbsConnection {
         self.send_queue.pair.connect(&peer.endpoint)?;
         (self.peer, self.may_send) = (Some(*peer), is_last);
         if is_last {
-            self.send_queue.push_empty(Operation::WriteWithImmediate(peer.ring, 0));
+            self.send_queue.push_empty(SendOperation::WriteWithImmediate(peer.ring, 0));
         }
         self.send_queue.flush()
     }
@@ -158,12 +162,12 @@ impl VerbsConnection {
             if bytes == 0 {
                 break;
             }
-            let write = Operation::WriteWithImmediate(peer.ring.at(at), self.rings.send(bytes));
+            let write = SendOperation::WriteWithImmediate(peer.ring.at(at), self.rings.send(bytes));
             // This part of the staging ring is not overwritten until the peer has returned its credits.
             self.send_queue.push(write, self.buffer.span(OUTGOING + at, bytes), signal);
         }
         if self.rings.must_return_credits() {
-            self.send_queue.push_empty(Operation::WriteWithImmediate(peer.ring, self.rings.send(0)));
+            self.send_queue.push_empty(SendOperation::WriteWithImmediate(peer.ring, self.rings.send(0)));
         }
         self.send_queue.flush()
     }
@@ -188,10 +192,10 @@ impl VerbsConnection {
             bytes += HEADER_BYTES;
             if let Some((id, source)) = put {
                 // A remote descriptor from an earlier connection names a slot that may belong to another team by now.
-                if header.landing.key != peer.epoch {
+                if header.remote.key != peer.epoch {
                     return Err(io::Error::other("the grant is from an earlier connection"));
                 }
-                let write = Operation::Write(Remote::new(header.landing.address, peer.pool_key));
+                let write = SendOperation::Write(Remote::new(header.remote.address, peer.pool_key));
                 self.send_queue.push(write, source, Signal::Optional);
                 return Ok((bytes, Signal::Completes(id)));
             }
@@ -208,7 +212,7 @@ impl VerbsConnection {
     /// Reads the batch that came with `immediate`, and reports its messages and puts.
     pub fn receive_batch(
         &mut self,
-        peer: PeerId,
+        peer: EndpointId,
         immediate: u32,
         transfers: &mut TransferTable,
         inbox: &mut Inbox,
@@ -230,7 +234,7 @@ impl VerbsConnection {
             if record > (end - at).min(HEADER_BYTES + MESSAGE_BYTES) {
                 return Err(broken());
             }
-            if header.kind != Kind::Put as u8 {
+            if header.kind != FrameKind::Put as u8 {
                 inbox.events.push(Event::Message { peer, header, at: inbox.bytes.len() });
                 self.buffer.append(at + HEADER_BYTES, record - HEADER_BYTES, &mut inbox.bytes);
             } else if !transfers.complete_receive(peer, header, inbox) {
@@ -245,5 +249,5 @@ impl VerbsConnection {
 /// How much of the ring a header and its payload take.
 #[inline]
 fn record_bytes(header: &Header) -> usize {
-    HEADER_BYTES + if header.kind == Kind::Put as u8 { 0 } else { header.payload_bytes() }
+    HEADER_BYTES + if header.kind == FrameKind::Put as u8 { 0 } else { header.payload_bytes() }
 }

@@ -1,7 +1,7 @@
 //! The fabric over RoCE and InfiniBand.
 //!
-//! A connection is one reliable queue pair. Two nodes exchange their [`QueuePairInfo`] over the set-up's TCP stream,
-//! which then stays open and carries nothing: its end tells each node at once that the other process has gone. All
+//! A connection is one reliable queue pair. Two agents exchange their [`QueuePairInfo`] over the set-up's TCP stream,
+//! which then stays open and carries nothing: its end tells each agent at once that the other process has gone. All
 //! queue pairs share one completion queue, and polling it makes no system call.
 //!
 //! Messages travel in batches. The sender copies them into its staging ring, and one RDMA WRITE WITH IMMEDIATE moves
@@ -20,7 +20,7 @@
 //!    team by now. It then posts two work requests: an RDMA WRITE of the data to the receiver's buffer, and the batch
 //!    that ends with the put's header. The queue pair executes them in order.
 //! 4. The data causes no completion at the receiver, but the batch does. The receiver reads the header, matches it with
-//!    its posted buffer, and reports `Landed`. A header that matches no buffer ends the connection.
+//!    its posted buffer, and reports `PutReceived`. A header that matches no buffer ends the connection.
 //! 5. The batch's work request completes at the sender, which then reports `Sent`.
 //!
 //! The receiver's processor has no part in placing the data, so it cannot refuse it. A posted buffer is therefore freed
@@ -36,7 +36,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use outboard_proto::{Header, Landing};
+use outboard_proto::{Header, RemoteDescriptor};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{CAPACITY, Outbox, QueuePairInfo, VerbsConnection};
@@ -45,12 +45,12 @@ use super::connections::Connections;
 use super::peer_table::{ConnectionState, Peer};
 use super::setup::{PRIVATE_DATA_BYTES, Setup};
 use super::transfers::{TransferRole, TransferTable};
-use super::{Inbox, PeerId};
-use crate::transfer_id::TransferId;
+use super::{EndpointId, Inbox};
 use crate::verbs::RdmaConfig;
 use crate::verbs::event_set::EventSet;
-use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Finished};
+use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, Finished, ProtectionDomain};
 use crate::{Mapping, Span};
+use outboard_proto::WorkRequestId;
 
 /// A queue pair that only receives gets no error when its path fails, so each is sent a keepalive this often.
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(1);
@@ -66,7 +66,7 @@ const INFO: u8 = 1;
 const REFUSAL: u8 = 2;
 
 pub(super) struct VerbsBackend {
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
     pool: Buffer,
     completions: Arc<CompletionQueue>,
     events: EventSet,
@@ -78,7 +78,8 @@ pub(super) struct VerbsBackend {
 
 impl VerbsBackend {
     pub fn open(config: &RdmaConfig, setup: &Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
-        let domain = Domain::new(Adapter::open(config, Some(setup.address().ip()), "the verbs fabric")?)?;
+        let domain =
+            ProtectionDomain::new(Adapter::open(config, Some(setup.address().ip()), "the verbs fabric")?)?;
         let pool = Buffer::of(&domain, pool.clone(), Access::RemoteWrite)?;
         let completions = CompletionQueue::new(&domain.adapter, 2 * CAPACITY.completions())?;
         let events = EventSet::new(completions.clone(), KEEPALIVE_PERIOD)?;
@@ -103,7 +104,7 @@ impl Connections<VerbsBackend> {
     fn handle_completions(&mut self, inbox: &mut Inbox) {
         for index in 0..self.backend.polled.len() {
             let Finished { tag, queue_pair, result } = self.backend.polled[index];
-            let id = PeerId(tag);
+            let id = EndpointId(tag);
             // A queue pair that has been destroyed can leave completions behind, and its peer may have a new one.
             let Some(Peer { state: ConnectionState::Open(connection, _), .. }) = self.peers.get_mut(id)
             else {
@@ -148,7 +149,7 @@ impl Connections<VerbsBackend> {
             while self.take_completions() && self.backend.polled.len() <= most {}
             self.handle_completions(inbox);
         }
-        for id in ready.iter().filter(|&&token| token != SETUP).map(|&token| PeerId(token)) {
+        for id in ready.iter().filter(|&&token| token != SETUP).map(|&token| EndpointId(token)) {
             if let Some(Peer { state: ConnectionState::Open(_, stream), .. }) = self.peers.get_mut(id)
                 && VerbsBackend::was_closed_by_peer(stream)
             {
@@ -193,7 +194,7 @@ impl Backend for VerbsBackend {
 
     fn create(
         &mut self,
-        peer: PeerId,
+        peer: EndpointId,
         existing: usize,
         remote: Option<&QueuePairInfo>,
     ) -> io::Result<VerbsConnection> {
@@ -230,7 +231,7 @@ impl Backend for VerbsBackend {
         connection.connect(remote, has_dialled)
     }
 
-    fn watch(&self, stream: &TcpStream, peer: PeerId) -> io::Result<()> {
+    fn watch(&self, stream: &TcpStream, peer: EndpointId) -> io::Result<()> {
         self.events.add(stream.as_fd(), peer.0)
     }
 
@@ -258,16 +259,16 @@ impl Backend for VerbsBackend {
     }
 
     #[inline]
-    fn queue_put(&self, queue: &mut Outbox, id: TransferId, header: &Header, source: Span) {
+    fn queue_put(&self, queue: &mut Outbox, id: WorkRequestId, header: &Header, source: Span) {
         queue.push_put(header, id, source);
     }
 
     #[inline]
-    fn remote_descriptor(&mut self, id: TransferId, destination: Span, epoch: u32) -> Landing {
-        Landing { address: destination.start() as u64, key: epoch, ticket: id.0 }
+    fn remote_descriptor(&mut self, id: WorkRequestId, destination: Span, epoch: u32) -> RemoteDescriptor {
+        RemoteDescriptor { address: destination.start() as u64, key: epoch, work_id: id }
     }
 
-    fn withdraw(peer: &mut Peer<Self>, id: TransferId, role: &TransferRole, peer_is_done: bool) -> bool {
+    fn cancel(peer: &mut Peer<Self>, id: WorkRequestId, role: &TransferRole, peer_is_done: bool) -> bool {
         match role {
             TransferRole::Send(_) => peer.queue.withdraw_put(id),
             TransferRole::Receive(_) if peer_is_done => {
@@ -282,7 +283,7 @@ impl Backend for VerbsBackend {
     #[inline]
     fn flush(
         &self,
-        _: PeerId,
+        _: EndpointId,
         connection: &mut VerbsConnection,
         _: &TcpStream,
         queue: &mut Outbox,
@@ -313,7 +314,7 @@ impl Backend for VerbsBackend {
         fabric.backend.polled.is_empty()
     }
 
-    fn notice(&mut self) {
+    fn on_readable(&mut self) {
         self.has_events = true;
     }
 

@@ -18,7 +18,7 @@ use crate::Mapping;
 use crate::link::table::Table;
 use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
 use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota, Reach};
-use crate::transfer_id::TransferId;
+use outboard_proto::WorkRequestId;
 
 /// How often the mailbox is read as a keepalive; the read fails once the client has gone. The period is shorter than
 /// the longest sleep of the Comch server.
@@ -104,7 +104,7 @@ struct DocaAgentEnd {
     is_exchanging: bool,
     last_keepalive: Instant,
     /// The copies that have finished and have not been reported.
-    finished: Vec<TransferId>,
+    finished: Vec<WorkRequestId>,
     ended: Option<LinkError>,
 }
 
@@ -234,9 +234,9 @@ impl AgentEnd for DocaAgentEnd {
         self.dma_queue.copy_data(copy);
     }
 
-    fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError> {
+    fn finished_copies(&mut self, work_ids: &mut Vec<WorkRequestId>) -> Result<(), LinkError> {
         self.attempt(Self::advance);
-        tickets.extend(self.finished.drain(..).map(|id| id.0));
+        work_ids.extend(self.finished.drain(..));
         // The end of the link is reported only after the driver has read every descriptor that arrived before it.
         if self.arrived == 0 { self.status() } else { Ok(()) }
     }

@@ -13,7 +13,7 @@ use super::raw::{Dma, MemoryMap, OpenDevice};
 use crate::Mapping;
 use crate::link::word::{load_bytes, words};
 use crate::link::{CopyRequest, Direction, LinkError};
-use crate::transfer_id::TransferId;
+use outboard_proto::WorkRequestId;
 
 /// Memory of the card that DMA can reach. The map is dropped before the mapping.
 pub struct CardMemory {
@@ -33,7 +33,7 @@ impl CardMemory {
 #[derive(Clone, Copy)]
 pub enum CopyPurpose {
     /// Between the pool and the buffer with `key`. All the others are between the mailbox and its mirror.
-    Data { key: u32, id: TransferId },
+    Data { key: u32, id: WorkRequestId },
     /// The body of this slot's completion.
     Body(u16),
     /// A completion's word.

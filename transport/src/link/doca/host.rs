@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use outboard_proto::{BufferRef, Descriptor, INLINE_BYTES, MemoryKind, Status};
+use outboard_proto::{BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind};
 use rustix::process::{Pid, getpid};
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
@@ -234,7 +234,7 @@ impl HostEnd for DocaHostEnd {
         slot: u16,
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
-    ) -> Option<(Status, &'a [u8])> {
+    ) -> Option<(CompletionStatus, &'a [u8])> {
         DeviceTable(&self.mailbox).read(slot, generation, body)
     }
 
@@ -261,7 +261,7 @@ impl HostEnd for DocaHostEnd {
         })
     }
 
-    fn sever(&self) -> bool {
+    fn disconnect(&self) -> bool {
         if self.state.1 == getpid()
             && let state @ Ok(_) = &mut *self.state.lock()
         {
@@ -273,7 +273,7 @@ impl HostEnd for DocaHostEnd {
 
 impl Drop for DocaHostEnd {
     fn drop(&mut self) {
-        self.sever();
+        self.disconnect();
         if self.state.1 != getpid() {
             std::mem::forget((self.state.clone(), self.device.clone()));
         }

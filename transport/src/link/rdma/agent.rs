@@ -14,19 +14,19 @@ use super::{GOODBYE_BYTES, HELLO_BYTES, RdmaOffer, TIMEOUT_MS, decode};
 use crate::Mapping;
 use crate::link::word::ENTRY_BYTES;
 use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota, Reach};
-use crate::transfer_id::TransferId;
 use crate::verbs::RdmaConfig;
 use crate::verbs::event_set::EventSet;
-use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Operation};
-use crate::verbs::raw::{QueuePair, Remote, Shape};
+use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
+use crate::verbs::raw::{QueueCapacity, QueuePair, Remote};
 use crate::verbs::send_queue::{SendQueue, Signal};
+use outboard_proto::WorkRequestId;
 
 /// Consumed receives are posted again this many at a time.
 const REPOST_EVERY: u32 = 32;
 
 /// There is a receive for every request slot, so a host can post while the agent is stopped.
-const CAPACITY: Shape =
-    Shape { sends: 256, receives: REQUEST_SLOTS as u32 + 2 * REPOST_EVERY, timeout_ms: TIMEOUT_MS };
+const CAPACITY: QueueCapacity =
+    QueueCapacity { sends: 256, receives: REQUEST_SLOTS as u32 + 2 * REPOST_EVERY, timeout_ms: TIMEOUT_MS };
 
 /// How often a keepalive checks that the client's queue pair still exists.
 const KEEPALIVE_PERIOD: Duration = Duration::from_millis(200);
@@ -41,13 +41,13 @@ const MAX_BACKLOG: usize = 1 << 18;
 const BODY_AT: usize = size_of::<u64>();
 
 pub(in crate::link) struct RdmaAcceptor {
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
     pool: Buffer,
 }
 
 impl RdmaAcceptor {
     pub fn new(config: &RdmaConfig, pool: &Arc<Mapping>) -> io::Result<Self> {
-        let domain = Domain::new(Adapter::open(config, None, "the rdma link")?)?;
+        let domain = ProtectionDomain::new(Adapter::open(config, None, "the rdma link")?)?;
         Ok(Self { pool: Buffer::of(&domain, pool.clone(), Access::LocalWrite)?, domain })
     }
 }
@@ -96,7 +96,7 @@ struct RdmaAgentEnd {
     /// How many entries before `next` have been read, and wait for their receives to be posted again.
     consumed: u32,
     /// The copies that have finished and have not been reported.
-    finished: Vec<TransferId>,
+    finished: Vec<WorkRequestId>,
     /// When the link was accepted, until the host's first message arrives.
     awaits_hello: Option<Instant>,
     ended: Option<LinkError>,
@@ -192,15 +192,15 @@ impl AgentEnd for RdmaAgentEnd {
         let CopyRequest { direction, host, local, id } = copy;
         let remote = Remote::new(host.address, host.key);
         let operation = match direction {
-            Direction::Fetch => Operation::Read(remote),
-            Direction::Store => Operation::Write(remote),
+            Direction::Fetch => SendOperation::Read(remote),
+            Direction::Store => SendOperation::Write(remote),
         };
         self.send_queue.push(operation, local, Signal::Completes(id));
     }
 
-    fn finished_copies(&mut self, tickets: &mut Vec<u32>) -> Result<(), LinkError> {
+    fn finished_copies(&mut self, work_ids: &mut Vec<WorkRequestId>) -> Result<(), LinkError> {
         self.poll_completions();
-        tickets.extend(self.finished.drain(..).map(|id| id.0));
+        work_ids.extend(self.finished.drain(..));
         // The end of the link is reported only after the driver has read every descriptor that arrived before it.
         if self.arrived.is_empty() { self.status() } else { Ok(()) }
     }
@@ -213,10 +213,10 @@ impl AgentEnd for RdmaAgentEnd {
         // the body or an earlier store. The entry is not overwritten meanwhile: the host reuses the slot only after it
         // has seen the word.
         if !body.is_empty() {
-            let write = Operation::Write(self.table.at(at + BODY_AT));
+            let write = SendOperation::Write(self.table.at(at + BODY_AT));
             self.send_queue.push(write, self.outgoing.span(at + BODY_AT, body.len()), Signal::Optional);
         }
-        let write = Operation::WriteWithImmediate(self.table.at(at), 0);
+        let write = SendOperation::WriteWithImmediate(self.table.at(at), 0);
         self.send_queue.push(write, self.outgoing.span(at, BODY_AT), Signal::Optional);
     }
 

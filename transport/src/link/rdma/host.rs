@@ -4,7 +4,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use outboard_proto::{BufferRef, Descriptor, INLINE_BYTES, MemoryKind, REQUEST_SLOTS, Status};
+use outboard_proto::{BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, REQUEST_SLOTS};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::IntoBytes;
 
@@ -13,8 +13,8 @@ use crate::link::table::{DeviceTable, TABLE_BYTES};
 use crate::link::word::ENTRY_BYTES;
 use crate::link::{Dialing, Exposure, HostEnd, LinkError, Region};
 use crate::verbs::RdmaConfig;
-use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Domain, Done, Operation};
-use crate::verbs::raw::{QueuePair, Registration, Shape};
+use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
+use crate::verbs::raw::{QueueCapacity, QueuePair, Registration};
 use crate::verbs::send_queue::{SIGNAL_EVERY, SendQueue, Signal};
 use crate::{Mapping, Span};
 
@@ -24,7 +24,7 @@ const POLL_EVERY: u32 = 32;
 
 /// Each completion that the agent writes consumes a receive. There are enough for all request slots, because the host
 /// may not call the library for a long time.
-const CAPACITY: Shape = Shape {
+const CAPACITY: QueueCapacity = QueueCapacity {
     sends: 8 * SIGNAL_EVERY,
     receives: REQUEST_SLOTS as u32 + 2 * POLL_EVERY,
     timeout_ms: TIMEOUT_MS,
@@ -34,7 +34,7 @@ const CAPACITY: Shape = Shape {
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub(in crate::link) fn dial(config: &RdmaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
-    let domain = Domain::new(Adapter::open(config, None, "the rdma link")?)?;
+    let domain = ProtectionDomain::new(Adapter::open(config, None, "the rdma link")?)?;
     let table = Buffer::new(&domain, TABLE_BYTES, Access::RemoteWriteInOrder)?;
     let outgoing = Buffer::new(&domain, REQUEST_SLOTS * ENTRY_BYTES, Access::LocalWrite)?;
     let completions = CompletionQueue::new(&domain.adapter, CAPACITY.completions())?;
@@ -57,7 +57,7 @@ struct RdmaHostEnd {
     watcher_woke: Condvar,
     table: Buffer,
     completions: Arc<CompletionQueue>,
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 struct RdmaHostState {
@@ -139,7 +139,7 @@ impl Dialing for RdmaHostEnd {
         let connected = self.state().with_send_queue(|send_queue| {
             send_queue.pair.connect(&decode(answer)?)?;
             // The agent's adapter acknowledges it, which proves the path in both directions.
-            send_queue.push_empty(Operation::Send);
+            send_queue.push_empty(SendOperation::Send);
             self.poll_until(send_queue, SendQueue::is_idle)
         });
         connected.map_err(io::Error::other)?;
@@ -173,7 +173,7 @@ impl HostEnd for RdmaHostEnd {
         let is_due = state.posts_since_poll == 0;
         state.with_send_queue(|send_queue| {
             // The slot's entry is not overwritten until its request has ended.
-            send_queue.push(Operation::Send, local, Signal::Optional);
+            send_queue.push(SendOperation::Send, local, Signal::Optional);
             send_queue.flush()?;
             // Room in the send queue depends only on the agent's adapter, so this does not wait for the agent itself.
             if is_due || send_queue.has_waiting() {
@@ -193,7 +193,7 @@ impl HostEnd for RdmaHostEnd {
         slot: u16,
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
-    ) -> Option<(Status, &'a [u8])> {
+    ) -> Option<(CompletionStatus, &'a [u8])> {
         DeviceTable(self.table.mapping()).read(slot, generation, body)
     }
 
@@ -236,7 +236,7 @@ impl HostEnd for RdmaHostEnd {
         })
     }
 
-    fn sever(&self) -> bool {
+    fn disconnect(&self) -> bool {
         if self.domain.adapter.is_inherited() {
             return true;
         }
@@ -244,7 +244,7 @@ impl HostEnd for RdmaHostEnd {
         let (goodbye, start) = (state.outgoing.span(0, GOODBYE_BYTES), Instant::now());
         let sent = state.with_send_queue(|send_queue| {
             // Only the length of the message matters.
-            send_queue.push(Operation::Send, goodbye, Signal::Required);
+            send_queue.push(SendOperation::Send, goodbye, Signal::Required);
             self.poll_until(send_queue, |send_queue| {
                 send_queue.is_idle() || start.elapsed() > GOODBYE_TIMEOUT
             })
@@ -258,6 +258,6 @@ impl HostEnd for RdmaHostEnd {
 
 impl Drop for RdmaHostEnd {
     fn drop(&mut self) {
-        self.sever();
+        self.disconnect();
     }
 }

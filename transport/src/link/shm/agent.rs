@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, PROTOCOL};
+use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, PROTOCOL, WorkRequestId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
 use rustix::net::Shutdown;
@@ -122,7 +122,7 @@ impl AgentEnd for ShmAgent {
         }
     }
 
-    fn finished_copies(&mut self, _: &mut Vec<u32>) -> Result<(), LinkError> {
+    fn finished_copies(&mut self, _: &mut Vec<WorkRequestId>) -> Result<(), LinkError> {
         Ok(())
     }
 

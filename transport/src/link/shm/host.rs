@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use outboard_proto::{BufferRef, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL, Status};
+use outboard_proto::{BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL};
 use rustix::event::PollFlags;
 use rustix::net::Shutdown;
 use zerocopy::IntoBytes;
@@ -47,7 +47,7 @@ impl Dialing for ShmDialing {
         let (socket, files) = handshake::receive_files(&self.listener, answer.secret)?;
         let mut files = files.into_iter();
         let mut next = || files.next().ok_or_else(handshake::incompatible);
-        let shared = Arc::new(Shared::adopt(next()?.as_fd())?);
+        let shared = Arc::new(Shared::from_untrusted_file(next()?.as_fd())?);
         let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions };
         Ok(Arc::new(ShmHost {
             allocator: Allocator::new(next()?, shared.clone(), quota),
@@ -146,7 +146,7 @@ impl HostEnd for ShmHost {
         slot: u16,
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
-    ) -> Option<(Status, &'a [u8])> {
+    ) -> Option<(CompletionStatus, &'a [u8])> {
         self.shared.table().read(slot, generation, body)
     }
 
@@ -158,7 +158,7 @@ impl HostEnd for ShmHost {
         self.status().map_err(|error| LinkError::Broken(format!("cannot watch the agent: {error}")))?
     }
 
-    fn sever(&self) -> bool {
+    fn disconnect(&self) -> bool {
         if self.fork.is_forked_child() {
             return false;
         }

@@ -54,8 +54,8 @@ impl Shared {
     }
 
     /// Maps the agent's file.
-    pub fn adopt(file: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::new(Mapping::adopt(file)?)
+    pub fn from_untrusted_file(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::new(Mapping::from_untrusted_file(file)?)
     }
 
     fn new(mapping: Mapping) -> io::Result<Self> {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
-use outboard_proto::{Completion, Descriptor, Head, INLINE_BYTES, Status};
+use outboard_proto::{Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES};
 use zerocopy::FromZeros;
 
 use super::ring::{FIRST_POSITION, Ring};
@@ -66,13 +66,13 @@ impl Link {
 
     fn complete(&self, slot: u16, generation: u32) {
         let body = &[generation as u8; 3];
-        Table(&self.table).write(&Completion { slot, generation, status: Status::Done, body });
+        Table(&self.table).write(&Completion { slot, generation, status: CompletionStatus::Done, body });
     }
 
     fn has_ended(&self, slot: u16, generation: u32) -> bool {
         let mut body = [0; INLINE_BYTES];
         let read = Table(&self.table).read(slot, generation, &mut body);
-        read.inspect(|read| assert_eq!(*read, (Status::Done, &[generation as u8; 3][..]))).is_some()
+        read.inspect(|read| assert_eq!(*read, (CompletionStatus::Done, &[generation as u8; 3][..]))).is_some()
     }
 
     /// A lost wake shows as a deadlock.

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use outboard_proto::{
-    BufferRef, Completion, Descriptor, Head, INLINE_BYTES, MemoryKind, REQUEST_SLOTS, Status,
+    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, MemoryKind, REQUEST_SLOTS,
 };
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
@@ -51,7 +51,7 @@ fn bare_link() -> (Shared, OwnedFd, Vec<OwnedFd>, Box<dyn AgentEnd>) {
         accept(LinkConfig::Shm, zerocopy::IntoBytes::as_bytes(&offer), Caller::Remote).unwrap();
     let secret = handshake::decode::<Answer>(&answer).unwrap().secret;
     let (socket, files) = handshake::receive_files(&listener, secret).unwrap();
-    (Shared::adopt(files[0].as_fd()).unwrap(), socket, files, agent)
+    (Shared::from_untrusted_file(files[0].as_fd()).unwrap(), socket, files, agent)
 }
 
 fn descriptor(slot: u16, generation: u32, body: &[u8]) -> Descriptor {
@@ -63,7 +63,7 @@ fn echo(agent: &mut dyn AgentEnd) -> bool {
     let found = agent.next_descriptor(&mut got).unwrap();
     if found {
         let Head { slot, generation, .. } = got.head;
-        agent.complete(&Completion { slot, generation, status: Status::Done, body: got.body() });
+        agent.complete(&Completion { slot, generation, status: CompletionStatus::Done, body: got.body() });
         agent.flush();
     }
     found
@@ -132,7 +132,10 @@ fn threads_post_every_body_length_for_several_laps_with_both_sides_sleeping() {
                         assert!(start.elapsed() < TIMEOUT, "a wake was lost");
                     }
                     let into = &mut [0; INLINE_BYTES];
-                    assert_eq!(host.completion(slot, generation, into), Some((Status::Done, &body[..])));
+                    assert_eq!(
+                        host.completion(slot, generation, into),
+                        Some((CompletionStatus::Done, &body[..]))
+                    );
                 }
             });
         }
@@ -264,7 +267,7 @@ fn an_unsealed_or_wrong_file_is_not_mapped() {
     rustix::fs::ftruncate(&unsealed, 4 << 20).unwrap();
     let short = Mapping::shared(1).unwrap().1;
     let socket = UnixDatagram::unbound().unwrap().into();
-    assert!([unsealed, short, socket].iter().all(|file| Shared::adopt(file.as_fd()).is_err()));
+    assert!([unsealed, short, socket].iter().all(|file| Shared::from_untrusted_file(file.as_fd()).is_err()));
 }
 
 #[test]
@@ -350,11 +353,11 @@ fn a_killed_host_is_noticed_while_its_child_holds_the_socket() {
 fn only_a_dead_agent_counts_as_severed() {
     let (host, agent) = link();
     drop(agent);
-    assert!(matches!(host.check(), Err(LinkError::Broken(_))) && !host.sever());
+    assert!(matches!(host.check(), Err(LinkError::Broken(_))) && !host.disconnect());
     assert!(host.post(&descriptor(0, 1, &[])).is_err());
 
     let (host, mut agent) = link();
-    assert!(!host.sever() && !host.sever());
+    assert!(!host.disconnect() && !host.disconnect());
     assert!(matches!(agent.service(), Err(LinkError::Closed)));
 
     let (offer, dialing) = dial(&LinkConfig::Shm).unwrap();
@@ -368,7 +371,7 @@ fn only_a_dead_agent_counts_as_severed() {
     rustix::process::kill_process(agent.0, Signal::STOP).unwrap();
     host.check().unwrap();
     drop(agent);
-    assert!(matches!(host.check(), Err(LinkError::Closed)) && host.sever());
+    assert!(matches!(host.check(), Err(LinkError::Closed)) && host.disconnect());
 }
 
 #[test]
@@ -379,7 +382,7 @@ fn a_forked_child_that_drops_everything_harms_nothing() {
     let mut held = Some((host, agent, region));
     let child = Child::fork(|parent| {
         let inherited = held.take().unwrap();
-        assert!(!inherited.0.sever());
+        assert!(!inherited.0.disconnect());
         drop(inherited);
         parent.send(&[]).unwrap();
     });

@@ -10,7 +10,7 @@ use std::{fmt, io};
 use outboard_verbs_sys as sys;
 
 use super::{Adapter, created, set_nonblocking, status};
-use crate::verbs::send_queue::WorkRequestId;
+use crate::verbs::send_queue::SendId;
 use crate::verbs::shortage::RdmaResource;
 
 /// How many completions one poll takes.
@@ -19,7 +19,7 @@ const BATCH: usize = 32;
 /// The size of an entry on common adapters.
 const ENTRY_BYTES: u64 = 64;
 
-/// Set in the `wr_id` of a receive. Bits 32 to 62 are the queue pair's tag, and the low half is a [`WorkRequestId`].
+/// Set in the `wr_id` of a receive. Bits 32 to 62 are the queue pair's tag, and the low half is a [`SendId`].
 pub(super) const RECEIVE: u64 = 1 << 63;
 
 /// One work completion.
@@ -36,7 +36,7 @@ pub(crate) struct Finished {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Done {
     /// The request of the send queue with this id, and so every request that was posted before it.
-    Sent { id: WorkRequestId },
+    Sent { id: SendId },
     /// The oldest posted receive.
     Received { bytes: u32, immediate: u32 },
 }
@@ -141,7 +141,7 @@ impl CompletionQueue {
             let entry = unsafe { entry.assume_init_ref() };
             let id = entry.wr_id;
             let result = match entry.status {
-                sys::IBV_WC_SUCCESS if id & RECEIVE == 0 => Ok(Done::Sent { id: WorkRequestId(id as u32) }),
+                sys::IBV_WC_SUCCESS if id & RECEIVE == 0 => Ok(Done::Sent { id: SendId(id as u32) }),
                 sys::IBV_WC_SUCCESS => Ok(Done::Received {
                     bytes: entry.byte_len,
                     immediate: if entry.wc_flags & sys::IBV_WC_WITH_IMM == 0 {

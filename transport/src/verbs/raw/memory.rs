@@ -14,26 +14,26 @@ use crate::verbs::shortage::RdmaResource;
 use crate::{Mapping, Span};
 
 /// A protection domain. The keys of its memory regions work only on its own queue pairs.
-pub(crate) struct Domain {
+pub(crate) struct ProtectionDomain {
     pub(super) raw: NonNull<sys::ibv_pd>,
     pub adapter: Arc<Adapter>,
 }
 
 // SAFETY: libibverbs is thread-safe, and a domain's fields never change.
-unsafe impl Send for Domain {}
+unsafe impl Send for ProtectionDomain {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Domain {}
+unsafe impl Sync for ProtectionDomain {}
 
-impl Domain {
+impl ProtectionDomain {
     pub fn new(adapter: Arc<Adapter>) -> io::Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = created(unsafe { sys::ibv_alloc_pd(adapter.device.context()) });
-        let raw = raw.map_err(|error| adapter.device.refused(error, RdmaResource::Domain))?;
+        let raw = raw.map_err(|error| adapter.device.refused(error, RdmaResource::ProtectionDomain))?;
         Ok(Arc::new(Self { raw, adapter }))
     }
 }
 
-impl Drop for Domain {
+impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         if !self.adapter.device.is_inherited() {
             // SAFETY: whatever was made in the domain holds it, so none of that is left.
@@ -112,7 +112,7 @@ pub(crate) struct Registration {
     span: Span,
     local_key: u32,
     remote_key: u32,
-    domain: Arc<Domain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 // SAFETY: libibverbs is thread-safe, and a region's fields never change.
@@ -125,7 +125,7 @@ impl Registration {
     ///
     /// # Safety
     /// It must stay mapped while this lives, and be fit for what `access` lets the adapter do to it.
-    pub unsafe fn new(domain: &Arc<Domain>, span: Span, access: Access) -> io::Result<Self> {
+    pub unsafe fn new(domain: &Arc<ProtectionDomain>, span: Span, access: Access) -> io::Result<Self> {
         let (start, bytes) = (span.start(), span.len());
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let raw = created(unsafe {
@@ -175,12 +175,12 @@ pub(crate) struct Buffer(pub(super) Arc<RegisteredMapping>);
 
 impl Buffer {
     /// New, zeroed memory.
-    pub fn new(domain: &Arc<Domain>, bytes: usize, access: Access) -> io::Result<Self> {
+    pub fn new(domain: &Arc<ProtectionDomain>, bytes: usize, access: Access) -> io::Result<Self> {
         Self::of(domain, Arc::new(Mapping::private(bytes)?), access)
     }
 
     /// Registers an existing mapping, such as the pool.
-    pub fn of(domain: &Arc<Domain>, mapping: Arc<Mapping>, access: Access) -> io::Result<Self> {
+    pub fn of(domain: &Arc<ProtectionDomain>, mapping: Arc<Mapping>, access: Access) -> io::Result<Self> {
         // SAFETY: the buffer keeps the mapping, to whose bytes no reference is ever formed.
         let registration = unsafe { Registration::new(domain, mapping.span(), access) }?;
         Ok(Self(Arc::new(RegisteredMapping { registration, mapping })))

@@ -12,8 +12,8 @@ use std::ptr::NonNull;
 
 pub(crate) use completion::{CompletionQueue, Done, Finished};
 pub(crate) use device::{Adapter, ports};
-pub(crate) use memory::{Access, Buffer, Domain, Local, Registration, Remote};
-pub(crate) use queue_pair::{CHAIN, Operation, QueuePair, Request, Shape};
+pub(crate) use memory::{Access, Buffer, Local, ProtectionDomain, Registration, Remote};
+pub(crate) use queue_pair::{CHAIN, QueueCapacity, QueuePair, Request, SendOperation};
 
 /// The outcome of a call that returns 0 or an error number. Some providers return -1 and set `errno`.
 fn status(code: libc::c_int) -> io::Result<()> {

@@ -12,10 +12,10 @@ use tracing::debug;
 use super::completion::RECEIVE;
 use super::device::{LOCKED_BYTES, QUEUE_PAIRS};
 use super::memory::RegisteredMapping;
-use super::{Buffer, CompletionQueue, Domain, Local, Remote, created, status};
+use super::{Buffer, CompletionQueue, Local, ProtectionDomain, Remote, created, status};
 use crate::Span;
 use crate::verbs::path::{RETRIES, path, timeout_code};
-use crate::verbs::send_queue::WorkRequestId;
+use crate::verbs::send_queue::SendId;
 use crate::verbs::shortage::RdmaResource;
 use crate::verbs::{Choice, Endpoint};
 
@@ -34,14 +34,14 @@ const RNR_TIMER: u8 = 12;
 
 /// How many work requests a queue pair's two queues hold, and how long it retries.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
+pub(crate) struct QueueCapacity {
     pub sends: u32,
     pub receives: u32,
     /// The total retry time, unless the settings give one.
     pub timeout_ms: u32,
 }
 
-impl Shape {
+impl QueueCapacity {
     /// The most completions that it can produce at once. A failure flushes every work request of both queues.
     pub const fn completions(self) -> u32 {
         self.sends + self.receives
@@ -55,7 +55,7 @@ impl Shape {
 
 /// What a work request does with its local bytes.
 #[derive(Clone, Copy)]
-pub(crate) enum Operation {
+pub(crate) enum SendOperation {
     /// Sends them to the peer's oldest receive.
     Send,
     Write(Remote),
@@ -67,10 +67,10 @@ pub(crate) enum Operation {
 /// One work request of the send queue.
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
-    pub operation: Operation,
+    pub operation: SendOperation,
     pub local: Span,
     /// `None` if the request is unsignalled.
-    pub id: Option<WorkRequestId>,
+    pub id: Option<SendId>,
 }
 
 /// A reliable-connected queue pair. Once it is dropped, the adapter touches no memory on its behalf.
@@ -81,12 +81,12 @@ pub(crate) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     /// What the other end needs to know.
     pub endpoint: Endpoint,
-    pub capacity: Shape,
+    pub capacity: QueueCapacity,
     choice: Choice,
     tag: u64,
     inline_bytes: usize,
     buffers: Vec<Arc<RegisteredMapping>>,
-    pub domain: Arc<Domain>,
+    pub domain: Arc<ProtectionDomain>,
     _completions: Arc<CompletionQueue>,
 }
 
@@ -97,9 +97,9 @@ impl QueuePair {
     /// A queue pair that can take receives. Its completions carry `tag`, which has 31 bits. Its address
     /// suits `peer`, if that is known.
     pub fn new(
-        domain: &Arc<Domain>,
+        domain: &Arc<ProtectionDomain>,
         completions: &Arc<CompletionQueue>,
-        capacity: Shape,
+        capacity: QueueCapacity,
         buffers: &[&Buffer],
         tag: u32,
         peer: Option<&Endpoint>,
@@ -234,12 +234,12 @@ impl QueuePair {
             let local = self.locate(local)?;
             let inline = if local.span.len() <= self.inline_bytes { sys::IBV_SEND_INLINE } else { 0 };
             let (opcode, flags, remote, immediate) = match operation {
-                Operation::Send => (sys::IBV_WR_SEND, inline, Remote::default(), 0),
-                Operation::Write(to) => (sys::IBV_WR_RDMA_WRITE, inline, to, 0),
-                Operation::WriteWithImmediate(to, value) => {
+                SendOperation::Send => (sys::IBV_WR_SEND, inline, Remote::default(), 0),
+                SendOperation::Write(to) => (sys::IBV_WR_RDMA_WRITE, inline, to, 0),
+                SendOperation::WriteWithImmediate(to, value) => {
                     (sys::IBV_WR_RDMA_WRITE_WITH_IMM, inline | sys::IBV_SEND_SOLICITED, to, value)
                 }
-                Operation::Read(from) => (sys::IBV_WR_RDMA_READ, 0, from, 0),
+                SendOperation::Read(from) => (sys::IBV_WR_RDMA_READ, 0, from, 0),
             };
             let request = sys::ibv_send_wr {
                 wr_id: self.tag | id.map_or(0, |id| u64::from(id.0)),
@@ -263,7 +263,7 @@ impl QueuePair {
         status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
     }
 
-    /// Posts receives without a buffer, which suit only [`Operation::WriteWithImmediate`].
+    /// Posts receives without a buffer, which suit only [`SendOperation::WriteWithImmediate`].
     pub fn post_empty_receives(&mut self, count: u32) -> io::Result<()> {
         self.post_receives((0..count).map(|_| Span::EMPTY))
     }
