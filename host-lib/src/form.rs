@@ -348,7 +348,7 @@ impl Formation<'_> {
             id: TeamId(descriptions[0].random.0),
             secret: descriptions[0].random.1,
             fabric,
-            nodes: nodes,
+            nodes,
             placement: drivers.iter().map(|driver| seen[&driver.agent]).collect(),
             chunk_bytes: drivers.iter().map(|driver| driver.chunk_bytes).min().unwrap_or(0),
             tuning,

@@ -236,7 +236,7 @@ impl AgentEnd for DocaAgentEnd {
 
     fn finished_copies(&mut self, work_ids: &mut Vec<WorkRequestId>) -> Result<(), LinkError> {
         self.attempt(Self::advance);
-        work_ids.extend(self.finished.drain(..));
+        work_ids.append(&mut self.finished);
         // The end of the link is reported only after the driver has read every descriptor that arrived before it.
         if self.arrived == 0 { self.status() } else { Ok(()) }
     }

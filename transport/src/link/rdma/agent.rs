@@ -200,7 +200,7 @@ impl AgentEnd for RdmaAgentEnd {
 
     fn finished_copies(&mut self, work_ids: &mut Vec<WorkRequestId>) -> Result<(), LinkError> {
         self.poll_completions();
-        work_ids.extend(self.finished.drain(..));
+        work_ids.append(&mut self.finished);
         // The end of the link is reported only after the driver has read every descriptor that arrived before it.
         if self.arrived.is_empty() { self.status() } else { Ok(()) }
     }
