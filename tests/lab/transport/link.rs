@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use outboard_proto::{
-    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, REQUEST_SLOTS,
+    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, REQUEST_SLOTS, WorkRequestId,
 };
 use outboard_transport::link::{self, Acceptor, AgentEnd, Caller, Direction, HostEnd, LinkConfig};
 use outboard_transport::link::{LinkError, MemoryQuota, Reach};
@@ -76,7 +76,7 @@ fn copy(
     piece: usize,
 ) -> Result<(), LinkError> {
     assert!(matches!(end.reach(&host), Some(Reach::Device)));
-    for (work_id, at) in (0..).zip((0..local.len()).step_by(piece)) {
+    for (work_id, at) in (0..).map(WorkRequestId).zip((0..local.len()).step_by(piece)) {
         let bytes = piece.min(local.len() - at);
         // SAFETY: the piece is in the pool, and is left alone until it is reported.
         unsafe {
@@ -88,7 +88,7 @@ fn copy(
         end.next_descriptor(&mut Descriptor::new(Head::default(), &[]))?;
         end.finished_copies(&mut work_ids).map(|()| (work_ids.len() == all).then_some(()))
     })?;
-    assert!(work_ids.into_iter().eq(0..all as u32));
+    assert!(work_ids.into_iter().eq((0..all as u32).map(WorkRequestId)));
     Ok(())
 }
 
@@ -162,7 +162,7 @@ fn a_key_reaches_only_its_own_bytes_for_its_own_client_until_it_is_revoked() {
     let memory = bystander.allocate(4096).unwrap();
     let (all, slot) = (memory.mapping.span(), agent.slot(64));
     fill(all, 1);
-    for case in ["read only", "past the end", "revoked", "another client's", "severed"] {
+    for case in ["read only", "past the end", "revoked", "another client's", "disconnected"] {
         let (host, mut end) = agent.attach();
         // SAFETY: the memory outlives the exposure.
         let exposure = unsafe { host.expose(all.get(0, 64).unwrap(), case != "read only") }.unwrap().unwrap();
@@ -172,7 +172,7 @@ fn a_key_reaches_only_its_own_bytes_for_its_own_client_until_it_is_revoked() {
             "past the end" => target = target.slice(1, 64),
             "revoked" => drop(exposure),
             "another client's" => target = memory.exposure.buffer,
-            "severed" => assert!(host.disconnect()),
+            "disconnected" => assert!(host.disconnect()),
             _ => {}
         }
         fill(slot, 2);
