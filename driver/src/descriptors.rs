@@ -1,8 +1,8 @@
 //! Validates a client's descriptor, and passes it to the engine. Nothing in a descriptor is trusted.
 
-use outboard_engine::{Access, Buffer, Effects, Post, RequestId, Side};
+use outboard_engine::{Buffer, Effects, Post, RequestId, Side};
 use outboard_proto::{BufferRef, Collective, Descriptor, Fault, INLINE_BYTES, Misuse, Opcode, REQUEST_SLOTS};
-use outboard_transport::link::{LinkError, Reach};
+use outboard_transport::link::LinkError;
 use zerocopy::FromBytes;
 
 use crate::Driver;
@@ -114,18 +114,13 @@ impl Driver {
         let buffers = <[BufferRef; 3]>::read_from_bytes(descriptor.body()).map_err(|_| Misuse::Malformed)?;
         let link = self.io.clients[request.client].live_link().ok_or(Misuse::Malformed)?;
         for (side, buffer) in buffers.into_iter().enumerate().filter(|(_, buffer)| buffer.bytes != 0) {
-            let reach = buffer
+            let handle = buffer
                 .address
                 .checked_add(buffer.bytes)
-                .and_then(|_| link.reach(&buffer))
+                .and_then(|_| link.resolve(&buffer))
                 .ok_or(Misuse::ForeignBuffer)?;
-            let access = match reach {
-                Reach::Mapped(..) => Access::Mapped,
-                Reach::Process(_) => Access::Copied,
-                Reach::Device => Access::Device,
-            };
-            post.buffers[side] = Buffer { bytes: buffer.bytes, access };
-            request.buffers[side] = Some((buffer, reach));
+            post.buffers[side] = Buffer { bytes: buffer.bytes, access: handle.access() };
+            request.buffers[side] = Some(handle);
         }
         let [input, output, _] = buffers;
         post.in_place = overlap(input, output);

@@ -51,7 +51,7 @@ impl FabricSet {
     }
 
     pub fn takes_any_memory(&self, fabric: u32) -> bool {
-        self.open[fabric as usize].fabric.takes_any_memory()
+        self.open[fabric as usize].fabric.pool().wire_key().is_none()
     }
 
     /// The fabric of `connection` and its number for the other end, for queueing work that the next flush sends.

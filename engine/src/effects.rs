@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use outboard_kernels::Reduction;
 use outboard_proto::{
-    Fault, Header, QuiesceReport, RemoteDescriptor, Signature, TeamId, TeamSpec, WorkRequestId,
+    Access, Fault, Header, QuiesceReport, RemoteDescriptor, Signature, TeamId, TeamSpec, WorkRequestId,
 };
 
 use crate::{Layout, LocalRank, Node, Rank, RequestId};
@@ -62,18 +62,6 @@ impl Place {
     pub fn plus(self, bytes: u64) -> Self {
         Self { offset: self.offset + bytes, ..self }
     }
-}
-
-/// How the driver can reach a buffer. The pool and mapped buffers are *local* memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Access {
-    /// By loads and stores, so values can live there and need no slot.
-    #[default]
-    Mapped,
-    /// By copies to and from any local memory.
-    Copied,
-    /// Only by copies to and from the pool, as with a DMA engine.
-    Device,
 }
 
 /// One buffer of a request.

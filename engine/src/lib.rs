@@ -48,12 +48,12 @@ pub mod survey;
 mod team;
 mod time;
 
-pub use effects::{Access, Buffer, CallResult, Effects, Outcome, Peer, Place, Post, Side, Space, TeamKey};
+pub use effects::{Buffer, CallResult, Effects, Outcome, Peer, Place, Post, Side, Space, TeamKey};
 pub use engine::{Engine, JoinError};
 pub use ids::{LocalRank, Node, Rank, RequestId};
 pub use layout::Layout;
 pub use outboard_kernels::MAX_OUTPUTS;
-pub use outboard_proto::WorkRequestId;
+pub use outboard_proto::{Access, WorkRequestId};
 pub use pool::{Limits, RESERVED_SLOTS};
 pub use time::Nanos;
 

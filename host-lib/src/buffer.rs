@@ -9,8 +9,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock, Weak};
 
 use outboard_transport::fork::ForkDetector;
-use outboard_transport::link::{Exposure, Region};
-use outboard_transport::{Mapping, Span};
+use outboard_transport::link::{KeyLifetime, Region};
+use outboard_transport::{Mapping, MemoryHandle, Permission, Span};
 
 use crate::session::Session;
 use crate::snapshot::Snapshot;
@@ -26,7 +26,7 @@ pub(crate) struct Backing {
     is_library_buffer: bool,
     /// The id of the session with which the memory is registered, and the registration. Without one, calls treat the
     /// buffer as plain memory.
-    pub exposure: Option<(u64, Exposure)>,
+    pub handle: Option<(u64, MemoryHandle)>,
     /// The owner of the memory. This field is dropped after the registration.
     owner: Option<Box<dyn Any + Send + Sync>>,
     fork: ForkDetector,
@@ -35,7 +35,7 @@ pub(crate) struct Backing {
 impl Drop for Backing {
     fn drop(&mut self) {
         if self.fork.is_forked_child() {
-            std::mem::forget((self.snapshot.take(), self.exposure.take(), self.owner.take()));
+            std::mem::forget((self.snapshot.take(), self.handle.take(), self.owner.take()));
         }
     }
 }
@@ -72,14 +72,14 @@ impl Context {
     pub fn buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         let bytes = len.saturating_mul(size_of::<T>());
         let failed = Error::system("allocate a buffer");
-        let (mapping, exposure) = match self.0.first_session()? {
+        let (mapping, handle) = match self.0.first_session()? {
             Some(session) => {
                 let region = session.allocate(bytes).map_err(failed)?;
-                (region.mapping, Some((session.id, region.exposure)))
+                (region.mapping, Some((session.id, region.handle)))
             }
             None => (Mapping::private(bytes).map_err(failed)?, None),
         };
-        Ok(self.wrap(Span::new(mapping.span().start(), bytes), exposure, Some(Box::new(mapping)), true))
+        Ok(self.wrap(Span::new(mapping.span().start(), bytes), handle, Some(Box::new(mapping)), true))
     }
 
     /// Like [`buffer`](Self::buffer), but the elements may be left over from an earlier use, and the memory is kept for
@@ -92,9 +92,9 @@ impl Context {
         };
         let region = session.take_scratch(bytes)?;
         let span = Span::new(region.mapping.span().start(), bytes);
-        let exposure = Exposure { buffer: region.exposure.buffer, guard: None };
+        let handle = region.handle.clone();
         let owner = RecycledRegion { region: Some(region), session: Arc::downgrade(&session) };
-        Ok(self.wrap(span, Some((session.id, exposure)), Some(Box::new(owner)), true))
+        Ok(self.wrap(span, Some((session.id, handle)), Some(Box::new(owner)), true))
     }
 
     /// Registers a vector with the agent. The registration lasts until the buffer is dropped, or until
@@ -102,8 +102,8 @@ impl Context {
     pub fn register<T: Element>(&self, mut elements: Vec<T>) -> Result<Buffer<T>, crate::Failed<Vec<T>>> {
         let span = Span::new(elements.as_mut_ptr().cast(), size_of_val(&*elements));
         // SAFETY: the backing owns the vector, and ends the registration first.
-        match unsafe { self.expose(span) } {
-            Ok(exposure) => Ok(self.wrap(span, exposure, Some(Box::new(elements)), false)),
+        match unsafe { self.register_span(span) } {
+            Ok(handle) => Ok(self.wrap(span, handle, Some(Box::new(elements)), false)),
             Err(error) => Err(crate::Failed::released(error, elements)),
         }
     }
@@ -117,28 +117,28 @@ impl Context {
         let span = if bytes == 0 { Span::EMPTY } else { Span::new(start, bytes) };
         crate::probe::require_host_memory(span)?;
         // SAFETY: the caller's promise.
-        Ok(self.wrap(span, unsafe { self.expose(span) }?, None, false))
+        Ok(self.wrap(span, unsafe { self.register_span(span) }?, None, false))
     }
 
     /// # Safety
-    /// As for `HostEnd::expose`, with writing.
-    unsafe fn expose(&self, span: Span) -> Result<Option<(u64, Exposure)>> {
+    /// As for `HostEnd::register`, with writing.
+    unsafe fn register_span(&self, span: Span) -> Result<Option<(u64, MemoryHandle)>> {
         let Some(session) = self.0.first_session()?.filter(|_| !span.is_empty()) else { return Ok(None) };
         // SAFETY: the caller's promise.
-        let exposure =
-            unsafe { session.link.expose(span, true) }.map_err(Error::system("register memory"))?;
-        Ok(exposure.map(|exposure| (session.id, exposure)))
+        let handle = unsafe { session.link.register(span, Permission::ReadWrite, KeyLifetime::ManyCalls) }
+            .map_err(Error::system("register memory"))?;
+        Ok(handle.map(|handle| (session.id, handle)))
     }
 
     fn wrap<T: Element>(
         &self,
         span: Span,
-        exposure: Option<(u64, Exposure)>,
+        handle: Option<(u64, MemoryHandle)>,
         owner: Option<Box<dyn Any + Send + Sync>>,
         is_library_buffer: bool,
     ) -> Buffer<T> {
         let (context, fork, snapshot) = (self.0.id, self.0.fork, OnceLock::new());
-        let backing = Backing { span, context, snapshot, is_library_buffer, exposure, owner, fork };
+        let backing = Backing { span, context, snapshot, is_library_buffer, handle, owner, fork };
         Buffer { backing: Arc::new(backing), elements: PhantomData }
     }
 }

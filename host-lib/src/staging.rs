@@ -9,8 +9,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use outboard_proto::{BufferRef, Collective, Descriptor, Extent, Head, INLINE_BYTES, Misuse, Opcode};
-use outboard_transport::Span;
-use outboard_transport::link::{Exposure, Region};
+use outboard_transport::link::{KeyLifetime, Region};
+use outboard_transport::{MemoryHandle, Permission, Span};
 use zerocopy::IntoBytes;
 
 use crate::buffer::Backing;
@@ -40,7 +40,7 @@ pub(crate) struct PinnedResources {
 
 #[derive(Default)]
 struct PlainMemory {
-    exposures: Vec<Exposure>,
+    handles: Vec<MemoryHandle>,
     /// The bounce buffers of the input, the output and the table of blocks.
     scratch: [Option<Region>; 3],
     /// The parts of the input that the call reads, if that is not all of it. What lies between may be unreadable.
@@ -133,26 +133,30 @@ impl StagedCall {
         let mut named = [BufferRef::default(); 3];
         // The longer buffer goes first, so that in an in-place call the shorter one can use a part of its registration.
         let order = if input.len() > output.len() { [0, 1] } else { [1, 0] };
-        let mut exposed: Option<(Span, BufferRef)> = None;
+        let mut whole_plain: Option<(Span, BufferRef)> = None;
         for side in order.into_iter().filter(|&side| !buffers[side].span.is_empty()) {
             let RawBuffer { span, backing } = buffers[side];
-            let registered = backing.as_ref().and_then(|backing| match &backing.exposure {
-                Some((id, exposure)) if *id == session.id => Some((backing.span, exposure.buffer)),
+            let registered = backing.as_ref().and_then(|backing| match &backing.handle {
+                Some((id, handle)) if *id == session.id => Some((backing.span, handle.name())),
                 _ => None,
             });
             let whole = match registered {
                 _ if lifetime == BufferLifetime::UntilReturn || (copy_input && side == 0) => None,
                 Some(whole) => Some(whole),
-                None if overlap && exposed.is_some_and(|(whole, _)| contains(whole, *span)) => exposed,
+                None if overlap && whole_plain.is_some_and(|(whole, _)| contains(whole, *span)) => {
+                    whole_plain
+                }
                 None if span.len() <= COPY_BYTES => None,
                 None => {
+                    let permission =
+                        if side == 1 || overlap { Permission::ReadWrite } else { Permission::Read };
                     // SAFETY: the caller's promise; the registration ends only after the agent has finished with the
                     // request.
-                    let exposure = unsafe { session.link.expose(*span, side == 1 || overlap) };
-                    let exposure = exposure.map_err(Error::system("give the agent access to the buffer"))?;
-                    exposed = exposure.as_ref().map(|exposure| (*span, exposure.buffer));
-                    self.plain().exposures.extend(exposure);
-                    exposed
+                    let handle = unsafe { session.link.register(*span, permission, KeyLifetime::OneCall) };
+                    let handle = handle.map_err(Error::system("give the agent access to the buffer"))?;
+                    whole_plain = handle.as_ref().map(|handle| (*span, handle.name()));
+                    self.plain().handles.extend(handle);
+                    whole_plain
                 }
             };
             self.is_direct |= whole.is_some();
@@ -195,7 +199,7 @@ impl StagedCall {
 
     fn scratch(&mut self, side: usize, bytes: usize, session: &Session) -> Result<(BufferRef, *mut u8)> {
         let region = self.plain().scratch[side].insert(session.take_scratch(bytes)?);
-        Ok((region.exposure.buffer.slice(0, bytes as u64), region.mapping.span().start()))
+        Ok((region.handle.name().slice(0, bytes as u64), region.mapping.span().start()))
     }
 
     fn bounce_buffer(&self, side: usize) -> Option<*mut u8> {

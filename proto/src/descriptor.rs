@@ -110,6 +110,18 @@ pub enum MemoryKind {
     Rdma,
 }
 
+/// How a driver can reach a buffer. The pool and mapped buffers are *local* memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Access {
+    /// By loads and stores, so values can live there and need no slot.
+    #[default]
+    Mapped,
+    /// By copies to and from any local memory, which the kernel makes.
+    Copied,
+    /// Only by copies to and from the pool, which the host link's device makes.
+    Device,
+}
+
 /// Host memory, in the terms of the client's link.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

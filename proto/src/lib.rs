@@ -24,7 +24,9 @@ mod units;
 pub use completion::{Completion, CompletionStatus, QuiesceReport, ShrinkReport};
 #[cfg(feature = "control")]
 pub use credentials::{Credentials, FABRIC_KEY_LABEL, Role};
-pub use descriptor::{BufferRef, Descriptor, Extent, Head, INLINE_BYTES, MemoryKind, Opcode, REQUEST_SLOTS};
+pub use descriptor::{
+    Access, BufferRef, Descriptor, Extent, Head, INLINE_BYTES, MemoryKind, Opcode, REQUEST_SLOTS,
+};
 pub use fabric::{FrameKind, Header, MESSAGE_BYTES, RemoteDescriptor, Seq, WorkRequestId};
 pub use fault::{Fault, Field, Misuse, Ranks};
 pub use names::{Algorithm, Collective, DataType, Op};

@@ -184,8 +184,8 @@ fn memory_that_is_not_the_client_s_is_out_of_reach() {
         let span = theirs[2].mapping.span();
         // SAFETY: the region is this long, and no request names it yet.
         unsafe { span.start().write_bytes(0x5a, BYTES) };
-        let foreign = theirs[2].exposure.buffer;
-        victim.post(victim.found(&agents[0], 1).unwrap(), 0, foreign, theirs[0].exposure.buffer);
+        let foreign = theirs[2].handle.name();
+        victim.post(victim.found(&agents[0], 1).unwrap(), 0, foreign, theirs[0].handle.name());
         victim.outcome(0).unwrap();
 
         let forgeries: [&dyn Fn(BufferRef) -> BufferRef; 6] = [
@@ -200,7 +200,7 @@ fn memory_that_is_not_the_client_s_is_out_of_reach() {
             for as_output in [false, true] {
                 let client = Bare::attach(&agents[0], "").unwrap();
                 let own = [0; 2].map(|_| client.link.allocate(BYTES).unwrap());
-                let (honest, forged) = (own[0].exposure.buffer, forge(own[1].exposure.buffer));
+                let (honest, forged) = (own[0].handle.name(), forge(own[1].handle.name()));
                 let (input, output) = if as_output { (honest, forged) } else { (forged, honest) };
                 client.post(client.found(&agents[0], 1).unwrap(), 0, input, output);
                 let fault = client.outcome(0).expect_err("it is refused");
@@ -235,7 +235,7 @@ fn buffers_that_partly_overlap_are_refused() {
             (0, BYTES, Ok(())),
         ];
         for (slot, (input_at, output_at, expected)) in (0..).zip(cases) {
-            let [input, output] = [input_at, output_at].map(|at| region.exposure.buffer.slice(at, BYTES));
+            let [input, output] = [input_at, output_at].map(|at| region.handle.name().slice(at, BYTES));
             client.post(client.found(&agents[0], 1).unwrap(), slot, input, output);
             assert_eq!(client.outcome(slot), expected, "input at {input_at}, output at {output_at}");
         }

@@ -41,7 +41,7 @@ impl RawRank {
     }
 
     pub fn memory(&self) -> BufferRef {
-        self.region.exposure.buffer
+        self.region.handle.name()
     }
 
     fn table_at(request: usize) -> u64 {

@@ -118,7 +118,7 @@ fn run(nodes: &mut [Node; 2], collective: Collective) {
     for (rank, node) in (0..).zip(nodes.iter_mut()) {
         node.generation += 1;
         let (input, output) = signature.lengths(rank, 2).unwrap();
-        let buffer = |side: usize, bytes| node.buffers[side].exposure.buffer.slice(0, bytes);
+        let buffer = |side: usize, bytes| node.buffers[side].handle.name().slice(0, bytes);
         let body = [buffer(0, input), buffer(1, output), BufferRef::default()];
         let (opcode, team, generation) = (Opcode::Collective as u8, node.team, node.generation);
         let head = Head { opcode, team, generation, signature: signature.to_wire(), ..Head::default() };

@@ -4,8 +4,10 @@
 pub mod backoff;
 pub mod fabric;
 pub mod fork;
+mod handle;
 pub mod link;
 mod memory;
 pub mod verbs;
 
+pub use handle::{AccessGuard, KeyedRange, MemoryHandle, Permission};
 pub use memory::{Mapping, Span};

@@ -63,6 +63,13 @@ impl Span {
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len).then(|| Self { start: self.start.wrapping_add(offset), len })
     }
+
+    /// How many bytes in `part` starts, if it lies inside.
+    #[inline]
+    pub fn offset_of(self, part: Self) -> Option<usize> {
+        let offset = part.start.addr().checked_sub(self.start.addr())?;
+        self.get(offset, part.len).map(|_| offset)
+    }
 }
 
 /// Whole pages, unmapped on drop. A forked child does not inherit them.

@@ -1,6 +1,6 @@
 //! Reads and writes the pool and the requests' buffers. This is all the `unsafe` code of the driver.
 //!
-//! Every span here comes from [`DriverMemory::resolve`], which checks its bounds. It is used in one of two ways.
+//! Every span here comes from [`DriverMemory`], which checks its bounds. It is used in one of two ways.
 //!
 //! - Work that ends before the call returns borrows the [`DriverMemory`], so the compiler checks that its memory
 //!   stays mapped.
@@ -19,9 +19,9 @@ use arrayvec::ArrayVec;
 use outboard_engine::{MAX_OUTPUTS, Outcome, Place, Space, WorkRequestId};
 use outboard_kernels::{Isa, MAX_INPUTS, Reduction};
 use outboard_proto::{BufferRef, Header, RemoteDescriptor};
-use outboard_transport::Span;
 use outboard_transport::fabric::{EndpointId, Fabric};
 use outboard_transport::link::{AgentEnd, Direction, ProcessMemory};
+use outboard_transport::{MemoryHandle, Span};
 
 use super::{DriverMemory, ResolvedPlace};
 use crate::workers::Workers;
@@ -52,25 +52,28 @@ impl DriverMemory {
     /// Prepares a copy between two places, of which at least one is local.
     #[inline]
     pub fn plan_copy(&self, from: Place, to: Place, bytes: usize) -> CopyPlan<'_> {
-        use ResolvedPlace::{Device, Local, Process};
+        use ResolvedPlace::{Local, Remote};
         let on_cpu = |work| CopyPlan::Cpu(CpuJob { work, memory: PhantomData });
-        let with_process = |memory: &ProcessMemory, direction, offset, local| {
-            on_cpu(CpuWork::ProcessCopy { memory: memory.clone(), direction, offset, local })
+        let with_remote = |client, handle: &MemoryHandle, offset, direction, local, space| {
+            if let Some(memory) = handle.process_memory() {
+                return on_cpu(CpuWork::ProcessCopy { memory: memory.clone(), direction, offset, local });
+            }
+            assert_eq!(space, Space::Pool, "the engine stages what a link cannot reach");
+            let host = handle.name().slice(offset, bytes as u64);
+            CopyPlan::Device(DeviceCopy { client, direction, host, slot: local })
         };
         match (self.resolve(from, bytes), self.resolve(to, bytes)) {
             (Local(_), Local(_)) if self.is_non_temporal(to) => {
                 CopyPlan::Cpu(self.plan_reduction(&Reduction::COPY, &[from], &[to], bytes))
             }
             (Local(from), Local(to)) => on_cpu(CpuWork::Copy { from, to }),
-            (Process(memory, offset), Local(local)) => with_process(memory, Direction::Fetch, offset, local),
-            (Local(local), Process(memory, offset)) => with_process(memory, Direction::Store, offset, local),
-            (Device { client, host }, Local(slot)) if to.space == Space::Pool => {
-                CopyPlan::Device(DeviceCopy { client, direction: Direction::Fetch, host, slot })
+            (Remote { client, handle, offset }, Local(local)) => {
+                with_remote(client, handle, offset, Direction::Fetch, local, to.space)
             }
-            (Local(slot), Device { client, host }) if from.space == Space::Pool => {
-                CopyPlan::Device(DeviceCopy { client, direction: Direction::Store, host, slot })
+            (Local(local), Remote { client, handle, offset }) => {
+                with_remote(client, handle, offset, Direction::Store, local, from.space)
             }
-            _ => unreachable!("the engine stages what a link cannot reach"),
+            (Remote { .. }, Remote { .. }) => unreachable!("one side of a copy is local"),
         }
     }
 
@@ -110,8 +113,9 @@ impl DriverMemory {
         into: Place,
         bytes: usize,
     ) -> RemoteDescriptor {
+        let into = self.keyed_range(fabric.pool(), into, bytes);
         // SAFETY: by the engine's guarantee, the place stays until the receive completes, is cancelled or is lost.
-        unsafe { fabric.post_receive(peer, work_id, self.resolve_local(into, bytes)) }
+        unsafe { fabric.post_receive(peer, work_id, into) }
     }
 
     /// Starts a put to `peer`.
@@ -124,8 +128,9 @@ impl DriverMemory {
         header: &Header,
         from: Place,
     ) {
+        let from = self.keyed_range(fabric.pool(), from, header.bytes as usize);
         // SAFETY: by the engine's guarantee, the place stays until the put completes, is cancelled or is lost.
-        unsafe { fabric.put(peer, work_id, header, self.resolve_local(from, header.bytes as usize)) }
+        unsafe { fabric.put(peer, work_id, header, from) }
     }
 }
 

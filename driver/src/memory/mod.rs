@@ -11,9 +11,8 @@ use std::cell::UnsafeCell;
 use std::sync::Arc;
 
 use outboard_engine::{Place, RequestId, Side, Space};
-use outboard_proto::{BufferRef, Head, INLINE_BYTES};
-use outboard_transport::link::{ProcessMemory, Reach};
-use outboard_transport::{Mapping, Span};
+use outboard_proto::{Access, Head, INLINE_BYTES};
+use outboard_transport::{KeyedRange, Mapping, MemoryHandle, Span};
 
 pub(crate) use self::access::{CopyPlan, DeviceCopy, QueuedJob};
 
@@ -27,8 +26,8 @@ pub(crate) struct OpenRequest {
     pub uses_fabric: bool,
     /// Whether its output is written with non-temporal stores.
     pub is_non_temporal: bool,
-    /// Indexed by `Side`, and `None` for an empty or an inline buffer. A `Reach` keeps its memory mapped.
-    pub buffers: [Option<(BufferRef, Reach)>; 3],
+    /// Indexed by `Side`, and `None` for an empty or an inline buffer. A handle keeps its memory mapped.
+    pub buffers: [Option<MemoryHandle>; 3],
     /// The length of the output, if the request is inline.
     pub inline_output_bytes: Option<usize>,
     inline: Box<InlineBuffers>,
@@ -56,10 +55,8 @@ impl OpenRequest {
 enum ResolvedPlace<'a> {
     /// They are mapped in this process.
     Local(Span),
-    /// They are at this offset in memory of another process, which system calls copy to and from.
-    Process(&'a ProcessMemory, u64),
-    /// They are in host memory that only the device of the client's link can copy to and from.
-    Device { client: usize, host: BufferRef },
+    /// They are at `offset` in a client's memory, which the kernel or the client's link copies to and from.
+    Remote { client: usize, handle: &'a MemoryHandle, offset: u64 },
 }
 
 /// The pool and the open requests. While it is borrowed, no request can be closed, so all its memory stays mapped.
@@ -111,11 +108,13 @@ impl DriverMemory {
             Space::Host(id, side) => {
                 let request = &self.requests[id.index()];
                 match &request.buffers[side as usize] {
-                    Some((_, Reach::Mapped(span, _))) => *span,
-                    Some((_, Reach::Process(memory))) => return ResolvedPlace::Process(memory, place.offset),
-                    Some((buffer, Reach::Device)) => {
-                        let host = buffer.slice(place.offset, bytes as u64);
-                        return ResolvedPlace::Device { client: request.client, host };
+                    Some(handle) if handle.access() == Access::Mapped => handle.span(),
+                    Some(handle) => {
+                        return ResolvedPlace::Remote {
+                            client: request.client,
+                            handle,
+                            offset: place.offset,
+                        };
                     }
                     None => Span::new(request.inline.0[side as usize].get().cast(), INLINE_BYTES),
                 }
@@ -131,6 +130,18 @@ impl DriverMemory {
             ResolvedPlace::Local(span) => span,
             _ => unreachable!("the engine knows which memory is local"),
         }
+    }
+
+    /// The `bytes` bytes at `place`, for a fabric whose handle for the pool is `pool`.
+    #[inline]
+    fn keyed_range(&self, pool: &MemoryHandle, place: Place, bytes: usize) -> KeyedRange {
+        let handle = match place.space {
+            Space::Pool => Some(pool),
+            Space::Host(id, side) => self.requests[id.index()].buffers[side as usize].as_ref(),
+        };
+        handle
+            .and_then(|handle| handle.keyed_range(place.offset as usize, bytes))
+            .expect("the engine puts only to and from mapped memory")
     }
 
     #[inline]

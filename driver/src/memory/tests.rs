@@ -1,13 +1,13 @@
 use outboard_engine::Outcome;
 use outboard_kernels::Reduction;
-use outboard_proto::{DataType, Op};
+use outboard_proto::{BufferRef, DataType, Op};
 
 use super::*;
 
 /// Opens a request whose input and output are the same range of `mapping`, and returns a place in each.
 fn request_on(memory: &mut DriverMemory, mapping: &Arc<Mapping>) -> [Place; 2] {
     let (id, request) = memory.open();
-    let buffer = Some((BufferRef::default(), Reach::Mapped(mapping.span(), mapping.clone())));
+    let buffer = Some(MemoryHandle::mapped(BufferRef::default(), mapping.span(), mapping.clone()));
     request.buffers = [buffer.clone(), buffer, None];
     [Side::Input, Side::Output].map(|side| Place { space: Space::Host(id, side), offset: 0 })
 }

@@ -36,6 +36,10 @@ impl TestAgent {
         self.pool.span().get(work_id.index() * SLOT_BYTES, SLOT_BYTES - work_id.index()).unwrap()
     }
 
+    fn keyed(&self, span: Span) -> outboard_transport::KeyedRange {
+        outboard_transport::KeyedRange { span, wire_key: self.fabric.pool().wire_key() }
+    }
+
     fn send(&mut self, to: EndpointId, tag: usize, bytes: usize) {
         let header = Header {
             kind: FrameKind::Eager as u8,
@@ -48,7 +52,7 @@ impl TestAgent {
 
     fn post_receive(&mut self, from: EndpointId, work_id: WorkRequestId) -> RemoteDescriptor {
         // SAFETY: the slot is in the pool, which outlives the fabric's use of it.
-        unsafe { self.fabric.post_receive(from, work_id, self.slot(work_id)) }
+        unsafe { self.fabric.post_receive(from, work_id, self.keyed(self.slot(work_id))) }
     }
 
     fn put(&mut self, to: EndpointId, remote: RemoteDescriptor) {
@@ -57,7 +61,7 @@ impl TestAgent {
         let (kind, bytes) = (FrameKind::Put as u8, from.len() as u32);
         let header = Header { kind, bytes, remote, tag: work_id.0.into(), ..Header::default() };
         // SAFETY: as in `post_receive`.
-        unsafe { self.fabric.put(to, work_id, &header, from) };
+        unsafe { self.fabric.put(to, work_id, &header, self.keyed(from)) };
     }
 
     fn loss(&self) -> Option<Loss> {

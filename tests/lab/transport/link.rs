@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use outboard_proto::{
     BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, REQUEST_SLOTS, WorkRequestId,
 };
+use outboard_transport::Permission;
 use outboard_transport::link::{self, Acceptor, AgentEnd, Caller, Direction, HostEnd, LinkConfig};
-use outboard_transport::link::{LinkError, MemoryQuota, Reach};
+use outboard_transport::link::{KeyLifetime, LinkError, MemoryQuota};
 use outboard_transport::verbs::RdmaConfig;
 use outboard_transport::{Mapping, Span};
 
@@ -75,7 +76,7 @@ fn copy(
     local: Span,
     piece: usize,
 ) -> Result<(), LinkError> {
-    assert!(matches!(end.reach(&host), Some(Reach::Device)));
+    assert_eq!(end.resolve(&host).unwrap().access(), outboard_proto::Access::Device);
     for (work_id, at) in (0..).map(WorkRequestId).zip((0..local.len()).step_by(piece)) {
         let bytes = piece.min(local.len() - at);
         // SAFETY: the piece is in the pool, and is left alone until it is reported.
@@ -145,12 +146,13 @@ fn the_agent_reads_and_writes_host_memory_over_both_ip_families() {
         let (host, mut end) = agent.attach_with(config);
         let (input, mut plain) = (host.allocate(300_001).unwrap(), vec![0u8; 300_004]);
         let output = Span::new(plain[3..].as_mut_ptr(), 300_001);
-        // SAFETY: the vector outlives the exposure.
-        let exposure = unsafe { host.expose(output, true) }.unwrap().unwrap();
+        // SAFETY: the vector outlives the handle.
+        let handle =
+            unsafe { host.register(output, Permission::ReadWrite, KeyLifetime::OneCall) }.unwrap().unwrap();
         fill(input.mapping.span(), subnet.len());
         // More pieces than the send queue holds.
-        copy(&mut *end, Direction::Fetch, input.exposure.buffer, agent.slot(300_001), 1000).unwrap();
-        copy(&mut *end, Direction::Store, exposure.buffer, agent.slot(300_001), 65536).unwrap();
+        copy(&mut *end, Direction::Fetch, input.handle.name(), agent.slot(300_001), 1000).unwrap();
+        copy(&mut *end, Direction::Store, handle.name(), agent.slot(300_001), 65536).unwrap();
         assert!(holds(output, subnet.len()) && plain[..3] == [0; 3]);
     }
 }
@@ -164,14 +166,17 @@ fn a_key_reaches_only_its_own_bytes_for_its_own_client_until_it_is_revoked() {
     fill(all, 1);
     for case in ["read only", "past the end", "revoked", "another client's", "disconnected"] {
         let (host, mut end) = agent.attach();
-        // SAFETY: the memory outlives the exposure.
-        let exposure = unsafe { host.expose(all.get(0, 64).unwrap(), case != "read only") }.unwrap().unwrap();
-        let mut target = exposure.buffer;
+        let permission = if case == "read only" { Permission::Read } else { Permission::ReadWrite };
+        // SAFETY: the memory outlives the handle.
+        let handle = unsafe { host.register(all.get(0, 64).unwrap(), permission, KeyLifetime::ManyCalls) }
+            .unwrap()
+            .unwrap();
+        let mut target = handle.name();
         copy(&mut *end, Direction::Fetch, target, slot, 64).unwrap();
         match case {
             "past the end" => target = target.slice(1, 64),
-            "revoked" => drop(exposure),
-            "another client's" => target = memory.exposure.buffer,
+            "revoked" => drop(handle),
+            "another client's" => target = memory.handle.name(),
             "disconnected" => assert!(host.disconnect()),
             _ => {}
         }
@@ -179,7 +184,7 @@ fn a_key_reaches_only_its_own_bytes_for_its_own_client_until_it_is_revoked() {
         assert!(copy(&mut *end, Direction::Store, target, slot, 64).is_err(), "{case}");
         assert!(holds(all, 1), "{case}");
     }
-    copy(&mut *bystanders_end, Direction::Store, memory.exposure.buffer, slot, 64).unwrap();
+    copy(&mut *bystanders_end, Direction::Store, memory.handle.name(), slot, 64).unwrap();
     assert!(holds(all.get(0, 64).unwrap(), 2));
 }
 

@@ -10,7 +10,7 @@ use super::connections::Connections;
 use super::peer_table::Peer;
 use super::transfers::{TransferRole, TransferTable};
 use super::{EndpointId, Inbox};
-use crate::Span;
+use crate::{MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
 
 /// The data path of a fabric, and its part in making a connection.
@@ -25,10 +25,11 @@ pub(super) trait Backend: Send + Sized {
     /// What one end must know of the other: the decoded private data.
     type RemoteInfo;
 
-    /// See [`Fabric::takes_any_memory`](super::Fabric::takes_any_memory).
-    const TAKES_ANY_MEMORY: bool;
     /// The log's text for a connection that has failed.
     const FAILURE_MESSAGE: &str;
+
+    /// See [`Fabric::pool`](super::Fabric::pool).
+    fn pool(&self) -> &MemoryHandle;
 
     /// Makes this agent's end of a connection with `peer`, beside `existing` others. `remote` is known if the peer
     /// dialled. If this fails, the connections that no team uses are closed and it is called once more.

@@ -41,7 +41,7 @@ pub use self::setup::FabricKey;
 use self::setup::Setup;
 use self::sys::{ReceiveBuffer, SendBuffer};
 use crate::verbs::RdmaConfig;
-use crate::{Mapping, Span};
+use crate::{KeyedRange, Mapping, MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
 
 /// One fabric of one driver.
@@ -81,7 +81,7 @@ impl FabricKind {
 pub fn open(config: &FabricConfig, agent: AgentId, pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
     let setup = Setup::listen(config, agent)?;
     match &config.kind {
-        FabricKind::Tcp => Ok(Box::new(Connections::new(tcp::TcpBackend::open(&setup, pool.span())?, setup))),
+        FabricKind::Tcp => Ok(Box::new(Connections::new(tcp::TcpBackend::open(&setup, pool)?, setup))),
         #[cfg(feature = "verbs")]
         FabricKind::Verbs(port) => {
             Ok(Box::new(Connections::new(verbs::VerbsBackend::open(port, &setup, pool)?, setup)))
@@ -160,8 +160,9 @@ pub trait Fabric: Send {
     /// Where peers connect.
     fn address(&self) -> SocketAddr;
 
-    /// Whether `post_receive` and `put` take any memory of this process, and not only the pool.
-    fn takes_any_memory(&self) -> bool;
+    /// This fabric's handle for the pool. If it has a wire key, `post_receive` and `put` take only ranges with that key.
+    /// Otherwise they take any memory of this process.
+    fn pool(&self) -> &MemoryHandle;
 
     /// The number for `agent`, which listens at `address`. It does not connect.
     fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId;
@@ -186,7 +187,7 @@ pub trait Fabric: Send {
         &mut self,
         peer: EndpointId,
         work_id: WorkRequestId,
-        into: Span,
+        into: KeyedRange,
     ) -> RemoteDescriptor;
 
     /// Queues a put of `from` to `header.remote`. The header's kind is `Put`.
@@ -194,7 +195,7 @@ pub trait Fabric: Send {
     /// # Safety
     /// `from` must stay readable until [`Event::Sent`], a successful `cancel`, or the loss of `peer`.
     #[allow(unsafe_code)]
-    unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: Span);
+    unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: KeyedRange);
 
     /// Cancels a transfer if the fabric can, and returns whether it did. If so, the fabric no longer touches the
     /// buffer, and no event will name the id. The peer is not told. A cancelled put either completes there with the
@@ -227,13 +228,23 @@ pub trait Fabric: Send {
     fn fd(&self) -> BorrowedFd<'_>;
 }
 
+impl<B: Backend> Connections<B> {
+    /// The addresses of `range`. Panics if the backend needs a key for them and has none.
+    #[inline]
+    fn span_on_wire(&self, range: KeyedRange) -> Span {
+        let needed = self.backend.pool().wire_key();
+        assert!(needed.is_none() || range.wire_key == needed, "the range is not registered with this fabric");
+        range.span
+    }
+}
+
 impl<B: Backend> Fabric for Connections<B> {
     fn address(&self) -> SocketAddr {
         self.setup.address()
     }
 
-    fn takes_any_memory(&self) -> bool {
-        B::TAKES_ANY_MEMORY
+    fn pool(&self) -> &MemoryHandle {
+        self.backend.pool()
     }
 
     fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId {
@@ -257,14 +268,16 @@ impl<B: Backend> Fabric for Connections<B> {
         &mut self,
         peer: EndpointId,
         work_id: WorkRequestId,
-        into: Span,
+        into: KeyedRange,
     ) -> RemoteDescriptor {
+        let into = self.span_on_wire(into);
         // SAFETY: the caller keeps `into` writable until the transfer ends. The transfer table drops the buffer then.
         self.post_receive(peer, work_id, unsafe { ReceiveBuffer::new(into) })
     }
 
     #[allow(unsafe_code)]
-    unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: Span) {
+    unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: KeyedRange) {
+        let from = self.span_on_wire(from);
         // SAFETY: the caller keeps `from` readable until the transfer ends. The transfer table drops the buffer then.
         self.start_put(peer, work_id, header, unsafe { SendBuffer::new(from) });
     }

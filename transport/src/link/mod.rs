@@ -12,18 +12,19 @@ mod shm;
 mod table;
 mod word;
 
-use std::any::Any;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outboard_proto::{BufferRef, Completion, CompletionStatus, Descriptor, INLINE_BYTES, format_bytes};
+use outboard_proto::{
+    Access, BufferRef, Completion, CompletionStatus, Descriptor, INLINE_BYTES, format_bytes,
+};
 use thiserror::Error;
 
 pub use self::process::ProcessMemory;
 use crate::verbs::RdmaConfig;
-use crate::{Mapping, Span};
+use crate::{Mapping, MemoryHandle, Permission, Span};
 use outboard_proto::WorkRequestId;
 
 /// A kind of link, with the settings of one end.
@@ -145,17 +146,6 @@ pub trait Acceptor: Send + Sync {
     ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)>;
 }
 
-/// How the driver accesses one buffer of a client.
-#[derive(Clone, Debug)]
-pub enum Reach {
-    /// By loads and stores. The span is valid while the mapping is held.
-    Mapped(Span, Arc<Mapping>),
-    /// By [`ProcessMemory`] calls, which block and may run on any thread.
-    Process(ProcessMemory),
-    /// By [`AgentEnd::start_copy`], to and from the pool.
-    Device,
-}
-
 /// Which way a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -181,10 +171,10 @@ pub trait AgentEnd: Send {
     /// Copies the next descriptor into `into`, if there is one. It makes no system call when there is none.
     fn next_descriptor(&mut self, into: &mut Descriptor) -> Result<bool, LinkError>;
 
-    /// How to reach a buffer that is not empty, or `None` if the buffer does not belong to this client.
-    fn reach(&mut self, buffer: &BufferRef) -> Option<Reach>;
+    /// The handle of a buffer that is not empty, or `None` if the buffer does not belong to this client.
+    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle>;
 
-    /// Queues a copy between `local` and `host`, a slice of equal length of a [`Reach::Device`] buffer.
+    /// Queues a copy between `local` and `host`, a slice of equal length of a [`Access::Device`] buffer.
     ///
     /// # Safety
     /// `local` must lie in the pool, and be left alone until the id is reported or this end is dropped.
@@ -199,7 +189,7 @@ pub trait AgentEnd: Send {
         self.queue_copy(CopyRequest { direction, host, local, id: work_id });
     }
 
-    /// What a link with [`Reach::Device`] buffers implements for [`start_copy`](Self::start_copy).
+    /// What a link with [`Access::Device`] buffers implements for [`start_copy`](Self::start_copy).
     fn queue_copy(&mut self, _copy: CopyRequest) {
         unreachable!("this link has no buffer that a device copies");
     }
@@ -227,18 +217,19 @@ pub trait AgentEnd: Send {
     fn service(&mut self) -> Result<(), LinkError>;
 }
 
-/// A memory handle: host memory that the agent can access until the handle is dropped.
-pub struct Exposure {
-    /// How descriptors name it.
-    pub buffer: BufferRef,
-    /// Takes the access away when dropped, as far as the link can.
-    pub guard: Option<Box<dyn Any + Send + Sync>>,
+/// How long a registration is meant to last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyLifetime {
+    /// For one call, so making the key must be quick.
+    OneCall,
+    /// For many calls, so transfers with the key must be quick.
+    ManyCalls,
 }
 
 /// A library buffer: memory that the link made for itself.
 pub struct Region {
     /// Dropped before the mapping.
-    pub exposure: Exposure,
+    pub handle: MemoryHandle,
     /// Zeroed at first.
     pub mapping: Mapping,
 }
@@ -248,14 +239,22 @@ pub trait HostEnd: Send + Sync {
     /// Makes a library buffer of at least `bytes`, without waiting for the driver's progress thread.
     fn allocate(&self, bytes: usize) -> io::Result<Region>;
 
-    /// Registers memory: lets the agent read, or read and write, the application's own memory. `None` if it cannot be
-    /// reached over this link, and has to be copied through a library buffer.
+    /// How the agent reaches the application's own memory at present, or why it cannot.
+    fn plain_access(&self) -> Result<Access, &'static str>;
+
+    /// Gives the agent access to the application's own memory. `None` if that cannot be reached over this link, and
+    /// has to be copied through a library buffer.
     ///
     /// # Safety
-    /// `memory` must stay valid for that access until the exposure is dropped, and that must not happen
-    /// while a request that names it is open.
+    /// `memory` must be valid for that access whenever a request that names it is open, and the handle must not be
+    /// dropped while one is. A device keeps the pages that were mapped at this call until the handle is dropped.
     #[allow(unsafe_code)]
-    unsafe fn expose(&self, memory: Span, writable: bool) -> io::Result<Option<Exposure>>;
+    unsafe fn register(
+        &self,
+        memory: Span,
+        permission: Permission,
+        lifetime: KeyLifetime,
+    ) -> io::Result<Option<MemoryHandle>>;
 
     /// Posts a descriptor, whose slot is free. It wakes the agent if that sleeps, and never waits for it.
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError>;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use outboard_proto::AgentId;
 
 use super::*;
-use crate::Span;
 use crate::fabric::transfers::TransferRole;
 use crate::fabric::{Fabric, FabricConfig, FabricKind};
+use crate::{MemoryHandle, Span};
 
 /// A device with room for `capacity` connections. Each connection holds a clone of `live`.
 struct FakeBackend {
@@ -24,8 +24,11 @@ impl Backend for FakeBackend {
     /// The number of messages and puts, none of which ever leaves.
     type Queue = usize;
     type RemoteInfo = ();
-    const TAKES_ANY_MEMORY: bool = true;
     const FAILURE_MESSAGE: &str = "failed";
+
+    fn pool(&self) -> &MemoryHandle {
+        unreachable!("these tests move no data")
+    }
 
     fn create(&mut self, _: EndpointId, existing: usize, _: Option<&()>) -> io::Result<Arc<()>> {
         assert_eq!(existing, Arc::strong_count(&self.live) - 1);

@@ -40,6 +40,7 @@ use std::io::{self, ErrorKind};
 use std::mem::{self, MaybeUninit};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use outboard_proto::{Header, RemoteDescriptor};
 use rustix::event::Timespec;
@@ -53,7 +54,7 @@ use super::peer_table::{ConnectionState, Peer};
 use super::setup::Setup;
 use super::transfers::{TransferRole, TransferTable};
 use super::{EndpointId, Inbox, sys};
-use crate::Span;
+use crate::{Mapping, MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
 
 /// The epoll token of the set-up. The token of a connection is its peer's id.
@@ -70,17 +71,17 @@ pub(super) struct TcpConnection {
 }
 
 pub(super) struct TcpBackend {
-    pool: Span,
+    pool: MemoryHandle,
     epoll: OwnedFd,
     /// The number of receives posted so far. It tells apart the receives that have had the same transfer id.
     generation: u64,
 }
 
 impl TcpBackend {
-    pub fn open(setup: &Setup, pool: Span) -> io::Result<Self> {
+    pub fn open(setup: &Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, setup.fd(), EventData::new_u64(SETUP), EventFlags::IN)?;
-        Ok(Self { pool, epoll, generation: 0 })
+        Ok(Self { pool: MemoryHandle::of_pool(pool, None), epoll, generation: 0 })
     }
 }
 
@@ -115,8 +116,11 @@ impl Backend for TcpBackend {
     /// The stream of the set-up is the connection, so the two ends have nothing more to exchange.
     type RemoteInfo = ();
 
-    const TAKES_ANY_MEMORY: bool = true;
     const FAILURE_MESSAGE: &str = "a fabric connection has failed";
+
+    fn pool(&self) -> &MemoryHandle {
+        &self.pool
+    }
 
     fn create(&mut self, _: EndpointId, _: usize, _: Option<&()>) -> io::Result<TcpConnection> {
         Ok(TcpConnection { reader: FrameReader::new(), is_blocked: false, watches_writable: false })
@@ -167,7 +171,7 @@ impl Backend for TcpBackend {
 
     #[inline]
     fn queue_put(&self, queue: &mut FrameQueue, id: WorkRequestId, header: &Header, source: Span) {
-        let is_in_pool = source.start().addr().wrapping_sub(self.pool.start().addr()) < self.pool.len();
+        let is_in_pool = self.pool.span().offset_of(source).is_some();
         if source.len() < zero_copy::MIN_BYTES || is_in_pool {
             queue.push_copied_put(id, header);
         } else {

@@ -1,12 +1,11 @@
 //! Puts between two fabrics in this process, over loopback sockets.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard_proto::{AgentId, FrameKind};
 
 use super::*;
-use crate::Mapping;
+use crate::KeyedRange;
 use crate::fabric::{Event, Fabric, FabricConfig, FabricKind};
 
 struct TestEnd {
@@ -60,16 +59,14 @@ fn exchange_messages(ends: &mut [TestEnd; 2]) -> [Vec<Event>; 2] {
 
 #[allow(unsafe_code)]
 fn queue_put([sender, receiver]: &mut [TestEnd; 2], from: &mut [u8], into: &mut [u8]) {
+    let range =
+        |bytes: &mut [u8]| KeyedRange { span: Span::new(bytes.as_mut_ptr(), bytes.len()), wire_key: None };
     // SAFETY: the tests keep both buffers until the transfers have ended.
     unsafe {
-        let remote = receiver.fabric.post_receive(
-            receiver.other,
-            WorkRequestId(7),
-            Span::new(into.as_mut_ptr(), into.len()),
-        );
+        let remote = receiver.fabric.post_receive(receiver.other, WorkRequestId(7), range(into));
         let header =
             Header { kind: FrameKind::Put as u8, bytes: from.len() as u32, remote, ..Header::default() };
-        sender.fabric.put(sender.other, WorkRequestId(3), &header, Span::new(from.as_mut_ptr(), from.len()));
+        sender.fabric.put(sender.other, WorkRequestId(3), &header, range(from));
     }
 }
 

@@ -49,7 +49,7 @@ use super::{EndpointId, Inbox};
 use crate::verbs::RdmaConfig;
 use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, Finished, ProtectionDomain};
-use crate::{Mapping, Span};
+use crate::{Mapping, MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
 
 /// A queue pair that only receives gets no error when its path fails, so each is sent a keepalive this often.
@@ -68,6 +68,7 @@ const REFUSAL: u8 = 2;
 pub(super) struct VerbsBackend {
     domain: Arc<ProtectionDomain>,
     pool: Buffer,
+    pool_handle: MemoryHandle,
     completions: Arc<CompletionQueue>,
     events: EventSet,
     /// Whether the driver has found `events` readable since the last poll.
@@ -80,12 +81,13 @@ impl VerbsBackend {
     pub fn open(config: &RdmaConfig, setup: &Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
         let domain =
             ProtectionDomain::new(Adapter::open(config, Some(setup.address().ip()), "the verbs fabric")?)?;
-        let pool = Buffer::of(&domain, pool.clone(), Access::RemoteWrite)?;
+        let registered = Buffer::of(&domain, pool.clone(), Access::RemoteWrite)?;
+        let pool_handle = MemoryHandle::of_pool(pool, Some(registered.remote().key));
         let completions = CompletionQueue::new(&domain.adapter, 2 * CAPACITY.completions())?;
         let events = EventSet::new(completions.clone(), KEEPALIVE_PERIOD)?;
         events.add(setup.fd(), SETUP)?;
         let polled = Vec::with_capacity(CAPACITY.completions() as usize);
-        Ok(Self { domain, pool, completions, events, has_events: false, polled })
+        Ok(Self { domain, pool: registered, pool_handle, completions, events, has_events: false, polled })
     }
 }
 
@@ -189,8 +191,11 @@ impl Backend for VerbsBackend {
     type Queue = Outbox;
     type RemoteInfo = QueuePairInfo;
 
-    const TAKES_ANY_MEMORY: bool = false;
     const FAILURE_MESSAGE: &str = "no RDMA connection with a peer";
+
+    fn pool(&self) -> &MemoryHandle {
+        &self.pool_handle
+    }
 
     fn create(
         &mut self,

@@ -15,9 +15,10 @@ use super::mailbox::{self, DocaAnswer, DocaOffer, MAX_REGIONS, WORD_BYTES, word}
 use super::raw::{OpenDevice, Side};
 use super::server::LinkServer;
 use crate::Mapping;
+use crate::MemoryHandle;
 use crate::link::table::Table;
 use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
-use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota, Reach};
+use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
 use outboard_proto::WorkRequestId;
 
 /// How often the mailbox is read as a keepalive; the read fails once the client has gone. The period is shorter than
@@ -221,10 +222,10 @@ impl AgentEnd for DocaAgentEnd {
     }
 
     /// The key is looked up, and DOCA checks the range, when the first copy starts.
-    fn reach(&mut self, buffer: &BufferRef) -> Option<Reach> {
+    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle> {
         buffer.address.checked_add(buffer.bytes)?;
         let is_listed = buffer.kind == MemoryKind::Region as u32 && buffer.key % MAX_REGIONS < self.regions;
-        is_listed.then_some(Reach::Device)
+        is_listed.then(|| MemoryHandle::behind_device(*buffer))
     }
 
     fn queue_copy(&mut self, copy: CopyRequest) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use outboard_proto::{BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind};
+use outboard_proto::{Access, BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind};
 use rustix::process::{Pid, getpid};
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
@@ -16,9 +16,9 @@ use super::{DocaConfig, POLLING_SLEEPS};
 use crate::backoff::Backoff;
 use crate::link::table::DeviceTable;
 use crate::link::word::{store_bytes, words};
-use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
+use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota, Region};
 use crate::memory::device_fence;
-use crate::{Mapping, Span};
+use crate::{AccessGuard, Mapping, MemoryHandle, Permission, Span};
 
 /// How long a post waits for the device to finish one of the earlier sends.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
@@ -148,6 +148,8 @@ struct ExportGuard {
     index: usize,
 }
 
+impl AccessGuard for ExportGuard {}
+
 impl Drop for ExportGuard {
     fn drop(&mut self) {
         if self.state.1 == getpid()
@@ -162,17 +164,19 @@ impl DocaHostEnd {
     /// # Safety
     /// As for [`MemoryMap::export`].
     #[allow(unsafe_code)]
-    unsafe fn export(&self, memory: Span, writable: bool) -> io::Result<Exposure> {
+    unsafe fn export(&self, memory: Span, permission: Permission) -> io::Result<MemoryHandle> {
         let (address, bytes) = (memory.start().expose_provenance() as u64, memory.len() as u64);
         let mut buffer = BufferRef { address, bytes, key: 0, kind: MemoryKind::Region as u32 };
+        let handle = |name| MemoryHandle::registered(name, memory, Access::Device, permission);
         if memory.is_empty() {
-            return Ok(Exposure { buffer, guard: None });
+            return Ok(handle(buffer));
         }
         // SAFETY: passed on to the caller.
-        let (map, export) = unsafe { MemoryMap::export(&self.device, memory, writable) }?;
+        let (map, export) =
+            unsafe { MemoryMap::export(&self.device, memory, permission == Permission::ReadWrite) }?;
         let mut state = self.state.lock();
         // If the link has ended, the post that follows reports that, as on the other links.
-        let Ok(link) = &mut *state else { return Ok(Exposure { buffer, guard: None }) };
+        let Ok(link) = &mut *state else { return Ok(handle(buffer)) };
         self.quota.admit(link.regions.len(), link.exported_bytes, bytes)?;
         let (index, mut directory_entry) = (link.regions.vacant_key(), DirectoryEntry::new_zeroed());
         let too_long = || io::Error::other(format!("DOCA's export of {} bytes is too long", export.len()));
@@ -186,7 +190,7 @@ impl DocaHostEnd {
         );
         link.regions.insert((map, bytes));
         link.exported_bytes += bytes;
-        Ok(Exposure { buffer, guard: Some(Box::new(ExportGuard { state: self.state.clone(), index })) })
+        Ok(handle(buffer).guarded_by(Arc::new(ExportGuard { state: self.state.clone(), index })))
     }
 }
 
@@ -197,14 +201,23 @@ impl HostEnd for DocaHostEnd {
             self.quota.admit(link.regions.len(), link.exported_bytes, bytes as u64)?;
         }
         let mapping = Mapping::private(bytes)?;
-        // SAFETY: a region drops its exposure before its mapping.
-        Ok(Region { exposure: unsafe { self.export(mapping.span(), true) }?, mapping })
+        // SAFETY: a region drops its handle before its mapping.
+        Ok(Region { handle: unsafe { self.export(mapping.span(), Permission::ReadWrite) }?, mapping })
+    }
+
+    fn plain_access(&self) -> Result<Access, &'static str> {
+        Ok(Access::Device)
     }
 
     #[allow(unsafe_code)]
-    unsafe fn expose(&self, memory: Span, writable: bool) -> io::Result<Option<Exposure>> {
-        // SAFETY: the caller keeps the memory valid for that access while the exposure lives.
-        unsafe { self.export(memory, writable) }.map(Some)
+    unsafe fn register(
+        &self,
+        memory: Span,
+        permission: Permission,
+        _: KeyLifetime,
+    ) -> io::Result<Option<MemoryHandle>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.export(memory, permission) }.map(Some)
     }
 
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {

@@ -12,8 +12,9 @@ use zerocopy::IntoBytes;
 
 use super::{GOODBYE_BYTES, HELLO_BYTES, RdmaOffer, TIMEOUT_MS, decode};
 use crate::Mapping;
+use crate::MemoryHandle;
 use crate::link::word::ENTRY_BYTES;
-use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota, Reach};
+use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
 use crate::verbs::RdmaConfig;
 use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
@@ -183,9 +184,9 @@ impl AgentEnd for RdmaAgentEnd {
     }
 
     /// The host's adapter checks the key and the range.
-    fn reach(&mut self, buffer: &BufferRef) -> Option<Reach> {
+    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle> {
         buffer.address.checked_add(buffer.bytes)?;
-        (buffer.kind == MemoryKind::Rdma as u32).then_some(Reach::Device)
+        (buffer.kind == MemoryKind::Rdma as u32).then(|| MemoryHandle::behind_device(*buffer))
     }
 
     fn queue_copy(&mut self, copy: CopyRequest) {

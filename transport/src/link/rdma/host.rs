@@ -4,6 +4,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use outboard_proto::Access::Device;
 use outboard_proto::{BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, REQUEST_SLOTS};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::IntoBytes;
@@ -11,12 +12,12 @@ use zerocopy::IntoBytes;
 use super::{GOODBYE_BYTES, RdmaOffer, TIMEOUT_MS, decode};
 use crate::link::table::{DeviceTable, TABLE_BYTES};
 use crate::link::word::ENTRY_BYTES;
-use crate::link::{Dialing, Exposure, HostEnd, LinkError, Region};
+use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, Region};
 use crate::verbs::RdmaConfig;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
 use crate::verbs::raw::{QueueCapacity, QueuePair, Registration};
 use crate::verbs::send_queue::{SIGNAL_EVERY, SendQueue, Signal};
-use crate::{Mapping, Span};
+use crate::{Mapping, MemoryHandle, Permission, Span};
 
 /// Testing a request reads only the completion table, so posting also polls the completion queue, once in this many
 /// posts.
@@ -121,16 +122,27 @@ impl RdmaHostEnd {
     /// # Safety
     /// As for [`Registration::new`].
     #[allow(unsafe_code)]
-    unsafe fn register(&self, memory: Span, access: Access) -> io::Result<Exposure> {
-        let mut buffer =
+    unsafe fn pin(
+        &self,
+        memory: Span,
+        permission: Permission,
+        lifetime: KeyLifetime,
+    ) -> io::Result<MemoryHandle> {
+        let mut name =
             BufferRef { bytes: memory.len() as u64, kind: MemoryKind::Rdma as u32, ..Default::default() };
         if memory.is_empty() {
-            return Ok(Exposure { buffer, guard: None });
+            return Ok(MemoryHandle::registered(name, memory, Device, permission));
         }
+        let access = match (permission, lifetime) {
+            (Permission::Read, KeyLifetime::OneCall) => Access::RemoteReadOnce,
+            (Permission::Read, KeyLifetime::ManyCalls) => Access::RemoteRead,
+            (Permission::ReadWrite, KeyLifetime::OneCall) => Access::RemoteReadWriteOnce,
+            (Permission::ReadWrite, KeyLifetime::ManyCalls) => Access::RemoteReadWrite,
+        };
         // SAFETY: passed on to the caller.
         let registration = unsafe { Registration::new(&self.domain, memory, access) }?;
-        (buffer.address, buffer.key) = (registration.remote().address, registration.remote().key);
-        Ok(Exposure { buffer, guard: Some(Box::new(registration)) })
+        (name.address, name.key) = (registration.remote().address, registration.remote().key);
+        Ok(MemoryHandle::registered(name, memory, Device, permission).guarded_by(Arc::new(registration)))
     }
 }
 
@@ -151,16 +163,24 @@ impl HostEnd for RdmaHostEnd {
     #[allow(unsafe_code)]
     fn allocate(&self, bytes: usize) -> io::Result<Region> {
         let mapping = Mapping::private(bytes)?;
-        // SAFETY: a region drops its exposure before its mapping.
-        let exposure = unsafe { self.register(mapping.span(), Access::RemoteReadWrite) }?;
-        Ok(Region { exposure, mapping })
+        // SAFETY: a region drops its handle before its mapping.
+        let handle = unsafe { self.pin(mapping.span(), Permission::ReadWrite, KeyLifetime::ManyCalls) }?;
+        Ok(Region { handle, mapping })
+    }
+
+    fn plain_access(&self) -> Result<outboard_proto::Access, &'static str> {
+        Ok(Device)
     }
 
     #[allow(unsafe_code)]
-    unsafe fn expose(&self, memory: Span, writable: bool) -> io::Result<Option<Exposure>> {
-        let access = if writable { Access::RemoteReadWrite } else { Access::RemoteRead };
-        // SAFETY: the caller keeps the memory valid for that access while the exposure lives.
-        unsafe { self.register(memory, access) }.map(Some)
+    unsafe fn register(
+        &self,
+        memory: Span,
+        permission: Permission,
+        lifetime: KeyLifetime,
+    ) -> io::Result<Option<MemoryHandle>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pin(memory, permission, lifetime) }.map(Some)
     }
 
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {

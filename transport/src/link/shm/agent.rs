@@ -16,8 +16,9 @@ use super::arena::Windows;
 use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
 use super::ring::FIRST_POSITION;
+use crate::MemoryHandle;
 use crate::link::process::{Process, peer_credentials};
-use crate::link::{Acceptor, AgentEnd, Caller, LinkError, MemoryQuota, Reach};
+use crate::link::{Acceptor, AgentEnd, Caller, LinkError, MemoryQuota};
 
 const DOORBELL: u64 = 0;
 const HOST_GONE: u64 = 1;
@@ -112,11 +113,12 @@ impl AgentEnd for ShmAgent {
         self.shared.ring().pop(&mut self.head, into)
     }
 
-    fn reach(&mut self, buffer: &BufferRef) -> Option<Reach> {
+    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle> {
         match MemoryKind::from_repr(buffer.kind)? {
-            MemoryKind::Region => self.windows.as_mut()?.reach(self.shared.regions(), buffer),
+            MemoryKind::Region => self.windows.as_mut()?.resolve(self.shared.regions(), buffer),
             MemoryKind::Process if self.process_copy => {
-                self.host.as_ref()?.range(buffer.address, buffer.bytes).map(Reach::Process)
+                let memory = self.host.as_ref()?.range(buffer.address, buffer.bytes)?;
+                Some(MemoryHandle::in_process(*buffer, memory))
             }
             _ => None,
         }

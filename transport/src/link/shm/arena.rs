@@ -11,15 +11,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use outboard_proto::{BufferRef, MemoryKind};
+use outboard_proto::{Access, BufferRef, MemoryKind};
 use rustix::fs::FallocateFlags;
 use rustix::process::Resource;
 
 use super::layout::Shared;
-use crate::Mapping;
 use crate::fork::ForkDetector;
-use crate::link::{Exposure, MemoryQuota, Reach, Region};
+use crate::link::{MemoryQuota, Region};
 use crate::memory::{sealed_file, whole_pages};
+use crate::{AccessGuard, Mapping, MemoryHandle, Permission};
 
 /// The most regions of one client. A key is an index below this, and above that a count of its reuses.
 pub(super) const MAX_REGIONS: usize = 1 << 16;
@@ -100,7 +100,8 @@ impl Allocator {
         self.shared.regions()[guard.listing.index()].store(guard.listing.0, Relaxed);
         let kind = MemoryKind::Region as u32;
         let buffer = BufferRef { address: 0, bytes: len as u64, key: guard.listing.key(), kind };
-        Ok(Region { exposure: Exposure { buffer, guard: Some(Box::new(guard)) }, mapping })
+        let handle = MemoryHandle::registered(buffer, mapping.span(), Access::Mapped, Permission::ReadWrite);
+        Ok(Region { handle: handle.guarded_by(Arc::new(guard)), mapping })
     }
 
     fn reserve(&self, bytes: u64) -> io::Result<Listing> {
@@ -125,6 +126,8 @@ struct RegionGuard {
     allocator: Arc<Allocator>,
     listing: Listing,
 }
+
+impl AccessGuard for RegionGuard {}
 
 impl Drop for RegionGuard {
     fn drop(&mut self) {
@@ -177,8 +180,8 @@ impl Windows {
         &self.file
     }
 
-    /// How to reach `buffer`, if it lies in a region of `list`, which is not trusted.
-    pub fn reach(&mut self, list: &[AtomicU64], buffer: &BufferRef) -> Option<Reach> {
+    /// The handle of `buffer`, if it lies in a region of `list`, which is not trusted.
+    pub fn resolve(&mut self, list: &[AtomicU64], buffer: &BufferRef) -> Option<MemoryHandle> {
         let index = buffer.key as usize % MAX_REGIONS;
         let listing = Listing(list[index].load(Relaxed));
         if listing.key() != buffer.key || buffer.address.checked_add(buffer.bytes)? > listing.bytes() {
@@ -188,7 +191,8 @@ impl Windows {
             Some(Some((known, mapping))) if *known == listing => mapping.clone(),
             _ => self.map(list, listing)?,
         };
-        Some(Reach::Mapped(mapping.span().get(buffer.address as usize, buffer.bytes as usize)?, mapping))
+        let span = mapping.span().get(buffer.address as usize, buffer.bytes as usize)?;
+        Some(MemoryHandle::mapped(*buffer, span, mapping))
     }
 
     #[cold]

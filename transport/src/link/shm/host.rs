@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use outboard_proto::{BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL};
+use outboard_proto::{Access, BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL};
 use rustix::event::PollFlags;
 use rustix::net::Shutdown;
 use zerocopy::IntoBytes;
@@ -16,10 +16,10 @@ use super::arena::Allocator;
 use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
 use super::ring::FIRST_POSITION;
-use crate::Span;
 use crate::fork::ForkDetector;
-use crate::link::process::is_ready;
-use crate::link::{Dialing, Exposure, HostEnd, LinkError, MemoryQuota, Region};
+use crate::link::process::{is_ready, peer_credentials};
+use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota, Region};
+use crate::{MemoryHandle, Permission, Span};
 
 /// The word on which agents try cross-process copy. It is static because an agent may get to the offer
 /// long after its caller has given up.
@@ -49,6 +49,15 @@ impl Dialing for ShmDialing {
         let mut next = || files.next().ok_or_else(handshake::incompatible);
         let shared = Arc::new(Shared::from_untrusted_file(next()?.as_fd())?);
         let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions };
+        let plain_access = match () {
+            () if answer.process_copy != 0 => Ok(Access::Copied),
+            () if peer_credentials(&socket)?.1 != rustix::process::geteuid().as_raw() => {
+                Err("the agent runs as another user")
+            }
+            () => Err(
+                "the agent's cross_process_copy setting, kernel.yama.ptrace_scope or a sandbox forbids cross-process copy",
+            ),
+        };
         Ok(Arc::new(ShmHost {
             allocator: Allocator::new(next()?, shared.clone(), quota),
             doorbell: next()?,
@@ -56,7 +65,7 @@ impl Dialing for ShmDialing {
             shared,
             tail: AtomicU64::new(FIRST_POSITION),
             severed: AtomicBool::new(false),
-            process_copy: answer.process_copy != 0,
+            plain_access,
             socket,
             fork: ForkDetector::for_this_process(),
         }))
@@ -69,7 +78,8 @@ struct ShmHost {
     tail: AtomicU64,
     severed: AtomicBool,
     allocator: Arc<Allocator>,
-    process_copy: bool,
+    /// What the agent found when the link was made.
+    plain_access: Result<Access, &'static str>,
     doorbell: OwnedFd,
     socket: OwnedFd,
     /// The agent's pidfd, where the kernel has them.
@@ -118,11 +128,20 @@ impl HostEnd for ShmHost {
         self.allocator.allocate(bytes)
     }
 
+    fn plain_access(&self) -> Result<Access, &'static str> {
+        self.plain_access
+    }
+
     #[allow(unsafe_code)] // The trait's signature.
-    unsafe fn expose(&self, memory: Span, _writable: bool) -> io::Result<Option<Exposure>> {
+    unsafe fn register(
+        &self,
+        memory: Span,
+        permission: Permission,
+        _: KeyLifetime,
+    ) -> io::Result<Option<MemoryHandle>> {
         let (address, bytes) = (memory.start().expose_provenance() as u64, memory.len() as u64);
-        let buffer = BufferRef { address, bytes, key: 0, kind: MemoryKind::Process as u32 };
-        Ok(self.process_copy.then_some(Exposure { buffer, guard: None }))
+        let name = BufferRef { address, bytes, key: 0, kind: MemoryKind::Process as u32 };
+        Ok(self.plain_access().ok().map(|access| MemoryHandle::registered(name, memory, access, permission)))
     }
 
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {

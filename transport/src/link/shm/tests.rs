@@ -20,7 +20,7 @@ use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
 use crate::link::process::{is_ready, lends_no_privilege};
 use crate::link::*;
-use crate::{Mapping, Span};
+use crate::{Mapping, Permission, Span};
 
 const QUOTA: MemoryQuota = MemoryQuota { bytes: 8 << 20, regions: 4 };
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -172,13 +172,14 @@ fn library_buffers_are_shared_and_come_back_zeroed_without_the_agent() {
         assert_eq!(first_byte(region.mapping.span()), 0);
         fill(region.mapping.span(), 7);
         if round % 64 == 0 {
-            let buffer = region.exposure.buffer;
-            let Some(Reach::Mapped(span, _held)) = agent.reach(&buffer.slice(5, 9)) else { panic!() };
+            let buffer = region.handle.name();
+            let resolved = agent.resolve(&buffer.slice(5, 9)).unwrap();
+            let span = resolved.span();
             assert_eq!((first_byte(span), span.len()), (7, 9));
             fill(span, 9);
             assert_eq!(first_byte(region.mapping.span().get(13, 1).unwrap()), 9);
             drop(region);
-            assert!(agent.reach(&buffer).is_none());
+            assert!(agent.resolve(&buffer).is_none());
         }
     }
 }
@@ -200,7 +201,7 @@ fn the_agent_keeps_the_quota_itself() {
     let (shared, _socket, _files, mut agent) = bare_link();
     let mut claim = |key: u32, bytes: u64| {
         shared.regions()[key as usize].store(u64::from(key) << 40 | bytes, Relaxed);
-        agent.reach(&BufferRef { address: 0, bytes, key, kind: MemoryKind::Region as u32 }).is_some()
+        agent.resolve(&BufferRef { address: 0, bytes, key, kind: MemoryKind::Region as u32 }).is_some()
     };
     assert!(claim(0, 6 << 20) && !claim(1, 3 << 20) && claim(1, 2 << 20));
     assert!(claim(0, 4096) && !claim(4, 4096) && !claim(2, (1 << 40) - 1));
@@ -210,8 +211,8 @@ fn the_agent_keeps_the_quota_itself() {
 fn a_client_reaches_only_its_own_memory() {
     let ((host, mut agent), (_other, mut others_agent)) = (link(), link());
     let region = host.allocate(4096).unwrap();
-    let own = region.exposure.buffer;
-    assert!(others_agent.reach(&own).is_none());
+    let own = region.handle.name();
+    assert!(others_agent.resolve(&own).is_none());
     for foreign in [
         own.slice(1, own.bytes),
         BufferRef { address: u64::MAX, bytes: 2, ..own },
@@ -222,7 +223,7 @@ fn a_client_reaches_only_its_own_memory() {
         BufferRef { kind: 99, ..own },
         BufferRef { address: u64::MAX, kind: MemoryKind::Process as u32, ..own },
     ] {
-        assert!(agent.reach(&foreign).is_none());
+        assert!(agent.resolve(&foreign).is_none());
     }
 }
 
@@ -240,8 +241,8 @@ fn garbage_in_shared_memory_ends_only_in_an_error() {
         let listing = u64::from(key) << 40 | random.u64(..) >> random.u32(..64);
         shared.regions()[key as usize % 4].store(listing, Relaxed);
         let buffer = BufferRef { address: random.u64(..99), bytes: random.u64(1..99), key, kind: 1 };
-        if let Some(Reach::Mapped(span, _held)) = agent.reach(&buffer) {
-            fill(span, 1);
+        if let Some(resolved) = agent.resolve(&buffer) {
+            fill(resolved.span(), 1);
         }
     }
     ring.iter().for_each(|entry| entry.word.store(random.u64(..), Relaxed));
@@ -292,15 +293,15 @@ fn plain_memory_is_copied_within_its_range_until_the_link_ends() {
     let local = Span::new(staged.as_mut_ptr(), 2);
     // SAFETY: both arrays outlive every use of their spans.
     unsafe {
-        let buffer = host.expose(Span::new(plain.as_mut_ptr(), 4), true).unwrap().unwrap().buffer;
-        let Some(Reach::Process(memory)) = agent.reach(&buffer) else { panic!() };
+        let span = Span::new(plain.as_mut_ptr(), 4);
+        let buffer =
+            host.register(span, Permission::ReadWrite, KeyLifetime::OneCall).unwrap().unwrap().name();
+        let memory = agent.resolve(&buffer).unwrap().process_memory().unwrap().clone();
         memory.copy(Direction::Fetch, 2, local).unwrap();
         memory.copy(Direction::Store, 0, local).unwrap();
         assert!(memory.copy(Direction::Store, 3, local).is_err());
-        let Some(Reach::Process(unmapped)) = agent.reach(&BufferRef { address: 8, ..buffer }) else {
-            panic!()
-        };
-        assert!(unmapped.copy(Direction::Fetch, 0, local).is_err());
+        let unmapped = agent.resolve(&BufferRef { address: 8, ..buffer }).unwrap();
+        assert!(unmapped.process_memory().unwrap().copy(Direction::Fetch, 0, local).is_err());
         drop(agent);
         assert!(memory.copy(Direction::Store, 2, local).is_err());
     }
@@ -312,10 +313,11 @@ fn either_end_can_turn_cross_process_copy_off() {
     use LinkConfig::{Shm, ShmSharedOnly};
     for (host, mut agent) in [link_with(Shm, ShmSharedOnly), link_with(ShmSharedOnly, Shm)] {
         // SAFETY: the span is empty.
-        assert!(unsafe { host.expose(Span::EMPTY, false) }.unwrap().is_none());
+        let handle = unsafe { host.register(Span::EMPTY, Permission::Read, KeyLifetime::OneCall) };
+        assert!(handle.unwrap().is_none());
         assert!(
             agent
-                .reach(&BufferRef { address: 8, bytes: 8, key: 0, kind: MemoryKind::Process as u32 })
+                .resolve(&BufferRef { address: 8, bytes: 8, key: 0, kind: MemoryKind::Process as u32 })
                 .is_none()
         );
     }
@@ -389,7 +391,7 @@ fn a_forked_child_that_drops_everything_harms_nothing() {
     receive(&child.1);
     let (host, mut agent, region) = held.unwrap();
     assert!(
-        host.check().is_ok() && agent.service().is_ok() && agent.reach(&region.exposure.buffer).is_some()
+        host.check().is_ok() && agent.service().is_ok() && agent.resolve(&region.handle.name()).is_some()
     );
     assert_eq!(first_byte(region.mapping.span()), 5);
 }

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::device::LOCKED_BYTES;
 use super::{Adapter, created};
 use crate::verbs::shortage::RdmaResource;
-use crate::{Mapping, Span};
+use crate::{AccessGuard, Mapping, Span};
 
 /// A protection domain. The keys of its memory regions work only on its own queue pairs.
 pub(crate) struct ProtectionDomain {
@@ -51,6 +51,10 @@ pub(crate) enum Access {
     RemoteRead,
     /// Peers read and write it.
     RemoteReadWrite,
+    /// Like `RemoteRead`, for a key that lasts one call.
+    RemoteReadOnce,
+    /// Like `RemoteReadWrite`, for a key that lasts one call.
+    RemoteReadWriteOnce,
     /// Peers write it.
     RemoteWrite,
     /// Peers write it, and no write passes an earlier one, so it can hold flags that are polled.
@@ -67,6 +71,9 @@ impl Access {
             Self::LocalWrite => local | relaxed,
             Self::RemoteRead => read | relaxed,
             Self::RemoteReadWrite => read | write | relaxed,
+            // Some drivers have the firmware make each key with relaxed ordering, and take the others from a cache.
+            Self::RemoteReadOnce => read,
+            Self::RemoteReadWriteOnce => read | write,
             Self::RemoteWrite => write | relaxed,
             Self::RemoteWriteInOrder => write,
         }
@@ -124,7 +131,7 @@ impl Registration {
     /// Registers exactly `span`, which is not empty.
     ///
     /// # Safety
-    /// It must stay mapped while this lives, and be fit for what `access` lets the adapter do to it.
+    /// It must be mapped, and its pages must be fit for what `access` lets the adapter do to them while this lives.
     pub unsafe fn new(domain: &Arc<ProtectionDomain>, span: Span, access: Access) -> io::Result<Self> {
         let (start, bytes) = (span.start(), span.len());
         // SAFETY: the domain is alive, and the caller vouches for the memory.
@@ -152,6 +159,8 @@ impl Registration {
         Remote::new(self.span.start() as u64, self.remote_key)
     }
 }
+
+impl AccessGuard for Registration {}
 
 impl Drop for Registration {
     fn drop(&mut self) {
