@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outboard_driver::{Driver, JoinTeamError};
-use outboard_proto::{NodeSpec, PROTOCOL, TeamId, TeamSpec};
+use outboard_proto::{NodeSpec, TeamId, TeamSpec};
 use outboard_transport::link::{self, Caller, HostEnd, LinkConfig};
 
 /// A team on the first fabric of `drivers`.
@@ -34,7 +34,7 @@ pub fn join(
     rank: u32,
 ) -> Result<(Arc<dyn HostEnd>, u32), JoinTeamError> {
     let (offer, dialing) = link::dial(link).unwrap();
-    let (token, answer) = driver.handle().attach(PROTOCOL, link.name(), &offer, Caller::Remote, "").unwrap();
+    let (token, answer) = driver.handle().attach(link.name(), &offer, Caller::Remote, "").unwrap();
     let host = dialing.finish(&answer).unwrap();
     driver.run_commands();
     Ok((host, driver.join(&token, spec.clone(), rank)?))

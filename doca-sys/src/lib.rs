@@ -1,5 +1,7 @@
 //! The parts of NVIDIA DOCA that outboard calls.
 //!
+//! This crate is internal to outboard and is not an interface: its names and signatures may change in any release.
+//!
 //! The libraries are loaded at run time, so a program builds without the SDK and runs without DOCA.
 #![allow(unsafe_code)]
 

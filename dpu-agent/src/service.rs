@@ -93,7 +93,7 @@ impl Control for Service {
         }
         // The driver has one set of layouts, which serves every version in the advertised range.
         let (token, answer) =
-            self.driver.attach(PROTOCOL, &link, &offer, self.identity.caller, &job).map_err(refusal)?;
+            self.driver.attach(&link, &offer, self.identity.caller, &job).map_err(refusal)?;
         metrics::counter!("outboard_attaches_total").increment(1);
         Ok(Response::new(AttachReply { token: token.into(), answer }))
     }

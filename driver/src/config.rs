@@ -14,15 +14,26 @@ use crate::Quota;
 
 const MAX_CHUNK_BYTES: u64 = 16 << 20;
 /// The default size of the pool when an RDMA or DMA device moves the data. Such a device pins the whole pool.
-pub const DEVICE_POOL_BYTES: u64 = 256 << 20;
+const DEVICE_POOL_BYTES: u64 = 256 << 20;
 /// The default size of a chunk when such a device moves the data. It is small, as a DPU's cache is.
-pub const DEVICE_CHUNK_BYTES: u64 = 128 << 10;
+const DEVICE_CHUNK_BYTES: u64 = 128 << 10;
 /// The defaults are larger when the kernel moves all the data, over TCP and shared memory. Then only the pages in use
 /// cost memory, and each chunk costs system calls.
 const KERNEL_POOL_BYTES: u64 = 1 << 30;
 const KERNEL_CHUNK_BYTES: u64 = 512 << 10;
 /// A smaller pool gets a smaller chunk by default, so that it has this many slots and holds about fifty teams.
 const FEWEST_CHUNKS: u64 = 512;
+
+/// The fabrics that may be opened after the driver has started, when the sizes of its pool and chunks are fixed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaterFabrics {
+    /// No fabric is opened later.
+    None,
+    /// TCP is expected, but a team may still ask for RDMA, which would pin the pool.
+    LikelyTcp,
+    /// RDMA is expected.
+    LikelyRdma,
+}
 
 /// A driver's settings.
 #[derive(Clone, Debug)]
@@ -35,6 +46,8 @@ pub struct Config {
     pub chunk_bytes: Option<u64>,
     /// The fabrics, the preferred one first.
     pub fabrics: Vec<FabricConfig>,
+    /// The fabrics that [`Driver::add_fabric`](crate::Driver::add_fabric) may add to those.
+    pub later_fabrics: LaterFabrics,
     /// The host links, the preferred one first.
     pub links: Vec<LinkConfig>,
     /// Threads that share large copies and reductions with the progress thread.
@@ -60,6 +73,7 @@ impl Default for Config {
             pool_bytes: None,
             chunk_bytes: None,
             fabrics: vec![FabricConfig { name: "tcp".into(), listen, kind: FabricKind::Tcp, key: None }],
+            later_fabrics: LaterFabrics::None,
             links: vec![LinkConfig::Shm],
             workers: 0,
             telemetry: false,
@@ -101,9 +115,10 @@ impl Config {
     pub fn limits(&self) -> Result<Limits, SetupError> {
         let by_kernel = self.fabrics.iter().all(|fabric| matches!(fabric.kind, FabricKind::Tcp))
             && self.links.iter().all(|link| matches!(link, LinkConfig::Shm | LinkConfig::ShmSharedOnly));
-        let (pool, largest) = match by_kernel {
-            true => (KERNEL_POOL_BYTES, KERNEL_CHUNK_BYTES),
-            false => (DEVICE_POOL_BYTES, DEVICE_CHUNK_BYTES),
+        let (pool, largest) = match (by_kernel, self.later_fabrics) {
+            (true, LaterFabrics::None) => (KERNEL_POOL_BYTES, KERNEL_CHUNK_BYTES),
+            (true, LaterFabrics::LikelyTcp) => (DEVICE_POOL_BYTES, KERNEL_CHUNK_BYTES),
+            (true, LaterFabrics::LikelyRdma) | (false, _) => (DEVICE_POOL_BYTES, DEVICE_CHUNK_BYTES),
         };
         let pool = self.pool_bytes.unwrap_or(pool);
         let chunk = self
@@ -114,5 +129,22 @@ impl Config {
         }
         let too_small = SetupError::Pool { has: pool, needs: chunk * u64::from(RESERVED_SLOTS) };
         Limits::within(pool, chunk as u32).ok_or(too_small)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_sizes_suit_the_fabrics_that_may_be_opened_later() {
+        for (later_fabrics, pool_bytes, chunk_bytes) in [
+            (LaterFabrics::None, 1 << 30, 512 << 10),
+            (LaterFabrics::LikelyTcp, 256 << 20, 512 << 10),
+            (LaterFabrics::LikelyRdma, 256 << 20, 128 << 10),
+        ] {
+            let limits = Config { later_fabrics, ..Config::default() }.limits().unwrap();
+            assert_eq!(Some(limits), Limits::within(pool_bytes, chunk_bytes));
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
-use outboard_proto::{AgentId, PROTOCOL};
+use outboard_proto::AgentId;
 use outboard_transport::link::{Acceptor, Caller, MemoryQuota};
 use thiserror::Error;
 
@@ -31,10 +31,6 @@ pub struct FabricOffer {
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum AttachError {
-    #[error(
-        "the library speaks protocol {0} and the agent speaks {PROTOCOL}; install the same release of both"
-    )]
-    Protocol(u32),
     #[error("there is no host link {asked:?} here; use one of: {offered}")]
     NoSuchLink { asked: String, offered: String },
     #[error(
@@ -100,15 +96,11 @@ impl Handle {
     /// the answer with which the host finishes setting up the link.
     pub fn attach(
         &self,
-        protocol: u32,
         link: &str,
         offer: &[u8],
         caller: Caller,
         job: &str,
     ) -> Result<(Token, Vec<u8>), AttachError> {
-        if protocol != PROTOCOL {
-            return Err(AttachError::Protocol(protocol));
-        }
         let unknown = || AttachError::NoSuchLink {
             asked: link.chars().take(32).collect(),
             offered: self.links().join(", "),

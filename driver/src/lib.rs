@@ -1,7 +1,9 @@
 //! The progress loop that joins the engine to host links and fabrics.
 //!
-//! One thread owns a [`Driver`] and calls [`Driver::progress`]. It is an agent's progress thread, a progress thread inside
-//! a rank, or a rank that is inside `test` or `wait`. Other threads reach the driver through a [`Handle`].
+//! This crate is internal to outboard and is not an interface: its names and signatures may change in any release.
+//!
+//! One thread owns a [`Driver`] and calls [`Driver::progress`]. It is an agent's progress thread, a progress thread
+//! inside a rank, or a rank that is inside `test` or `wait`. Other threads reach the driver through a [`Handle`].
 //!
 //! The driver does the I/O, and the engine makes the decisions. Descriptors enter in `descriptors`, what the fabrics
 //! report enters in `fabrics`, and all that the engine asks for is carried out in `io`. The only `unsafe` code is in
@@ -26,7 +28,7 @@ pub mod tuning;
 mod workers;
 
 pub use clients::Token;
-pub use config::{Config, DEVICE_CHUNK_BYTES, DEVICE_POOL_BYTES, SetupError};
+pub use config::{Config, LaterFabrics, SetupError};
 pub use driver::Driver;
 pub use handle::{AttachError, FabricOffer, Handle};
 pub use quota::Quota;

@@ -1,5 +1,7 @@
 //! The schedules of the collectives, and the state machine that runs them. It has no I/O, threads or clock.
 //!
+//! This crate is internal to outboard and is not an interface: its names and signatures may change in any release.
+//!
 //! A *driver* owns an [`Engine`]. It reports events through the engine's methods, and does what the engine
 //! asks through [`Effects`]. An agent is one such driver, and the simulator is another.
 //!

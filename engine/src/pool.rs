@@ -16,7 +16,7 @@ pub const RESERVED_SLOTS: u32 = 8;
 const STAGGER_BYTES: u64 = 320;
 
 /// The sizes of an engine.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// The size of a slot, and so of the largest chunk. A multiple of 64.
     pub slot_bytes: u32,

@@ -71,7 +71,7 @@ impl Control {
         self.call(async |mut client| {
             let about =
                 client.describe(DescribeRequest {}).await.map_err(|status| self.failed(status))?.into_inner();
-            if !(about.oldest_protocol..=about.newest_protocol).contains(&PROTOCOL) {
+            if !about.supports_protocol(PROTOCOL) {
                 let (theirs, ours) = (&about.version, env!("CARGO_PKG_VERSION"));
                 return Err(self.refused(format!(
                     "it is release {theirs}, which cannot work with this library's {ours}; upgrade the older"

@@ -286,7 +286,7 @@ impl Formation<'_> {
         let (token, answer) = match request {
             LocalAttachRequest::Attached(token) => (*token, Vec::new()),
             LocalAttachRequest::Offer(offer) => {
-                local.handle.attach(PROTOCOL, LinkConfig::Shm.name(), offer, caller, "")?
+                local.handle.attach(LinkConfig::Shm.name(), offer, caller, "")?
             }
         };
         let spec = spec.clone();

@@ -5,7 +5,7 @@ use std::sync::{Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use outboard_driver::{Config, DEVICE_CHUNK_BYTES, DEVICE_POOL_BYTES, Driver, Handle};
+use outboard_driver::{Config, Driver, Handle, LaterFabrics};
 use outboard_transport::backoff::Backoff;
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::verbs::LinkLayer;
@@ -57,13 +57,12 @@ impl LocalDriver {
     pub fn start(settings: &Settings) -> Result<Self> {
         let mut config = Config::default();
         config.silence = None;
+        // A fabric is opened only when a team asks for it.
         config.fabrics.clear();
-        // Fabrics are opened only when a team asks for them, so an RDMA fabric may pin the pool later. The pool
-        // therefore always has the size that suits an RDMA device.
-        config.pool_bytes = Some(DEVICE_POOL_BYTES);
-        if settings.fabric.as_ref().is_some_and(|name| name != FabricKind::Tcp.name()) {
-            config.chunk_bytes = Some(DEVICE_CHUNK_BYTES);
-        }
+        config.later_fabrics = match &settings.fabric {
+            Some(name) if name != FabricKind::Tcp.name() => LaterFabrics::LikelyRdma,
+            _ => LaterFabrics::LikelyTcp,
+        };
         if let Some(value) = text("OUTBOARD_POOL") {
             let wrong =
                 |remedy: String| Error::Setting { name: "OUTBOARD_POOL", value: value.clone(), remedy };

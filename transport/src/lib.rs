@@ -1,5 +1,6 @@
-//! Moves bytes: between a rank and its agent over a [host link](link), and between agents over a
-//! [fabric](fabric).
+//! Moves bytes: between a rank and its agent over a [host link](link), and between agents over a [fabric].
+//!
+//! This crate is internal to outboard and is not an interface: its names and signatures may change in any release.
 
 pub mod backoff;
 pub mod fabric;

@@ -1,5 +1,7 @@
 //! The reduction kernels: every type and operator, in one pass over up to four inputs.
 //!
+//! This crate is internal to outboard and is not an interface: its names and signatures may change in any release.
+//!
 //! A reduction that spans several calls passes *partials* between them. A partial has the element's own
 //! type, so that a raw element is a valid partial, except that `f16` and `bf16` have `f32` partials
 //! unless [`Reduction::narrow`] is set. Within one call they are always accumulated in `f32`.

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, PROTOCOL, WorkRequestId};
+use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, WorkRequestId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
 use rustix::net::Shutdown;
@@ -17,6 +17,7 @@ use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
 use super::ring::FIRST_POSITION;
 use crate::MemoryHandle;
+use crate::fork::ForkDetector;
 use crate::link::process::{Process, peer_credentials};
 use crate::link::{Acceptor, AgentEnd, Caller, LinkError, MemoryQuota};
 
@@ -67,7 +68,7 @@ impl Acceptor for ShmAcceptor {
         files.extend(agent.as_deref().map(Process::fd));
         handshake::send_files(&socket, secret, &files)?;
         let answer = Answer {
-            protocol: PROTOCOL.into(),
+            protocol: offer.protocol,
             secret,
             quota_bytes: quota.bytes,
             quota_regions: quota.regions,
@@ -84,7 +85,7 @@ impl Acceptor for ShmAcceptor {
             events,
             socket,
             _doorbell: doorbell,
-            owner: rustix::process::getpid(),
+            fork: ForkDetector::for_this_process(),
         };
         Ok((Box::new(end), answer.as_bytes().to_vec()))
     }
@@ -105,7 +106,7 @@ struct ShmAgent {
     events: OwnedFd,
     socket: OwnedFd,
     _doorbell: OwnedFd,
-    owner: rustix::process::Pid,
+    fork: ForkDetector,
 }
 
 impl AgentEnd for ShmAgent {
@@ -170,7 +171,7 @@ impl AgentEnd for ShmAgent {
 impl Drop for ShmAgent {
     fn drop(&mut self) {
         // A driver inside a rank can be dropped by that rank's forked child.
-        if self.owner != rustix::process::getpid() {
+        if self.fork.is_forked_child() {
             return;
         }
         if let Some(host) = &self.host {

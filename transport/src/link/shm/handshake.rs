@@ -9,7 +9,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use outboard_proto::PROTOCOL;
+use outboard_proto::{OLDEST_PROTOCOL, PROTOCOL};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -36,6 +36,7 @@ pub(super) struct Offer {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Answer {
+    /// The protocol of the offer, because a library does not understand a later one than its own.
     pub protocol: u64,
     pub secret: [u64; 2],
     pub quota_bytes: u64,
@@ -44,10 +45,11 @@ pub(super) struct Answer {
     pub process_copy: u32,
 }
 
-/// Reads an offer or an answer. A later release may append to either.
+/// Reads an offer or an answer of any protocol that this release serves. A later release may append to either.
 pub(super) fn decode<T: FromBytes>(bytes: &[u8]) -> io::Result<T> {
-    let message =
-        T::read_from_prefix(bytes).ok().filter(|_| bytes.starts_with(u64::from(PROTOCOL).as_bytes()));
+    let served = u64::from(OLDEST_PROTOCOL)..=u64::from(PROTOCOL);
+    let is_served = u64::read_from_prefix(bytes).is_ok_and(|(protocol, _)| served.contains(&protocol));
+    let message = T::read_from_prefix(bytes).ok().filter(|_| is_served);
     message.map(|(message, _)| message).ok_or_else(incompatible)
 }
 

@@ -10,7 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use outboard_proto::{
-    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, MemoryKind, REQUEST_SLOTS,
+    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, MemoryKind, OLDEST_PROTOCOL,
+    PROTOCOL, REQUEST_SLOTS,
 };
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
@@ -269,6 +270,19 @@ fn an_unsealed_or_wrong_file_is_not_mapped() {
     let short = Mapping::shared(1).unwrap().1;
     let socket = UnixDatagram::unbound().unwrap().into();
     assert!([unsealed, short, socket].iter().all(|file| Shared::from_untrusted_file(file.as_fd()).is_err()));
+}
+
+#[test]
+fn an_offer_is_answered_in_its_own_protocol_if_the_agent_serves_that() {
+    for protocol in OLDEST_PROTOCOL - 1..=PROTOCOL + 1 {
+        let (mut offer, _dialing) = dial(&LinkConfig::Shm).unwrap();
+        offer[..4].copy_from_slice(&protocol.to_le_bytes());
+        let answered = accept(LinkConfig::Shm, &offer, Caller::Remote)
+            .map(|(_, answer)| handshake::decode::<Answer>(&answer).unwrap().protocol);
+        let is_served = (OLDEST_PROTOCOL..=PROTOCOL).contains(&protocol);
+        let expected = if is_served { Ok(protocol.into()) } else { Err(ErrorKind::InvalidData) };
+        assert_eq!(answered.map_err(|error| error.kind()), expected);
+    }
 }
 
 #[test]
