@@ -131,7 +131,7 @@ impl Team {
         Self { engines, effects: Idle::default(), layout, posts }
     }
 
-    fn settle(engine: &mut Engine, effects: &mut Idle) {
+    fn run_until_idle(engine: &mut Engine, effects: &mut Idle) {
         while engine.advance(effects) || !effects.puts.is_empty() {
             while let Some(work_id) = effects.puts.pop() {
                 engine.finished(work_id, Outcome::Done, effects);
@@ -145,7 +145,7 @@ impl Team {
             for (local, &rank) in (0..).zip(layout.ranks_of(node)) {
                 engine.post(TEAM, LocalRank(local), &posts[rank as usize], effects);
             }
-            Self::settle(engine, effects);
+            Self::run_until_idle(engine, effects);
         }
         while let Some((node, header, payload)) = effects.wire.pop_front() {
             let engine = &mut engines[node as usize];
@@ -154,7 +154,7 @@ impl Team {
                 Some(FrameKind::Control) => engine.receive(TEAM, &header, &payload, effects),
                 _ => engine.receive(TEAM, &header, &[0; MESSAGE_BYTES][..header.payload_bytes()], effects),
             }
-            Self::settle(engine, effects);
+            Self::run_until_idle(engine, effects);
         }
         assert_eq!(std::mem::take(&mut effects.completed), layout.ranks());
     }

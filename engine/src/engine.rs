@@ -277,8 +277,7 @@ impl Engine {
     }
 
     /// Takes a message that is known to come from the other node that `header.from` names. A driver answers a
-    /// message for an [unknown team](Self::unknown_team) with `FrameKind::LeaveNotice`, unless that is the message's own
-    /// kind.
+    /// message for an [unknown team](Self::unknown_team) with a leave notice, unless the message is one itself.
     #[inline]
     pub fn receive(&mut self, team: TeamKey, header: &Header, payload: &[u8], effects: &mut impl Effects) {
         self.event(team, effects, |context| context.on_message(header, payload));

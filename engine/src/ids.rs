@@ -34,7 +34,7 @@ impl RequestId {
 }
 
 impl Node {
-    /// The position in a list that has an entry for each.
+    /// The position in a list that has an entry for each node.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
@@ -57,7 +57,7 @@ impl LocalRank {
         positions.map(Self)
     }
 
-    /// The position in a list that has an entry for each.
+    /// The position in a list that has an entry for each local rank.
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize

@@ -62,13 +62,13 @@ impl Layout {
         self.spec.placement[rank as usize]
     }
 
-    /// The ranks of `node`, in order. A rank's position here is its *local* number.
+    /// The ranks of `node`, in order. A rank's position here is its *local rank*.
     #[inline]
     pub fn ranks_of(&self, node: u32) -> &[u32] {
         &self.ranks[self.starts[node as usize] as usize..self.starts[node as usize + 1] as usize]
     }
 
-    /// The local number of `rank` on its node.
+    /// The local rank of `rank`: its position on its node.
     #[inline]
     pub fn local_of(&self, rank: u32) -> u32 {
         self.ranks_of(self.node_index_of(rank)).partition_point(|&other| other < rank) as u32

@@ -44,8 +44,8 @@ impl<B: Buffers> Future for Awaited<B> {
 }
 
 impl<B: Buffers> Request<B> {
-    /// Like [`test`](Self::test), but if the request has not finished, `waker` is called when it is worth testing again.
-    /// It replaces the waker of an earlier call.
+    /// Like [`test`](Self::test), but if the request has not finished, `waker` is called when it is worth testing
+    /// again. It replaces the waker of an earlier call.
     pub fn test_or_wake(&mut self, waker: &Waker) -> Result<bool> {
         if let (Ok(false), Some(request_id)) = (self.test(), self.state.request_id()) {
             let team = &self.state.team;

@@ -1,8 +1,8 @@
 //! Gives a forked child its own copy of chosen library buffers.
 //!
 //! A library buffer is shared with the agent, so `fork` cannot make it copy-on-write: a child that inherited it would
-//! change its parent's data, and would see the parent's later writes. Instead the parent copies the buffer into ordinary
-//! memory just before it forks, and the child moves that copy to the buffer's address.
+//! change its parent's data, and would see the parent's later writes. Instead the parent copies the buffer into
+//! ordinary memory just before it forks, and the child moves that copy to the buffer's address.
 //!
 //! The parent keeps the copy, and at the next fork rewrites only the pages that differ. Workers that are forked one
 //! after another therefore share one set of pages, as they would with ordinary memory.

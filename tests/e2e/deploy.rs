@@ -46,7 +46,7 @@ fn the_agent_tells_systemd_that_it_is_ready_alive_and_stopping() {
     let path = folder.path().join("notify");
     let manager = UnixDatagram::bind(&path).unwrap();
     manager.set_read_timeout(Some(TIMEOUT)).unwrap();
-    let hear = || {
+    let receive = || {
         let mut message = [0; 512];
         let length = manager.recv(&mut message).unwrap();
         String::from_utf8_lossy(&message[..length]).into_owned()
@@ -55,10 +55,10 @@ fn the_agent_tells_systemd_that_it_is_ready_alive_and_stopping() {
     command.args(["-c", r#"WATCHDOG_PID=$$ exec "$0" "$@""#, OUTBOARD]);
     command.env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "200000");
     let mut agent = Agent::start_with(command, "a0", &[]);
-    assert_eq!(hear(), format!("READY=1\nSTATUS=listening on {}\n", agent.address));
-    assert_eq!([hear(), hear(), hear()], ["WATCHDOG=1\n"; 3]);
+    assert_eq!(receive(), format!("READY=1\nSTATUS=listening on {}\n", agent.address));
+    assert_eq!([receive(), receive(), receive()], ["WATCHDOG=1\n"; 3]);
     agent.signal(Signal::TERM);
-    while !hear().starts_with("STOPPING=1\n") {}
+    while !receive().starts_with("STOPPING=1\n") {}
     eventually("it exits", || agent.status().is_some_and(|status| status.success()));
 }
 

@@ -21,7 +21,7 @@ fn rule(algorithm: &str) -> String {
 }
 
 /// Says what `auto` chose, the MPI layer's threshold, and the bits of sums that depend on their order.
-fn say_the_choice(rank: &Rank) {
+fn report_the_choice(rank: &Rank) {
     let (_context, team) = rank.join();
     let mut sums: Vec<f32> = (0..64).map(|at| ((at * 7 + rank.rank * 3 + 1) as f32).powi(5).sin()).collect();
     team.allreduce(&mut sums, Op::Sum).unwrap();
@@ -34,7 +34,7 @@ fn say_the_choice(rank: &Rank) {
 /// What all ranks said alike.
 #[track_caller]
 fn choice(agents: &[Agent], variables: &[(&str, &str)]) -> String {
-    let job = Job::start(agents, agents.len(), variables, say_the_choice);
+    let job = Job::start(agents, agents.len(), variables, report_the_choice);
     let mut said = job.read_line();
     job.finish();
     said.dedup();

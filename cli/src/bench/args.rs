@@ -135,7 +135,7 @@ impl BenchArgs {
         let own = schedule::algorithms(collective);
         let mut signatures = Vec::new();
         for algorithm in expand(&self.algorithm, own) {
-            let has_radix = matches!(algorithm, Algorithm::Knomial | Algorithm::Radix | Algorithm::Auto);
+            let has_radix = algorithm == Algorithm::Auto || schedule::has_radix(algorithm);
             let radixes = if has_radix && !self.radix.is_empty() { &self.radix[..] } else { &[0] };
             if !among_several || algorithm == Algorithm::Auto || own.contains(&algorithm) {
                 signatures.extend(radixes.iter().map(|&radix| Signature { algorithm, radix, ..base }));

@@ -1,5 +1,6 @@
 //! One case's figures, with the set-up that they belong to. This is a line of `bench --json`.
 
+use outboard_engine::schedule;
 use outboard_proto::{Algorithm, Collective, DataType, Op};
 use serde::{Deserialize, Serialize};
 
@@ -81,7 +82,7 @@ impl Row {
         let (signature, ranks) = (&case.signature, group.ranks());
         let bytes = case.bytes(ranks);
         let algorithm = group.team.algorithm(case.call(), signature.dtype, case.signature_bytes(ranks))?;
-        let has_radix = signature.radix != 0 && matches!(algorithm, Algorithm::Knomial | Algorithm::Radix);
+        let has_radix = signature.radix != 0 && schedule::has_radix(algorithm);
         Ok(Self {
             collective: signature.collective,
             bytes,

@@ -279,8 +279,8 @@ impl Testbed {
         self.groups[configuration].as_ref()
     }
 
-    /// The figures of one configuration, and the algorithm if that is known. `None` if the configuration is missing, has just
-    /// failed, or lacks the collective.
+    /// The figures of one configuration, and the algorithm if that is known. `None` if the configuration is missing,
+    /// has just failed, or lacks the collective.
     pub fn measure(&mut self, index: usize, case: &BenchCase) -> Option<(Figures, Option<String>)> {
         let (configuration, key) =
             (&self.configurations[index], (case.signature.collective, case.signature.bytes));

@@ -1,8 +1,9 @@
 //! Turns what was found at some sizes into a table for all.
 
+use outboard_engine::schedule::has_radix;
 use outboard_proto::Rule;
 
-use super::search::{BestChoice, has_radix};
+use super::search::BestChoice;
 use crate::report::Comparison;
 
 /// The power of two nearest to the geometric mean of `low` and `high`. The result is at least `low` and below `high`.

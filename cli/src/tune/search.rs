@@ -5,8 +5,8 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use outboard::TeamOptions;
-use outboard_engine::schedule::{self, algorithms};
-use outboard_proto::{Algorithm, Collective, Rule, Signature, Tuning, format_bytes};
+use outboard_engine::schedule::{self, algorithms, has_radix};
+use outboard_proto::{Collective, Rule, Signature, Tuning, format_bytes};
 
 use super::REPEATS;
 use crate::measure::{BenchCase, BenchGroup, MeasurePlan, Method, Row};
@@ -26,10 +26,6 @@ pub struct BestChoice {
     pub plan: schedule::Plan,
     /// The speed-up over the built-in choice, or `None` if this is the built-in choice.
     pub gain: Option<f64>,
-}
-
-pub fn has_radix(algorithm: Algorithm) -> bool {
-    matches!(algorithm, Algorithm::Knomial | Algorithm::Radix)
 }
 
 impl fmt::Display for BestChoice {

@@ -37,7 +37,7 @@ pub async fn trace(service: &Service, request: TraceRequest) -> Result<TraceRepl
     let jobs = live.into_iter().chain(ended).map(|view| (view.layout.spec().id.to_string(), view.label.job));
     Ok(TraceReply {
         operations: captured.operations.iter().map(|record| describe::operation(record, epoch)).collect(),
-        stretches: captured.stretches.iter().map(|captured| stretch(captured, epoch)).collect(),
+        stretches: captured.spans.iter().map(|captured| stretch(captured, epoch)).collect(),
         jobs: jobs.collect(),
         truncated: captured.is_full,
     })

@@ -11,8 +11,8 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::str::FromStr;
 
-use outboard_engine::schedule::{MIN_CHUNK_BYTES, algorithms};
-use outboard_proto::{Algorithm, Collective, MAX_RADIX, Rule, Tuning, format_bytes, parse_bytes};
+use outboard_engine::schedule::{MIN_CHUNK_BYTES, algorithms, has_radix};
+use outboard_proto::{Collective, MAX_RADIX, Rule, Tuning, format_bytes, parse_bytes};
 use serde::Deserialize;
 use thiserror::Error;
 use toml::{Spanned, Table, Value};
@@ -147,7 +147,7 @@ impl SourceText<'_> {
         let what = format!("an algorithm of {collective}");
         let algorithm = self.name(&entry.algorithm, algorithms(collective), &what)?;
         if let Some(radix) = &entry.radix
-            && !matches!(algorithm, Algorithm::Knomial | Algorithm::Radix)
+            && !has_radix(algorithm)
         {
             return Err(self.error_at(radix, format!("{algorithm} has no radix; remove this line")));
         }

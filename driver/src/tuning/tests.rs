@@ -1,3 +1,5 @@
+use outboard_proto::Algorithm;
+
 use super::*;
 
 /// Files of this version are in use, so this text must go on being read.

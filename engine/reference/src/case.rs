@@ -67,7 +67,7 @@ pub struct Mismatch {
     pub expected: u8,
 }
 
-/// A stretch of an output: the same stretch of the inputs of `sources`, combined.
+/// A range of an output: the same range of the inputs of `sources`, combined.
 #[derive(PartialEq)]
 struct Part {
     sources: Range<u32>,

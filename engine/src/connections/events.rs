@@ -64,7 +64,7 @@ fn deliver(
     team.map(|team| engine.receive(team, header, payload, effects)).is_some()
 }
 
-/// Handles a `FrameKind::LeaveNotice`. It is never answered, since two agents without the team would answer each other for ever.
+/// Handles a leave notice. It is never answered, since two agents without the team would answer each other for ever.
 #[cold]
 fn on_leave_notice(
     engine: &mut Engine,

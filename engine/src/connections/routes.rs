@@ -34,7 +34,8 @@ impl TeamRoutes {
 }
 
 impl ConnectionTable {
-    /// Adds a team that the engine has added, in which this driver is `own_node`. Nothing is connected until it is used.
+    /// Adds a team that the engine has added, in which this driver is `own_node`. Nothing is connected until it is
+    /// used.
     pub fn add_team(&mut self, team: TeamKey, layout: Arc<Layout>, own_node: Node, fabric: u32) {
         self.keys.insert(layout.spec().id.0, team);
         self.teams.resize_with(self.teams.len().max(team.0 as usize + 1), || None);

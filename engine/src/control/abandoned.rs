@@ -1,6 +1,6 @@
-//! The teams for which this engine has told a peer `FrameKind::LeaveNotice`, and which it therefore never joins.
+//! The teams for which this engine has sent a peer a leave notice, and which it therefore never joins.
 //!
-//! leave notice promises that its sender will put nothing more for the team, so the peer frees every slot that it
+//! A leave notice promises that its sender will put nothing more for the team, so the peer frees every slot that it
 //! has cleared the sender to write. Some of those clear-to-send headers may still be on their way here. If
 //! this engine joined the team now, it would keep them and later write into slots that another job owns: an
 //! RDMA write cannot be refused by its target.

@@ -5,7 +5,7 @@ use outboard_proto::TeamId;
 use super::Record;
 use crate::Nanos;
 
-/// How far back a step looks for the stretch that it extends.
+/// How far back a step looks for the span that it extends.
 const LOOKBACK: usize = 32;
 
 /// A kind of step.
@@ -38,18 +38,18 @@ pub struct Trace {
     /// In the order of their ends.
     pub operations: Vec<Record>,
     /// A long operation among many short ones may have several for one activity.
-    pub stretches: Vec<TraceSpan>,
+    pub spans: Vec<TraceSpan>,
     /// Whether it stopped because its room ran out.
     pub is_full: bool,
-    /// The stretches from here on may have no end time yet.
+    /// The spans from here on may have no end time yet.
     open_from: usize,
 }
 
 impl Trace {
     /// An empty trace with room for this many operations.
     pub fn with_room(operations: usize) -> Self {
-        let stretches = Vec::with_capacity(5 * operations);
-        Self { operations: Vec::with_capacity(operations), stretches, ..Self::default() }
+        let spans = Vec::with_capacity(5 * operations);
+        Self { operations: Vec::with_capacity(operations), spans, ..Self::default() }
     }
 
     pub(crate) fn step(&mut self, team: TeamId, number: u64, activity: Activity, bytes: u64, now: Nanos) {
@@ -58,13 +58,13 @@ impl Trace {
         }
         let is_same =
             |other: &TraceSpan| (other.team, other.number, other.activity) == (team, number, activity);
-        if let Some(back) = self.stretches.iter().rev().take(LOOKBACK).position(is_same) {
-            let index = self.stretches.len() - 1 - back;
-            let stretch = &mut self.stretches[index];
-            (stretch.until, stretch.bytes) = (Nanos::MAX, stretch.bytes + bytes);
+        if let Some(back) = self.spans.iter().rev().take(LOOKBACK).position(is_same) {
+            let index = self.spans.len() - 1 - back;
+            let span = &mut self.spans[index];
+            (span.until, span.bytes) = (Nanos::MAX, span.bytes + bytes);
             self.open_from = self.open_from.min(index);
-        } else if self.stretches.len() < self.stretches.capacity() {
-            self.stretches.push(TraceSpan { team, number, activity, from: now, until: Nanos::MAX, bytes });
+        } else if self.spans.len() < self.spans.capacity() {
+            self.spans.push(TraceSpan { team, number, activity, from: now, until: Nanos::MAX, bytes });
         } else {
             self.is_full = true;
         }
@@ -72,10 +72,10 @@ impl Trace {
 
     #[inline(never)]
     pub(super) fn close<'a>(&mut self, now: Nanos, records: impl Iterator<Item = &'a Record>) {
-        for stretch in &mut self.stretches[self.open_from..] {
-            stretch.until = stretch.until.min(now);
+        for span in &mut self.spans[self.open_from..] {
+            span.until = span.until.min(now);
         }
-        self.open_from = self.stretches.len();
+        self.open_from = self.spans.len();
         for record in records {
             self.is_full |= self.operations.len() == self.operations.capacity();
             if !self.is_full {

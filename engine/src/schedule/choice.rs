@@ -44,6 +44,11 @@ pub fn algorithms(collective: Collective) -> &'static [Algorithm] {
     }
 }
 
+/// Whether `algorithm` is a tree whose k the caller or a tuning rule may choose.
+pub fn has_radix(algorithm: Algorithm) -> bool {
+    matches!(algorithm, Algorithm::Knomial | Algorithm::Radix)
+}
+
 /// Plans a valid signature whose algorithm is `Auto` or one of its collective's.
 ///
 /// The signature's own algorithm and radix override the rules. If it names an algorithm, the other settings

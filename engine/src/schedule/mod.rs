@@ -2,6 +2,7 @@
 //!
 //! Each algorithm is a function that writes one round at a time, and keeps its position in a `Cursor`. The
 //! `round` module has the steps that it can use. [`plan`] chooses the algorithm, and `next_round` calls it.
+//! `docs/extending.md` shows how to add one.
 //!
 //! Every schedule is free of deadlock for one reason. All nodes write the transfers of an operation in one
 //! common order, and the earliest transfer that is not done never needs more than the reserved slots at
@@ -25,7 +26,7 @@ mod tables;
 mod tree;
 mod vector;
 
-pub use choice::{MIN_CHUNK_BYTES, Plan, algorithms, plan};
+pub use choice::{MIN_CHUNK_BYTES, Plan, algorithms, has_radix, plan};
 use outboard_kernels::MAX_INPUTS;
 use outboard_proto::{Algorithm, Collective, Misuse, Signature};
 

@@ -23,13 +23,14 @@ fn report(layout: &Layout, node: u32) -> Report {
 /// Runs a survey to its end. Also gives the pairs of nodes that exchanged messages.
 fn run(
     layout: &Arc<Layout>,
-    asker: u32,
+    requester: u32,
     silent: &[u32],
     without_team: &[u32],
 ) -> (Survey, BTreeSet<(u32, u32)>) {
-    let (mut survey, mut pairs) = (Survey::new(layout.clone(), report(layout, asker)), BTreeSet::new());
+    let (mut survey, mut pairs) = (Survey::new(layout.clone(), report(layout, requester)), BTreeSet::new());
     loop {
-        let mut wire: VecDeque<_> = survey.questions().into_iter().map(|(to, m)| (asker, to, m)).collect();
+        let mut wire: VecDeque<_> =
+            survey.questions().into_iter().map(|(to, m)| (requester, to, m)).collect();
         if wire.is_empty() {
             return (survey, pairs);
         }
@@ -50,11 +51,11 @@ fn run(
 }
 
 #[test]
-fn any_node_hears_from_all_over_the_tree_alone() {
+fn any_node_gets_every_report_over_the_tree_alone() {
     for (node_count, each) in [(1, 3), (2, 300), (7, 2), (60, 34), (4096, 1)] {
         let layout = Layout::round_robin(node_count, each);
-        for asker in [0, node_count / 2, node_count - 1] {
-            let (survey, pairs) = run(&layout, asker, &[], &[]);
+        for requester in [0, node_count / 2, node_count - 1] {
+            let (survey, pairs) = run(&layout, requester, &[], &[]);
             assert!(survey.is_complete());
             for (node, finding) in (0..).zip(survey.findings()) {
                 assert_eq!(finding, Finding::Report(&report(&layout, node)));
@@ -67,24 +68,24 @@ fn any_node_hears_from_all_over_the_tree_alone() {
 #[test]
 fn the_question_goes_around_any_two_nodes() {
     let layout = Layout::round_robin(23, 1);
-    for (asker, a, b) in (0..23 * 23 * 23).map(|n| (n % 23, n / 23 % 23, n / 529)) {
-        if asker == a || asker == b || a == b || asker % 5 != 1 {
+    for (requester, a, b) in (0..23 * 23 * 23).map(|n| (n % 23, n / 23 % 23, n / 529)) {
+        if requester == a || requester == b || a == b || requester % 5 != 1 {
             continue;
         }
-        let (survey, _) = run(&layout, asker, &[a], &[b]);
+        let (survey, _) = run(&layout, requester, &[a], &[b]);
         for (node, finding) in (0..).zip(survey.findings()) {
             match finding {
                 Finding::Silent => assert_eq!(node, a),
                 Finding::UnknownTeam => assert_eq!(node, b),
                 Finding::Report(_) => assert!(node != a && node != b),
-                Finding::Unasked => panic!("{asker} did not reach {node} around {a} and {b}"),
+                Finding::Unasked => panic!("{requester} did not reach {node} around {a} and {b}"),
             }
         }
     }
 }
 
 #[test]
-fn an_asker_that_is_cut_off_dials_only_a_few() {
+fn a_requester_that_is_cut_off_dials_only_a_few() {
     let (survey, pairs) = run(&Layout::round_robin(1000, 1), 999, &(0..999).collect::<Vec<_>>(), &[]);
     assert_eq!(pairs.len(), 1 + MAX_DIRECT_QUESTIONS);
     let silent = survey.findings().into_iter().filter(|finding| *finding == Finding::Silent);

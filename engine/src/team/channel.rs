@@ -9,19 +9,20 @@
 //!
 //! ```text
 //! sender                                     receiver
-//!                                            1. The receive is admitted, so it has a slot or a place in a rank's buffer.
-//!                                               `Effects::post_receive` gives the fabric's remote descriptor for that place.
+//!                                            1. The receive is admitted, so it has a slot or a place in a rank's
+//!                                               buffer. `Effects::post_receive` gives that place's remote descriptor.
 //!            ◄── clear-to-send ───────────   2. It sends the key and the descriptor (`FrameKind::ClearToSend`).
 //! 3. It needs both the clear-to-send and
 //!    its value. The first waits here.
-//! 4. `Effects::put` ── data and header ──►   5. `Engine::on_put_received`: the header is checked, and the receive is done.
+//! 4. `Effects::put` ── data and header ──►   5. `Engine::on_put_received`: the header is checked,
+//!                                               and the receive is done.
 //! 6. `Engine::finished`: the source is free,
 //!    and the send is done.
 //! ```
 //!
 //! Steps 5 and 6 happen in either order, and the engine sends no acknowledgement. From step 2 to step 5 the
-//! peer may write to the place at any moment. So a team that fails keeps the slot until the put lands, the
-//! fabric withdraws the receive, the peer says that it puts nothing more, or the connection ends.
+//! peer may write to the place at any moment. So a team that fails keeps the slot until the put arrives, the
+//! fabric cancels the receive, the peer says that it puts nothing more, or the connection ends.
 //!
 //! # Small transfers
 //!

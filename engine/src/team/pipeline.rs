@@ -95,7 +95,7 @@ impl Pipeline {
         *self.count_of(state) += 1;
     }
 
-    /// Notes that a step which was handed out has ended there, or was withdrawn.
+    /// Notes that a step which was handed out has ended there, or was cancelled.
     #[inline]
     pub fn take_back(&mut self, graph: &mut Graph, id: StepId) {
         *self.count_of(std::mem::replace(&mut graph[id].state, StepState::Waiting)) -= 1;

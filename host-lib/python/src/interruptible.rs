@@ -1,8 +1,8 @@
 //! Runs the library's blocking calls so that Ctrl-C ends the wait for them.
 //!
 //! Such a call runs on a thread of its own, while the calling thread waits without the GIL and looks for signals. After
-//! Ctrl-C the call goes on by itself, and its result is dropped. The caller's allgather still runs on the calling thread,
-//! as MPI may require.
+//! Ctrl-C the call goes on by itself, and its result is dropped. The caller's allgather still runs on the calling
+//! thread, as MPI may require.
 
 use std::error::Error;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};

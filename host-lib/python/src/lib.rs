@@ -1,7 +1,8 @@
-//! The extension module `outboard._native`. The typed Python code in `outboard/` is the interface; this module is private.
+//! The extension module `outboard._native`. The typed Python code in `outboard/` is the interface; this module is
+//! private.
 //!
-//! It keeps three promises for that code: nothing waits while it holds the GIL, Ctrl-C ends every wait, and whatever owns
-//! a request's memory lives until the agent is done with it.
+//! It keeps three promises for that code: nothing waits while it holds the GIL, Ctrl-C ends every wait, and whatever
+//! owns a request's memory lives until the agent is done with it.
 
 mod arguments;
 mod buffer;

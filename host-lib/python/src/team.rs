@@ -65,7 +65,8 @@ fn blocks((counts, offsets): &Table) -> Blocks<'_> {
 
 #[pymethods]
 impl Team {
-    /// Posts a collective, in place if there is no `input`. `owner` must keep both ranges valid for as long as it lives.
+    /// Posts a collective, in place if there is no `input`. `owner` must keep both ranges valid for as long as it
+    /// lives.
     #[pyo3(signature = (
         collective, input, output, owner, dtype="u8", op="sum", root=0, input_blocks=None, output_blocks=None,
         algorithm=None, timeout=None,

@@ -66,7 +66,7 @@ pub fn finish(command: &mut Command, status: i32) -> String {
 }
 
 /// Each configuration as `progress/fabric`, with how many right results it has.
-pub fn tally(run: &Value) -> Vec<String> {
+pub fn verified_counts(run: &Value) -> Vec<String> {
     let describe = |(index, configuration): (usize, &Value)| {
         let all = run["measurements"].as_array().unwrap().iter();
         let count = all.filter(|one| one["variant"] == index && one["verified"] == true).count();
@@ -97,7 +97,10 @@ fn configurations_take_turns_and_what_cannot_run_is_missing() {
 
     let run = folder.run("r");
     let ran = ["host/tcp 2", "offload/tcp 2", "host/second 2", "offload/second 2"];
-    assert_eq!(tally(&run), [&ran[..], &["host/pigeon 0", "offload/pigeon 0", "mpi/null 0"]].concat());
+    assert_eq!(
+        verified_counts(&run),
+        [&ran[..], &["host/pigeon 0", "offload/pigeon 0", "mpi/null 0"]].concat()
+    );
     assert_eq!(
         [&run["complete"], &run["label"], &run["emulated"]],
         [&json!(true), &json!(HOSTILE), &json!(null)]
@@ -130,7 +133,7 @@ fn with_no_agent_at_all_it_starts_its_own() {
         .arg(OUTBOARD)
         .args("compare bcast --out r --sizes 8 --iters 1 --repeats 1 --progress offload".split(' '));
     assert!(finish(&mut command, 0).contains("No DPU"));
-    assert_eq!(tally(&folder.run("r")), ["offload/tcp 1"]);
+    assert_eq!(verified_counts(&folder.run("r")), ["offload/tcp 1"]);
 }
 
 #[test]
@@ -163,7 +166,7 @@ fn saved_runs_are_merged_and_none_is_lost() {
         |file| serde_json::from_str::<Value>(&folder.read(file)).unwrap()["runs"].as_array().unwrap().len();
     assert_eq!([runs("r/results.json"), runs("r/results-1.json")], [2, 1]);
     let sample: Value = serde_json::from_slice(&fs::read(SAMPLE).unwrap()).unwrap();
-    assert_eq!(tally(&folder.run("r")), tally(&sample["runs"][0]));
+    assert_eq!(verified_counts(&folder.run("r")), verified_counts(&sample["runs"][0]));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::process::Command;
 use outboard::Collective;
 use serde_json::Value;
 
-use super::{WorkFolder, finish, tally};
+use super::{WorkFolder, finish, verified_counts};
 use crate::harness::{OUTBOARD, agents, unique_address};
 
 const WORDS: &str = "--out r --iters 1 --repeats 1 --sizes 6000 --progress mpi,mpi-blocking,mpi-layer";
@@ -56,12 +56,15 @@ fn alone_it_starts_mpi_and_a_bad_layer_leaves_the_baseline() {
         0,
     );
     assert_eq!(
-        tally(&folder.run("r")),
+        verified_counts(&folder.run("r")),
         ["offload/tcp 2", "mpi/null 1", "mpi-blocking/null 1", "mpi-layer/tcp 1"]
     );
     let text = finish(&mut folder.outboard(&format!("compare bcast {WORDS} --mpi-layer r/results.csv")), 0);
     assert!(text.contains("cannot be preloaded"), "{text}");
-    assert_eq!(tally(&folder.run("r"))[1..], ["mpi/null 1", "mpi-blocking/null 1", "mpi-layer/tcp 0"]);
+    assert_eq!(
+        verified_counts(&folder.run("r"))[1..],
+        ["mpi/null 1", "mpi-blocking/null 1", "mpi-layer/tcp 0"]
+    );
 }
 
 #[test]
@@ -76,9 +79,9 @@ fn under_mpirun_only_the_layers_configuration_reaches_the_agents() {
         command.env("OUTBOARD_AGENT", format!("{},{}", agents[0].address, agents[1].address));
         finish(command.env("OUTBOARD_RENDEZVOUS", unique_address()), 0);
         assert!(
-            tally(&folder.run("r")).iter().all(|configuration| configuration.ends_with(" 1")),
+            verified_counts(&folder.run("r")).iter().all(|configuration| configuration.ends_with(" 1")),
             "{:?}",
-            tally(&folder.run("r"))
+            verified_counts(&folder.run("r"))
         );
         (agents[0].figures().bytes_sent - before) >> 20
     };

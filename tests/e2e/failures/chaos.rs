@@ -135,23 +135,24 @@ impl ChaosAgents {
     }
 }
 
-/// Runs `rounds` on each of four sets of agents at once, and returns the longest time to an error for each of [`DISRUPTIONS`].
+/// Runs `rounds` on each of four sets of agents at once, and returns the longest time to an error for each of
+/// [`DISRUPTIONS`].
 fn run_rounds(rounds: usize, limit: Duration) -> [Duration; 4] {
-    let lane = |lane: usize| {
+    let run_set = |set: usize| {
         let (mut chaos, mut longest) = (ChaosAgents::new(limit), [Duration::ZERO; 4]);
-        let mut rng = fastrand::Rng::with_seed(lane as u64);
+        let mut rng = fastrand::Rng::with_seed(set as u64);
         for round in 0..rounds {
-            let kind = if round == 0 { lane } else { rng.usize(..4) };
+            let kind = if round == 0 { set } else { rng.usize(..4) };
             let took =
                 chaos.round(DISRUPTIONS[kind], rng.usize(..RANKS), Duration::from_micros(rng.u64(..20_000)));
             longest[kind] = longest[kind].max(took);
         }
         longest
     };
-    let lanes = thread::scope(|scope| {
-        [0, 1, 2, 3].map(|index| scope.spawn(move || lane(index))).map(|lane| lane.join().unwrap())
+    let sets = thread::scope(|scope| {
+        [0, 1, 2, 3].map(|index| scope.spawn(move || run_set(index))).map(|thread| thread.join().unwrap())
     });
-    [0, 1, 2, 3].map(|kind| lanes.iter().map(|longest| longest[kind]).max().unwrap())
+    [0, 1, 2, 3].map(|kind| sets.iter().map(|longest| longest[kind]).max().unwrap())
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn arm_agent(name: &str) -> Agent {
 
 /// Reduces bytes that are partly noise, with NaNs, infinities and subnormals, and partly numbers near 1 whose
 /// sums round.
-fn says_digest(rank: &Rank) {
+fn report_digest(rank: &Rank) {
     let (_context, team) = rank.join();
     let mut digest = DefaultHasher::new();
     for dtype in [DataType::F16, DataType::Bf16, DataType::F32, DataType::F64, DataType::I16] {
@@ -66,7 +66,7 @@ fn says_digest(rank: &Rank) {
 #[ignore = "needs the lab"]
 fn arm_agents_give_the_same_bits_as_x86_ones() {
     let digests = |agents: &[Agent]| {
-        let job = Job::start(agents, 3, &[("OUTBOARD_RDMA_TIMEOUT_MS", "15000")], says_digest);
+        let job = Job::start(agents, 3, &[("OUTBOARD_RDMA_TIMEOUT_MS", "15000")], report_digest);
         let digests = job.read_line();
         job.finish();
         digests

@@ -2,7 +2,7 @@
 
 use super::SETTINGS;
 use super::cable::device_count;
-use crate::compare::{WorkFolder, finish, tally};
+use crate::compare::{WorkFolder, finish, verified_counts};
 
 #[test]
 #[ignore = "needs the lab"]
@@ -14,7 +14,7 @@ fn long_one_run_sets_tcp_against_verbs_and_says_that_it_is_emulated() {
     assert!(text.contains("verbs against tcp"), "{text}");
     let ran = ["host/tcp 1", "offload/tcp 1", "host/verbs 1", "offload/verbs 1"];
     assert_eq!(
-        tally(&folder.run("r")),
+        verified_counts(&folder.run("r")),
         [&ran[..], &["host/infiniband 0", "offload/infiniband 0"]].concat(),
         "{text}"
     );

@@ -4,14 +4,14 @@
 //! a bulk transfer from a buffer of the sender into a buffer that the receiver has set aside, as in MPI's rendezvous
 //! protocol:
 //!
-//! 1. The receiver's driver posts a receive with [`Fabric::post_receive`], which returns a remote descriptor ([`RemoteDescriptor`]).
+//! 1. The receiver's driver posts a receive with [`Fabric::post_receive`], which returns a [`RemoteDescriptor`].
 //! 2. That driver sends the descriptor to the sender in a clear-to-send message (`FrameKind::ClearToSend`).
 //! 3. The sender's driver copies the descriptor into a header, and calls [`Fabric::put`].
 //! 4. The sender gets [`Event::Sent`] once it may reuse its buffer, which does not prove that the data has arrived.
 //!    The receiver gets [`Event::PutReceived`] once its buffer holds all the data.
 //!
-//! Each side names its half of the transfer with an id of its own, a *work-request id*. A transfer can also end early, by
-//! [`Fabric::cancel`] or with its connection ([`Event::Lost`]).
+//! Each side names its half of the transfer with an id of its own, a *work-request id*. A transfer can also end early,
+//! by [`Fabric::cancel`] or with its connection ([`Event::Lost`]).
 //!
 //! The modules `tcp` and `verbs` each implement the trait in `backend`, and their headers say how a put travels. They
 //! share the rest: `setup` makes the TCP stream with which every connection starts, `connections` is the connection
@@ -116,7 +116,7 @@ pub enum Event {
         /// Where its `header.payload_bytes()` of payload start in [`Inbox::bytes`].
         at: usize,
     },
-    /// A put from `peer` has filled the buffer that [`Fabric::post_receive`] posted with the id `header.remote.work_id`.
+    /// A put from `peer` has filled the buffer of the posted receive whose id is `header.remote.work_id`.
     PutReceived {
         /// The sender.
         peer: EndpointId,
@@ -154,8 +154,8 @@ pub struct Inbox {
 /// Reliable connections to other agents. Each peer has one, which is opened on first use. Whatever arrives is always
 /// read, so one team's traffic cannot hold up another's.
 ///
-/// No method blocks. A failure is reported as [`Event::Lost`]. These ids are small numbers of the driver's
-/// choosing, each naming one open `post_receive` or `put`.
+/// No method blocks. A failure is reported as [`Event::Lost`]. The driver chooses the work-request ids, each of
+/// which names one open `post_receive` or `put`.
 pub trait Fabric: Send {
     /// Where peers connect.
     fn address(&self) -> SocketAddr;
@@ -201,9 +201,9 @@ pub trait Fabric: Send {
     /// buffer, and no event will name the id. The peer is not told. A cancelled put either completes there with the
     /// right data, or not at all.
     ///
-    /// TCP can always cancel. With RDMA the peer writes the buffer of a `post_receive` directly, so that can be cancelled
-    /// only if `peer_is_done`, which means that the peer has said that it will not put. A `put` that the adapter
-    /// already has cannot be cancelled, and ends with its event.
+    /// TCP can always cancel. With RDMA the peer writes the buffer of a `post_receive` directly, so that can be
+    /// cancelled only if `peer_is_done`, which means that the peer has said that it will not put. A `put` that the
+    /// adapter already has cannot be cancelled, and ends with its event.
     fn cancel(&mut self, work_id: WorkRequestId, peer_is_done: bool) -> bool;
 
     /// Hands what is queued to the kernel or the adapter, as far as it takes it.

@@ -26,8 +26,8 @@ const EXIT_GRACE: Nanos = 300 * MILLISECOND;
 /// makes a close last that long.
 const CLOSE_GRACE: Nanos = 10_000 * MILLISECOND;
 
-/// The tag of a `FrameKind::LeaveNotice` that a node sends as it leaves. A leave notice without it answers a message for an
-/// unknown team.
+/// The tag of the leave notice that a node sends as it leaves. One without this tag answers a message for an unknown
+/// team.
 const LEAVING_TAG: u64 = 1;
 
 impl<E: Effects> TeamContext<'_, E> {
@@ -43,7 +43,7 @@ impl<E: Effects> TeamContext<'_, E> {
         }
         self.team.phase.fail(fault, culprit);
         self.team.peers.channels().for_each(|channel| channel.clear(self.pool));
-        self.withdraw_transfers(None);
+        self.cancel_transfers(None);
         self.spread_fault();
         self.clean_up();
     }
@@ -87,7 +87,7 @@ impl<E: Effects> TeamContext<'_, E> {
 
     /// Takes back the transfers that the fabric is willing to give up. With `disconnected`, takes back all
     /// transfers with that peer instead, which have ended with its connection.
-    fn withdraw_transfers(&mut self, disconnected: Option<Node>) {
+    fn cancel_transfers(&mut self, disconnected: Option<Node>) {
         let Team { identity, peers, pipeline, .. } = self.team;
         if !pipeline.has_open_transfers() {
             return;
@@ -141,7 +141,7 @@ impl<E: Effects> TeamContext<'_, E> {
     /// putting.
     fn fail_after_peer_stopped(&mut self, fault: Fault, culprit: Option<(Node, Loss)>) {
         self.fail_with_culprit(fault, culprit);
-        self.withdraw_transfers(None);
+        self.cancel_transfers(None);
         self.clean_up();
     }
 
@@ -201,7 +201,7 @@ impl<E: Effects> TeamContext<'_, E> {
             Loss::Dead => Fault::AgentDied { agent, ranks },
             Loss::Unreachable => Fault::AgentUnreachable { agent, ranks },
         };
-        self.withdraw_transfers(Some(node));
+        self.cancel_transfers(Some(node));
         self.fail_after_peer_stopped(fault, Some((node, loss)));
         // If the team had failed before, the lost node may not have passed the fault on.
         self.spread_fault();

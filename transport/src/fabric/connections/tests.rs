@@ -91,13 +91,13 @@ impl Backend for FakeBackend {
     }
 }
 
-struct TestNode {
+struct TestAgent {
     id: AgentId,
     fabric: Connections<FakeBackend>,
     inbox: Inbox,
 }
 
-impl TestNode {
+impl TestAgent {
     fn new(id: u64, capacity: usize) -> Self {
         let listen = ([127, 0, 0, 1], 0).into();
         let config = FabricConfig { name: "test".into(), listen, kind: FabricKind::Tcp, key: None };
@@ -127,7 +127,7 @@ impl TestNode {
     }
 }
 
-fn poll_until<const N: usize>(mut agents: [&mut TestNode; N], done: impl Fn(&[&mut TestNode; N]) -> bool) {
+fn poll_until<const N: usize>(mut agents: [&mut TestAgent; N], done: impl Fn(&[&mut TestAgent; N]) -> bool) {
     let started = Instant::now();
     while !done(&agents) {
         assert!(started.elapsed() < Duration::from_secs(60));
@@ -141,7 +141,7 @@ fn is_refused(error: io::Error) -> bool {
 }
 
 /// Has `a` dial `b`, and returns the id that each has for the other.
-fn connect(a: &mut TestNode, b: &mut TestNode) -> (EndpointId, EndpointId) {
+fn connect(a: &mut TestAgent, b: &mut TestAgent) -> (EndpointId, EndpointId) {
     let (to_b, to_a) = (a.peer(b), b.peer(a));
     a.send(to_b);
     poll_until([a, b], |[a, b]| a.is_open(to_b) && b.is_open(to_a));
@@ -149,8 +149,8 @@ fn connect(a: &mut TestNode, b: &mut TestNode) -> (EndpointId, EndpointId) {
 }
 
 #[test]
-fn nodes_that_dial_each_other_at_once_get_one_connection_and_keep_their_queues() {
-    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+fn agents_that_dial_each_other_at_once_get_one_connection_and_keep_their_queues() {
+    let (mut a, mut b) = (TestAgent::new(1, 1), TestAgent::new(2, 1));
     let (to_b, to_a) = (a.peer(&b), b.peer(&a));
     assert!(!a.fabric.has_connection(to_b));
     a.send(to_b);
@@ -163,7 +163,7 @@ fn nodes_that_dial_each_other_at_once_get_one_connection_and_keep_their_queues()
 
 #[test]
 fn a_disconnect_is_reported_once_at_each_end_and_ends_the_queue_and_the_transfers() {
-    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (mut a, mut b) = (TestAgent::new(1, 1), TestAgent::new(2, 1));
     let (to_b, to_a) = connect(&mut a, &mut b);
     let before = a.fabric.post_receive(to_b, WorkRequestId(4), ReceiveBuffer::EMPTY);
     assert!(!a.fabric.cancel(WorkRequestId(4), false));
@@ -181,7 +181,7 @@ fn a_disconnect_is_reported_once_at_each_end_and_ends_the_queue_and_the_transfer
 
 #[test]
 fn a_peer_whose_listener_is_gone_is_dead_to_a_probe_and_to_a_dial() {
-    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (mut a, mut b) = (TestAgent::new(1, 1), TestAgent::new(2, 1));
     let (to_b, _) = connect(&mut a, &mut b);
     let address = b.fabric.address();
     drop(b);
@@ -195,7 +195,7 @@ fn a_peer_whose_listener_is_gone_is_dead_to_a_probe_and_to_a_dial() {
 
 #[test]
 fn a_peer_that_dials_again_replaces_the_old_connection_after_its_loss() {
-    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (mut a, mut b) = (TestAgent::new(1, 1), TestAgent::new(2, 1));
     let (to_b, to_a) = connect(&mut a, &mut b);
     a.fabric.disconnect(to_b);
     poll_until([&mut a], |[a]| !a.losses().is_empty());
@@ -207,7 +207,7 @@ fn a_peer_that_dials_again_replaces_the_old_connection_after_its_loss() {
 
 #[test]
 fn a_full_device_refuses_a_peer_until_a_connection_that_no_team_uses_can_make_room() {
-    let [mut hub, mut old, mut new] = [1, 2, 3].map(|id| TestNode::new(id, 1));
+    let [mut hub, mut old, mut new] = [1, 2, 3].map(|id| TestAgent::new(id, 1));
     let (to_old, _) = connect(&mut hub, &mut old);
     let (to_hub, to_new) = (new.peer(&hub), hub.peer(&new));
     new.send(to_hub);
@@ -222,7 +222,7 @@ fn a_full_device_refuses_a_peer_until_a_connection_that_no_team_uses_can_make_ro
 
 #[test]
 fn a_peer_that_reads_nothing_is_disconnected() {
-    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (mut a, mut b) = (TestAgent::new(1, 1), TestAgent::new(2, 1));
     let (to_b, _) = connect(&mut a, &mut b);
     (1..QUEUE_LIMIT).for_each(|_| a.send(to_b));
     assert!(a.is_open(to_b));
@@ -233,7 +233,7 @@ fn a_peer_that_reads_nothing_is_disconnected() {
 
 #[test]
 fn a_forgotten_peer_keeps_its_id_until_the_poll_after_its_loss() {
-    let (mut a, mut b) = (TestNode::new(1, 1), TestNode::new(2, 1));
+    let (mut a, mut b) = (TestAgent::new(1, 1), TestAgent::new(2, 1));
     let (to_b, _) = connect(&mut a, &mut b);
     a.fabric.release(to_b);
     a.fabric.poll(&mut a.inbox);

@@ -1,9 +1,9 @@
 //! Makes the one TCP stream between two agents without blocking, and probes an agent whose stream has ended.
 //!
 //! The agent that dials sends a [`Hello`], and the listener replies with its own. Each hello carries the backend's
-//! private data. If two agents dial each other at once, the request of the agent with the lower name wins. A dial has no
-//! timeout beyond the kernel's, since the peer's process may only be stopped. A listener drops a connection on which no
-//! hello arrives, and a real peer then dials again.
+//! private data. If two agents dial each other at once, the request of the agent with the lower name wins. A dial has
+//! no timeout beyond the kernel's, since the peer's process may only be stopped. A listener drops a connection on which
+//! no hello arrives, and a real peer then dials again.
 //!
 //! Two things keep others out. A request must carry the listener's name, which is random and is never revealed to a
 //! caller that lacks it. And if the fabric has a key, every hello is signed with it.
@@ -41,7 +41,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(2);
 const ARP_TIME: Duration = Duration::from_secs(2);
 /// The pause after the peer has declined a request, or when this process is out of file descriptors.
 const LONG_PAUSE: Duration = Duration::from_millis(100);
-const REMEMBERED_NODES: usize = 1 << 14;
+const REMEMBERED_AGENTS: usize = 1 << 14;
 const ACCEPTS_PER_STEP: usize = 32;
 
 /// Epoll tokens. The token of a handshake is a serial number, so none is used twice.
@@ -315,7 +315,7 @@ impl Setup {
         if self.serials.insert(agent, serial).is_none() {
             self.remembered.push_back(agent);
         }
-        if self.remembered.len() > REMEMBERED_NODES {
+        if self.remembered.len() > REMEMBERED_AGENTS {
             self.remembered.pop_front().map(|oldest| self.serials.remove(&oldest));
         }
     }

@@ -31,7 +31,7 @@ struct IncomingPut {
 }
 
 impl IncomingPut {
-    /// Where the missing bytes go. `None` if they are to be discarded, which includes after a withdrawal.
+    /// Where the missing bytes go. `None` if they are to be discarded, which includes after a cancellation.
     #[inline]
     fn destination<'a>(&self, peer: EndpointId, transfers: &'a mut TransferTable) -> Option<Writable<'a>> {
         let receive = transfers.matching_receive(peer, &self.header).filter(|_| self.was_expected)?;

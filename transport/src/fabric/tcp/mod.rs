@@ -13,15 +13,15 @@
 //!
 //! 1. The sender writes the header and the data with `sendmsg`. It reports `Sent` once the kernel has copied the last
 //!    byte into the socket's buffer.
-//! 2. The receiver finds the posted buffer from the header, and reads the data straight into it. It reports `PutReceived`
-//!    after the last byte.
+//! 2. The receiver finds the posted buffer from the header, and reads the data straight into it. It reports
+//!    `PutReceived` after the last byte.
 //!
 //! **A zero-copy put** is three frames. This is the way for 64 KiB or more of a rank's own buffer, and
 //! [`zero_copy`] gives the reason for the two extra frames.
 //!
 //! 1. *Data*, from the sender, which passes the buffer's pages to the socket with `vmsplice` and `splice`.
 //! 2. *Receipt*, from the receiver, once it has read all the data into the posted buffer. It reports nothing yet.
-//! 3. *Confirmation*, from the sender, unless its driver has withdrawn the put meanwhile. The sender reports `Sent`
+//! 3. *Confirmation*, from the sender, unless its driver has cancelled the put meanwhile. The sender reports `Sent`
 //!    when it has written this frame, and the receiver reports `PutReceived` when it has read it.
 //!
 //! Messages and copied puts arrive in the order in which they were queued. A zero-copy put completes a round trip

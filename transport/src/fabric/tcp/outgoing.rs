@@ -29,8 +29,8 @@ enum PayloadSource {
     Final(WorkRequestId),
     /// The buffer of a zero-copy put, which goes on to wait for its receipt.
     ZeroCopy(WorkRequestId),
-    /// A copy of what had not been written when the put was withdrawn.
-    Withdrawn(Vec<u8>),
+    /// A copy of what had not been written when the put was cancelled.
+    Cancelled(Vec<u8>),
 }
 
 impl Payload {
@@ -40,7 +40,7 @@ impl Payload {
                 .send_buffer(*id)
                 .and_then(|buffer| buffer.tail(self.unsent_bytes))
                 .ok_or_else(|| io::Error::other("the driver has reused the id of an open put")),
-            PayloadSource::Withdrawn(copy) => Ok(copy[copy.len() - self.unsent_bytes..].into()),
+            PayloadSource::Cancelled(copy) => Ok(copy[copy.len() - self.unsent_bytes..].into()),
         }
     }
 
@@ -61,7 +61,7 @@ pub(in crate::fabric) struct FrameQueue {
     written: usize,
     /// The payloads of puts, in order of their offsets.
     payloads: VecDeque<Payload>,
-    /// The zero-copy puts that have started and have no receipt, oldest first. A withdrawn one has no id.
+    /// The zero-copy puts that have started and have no receipt, oldest first. A cancelled one has no id.
     awaiting_receipt: VecDeque<(Header, Option<WorkRequestId>)>,
     /// The zero-copy puts that cannot start until a receipt makes room in the window.
     awaiting_window: VecDeque<(WorkRequestId, Header)>,
@@ -115,7 +115,7 @@ impl FrameQueue {
         }
     }
 
-    /// Handles a receipt, which is for the oldest zero-copy put, and confirms that put unless it was withdrawn. A
+    /// Handles a receipt, which is for the oldest zero-copy put, and confirms that put unless it was cancelled. A
     /// receipt for data that has not all been written cannot be genuine, and is ignored.
     pub fn on_receipt(&mut self) {
         let Some(&(header, id)) = self.awaiting_receipt.front() else { return };
@@ -142,7 +142,7 @@ impl FrameQueue {
         if let Some(payload) = self.payloads.iter_mut().find(|payload| payload.belongs_to(id))
             && let Some(unsent) = buffer.tail(payload.unsent_bytes)
         {
-            payload.source = PayloadSource::Withdrawn(unsent.to_vec());
+            payload.source = PayloadSource::Cancelled(unsent.to_vec());
         }
     }
 

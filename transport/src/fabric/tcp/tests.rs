@@ -92,7 +92,7 @@ fn copied_and_zero_copy_puts_complete() {
 }
 
 #[test]
-fn a_zero_copy_put_that_was_withdrawn_never_completes() {
+fn a_zero_copy_put_that_was_cancelled_never_completes() {
     let mut ends = pair();
     for bytes in [zero_copy::MIN_BYTES, 16 << 20] {
         let (mut from, mut into) = (vec![1; bytes], vec![0; bytes]);
@@ -105,7 +105,7 @@ fn a_zero_copy_put_that_was_withdrawn_never_completes() {
 }
 
 #[test]
-fn nothing_is_written_for_an_expect_that_was_withdrawn() {
+fn nothing_is_written_for_a_receive_that_was_cancelled() {
     let mut ends = pair();
     for bytes in [5000, 16 << 20] {
         let (mut from, mut into) = (vec![1; bytes], vec![0; bytes]);
@@ -118,7 +118,7 @@ fn nothing_is_written_for_an_expect_that_was_withdrawn() {
 }
 
 #[test]
-fn a_copied_put_that_was_withdrawn_arrives_with_the_data_that_it_had() {
+fn a_copied_put_that_was_cancelled_arrives_with_the_data_that_it_had() {
     let mut ends = pair();
     let (mut from, mut into) = (vec![1; 5000], vec![0; 5000]);
     queue_put(&mut ends, &mut from, &mut into);
@@ -130,7 +130,7 @@ fn a_copied_put_that_was_withdrawn_arrives_with_the_data_that_it_had() {
 }
 
 #[test]
-fn a_receive_that_is_withdrawn_in_the_middle_of_its_put_is_written_no_further() {
+fn a_receive_that_is_cancelled_in_the_middle_of_its_put_is_written_no_further() {
     let mut ends = pair();
     let (mut from, mut into) = (vec![1; 16 << 20], vec![0; 16 << 20]);
     start_put(&mut ends, &mut from, &mut into);

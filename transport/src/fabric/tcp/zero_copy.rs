@@ -1,11 +1,11 @@
 //! Zero-copy sends: the socket refers to the pages of a large put, which saves the sender's copy into the kernel.
 //!
-//! The kernel does not say when it has finished with those pages. It may still read them after the sender has withdrawn
+//! The kernel does not say when it has finished with those pages. It may still read them after the sender has cancelled
 //! the put and the rank has written something else into its buffer. So the receiver cannot trust the data alone. It
 //! sends a receipt once it has read all of it, and the sender confirms only if the put is still open then, which proves
 //! that the buffer was unchanged throughout. Only the confirmation completes the put.
 //!
-//! Data in the pool is never sent this way, since the slot of a withdrawn put may next hold another job's data.
+//! Data in the pool is never sent this way, since the slot of a cancelled put may next hold another job's data.
 
 use std::io;
 use std::net::TcpStream;

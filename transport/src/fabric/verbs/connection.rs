@@ -69,13 +69,13 @@ impl Outbox {
     }
 
     /// Removes a put, and returns false if it has already gone to the send queue.
-    pub fn withdraw_put(&mut self, id: WorkRequestId) -> bool {
+    pub fn cancel_put(&mut self, id: WorkRequestId) -> bool {
         let at = self.headers.iter().position(|(_, put)| put.is_some_and(|(queued, _)| queued == id));
         at.and_then(|at| self.headers.remove(at)).is_some()
     }
 
     /// Removes the clear-to-send message for the receive `id`, if it is still here.
-    pub fn withdraw_clear_to_send(&mut self, id: WorkRequestId) {
+    pub fn cancel_clear_to_send(&mut self, id: WorkRequestId) {
         self.headers
             .retain(|(header, _)| header.kind != FrameKind::ClearToSend as u8 || header.remote.work_id != id);
     }
@@ -193,7 +193,7 @@ impl VerbsConnection {
             if let Some((id, source)) = put {
                 // A remote descriptor from an earlier connection names a slot that may belong to another team by now.
                 if header.remote.key != peer.epoch {
-                    return Err(io::Error::other("the grant is from an earlier connection"));
+                    return Err(io::Error::other("the clear-to-send is from an earlier connection"));
                 }
                 let write = SendOperation::Write(Remote::new(header.remote.address, peer.pool_key));
                 self.send_queue.push(write, source, Signal::Optional);

@@ -12,10 +12,10 @@
 //! Both buffers lie in the pools, which are registered once, when the fabric opens.
 //!
 //! 1. The receiver posts a buffer, and its driver sends the remote descriptor in a clear-to-send message. The
-//!    descriptor is the buffer's address, the connection's epoch and the receiver's transfer id. It has no rkey,
+//!    descriptor is the buffer's address, the connection's epoch and the receiver's work-request id. It has no rkey,
 //!    because the sender got the rkey of the whole pool when the two connected.
 //! 2. The sender queues the put. Until the connection is open and the ring has room for the header, it can still be
-//!    withdrawn.
+//!    cancelled.
 //! 3. The sender checks the epoch, since the address in a descriptor from an earlier connection may belong to another
 //!    team by now. It then posts two work requests: an RDMA WRITE of the data to the receiver's buffer, and the batch
 //!    that ends with the put's header. The queue pair executes them in order.
@@ -275,10 +275,10 @@ impl Backend for VerbsBackend {
 
     fn cancel(peer: &mut Peer<Self>, id: WorkRequestId, role: &TransferRole, peer_is_done: bool) -> bool {
         match role {
-            TransferRole::Send(_) => peer.queue.withdraw_put(id),
+            TransferRole::Send(_) => peer.queue.cancel_put(id),
             TransferRole::Receive(_) if peer_is_done => {
                 // A clear-to-send that still waits for a new connection would let the peer write a freed slot.
-                peer.queue.withdraw_clear_to_send(id);
+                peer.queue.cancel_clear_to_send(id);
                 true
             }
             TransferRole::Receive(_) => false,

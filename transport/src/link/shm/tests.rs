@@ -366,7 +366,7 @@ fn a_killed_host_is_noticed_while_its_child_holds_the_socket() {
 }
 
 #[test]
-fn only_a_dead_agent_counts_as_severed() {
+fn only_a_dead_agent_has_surely_lost_its_access() {
     let (host, agent) = link();
     drop(agent);
     assert!(matches!(host.check(), Err(LinkError::Broken(_))) && !host.disconnect());

@@ -1,4 +1,4 @@
-//! An agent that has answered leave notice for a team never writes to a slot that a peer has offered for that team.
+//! An agent that has sent a leave notice for a team never writes to a slot that a peer has offered for that team.
 
 use outboard_engine::Nanos;
 use outboard_proto::{Collective, Fault, Signature};
@@ -24,8 +24,8 @@ impl Timing for SlowStores {
     }
 }
 
-/// Agent 0 sends a clear-to-send for each of two broadcasts. Agent 1 answers the first with leave notice, and tries to join
-/// before the second arrives. Agent 0 frees both slots on leave notice, and another job takes them.
+/// Agent 0 sends a clear-to-send for each of two broadcasts. Agent 1 answers the first with a leave notice, and tries
+/// to join before the second arrives. Agent 0 frees both slots on that notice, and another job takes them.
 #[test]
 fn a_late_join_cannot_write_to_the_slots_of_another_job() {
     let mut setup = TeamSetup::tight(placement::blocked(2, 1));
