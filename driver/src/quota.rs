@@ -9,8 +9,8 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::AttachError;
 
-/// Each client is budgeted twice the most file descriptors that a link takes, so that half of the process's limit
-/// stays free for fabric and control connections.
+/// Each client is budgeted more than the six file descriptors that a link may take, so that 40% of the process's
+/// limit stays free for fabric and control connections.
 const FILES_FOR_EACH_CLIENT: u64 = 10;
 
 /// What clients may hold.

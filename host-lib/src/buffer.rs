@@ -125,7 +125,7 @@ impl Context {
     unsafe fn register_span(&self, span: Span) -> Result<Option<(u64, MemoryHandle)>> {
         let Some(session) = self.0.first_session()?.filter(|_| !span.is_empty()) else { return Ok(None) };
         // SAFETY: the caller's promise.
-        let handle = unsafe { session.link.register(span, Permission::ReadWrite, KeyLifetime::ManyCalls) }
+        let handle = unsafe { session.register(span, Permission::ReadWrite, KeyLifetime::ManyCalls) }
             .map_err(Error::system("register memory"))?;
         Ok(handle.map(|handle| (session.id, handle)))
     }

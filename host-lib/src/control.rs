@@ -101,7 +101,7 @@ impl Control {
             let reply = client.attach(request).await.map_err(|status| self.failed(status))?.into_inner();
             let link = dialing.finish(&reply.answer).map_err(Error::system("finish the host link"))?;
             let token = Token::try_from(reply.token).map_err(|_| self.refused("its token is malformed"))?;
-            let session = Session::new(token, about.name.clone(), link);
+            let session = Session::new(token, about.name.clone(), link, settings);
             let fabrics = about.fabrics.into_iter().map(|offer| (offer.name, offer.address)).collect();
             let (agent, chunk_bytes) = (AgentId(about.node), about.chunk_bytes);
             Ok((

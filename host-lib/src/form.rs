@@ -265,6 +265,7 @@ impl Formation<'_> {
                         token,
                         spec.nodes[spec.placement[self.rank as usize] as usize].name.to_string(),
                         link,
+                        &self.context.settings,
                     );
                     lock(sessions).push((leader_id, session.clone()));
                     session

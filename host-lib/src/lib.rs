@@ -21,6 +21,7 @@
 
 mod bootstrap;
 mod buffer;
+mod cache;
 mod call;
 mod context;
 mod control;
@@ -47,6 +48,8 @@ mod wait_any;
 
 pub use bootstrap::Bootstrap;
 pub use buffer::Buffer;
+#[doc(hidden)]
+pub use cache::MemoryReport;
 pub use call::{Blocks, Call};
 pub use context::Context;
 pub use element::{Complex, Element, Indexed};

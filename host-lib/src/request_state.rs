@@ -110,7 +110,8 @@ impl RequestState {
         } else if self.team.aborted.get().is_some() {
             return Err(self.aborted());
         }
-        self.post(self.staged.describe(self.head))
+        let descriptor = self.staged.describe(self.head, &self.team.session)?;
+        self.post(descriptor)
     }
 
     #[inline]
@@ -151,6 +152,9 @@ impl RequestState {
                     Err(Fault::decode(body).map_or(Misuse::Malformed.into(), Error::Fault))
                 }
             });
+        }
+        if matches!(self.result, Some(Err(_))) {
+            self.staged.revoke();
         }
         session.retire(request_id);
         self.request_id = None;

@@ -1,5 +1,5 @@
 //! A rank's connection to one driver, which is either an agent or a driver inside a rank. The session owns the host
-//! link, the request slots, the scratch pool, and the detached requests.
+//! link, the request slots, the scratch pool, the memory cache, and the detached requests.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -8,9 +8,12 @@ use std::time::Instant;
 
 use outboard_driver::Token;
 use outboard_proto::{Descriptor, Misuse, Opcode, REQUEST_SLOTS};
-use outboard_transport::link::{HostEnd, LinkError, Region};
+use outboard_transport::link::{HostEnd, KeyLifetime, LinkError, Region};
+use outboard_transport::{MemoryHandle, Permission, Span};
 
+use crate::cache::MemoryCache;
 use crate::scratch::ScratchPool;
+use crate::settings::Settings;
 use crate::staging::PinnedResources;
 use crate::{Error, Result, lock};
 
@@ -48,10 +51,11 @@ pub(crate) struct Session {
     pub link: Arc<dyn HostEnd>,
     slots: Mutex<Slots>,
     pub scratch: ScratchPool,
+    pub cache: MemoryCache,
 }
 
 impl Session {
-    pub fn new(token: Token, agent: String, link: Arc<dyn HostEnd>) -> Arc<Self> {
+    pub fn new(token: Token, agent: String, link: Arc<dyn HostEnd>, settings: &Settings) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         // Generations start just below their limit, so that every run exercises the wrap-around.
         let free = (0..REQUEST_SLOTS as u16)
@@ -66,6 +70,7 @@ impl Session {
             link,
             slots,
             scratch: ScratchPool::new(),
+            cache: MemoryCache::new(settings.cache_limit_bytes),
         })
     }
 
@@ -147,11 +152,32 @@ impl Session {
             .map_err(Error::system("allocate a library buffer"))
     }
 
-    /// Makes a library buffer. If that fails, for example at the quota, it frees the idle scratch and tries again.
+    /// Makes a library buffer.
     pub fn allocate(&self, bytes: usize) -> std::io::Result<Region> {
-        self.link.allocate(bytes).or_else(|_| {
+        self.with_room(|| self.link.allocate(bytes))
+    }
+
+    /// Gives the agent access to the application's own memory.
+    ///
+    /// # Safety
+    /// As for [`HostEnd::register`].
+    #[allow(unsafe_code)]
+    pub unsafe fn register(
+        &self,
+        memory: Span,
+        permission: Permission,
+        lifetime: KeyLifetime,
+    ) -> std::io::Result<Option<MemoryHandle>> {
+        // SAFETY: the caller's promise.
+        self.with_room(|| unsafe { self.link.register(memory, permission, lifetime) })
+    }
+
+    /// If `attempt` fails, for example at the quota, frees the idle scratch and cached registrations and tries again.
+    fn with_room<T>(&self, attempt: impl Fn() -> std::io::Result<T>) -> std::io::Result<T> {
+        attempt().or_else(|_| {
             self.scratch.clear();
-            self.link.allocate(bytes)
+            self.cache.clear();
+            attempt()
         })
     }
 }

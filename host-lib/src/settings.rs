@@ -38,6 +38,8 @@ pub struct ContextBuilder {
     pub(crate) listen: Option<IpAddr>,
     group: Option<String>,
     spin: Option<Duration>,
+    cache_memory: Option<bool>,
+    caches_by_default: bool,
 }
 
 /// A context's settings, with all defaults filled in.
@@ -51,6 +53,8 @@ pub(crate) struct Settings {
     pub group: String,
     pub spin: Duration,
     pub timeout: Duration,
+    /// The most idle bytes that the memory cache keeps registered, or `None` if the cache is off.
+    pub cache_limit_bytes: Option<u64>,
     /// The ranks that found no agent, if that made the job fall back to `thread` mode.
     pub ranks_without_agent: Option<Ranks>,
 }
@@ -60,6 +64,24 @@ pub(crate) fn variable<T: FromStr>(name: &'static str, remedy: impl Display) -> 
     let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned();
     let wrong = |_| Error::Setting { name, value: value.clone(), remedy: remedy.to_string() };
     (!value.is_empty()).then(|| value.parse().map_err(wrong)).transpose()
+}
+
+/// The value of a variable that turns something on or off.
+#[derive(PartialEq, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
+enum Switch {
+    #[strum(serialize = "1", serialize = "on", serialize = "true", serialize = "yes")]
+    On,
+    #[strum(serialize = "0", serialize = "off", serialize = "false", serialize = "no")]
+    Off,
+}
+
+fn size(name: &'static str) -> Result<Option<u64>> {
+    let parse = |value: String| {
+        let remedy = "write a size, such as 512M or 4GiB".into();
+        outboard_proto::parse_bytes(&value).map_err(|_| Error::Setting { name, value, remedy })
+    };
+    text(name).map(parse).transpose()
 }
 
 /// The value of a variable that may hold any text.
@@ -138,6 +160,19 @@ impl ContextBuilder {
         Self { spin: Some(spin), ..self }
     }
 
+    /// `OUTBOARD_MEMORY_CACHE`: whether plain memory that is used again gets huge pages and keeps its registration.
+    /// It is off by default. With it, the agent's key to such memory outlives the call, and over `rdma` and `doca` the
+    /// library has one sleeping thread. `OUTBOARD_MEMORY_CACHE_LIMIT` bounds the bytes that stay pinned.
+    pub fn cache_memory(self, is_on: bool) -> Self {
+        Self { cache_memory: Some(is_on), ..self }
+    }
+
+    /// Turns the memory cache on unless its variable turns it off. This is for the MPI layer and the Python package.
+    #[doc(hidden)]
+    pub fn cache_memory_by_default(self) -> Self {
+        Self { caches_by_default: true, ..self }
+    }
+
     /// Makes the context. In `offload` mode it connects to the agent.
     pub fn build(self) -> Result<Context> {
         Context::with_settings(self.settings()?)
@@ -151,6 +186,12 @@ impl ContextBuilder {
         let name = |given: Option<String>, variable| {
             given.or_else(|| text(variable)).map(|name| name.to_lowercase())
         };
+        let caches = match self.cache_memory {
+            Some(is_on) => is_on,
+            None => variable("OUTBOARD_MEMORY_CACHE", "write 1 or 0")?
+                .map_or(self.caches_by_default, |switch: Switch| switch == Switch::On),
+        };
+        let cache_limit_bytes = size("OUTBOARD_MEMORY_CACHE_LIMIT")?;
         Ok(Settings {
             agent: agents.get(local_rank % agents.len().max(1)).unwrap_or(&DEFAULT_ADDRESS).to_string(),
             progress: match self.progress {
@@ -167,6 +208,8 @@ impl ContextBuilder {
                 .unwrap_or(Ipv4Addr::LOCALHOST.into()),
             spin: self.spin.or(duration("OUTBOARD_SPIN")?).unwrap_or(DEFAULT_SPIN_TIME),
             timeout: default_timeout()?,
+            cache_limit_bytes: caches
+                .then(|| cache_limit_bytes.unwrap_or_else(crate::cache::default_limit_bytes)),
             ranks_without_agent: None,
         })
     }

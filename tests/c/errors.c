@@ -10,6 +10,8 @@
 void arguments(void) {
     BAD(outboard_context_create(NULL, NULL), "NULL");
     BAD(outboard_context_create(&(outboard_context_params){0}, &context), "sizeof(outboard_context_params)");
+    BAD(outboard_context_create(&(outboard_context_params){.size = sizeof(outboard_context_params), .flags = 6}, &context),
+        "flags is 0x6");
     BAD(outboard_context_create(OUTBOARD_CONTEXT_PARAMS(.progress = 9), &context), "progress is 9");
     BAD(outboard_context_create(OUTBOARD_CONTEXT_PARAMS(.threads = -1), &context), "threads is -1");
     BAD(outboard_context_create(OUTBOARD_CONTEXT_PARAMS(.agent = "\xff"), &context), "UTF-8");

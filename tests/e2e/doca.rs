@@ -7,6 +7,7 @@ use rustix::process::Signal;
 
 use crate::doctor::Report;
 use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, Rank, eventually, unique_address};
+use crate::memory;
 use crate::offload::floats;
 
 const BY_NAME: (&str, &str) = ("OUTBOARD_LINK", "doca");
@@ -68,6 +69,22 @@ fn the_doctor_tests_the_link() {
     Report::of(&address, &[], &[("LD_LIBRARY_PATH", "")]).has("agent", "failed", "DOCA");
     let broken = agent("broken", "copy=40");
     Report::of(&broken.address, &[], &[]).has("link doca", "failed", "doca.representor");
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn exports_are_cached_within_bounds_and_not_after_a_failure() {
+    let agents = [agent("a0", "")];
+    let job =
+        Job::start(&agents, 2, &[BY_NAME, memory::THREE_BUFFERS], memory::keeps_registrations_within_bounds);
+    job.arrive();
+    job.proceed();
+    job.finish();
+    Report::of(&agents[0].address, &[], &[("OUTBOARD_MEMORY_CACHE", "off")]).has(
+        "memory doca",
+        "warning",
+        "cache is off",
+    );
 }
 
 /// What an agent says if it cannot start.

@@ -93,3 +93,9 @@ fn a_secured_agent_needs_credentials() {
         .has("credentials", "ok", "client")
         .has("link shm", "ok", "verified");
 }
+
+#[test]
+fn a_slow_way_for_plain_memory_is_explained() {
+    let agent = Agent::start("a0", &["--set", "cross_process_copy=false"]);
+    Report::of(&agent.address, &[], &[]).has("memory shm", "warning", "cross_process_copy setting");
+}

@@ -70,6 +70,32 @@ impl Span {
         let offset = part.start.addr().checked_sub(self.start.addr())?;
         self.get(offset, part.len).map(|_| offset)
     }
+
+    /// Moves each aligned extent of 2 MiB that is wholly resident into a huge page, where the kernel can (from Linux 6.1)
+    /// and has some to spare. Returns whether any extent now has one.
+    pub fn collapse_resident_pages(self) -> bool {
+        const SMALLEST_PAGE_BYTES: usize = 4 << 10;
+        let mut residency = [0u8; HUGE_PAGE_BYTES / SMALLEST_PAGE_BYTES];
+        let pages = HUGE_PAGE_BYTES / rustix::param::page_size();
+        let offsets = (self.start.align_offset(HUGE_PAGE_BYTES)..).step_by(HUGE_PAGE_BYTES);
+        let mut has_huge_page = false;
+        for extent in offsets.map_while(|offset| self.get(offset, HUGE_PAGE_BYTES)) {
+            // SAFETY: the kernel checks the range, and writes one byte for each of its pages.
+            let is_known =
+                unsafe { libc::mincore(extent.start.cast(), extent.len, residency.as_mut_ptr()) } == 0;
+            if !is_known || residency[..pages].iter().any(|page| page & 1 == 0) {
+                continue;
+            }
+            // SAFETY: the kernel checks the range, and the advice does not change its contents.
+            if unsafe { libc::madvise(extent.start.cast(), extent.len, MADV_COLLAPSE) } == 0 {
+                has_huge_page = true;
+            } else if io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock {
+                // Only an extent that is busy, for example pinned, says nothing about the next one.
+                break;
+            }
+        }
+        has_huge_page
+    }
 }
 
 /// Whole pages, unmapped on drop. A forked child does not inherit them.
@@ -235,4 +261,25 @@ pub(crate) fn sealed_file(bytes: u64) -> io::Result<OwnedFd> {
 
 pub(crate) fn whole_pages(bytes: usize) -> io::Result<usize> {
     bytes.max(1).checked_next_multiple_of(rustix::param::page_size()).ok_or(io::ErrorKind::OutOfMemory.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[cfg_attr(miri, ignore = "Miri has no mincore")]
+    fn an_extent_with_untouched_pages_is_not_collapsed() {
+        let (bytes, access) = (2 * HUGE_PAGE_BYTES, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks the address, and the test touches only its own mapping.
+        unsafe {
+            let start =
+                rustix::mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE).unwrap();
+            start.write_bytes(1, bytes);
+            for offset in (0..bytes).step_by(HUGE_PAGE_BYTES / 2) {
+                rustix::mm::madvise(start.byte_add(offset), 1, Advice::LinuxDontNeed).unwrap();
+            }
+            assert!(!Span::new(start.cast(), bytes).collapse_resident_pages());
+        }
+    }
 }

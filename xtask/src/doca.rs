@@ -20,6 +20,8 @@ const OVER_THE_LINK: &[&str] = &[
     "failures::quiesce",
     "failures::shrink",
     "hostile::memory",
+    "memory::a_collective_gets",
+    "memory::the_blocks",
     "offload::",
     "quotas::",
     "requests::",

@@ -18,7 +18,12 @@ pub struct DescribedAgent {
 
 impl DescribedAgent {
     fn context(&self, link: &str) -> outboard::Result<Context> {
-        Context::builder().agent(&self.address).progress(Progress::Offload).link(link).build()
+        Context::builder()
+            .cache_memory_by_default()
+            .agent(&self.address)
+            .progress(Progress::Offload)
+            .link(link)
+            .build()
     }
 
     /// Whether the address shows that it runs on this machine.
@@ -97,9 +102,11 @@ pub fn check_links(
             report.note(&check, "it serves only ranks on the agent's own machine");
             continue;
         }
+        let memory = context.as_ref().ok().and_then(Context::memory_report);
         match context.map_err(Into::into).and_then(|context| transfer::run(&[context], None, args)) {
             Ok(summary) => {
                 report.ok(&check, summary);
+                memory.into_iter().for_each(|memory| report_memory(report, link, &memory));
                 working.get_or_insert_with(|| link.clone());
             }
             Err(error) => {
@@ -127,6 +134,15 @@ pub fn check_links(
         );
     }
     working
+}
+
+/// Says which way the plain memory of MPI and Python programs takes over `link`.
+fn report_memory(report: &mut Checklist, link: &str, memory: &outboard::MemoryReport) {
+    let (check, detail) = (format!("memory {link}"), format!("plain memory is {}", memory.route));
+    match memory.remedy {
+        Some(remedy) => report.warn(&check, detail, remedy),
+        None => report.ok(&check, detail),
+    }
 }
 
 /// Runs transfers over each fabric that two agents share. This process attaches to both, and acts as both ranks of a

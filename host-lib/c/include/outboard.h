@@ -20,6 +20,10 @@
 // The release of this header: major * 1000000 + minor * 1000 + patch.
 #define OUTBOARD_VERSION 1000
 
+// A flag of a context: plain memory that is used again gets huge pages and keeps its registration, so the agent's key
+// to it outlives the call. Without the flag, the environment variable OUTBOARD_MEMORY_CACHE decides.
+#define OUTBOARD_CACHE_MEMORY 1
+
 // The color of a rank that joins no team in outboard_team_split.
 #define OUTBOARD_NO_COLOR -1
 
@@ -68,6 +72,8 @@ typedef struct outboard_context_params {
     outboard_progress progress;
     // Which threads make calls.
     outboard_threads threads;
+    // OUTBOARD_CACHE_MEMORY, or 0.
+    uint64_t flags;
 } outboard_context_params;
 
 // The caller's own allgather, such as MPI_Allgather: it fills `all` with every rank's `bytes` bytes at `mine`, in

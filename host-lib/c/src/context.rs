@@ -31,6 +31,10 @@ pub const OUTBOARD_THREADS_MULTIPLE: outboard_threads = 0;
 /// call outboard_team_abort.
 pub const OUTBOARD_THREADS_SINGLE: outboard_threads = 1;
 
+/// A flag of a context: plain memory that is used again gets huge pages and keeps its registration, so the agent's key
+/// to it outlives the call. Without the flag, the environment variable OUTBOARD_MEMORY_CACHE decides.
+pub const OUTBOARD_CACHE_MEMORY: u64 = 1;
+
 /// The parameters of a context. A string that is NULL is taken from the environment variable that its comment
 /// names.
 #[repr(C)]
@@ -47,6 +51,8 @@ pub struct outboard_context_params {
     pub progress: outboard_progress,
     /// Which threads make calls.
     pub threads: outboard_threads,
+    /// OUTBOARD_CACHE_MEMORY, or 0.
+    pub flags: u64,
 }
 
 // SAFETY: it is integers and raw pointers, with no gaps.
@@ -114,6 +120,15 @@ pub unsafe extern "C" fn outboard_context_create(
                 return Err(CallError::argument(format!("threads is {code}; use an OUTBOARD_THREADS_ code")));
             }
         };
+        match params.flags {
+            0 => {}
+            OUTBOARD_CACHE_MEMORY => builder = builder.cache_memory(true),
+            flags => {
+                return Err(CallError::argument(format!(
+                    "flags is {flags:#x}, which this release does not know"
+                )));
+            }
+        }
         if let Some(agent) = agent {
             builder = builder.agent(agent);
         }

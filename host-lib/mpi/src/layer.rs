@@ -54,7 +54,8 @@ pub fn start() {
     let (rank, size) = (MPI.world.rank(), MPI.world.size());
     let settings = LayerSettings::from_env();
     // A wait must keep progressing MPI, so the layer polls and the library does not.
-    let context = Context::builder().progress(Progress::Offload).spin(Duration::ZERO).build();
+    let context =
+        Context::builder().cache_memory_by_default().progress(Progress::Offload).spin(Duration::ZERO).build();
     let (settings, settings_error) = match (settings, &context) {
         (Err(settings_error), _) => (LayerSettings::default(), Some(settings_error)),
         (Ok(settings), Err(error @ outboard::Error::Setting { .. })) => (settings, Some(error.to_string())),
@@ -136,6 +137,9 @@ extern "C" fn end(_: Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
         print_message(
             report.text(layer.policy.min_bytes(), layer.teams.as_ref().and_then(Teams::refusal).as_deref()),
         );
+        if let Some(memory) = layer.teams.as_ref().and_then(|teams| teams.context.memory_report()) {
+            print_message(format!("  {memory}"));
+        }
     }
     for mut comm in [layer.only_self, layer.world] {
         abi::PMPI_Comm_free(&mut comm);

@@ -16,6 +16,10 @@ use crate::team::Team;
 
 const MODES: [Progress; 3] = [Progress::Offload, Progress::Host, Progress::Thread];
 
+fn builder() -> ContextBuilder {
+    outboard::Context::builder().cache_memory_by_default()
+}
+
 /// What a context's teams and requests hold, and drop last.
 pub struct SharedContext {
     context: Option<outboard::Context>,
@@ -64,7 +68,7 @@ impl Context {
         local_rank: Option<usize>,
     ) -> PyResult<Self> {
         let progress = progress.map(|name| named("progress mode", name, &MODES)).transpose()?;
-        let mut builder = progress.into_iter().fold(outboard::Context::builder(), ContextBuilder::progress);
+        let mut builder = progress.into_iter().fold(builder(), ContextBuilder::progress);
         builder = agent.into_iter().fold(builder, ContextBuilder::agent);
         builder = link.into_iter().fold(builder, ContextBuilder::link);
         builder = fabric.into_iter().fold(builder, ContextBuilder::fabric);
@@ -152,7 +156,7 @@ pub fn init(
         let is_reused = all_have_one_mode(bootstrap, candidate.as_deref())?;
         let shared = match candidate.filter(|_| is_reused) {
             Some(shared) => shared,
-            None => SharedContext::new(outboard::Context::builder().build_together(bootstrap)?),
+            None => SharedContext::new(builder().build_together(bootstrap)?),
         };
         let team = Team::new(shared.get().team(bootstrap, options)?, shared.clone());
         Ok(((!is_reused).then(|| Context(Some(shared).into())), team))

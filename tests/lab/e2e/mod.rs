@@ -9,6 +9,7 @@ mod compare;
 mod doctor;
 mod faults;
 mod limits;
+mod memory;
 mod network;
 
 use std::process::Command;

@@ -1,11 +1,15 @@
 //! A client process on this machine: who it is, whether it lives, and copies to and from its plain memory with
 //! `process_vm_readv` and `process_vm_writev`.
+//!
+//! The kernel checks the permission for those calls each time, so it can end in mid-run. The requests that are open by
+//! then are finished through `/proc/PID/mem`, which is slower but is checked only when it is opened.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
@@ -20,6 +24,10 @@ pub(super) struct Process {
     pid: Pid,
     pidfd: OwnedFd,
     revoked: AtomicBool,
+    /// Whether the kernel has refused a cross-process copy.
+    is_refused: AtomicBool,
+    /// `/proc/PID/mem`, if the probe has succeeded and the file could be opened.
+    memory_file: OnceLock<File>,
 }
 
 impl Process {
@@ -27,7 +35,13 @@ impl Process {
     pub fn open(pid: i32) -> Option<Arc<Self>> {
         let pid = Pid::from_raw(pid.max(0))?;
         let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok()?;
-        Some(Arc::new(Self { pid, pidfd, revoked: AtomicBool::new(false) }))
+        Some(Arc::new(Self {
+            pid,
+            pidfd,
+            revoked: false.into(),
+            is_refused: false.into(),
+            memory_file: OnceLock::new(),
+        }))
     }
 
     /// Readable once the process has exited.
@@ -40,6 +54,12 @@ impl Process {
         self.revoked.store(true, Ordering::Relaxed);
     }
 
+    /// Whether the kernel has stopped allowing cross-process copy.
+    #[inline]
+    pub fn is_refused(&self) -> bool {
+        self.is_refused.load(Ordering::Relaxed)
+    }
+
     /// Whether cross-process copy is both safe for a client of user `uid` and allowed by the kernel. It tests that by
     /// reading the word at `address`, which must be `expected`, and writing it back.
     pub fn probe(self: &Arc<Self>, uid: u32, address: u64, expected: u64) -> bool {
@@ -48,12 +68,56 @@ impl Process {
         let mut word = !expected;
         let local = Span::new((&raw mut word).cast(), size_of::<u64>());
         let Some(remote) = self.range(address, local.len() as u64) else { return false };
-        lends_no_privilege(rustix::process::geteuid().as_raw(), can_trace_all, uid)
-            // SAFETY: `local` is `word`, which nothing else uses meanwhile.
-            && unsafe { remote.copy(Direction::Fetch, 0, local) }.is_ok()
+        if !lends_no_privilege(rustix::process::geteuid().as_raw(), can_trace_all, uid) {
+            return false;
+        }
+        // The copies below check that the process still lives, so the file is not that of a later one with its id.
+        let memory_file = self.open_memory_file();
+        // SAFETY: `local` is `word`, which nothing else uses meanwhile.
+        let is_allowed = unsafe { remote.copy(Direction::Fetch, 0, local) }.is_ok()
             && word == expected
             // SAFETY: as above.
-            && unsafe { remote.copy(Direction::Store, 0, local) }.is_ok()
+            && unsafe { remote.copy(Direction::Store, 0, local) }.is_ok();
+        if let Some(file) = memory_file.filter(|_| is_allowed) {
+            self.memory_file.get_or_init(|| file);
+        }
+        is_allowed
+    }
+
+    fn open_memory_file(&self) -> Option<File> {
+        // A `/proc` of another pid namespace has other processes under the same numbers.
+        let is_ours = std::fs::read_link("/proc/self").ok()?.to_str()? == std::process::id().to_string();
+        let path = format!("/proc/{}/mem", self.pid.as_raw_pid());
+        is_ours.then(|| File::options().read(true).write(true).open(path).ok())?
+    }
+
+    /// Copies the start of `local` to or from `address`, and returns how many bytes that was.
+    ///
+    /// # Safety
+    /// `local` must be valid for the access.
+    unsafe fn copy_some(&self, direction: Direction, address: u64, local: libc::iovec) -> io::Result<usize> {
+        let moved = |count: isize| usize::try_from(count).map_err(|_| io::Error::last_os_error());
+        if !self.is_refused() {
+            let call = match direction {
+                Direction::Fetch => libc::process_vm_readv,
+                Direction::Store => libc::process_vm_writev,
+            };
+            let remote = libc::iovec { iov_base: address as *mut _, iov_len: local.iov_len };
+            // SAFETY: the caller vouches for `local`, and the kernel checks `remote`.
+            match moved(unsafe { call(self.pid.as_raw_pid(), &local, 1, &remote, 1, 0) }) {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    self.is_refused.store(true, Ordering::Relaxed);
+                }
+                result => return result,
+            }
+        }
+        let file = self.memory_file.get().ok_or(io::ErrorKind::PermissionDenied)?;
+        let call = match direction {
+            Direction::Fetch => libc::preadv,
+            Direction::Store => libc::pwritev,
+        };
+        // SAFETY: as above.
+        moved(unsafe { call(file.as_raw_fd(), &local, 1, address as libc::off_t) })
     }
 
     /// The `bytes` bytes at `address`, unless they wrap around.
@@ -104,10 +168,6 @@ impl ProcessMemory {
         if offset.checked_add(local.len() as u64).is_none_or(|end| end > self.bytes) {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let call = match direction {
-            Direction::Fetch => libc::process_vm_readv,
-            Direction::Store => libc::process_vm_writev,
-        };
         let mut done = 0;
         // One call moves under 2 GiB, and stops short at a page that it cannot reach.
         while done < local.len() {
@@ -117,12 +177,10 @@ impl ProcessMemory {
             }
             let iov_len = local.len() - done;
             let here = libc::iovec { iov_base: local.start().wrapping_add(done).cast(), iov_len };
-            let there = libc::iovec { iov_base: (self.address + offset + done as u64) as *mut _, iov_len };
-            // SAFETY: the caller vouches for `here`, and the kernel checks `there`.
-            match unsafe { call(self.process.pid.as_raw_pid(), &here, 1, &there, 1, 0) } {
-                ..0 => return Err(io::Error::last_os_error()),
+            // SAFETY: the caller vouches for `here`.
+            match unsafe { self.process.copy_some(direction, self.address + offset + done as u64, here) }? {
                 0 => return Err(rustix::io::Errno::FAULT.into()),
-                moved => done += moved as usize,
+                moved => done += moved,
             }
         }
         Ok(())

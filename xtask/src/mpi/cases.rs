@@ -77,7 +77,7 @@ fn passes(job: Job<'_>) -> Result<Outcome> {
 /// It passes, and neither the layer nor an agent nor MPI has anything to say beyond the report.
 fn quiet(job: Job<'_>) -> Result<()> {
     let outcome = passes(job)?;
-    let is_report = |line: &str| line.starts_with("outboard: offloaded") || line.contains(" passed to MPI: ");
+    let is_report = |line: &str| line.starts_with("outboard: offloaded") || line.starts_with("outboard:   ");
     outcome.require(outcome.errors.lines().all(is_report), "nothing but the report").map(drop)
 }
 

@@ -1,5 +1,6 @@
 //! `cargo xtask peers`: outboard beside Open MPI, UCC, MPICH and gloo. `docs/performance.md` has the method.
 
+mod memory;
 mod programs;
 mod table;
 mod torch;
@@ -32,6 +33,8 @@ enum Part {
     Others,
     /// Overlap, the kinds of memory, and growth with size and ranks.
     Scaling,
+    /// `malloc` memory through the MPI layer.
+    Memory,
     /// The PyTorch backend beside gloo.
     Torch,
 }
@@ -43,7 +46,7 @@ pub struct Peers {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only these parts.
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "headline,others,scaling,torch")]
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "headline,others,scaling,memory,torch")]
     only: Vec<Part>,
 }
 
@@ -146,6 +149,7 @@ impl Peers {
                 }
                 Part::Others => plan.others(&Programs::build()?),
                 Part::Scaling => plan.scaling(&Programs::build()?),
+                Part::Memory => memory::plan(&mut plan, &Programs::build()?),
                 Part::Torch => torch::plan(&mut plan)?,
             }
         }

@@ -116,6 +116,13 @@ impl Programs {
         command
     }
 
+    /// The same with one more variable, which the launcher passes on to the ranks.
+    pub fn layer_with(&self, (name, value): (&str, &str), words: &str) -> Command {
+        let mut command = self.layer("", words);
+        command.env(name, value);
+        command
+    }
+
     pub fn latency(&self) -> Command {
         let mut command =
             Self::command(&self.built.join("outboard"), "run --agent-set cores=[1] -- taskset -c 0");

@@ -4,7 +4,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, WorkRequestId};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -130,6 +130,9 @@ impl AgentEnd for ShmAgent {
     }
 
     fn complete(&mut self, completion: &Completion<'_>) {
+        if self.process_copy && self.host.as_ref().is_some_and(|host| host.is_refused()) {
+            self.shared.agent().copy_refused.store(1, Relaxed);
+        }
         self.shared.table().write(completion);
         self.completed = true;
     }

@@ -19,7 +19,7 @@ use super::ring::FIRST_POSITION;
 use crate::fork::ForkDetector;
 use crate::link::process::{is_ready, peer_credentials};
 use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota, Region};
-use crate::{MemoryHandle, Permission, Span};
+use crate::{AccessGuard, MemoryHandle, Permission, Span};
 
 /// The word on which agents try cross-process copy. It is static because an agent may get to the offer
 /// long after its caller has given up.
@@ -123,13 +123,23 @@ impl ShmHost {
     }
 }
 
+/// The agent's access to plain memory lasts until it reports that the kernel refuses it.
+impl AccessGuard for Shared {
+    fn is_revoked(&self) -> bool {
+        self.agent().copy_refused.load(Relaxed) != 0
+    }
+}
+
 impl HostEnd for ShmHost {
     fn allocate(&self, bytes: usize) -> io::Result<Region> {
         self.allocator.allocate(bytes)
     }
 
     fn plain_access(&self) -> Result<Access, &'static str> {
-        self.plain_access
+        match self.plain_access {
+            Ok(_) if self.shared.is_revoked() => Err("the kernel has stopped allowing cross-process copy"),
+            at_first => at_first,
+        }
     }
 
     #[allow(unsafe_code)] // The trait's signature.
@@ -141,7 +151,10 @@ impl HostEnd for ShmHost {
     ) -> io::Result<Option<MemoryHandle>> {
         let (address, bytes) = (memory.start().expose_provenance() as u64, memory.len() as u64);
         let name = BufferRef { address, bytes, key: 0, kind: MemoryKind::Process as u32 };
-        Ok(self.plain_access().ok().map(|access| MemoryHandle::registered(name, memory, access, permission)))
+        let handle = |access| {
+            MemoryHandle::registered(name, memory, access, permission).guarded_by(self.shared.clone())
+        };
+        Ok(self.plain_access().ok().map(handle))
     }
 
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {

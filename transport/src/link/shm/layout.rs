@@ -33,6 +33,8 @@ pub(super) struct AgentState {
     pub armed: Armed,
     /// Not zero once the agent has ended the link of its own accord.
     pub dropped: AtomicU64,
+    /// Not zero once the kernel has stopped letting the agent copy to and from the host's plain memory.
+    pub copy_refused: AtomicU64,
 }
 
 /// The host's flag, which the agent reads after completions. It does not change while the host spins.
