@@ -8,8 +8,11 @@
 //! | [`Shrink`](shrink::Shrink) | Agrees on the survivors of a failed team |
 //!
 //! Each takes events through its methods and returns what is to be sent or done. None of them knows the team,
-//! the pool or [`Effects`](crate::Effects), so each can be read and tested alone. Their messages follow the
-//! [`tree`].
+//! the pool or [`Effects`](crate::Effects), so each can be read and tested alone. Most of their messages follow
+//! the [`tree`].
+//!
+//! Two records outlast a team. [`Tombstones`] answer peers that ask about a failed team which this node has
+//! left, and [`AbandonedTeams`] keeps this node from joining a team after it has said that it is not in it.
 
 mod abandoned;
 pub(crate) mod late_ranks;

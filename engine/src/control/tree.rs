@@ -1,7 +1,7 @@
 //! The control tree: a fixed 4-ary tree over the nodes of a team, with node 0 at its root.
 //!
 //! Control messages follow this tree whatever algorithms the collectives use, so a node needs at most five
-//! connections for them.
+//! connections for them as long as no node is lost. After a loss they also go around the lost node.
 
 use crate::ids::Node;
 

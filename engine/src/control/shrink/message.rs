@@ -14,7 +14,8 @@ use crate::ids::Node;
 pub(crate) enum Loss {
     /// It may still be running, and may be in a shrunk team on the other side of a partition.
     Unreachable,
-    /// It is in no shrunk team and never will be.
+    /// It is in no shrunk team and never will be: its agent has died, or it has left the failed team without
+    /// knowing of a shrunk one.
     Dead,
 }
 

@@ -8,8 +8,8 @@
 //! # When nothing else fails
 //!
 //! 1. **Find a proposer.** A node that has a call of shrink, or any message of one, sends `RequestBallot` to
-//!    its nearest ancestor in the control tree that is not lost. A node with no such ancestor, normally node
-//!    0, starts a ballot.
+//!    its nearest ancestor in the control tree that is not [lost](Loss). If all are lost, it tries a few other
+//!    lower nodes. A node with nobody to ask, normally node 0, starts a ballot.
 //! 2. **Prepare.** `Prepare` goes down the control tree. A node promises once its subtree has, its own live
 //!    ranks have called shrink, and it has no copy or transfer of the old team left. The promises are merged
 //!    on the way up, so the proposer learns the number of voters and all ranks that have called.
@@ -28,10 +28,15 @@
 //!   subtree.
 //! - A node's *leaders* are the nodes that it waits for from above: those that sent it the present `Prepare`
 //!   or `Accept`, or before any ballot the one that it asked for a ballot. If it loses them all, it starts a
-//!   higher ballot itself.
+//!   higher ballot itself, or asks the next candidate if it has seen no ballot yet.
 //! - A call of shrink may have a timeout, and the earliest deadline of any caller applies to the whole team.
 //!   After it, nodes promise without the ranks that have not called, and count a node that ignores `Ping` as
 //!   unreachable.
+//!
+//! # Why there is only one shrunk team
+//!
+//! A quorum that shares a node with an earlier one hears of what that one has accepted, and proposes it again.
+//! [`Votes::is_quorum`] says when two quorums share a node, and `docs/architecture.md` has the whole argument.
 //!
 //! # Why it ends
 //!
