@@ -15,12 +15,15 @@ set -euo pipefail
 
 export OUTBOARD_CREDENTIALS=${OUTBOARD_CREDENTIALS:-/etc/outboard/client.pem}
 
-# Rank 0 waits here while the team forms. The port depends on the job, so that jobs can share a node.
+# Rank 0 waits here while the team forms. Jobs and steps that come to the same port at once take turns.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export OUTBOARD_RENDEZVOUS=$first_node:$((20000 + SLURM_JOB_ID % 10000))
 
-# Each rank uses the card in its own node, which here is called NODE-dpu. RDMA needs the nodes' limit on locked
-# memory, not the one of the shell that submitted the job.
+# Each rank uses the card in its own node. This is the agent's address, with %N for the node's name. It replaces any
+# OUTBOARD_AGENT from the shell that submitted the job, which would send every node's ranks to the same card.
+export NODE_AGENT=${NODE_AGENT:-%N-dpu:7470}
+
+# RDMA needs the nodes' limit on locked memory, not the one of the shell that submitted the job.
 # shellcheck disable=SC2016 # The variables are expanded on each node.
 srun --kill-on-bad-exit --propagate=NONE \
-    bash -c 'OUTBOARD_AGENT=${OUTBOARD_AGENT:-$SLURMD_NODENAME-dpu:7470} exec "$@"' rank "$@"
+    bash -c 'OUTBOARD_AGENT=${NODE_AGENT//"%N"/$SLURMD_NODENAME} exec "$@"' rank "$@"

@@ -20,7 +20,7 @@ use crate::system;
 #[derive(clap::Args)]
 pub struct JobArgs {
     /// How many ranks to start [default: 2].
-    #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    #[arg(short = 'n', long, value_parser = rank_count)]
     ranks: Option<u32>,
     /// How many agents to start [default: 2, or 1 for one rank].
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
@@ -64,6 +64,15 @@ impl JobArgs {
         );
         Ok(())
     }
+}
+
+/// Parses the value of `-n`. If it is written as for mpirun, `-np 4`, the value seems to be `p`.
+pub fn rank_count(text: &str) -> Result<u32, String> {
+    if text.starts_with('p') {
+        return Err("there is no option -np; write -n, as in -n 4".into());
+    }
+    let count = text.parse().ok().filter(|&count| (1..=MAX_RANKS).contains(&i64::from(count)));
+    count.ok_or_else(|| format!("it must be a number in 1..={MAX_RANKS}"))
 }
 
 /// Parses the name of one of `values`, or one of `others` as `None`.

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use clap::value_parser;
 
-use crate::local::{AgentArgs, LocalJob, MAX_AGENTS, MAX_RANKS};
+use crate::flags::rank_count;
+use crate::local::{AgentArgs, LocalJob, MAX_AGENTS};
 
 #[derive(clap::Args)]
 pub struct RunArgs {
@@ -13,7 +14,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "K", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
     agents: u32,
     /// How many copies of the command to run.
-    #[arg(short = 'n', long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1, value_parser = rank_count)]
     ranks: u32,
     /// The host link: shm, rdma or doca [default: the agent's choice].
     #[arg(long)]

@@ -2,7 +2,7 @@
 //! its driver.
 //!
 //! Every rank takes part in every exchange, even after a failure of its own. So a failure anywhere becomes the same
-//! error on all ranks of that team, and no rank is left waiting.
+//! error on all ranks, even on those of a split's other teams, and no rank is left waiting.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::bootstrap::exchange;
 use crate::context::{ContextState, Mode};
 use crate::session::Session;
+use crate::shared_agent::warn_if_shared;
 use crate::team::TeamState;
 use crate::{Bootstrap, Error, Result, Team, TeamOptions, lock};
 
@@ -141,6 +142,15 @@ pub(crate) fn form(
         )));
     }
 
+    if me == 0 {
+        warn_if_shared(descriptions.iter().enumerate().filter_map(|(rank, description)| {
+            match &description.driver {
+                DriverLocation::Agent(agent) => Some((rank, description.machine, agent)),
+                DriverLocation::InRank { .. } => None,
+            }
+        }));
+    }
+
     let color = split_key.map(|own| own.color);
     let key =
         |index: usize| Some(descriptions[index].split_key.filter(|other| Some(other.color) == color)?.key);
@@ -157,7 +167,7 @@ pub(crate) fn form(
     let own_result: RankResult<()> =
         joined.as_ref().map_or(Ok(()), |joined| joined.as_ref().map(drop).map_err(String::clone));
     let agreed = exchange(bootstrap, &own_result)
-        .and_then(|all| formation.member_results(all).map_err(Error::Formation));
+        .and_then(|all| all.into_iter().collect::<RankResult<()>>().map_err(Error::Formation));
     let team = joined.and_then(RankResult::ok);
     if let (Err(_), Some(team)) = (&agreed, &team) {
         team.abort();
@@ -166,13 +176,8 @@ pub(crate) fn form(
 }
 
 impl Formation<'_> {
-    /// Returns the members' values in rank order, or the error of the lowest rank that failed.
-    fn member_results<T: Clone>(&self, all: Vec<RankResult<T>>) -> RankResult<Vec<T>> {
-        self.members.iter().map(|&index| all[index].clone()).collect()
-    }
-
     fn error_message(&self, error: impl std::fmt::Display) -> String {
-        format!("rank {}: {error}", self.rank)
+        format!("rank {}: {error}", self.me)
     }
 
     fn team(&self, session: Arc<Session>, handle: u32, spec: TeamSpec) -> Team {
@@ -243,7 +248,7 @@ impl Formation<'_> {
         {
             if let (Ok(spec), Ok((request, _))) = (&spec, &all[index]) {
                 let reply = self.attach_member(request, location(index).2, spec, rank);
-                replies.push((rank, reply.map_err(|error| format!("rank {rank}: {error}"))));
+                replies.push((rank, reply.map_err(|error| format!("rank {index}: {error}"))));
             }
         }
         let reply = exchange(bootstrap, &replies)?

@@ -40,6 +40,7 @@ mod request_state;
 mod scratch;
 mod session;
 mod settings;
+mod shared_agent;
 mod snapshot;
 mod staging;
 mod team;
@@ -74,4 +75,9 @@ pub fn algorithms(collective: Collective) -> &'static [Algorithm] {
 /// Locks a mutex whose contents stay valid even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Writes a line to standard error. It takes one write, since many ranks may share the stream, and never fails.
+fn warn(message: std::fmt::Arguments<'_>) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("outboard: {message}\n").as_bytes()).ok();
 }

@@ -10,7 +10,7 @@ use outboard_proto::control::DEFAULT_ADDRESS;
 use outboard_transport::backoff::DEFAULT_SPIN_TIME;
 use outboard_transport::verbs::{RdmaConfig, SettingError};
 
-use crate::{Context, Error, Launch, Ranks, Result};
+use crate::{Context, Error, Ranks, Result, launcher};
 
 /// The progress mode, which says who runs the collectives. All three modes give bit-identical results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
@@ -179,10 +179,9 @@ impl ContextBuilder {
     }
 
     pub(crate) fn settings(self) -> Result<Settings> {
-        let launch = Launch::detect()?;
         let list = self.agent.or_else(|| text("OUTBOARD_AGENT")).unwrap_or_default();
         let agents: Vec<&str> = list.split(',').map(str::trim).filter(|agent| !agent.is_empty()).collect();
-        let local_rank = self.local_rank.or(launch.as_ref().map(|launch| launch.local_rank)).unwrap_or(0);
+        let local_rank = self.local_rank.map_or_else(launcher::local_rank, Ok)?;
         let name = |given: Option<String>, variable| {
             given.or_else(|| text(variable)).map(|name| name.to_lowercase())
         };
@@ -200,7 +199,7 @@ impl ContextBuilder {
             },
             link: name(self.link, "OUTBOARD_LINK"),
             fabric: name(self.fabric, "OUTBOARD_FABRIC"),
-            job: crate::launcher::job(),
+            job: launcher::job_name(),
             group: self.group.or_else(|| text("OUTBOARD_GROUP")).unwrap_or_default(),
             listen: self
                 .listen

@@ -198,6 +198,8 @@ fn bad_arguments_name_the_cause() {
         ("bench --algorithm bruck", "bruck"),
         ("bench --agents 3", "-n 3"),
         ("bench -n 0", "1..="),
+        ("bench -np 4", "write -n, as in -n 4"),
+        ("run -np 4 true", "write -n, as in -n 4"),
         ("bench --fabric pigeon", "pigeon"),
         ("run", "CMD"),
     ] {

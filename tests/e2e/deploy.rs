@@ -87,7 +87,9 @@ fn the_slurm_example_runs_the_benchmark() {
     job.envs([
         ("SLURM_JOB_ID", "10042"),
         ("SLURM_JOB_NODELIST", "node[1-2]"),
-        ("OUTBOARD_AGENT", &agent.address),
+        ("SLURMD_NODENAME", &agent.address[1..]),
+        ("NODE_AGENT", "@%N"),
+        ("OUTBOARD_AGENT", "@the-card-of-the-submitting-node"),
     ]);
     job.env("OUTBOARD_CREDENTIALS", folder.path().join("keys/client.pem"));
     let row: serde_json::Value = serde_json::from_str(&printed(&mut job)).unwrap();

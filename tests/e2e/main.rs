@@ -16,6 +16,7 @@ mod hostile;
 #[cfg(feature = "verbs")]
 #[path = "../lab/e2e/mod.rs"]
 mod lab;
+mod launchers;
 mod memory;
 mod mistakes;
 mod offload;

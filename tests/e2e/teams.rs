@@ -5,7 +5,7 @@ use std::thread;
 
 use outboard::{Collective, Context, Error, Launch, Op, TeamOptions};
 
-use crate::harness::{Agent, Job, Memory, Operation, agents, run_in_every_mode};
+use crate::harness::{Agent, Job, Memory, Operation, agents, eventually, run_in_every_mode};
 use crate::offload::floats;
 
 /// Room for two teams, and not a slot more.
@@ -98,6 +98,23 @@ fn a_team_splits_by_color_in_the_order_of_keys() {
         assert_eq!(members, color.map(|color| [vec![2, 1, 0], vec![3]][color as usize].clone()));
         world.close().unwrap();
     });
+}
+
+#[test]
+fn a_split_that_only_some_teams_fit_fails_alike_on_every_rank() {
+    let agents = agents(1, &TWO_TEAMS);
+    let job = Job::start(&agents, 7, &[], |rank| {
+        let (_, world) = rank.join();
+        rank.report(world.split((rank.rank != 6).then_some(rank.rank as u32 / 2), 0).unwrap_err());
+        // The pair that had found room gives it back.
+        eventually("there is room again", || world.dup().is_ok());
+    });
+    let errors = job.read_line();
+    assert!(
+        errors[0].contains("larger pool") && errors.iter().all(|error| *error == errors[0]),
+        "{errors:?}"
+    );
+    job.finish();
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod doca;
 mod fuzz;
 mod instructions;
 mod lab;
+mod launchers;
 mod mpi;
 mod neon;
 mod package;

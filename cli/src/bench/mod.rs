@@ -15,7 +15,7 @@ use outboard_proto::format_bytes;
 pub use args::BenchArgs;
 
 use crate::flags::check_memory;
-use crate::measure::{BenchCase, BenchGroup, Method, Row, progress_bar};
+use crate::measure::{BenchCase, BenchGroup, Method, Row, own_address, progress_bar};
 
 pub fn main(args: &BenchArgs) -> Result<ExitCode> {
     match Launch::detect()? {
@@ -64,8 +64,9 @@ fn as_rank(args: &BenchArgs, launch: &Launch) -> Result<ExitCode> {
 
 /// Forms a group for each progress mode. All use the agents' tuning table, so that they run the same algorithms.
 fn join(args: &BenchArgs) -> Result<Vec<BenchGroup>> {
+    let listen = own_address()?;
     let join = |progress: Progress, like: Option<&BenchGroup>| {
-        let builder = outboard::Context::builder().progress(progress);
+        let builder = outboard::Context::builder().progress(progress).listen(listen);
         let builder = args.link.iter().fold(builder, |builder, link| builder.link(link));
         let builder = args.fabric.iter().fold(builder, |builder, fabric| builder.fabric(fabric));
         BenchGroup::join(builder, like).with_context(|| format!("{progress} progress"))

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, ensure};
+use outboard::Launch;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -105,7 +106,7 @@ impl LocalJob {
                 .env("OUTBOARD_AGENT", addresses.join(","))
                 .env(AGENT_PIDS, pids.join(","));
             command.env("OUTBOARD_RANK", rank.to_string()).env("OUTBOARD_SIZE", self.ranks.to_string());
-            command.env("OUTBOARD_LOCAL_RANK", rank.to_string());
+            command.env("OUTBOARD_LOCAL_RANK", rank.to_string()).envs([Launch::outer_launchers()]);
             command.env("OUTBOARD_RENDEZVOUS", format!("{name}-rendezvous"));
             if rank > 0 {
                 command.stdin(Stdio::null());

@@ -2,6 +2,7 @@
 //!
 //! Every rank of a job makes the same calls in the same order, and gets the same samples.
 
+mod address;
 mod bar;
 mod case;
 mod cores;
@@ -12,6 +13,7 @@ mod row;
 mod sizes;
 mod work;
 
+pub use address::own_address;
 pub use bar::progress_bar;
 pub use case::{BenchCase, BufferKind};
 pub use cores::CoreSplit;

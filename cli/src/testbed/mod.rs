@@ -11,7 +11,7 @@ mod mpi;
 use std::collections::HashMap;
 use std::env;
 use std::ffi::OsString;
-use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs, UdpSocket};
+use std::net::IpAddr;
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -24,7 +24,7 @@ pub use mpi::MpiArgs;
 use mpi::MpiBench;
 
 use crate::local::agent_command;
-use crate::measure::{BenchCase, BenchGroup, Figures, MeasurePlan, Method, Row, with_tuning_of};
+use crate::measure::{BenchCase, BenchGroup, Figures, MeasurePlan, Method, Row, own_address, with_tuning_of};
 use crate::report::{BenchMode, Configuration};
 
 /// Which configurations to set up.
@@ -58,28 +58,6 @@ pub struct Testbed {
     own_agents: HashMap<String, String>,
     /// The agents that this rank has started. The field is last, so they are stopped after the teams are dropped.
     children: Vec<ChildProcess>,
-}
-
-/// The address at which other machines reach this one: `OUTBOARD_LISTEN`, or the one that leads to the rendezvous.
-fn own_address() -> Result<IpAddr> {
-    let variable =
-        |name| env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
-    if let Some(listen) = variable("OUTBOARD_LISTEN") {
-        return listen.parse().with_context(|| format!("OUTBOARD_LISTEN={listen:?}"));
-    }
-    let rendezvous = match variable("OUTBOARD_RENDEZVOUS") {
-        Some(address) => address.to_socket_addrs().ok(),
-        None => variable("MASTER_ADDR").and_then(|host| (host, 1).to_socket_addrs().ok()),
-    };
-    let Some(rendezvous) = rendezvous.and_then(|mut all| all.next()) else {
-        return Ok(Ipv4Addr::LOCALHOST.into());
-    };
-    // Connecting a UDP socket only looks up the route, and sends nothing.
-    let socket = UdpSocket::bind(if rendezvous.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
-    socket
-        .connect(rendezvous)
-        .with_context(|| format!("there is no route to the rendezvous {rendezvous}"))?;
-    Ok(socket.local_addr()?.ip())
 }
 
 /// A name for abstract sockets, the same on every rank.

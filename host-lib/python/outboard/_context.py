@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
+import multiprocessing
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
@@ -111,6 +113,17 @@ def _form(peers: tuple[int, int, Allgather] | None, timeout: float | None, fabri
     return Team(team, _default)
 
 
+def _check_not_a_spawned_worker(team: Team) -> None:
+    """Refuses the team of one that each spawned worker would inherit from a launcher that started only their parent."""
+    is_worker = multiprocessing.parent_process() is not None and "MASTER_ADDR" in os.environ
+    if is_worker and team.size == 1 and "WORLD_SIZE" not in os.environ:
+        team.close()
+        raise ArgumentError(
+            "this worker has MASTER_ADDR but no rank, so it would be a team of one; set RANK and WORLD_SIZE in each "
+            "worker, or give `rank`, `size` and `allgather`"
+        )
+
+
 def init(
     *,
     rank: int | None = None,
@@ -129,6 +142,8 @@ def init(
     """
     earlier = _default
     team = _form(_peers(rank, size, allgather), timeout, fabric)
+    if allgather is None:
+        _check_not_a_spawned_worker(team)
     lacking = team.context._native.ranks_without_agent
     if lacking is not None and team.context is not earlier and team.rank == 0:
         logging.getLogger("outboard").warning(

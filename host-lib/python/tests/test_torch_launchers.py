@@ -27,6 +27,19 @@ if __name__ == "__main__":
     else:
         main(int(os.environ[sys.argv[1]]), 2)
 """
+ALONE = """
+import multiprocessing, outboard
+
+def work():
+    try:
+        outboard.init()
+    except outboard.Error as error:
+        print(error)
+
+if __name__ == "__main__":
+    for _ in range(2):
+        multiprocessing.get_context("spawn").Process(target=work).start()
+"""
 TWO_AGENTS = ["outboard", "run", "--agents", "2", "--"]
 
 
@@ -44,6 +57,12 @@ def test_torchrun_restarts_a_job_whose_store_holds_the_keys_of_the_last_attempt(
 
 def test_spawned_ranks_are_dealt_out_over_the_agents(launch):
     assert launch(*TWO_AGENTS, "python", "script.py", "spawn").stdout.count("sum 2.0, offload on 2") == 2
+
+
+def test_spawned_workers_without_ranks_are_not_teams_of_one(launch, tmp_path):
+    (tmp_path / "alone.py").write_text(ALONE)
+    for launcher in ([], TWO_AGENTS):
+        assert launch(*launcher, "python", "alone.py").stdout.count("set RANK and WORLD_SIZE") == 2
 
 
 def test_mpirun_without_an_agent_says_so_once(launch):
