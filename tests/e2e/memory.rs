@@ -183,11 +183,11 @@ pub fn changes_mappings(rank: &Rank) {
     let (context, team) = rank.join();
     let (steps, is_hidden) = (rank.setting("STEPS"), env::var("HIDDEN").is_ok());
     let seed: u64 = env::var("MEMORY_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let teams = [(); 3].map(|()| team.dup().unwrap());
+    let others = [(); 2].map(|()| team.dup().unwrap());
     let wrong: Vec<&str> = thread::scope(|scope| {
         let start =
             |(index, team)| scope.spawn(move || change_at_random(team, seed * 3 + index, steps, is_hidden));
-        let threads: Vec<_> = (0..).zip(&teams).map(start).collect();
+        let threads: Vec<_> = (0..).zip(others.iter().chain([&team])).map(start).collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
     if !is_hidden {

@@ -57,7 +57,7 @@ fn a_failed_request_s_cached_keys_are_revoked_before_it_is_released() {
 
 #[test]
 #[ignore = "needs the lab"]
-fn the_blocks_of_a_v_collective_may_have_unmapped_gaps() {
+fn long_the_blocks_of_a_v_collective_may_have_unmapped_gaps() {
     Job::start(&agents(2, &[]), 2, &[CACHE], exchanges_blocks_around_a_hole).finish();
 }
 
