@@ -4,6 +4,7 @@ use std::error::Error;
 use std::path::PathBuf;
 
 const HEADER: &str = "include/doca.h";
+const EXPERIMENTAL: &str = "doca_pe_set_event_mode|doca_log_.*";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={HEADER}");
@@ -13,9 +14,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     header().allowlist_type("doca_.*").ignore_functions().generate()?.write_to_file(out.join("types.rs"))?;
     let common = "doca_(buf|ctx|dev|devinfo|error|mmap|pe|task)_.*";
     for (name, functions) in [("Common", common), ("Comch", "doca_comch_.*"), ("Dma", "doca_dma_.*")] {
-        let table = header().allowlist_function(functions).allowlist_recursively(false);
+        let table = header()
+            .allowlist_function(functions)
+            .blocklist_function(EXPERIMENTAL)
+            .allowlist_recursively(false);
         let table = table.dynamic_library_name(name).dynamic_link_require_all(true);
         table.generate()?.write_to_file(out.join(format!("{name}.rs")))?;
     }
+    let table = header().allowlist_function(EXPERIMENTAL).allowlist_recursively(false);
+    table.dynamic_library_name("Experimental").generate()?.write_to_file(out.join("Experimental.rs"))?;
     Ok(())
 }

@@ -1,4 +1,5 @@
-/* What outboard calls in DOCA 2.9 to 3.x, and nothing else. Every function here is stable in that range.
+/* What outboard calls in DOCA 2.9 to 3.x, and nothing else. All but the last three functions are
+ * stable in that range.
  *
  * With OUTBOARD_DOCA_SDK defined, the SDK's own headers come first, and the compiler rejects any value or
  * declaration here that disagrees with them. */
@@ -21,6 +22,8 @@
     X(DOCA_ACCESS_FLAG_PCI_READ_WRITE, 32)
 #define OUTBOARD_DOCA_FILTERS(X) X(DOCA_DEVINFO_REP_FILTER_NET, 2)
 #define OUTBOARD_DOCA_FUNCTIONS(X) X(DOCA_PCI_FUNC_TYPE_PF, 0) X(DOCA_PCI_FUNC_TYPE_VF, 1)
+#define OUTBOARD_DOCA_EVENT_MODES(X) X(DOCA_PE_EVENT_MODE_PROGRESS_SELECTIVE, 0) X(DOCA_PE_EVENT_MODE_PROGRESS_ALL, 1)
+#define OUTBOARD_DOCA_LOG_LEVELS(X) X(DOCA_LOG_LEVEL_WARNING, 40) X(DOCA_LOG_LEVEL_DEBUG, 60)
 
 #ifdef OUTBOARD_DOCA_SDK
 #include <doca_buf.h>
@@ -30,6 +33,7 @@
 #include <doca_dev.h>
 #include <doca_dma.h>
 #include <doca_error.h>
+#include <doca_log.h>
 #include <doca_mmap.h>
 #include <doca_pe.h>
 #define OUTBOARD_DOCA_VALUE(name, value) _Static_assert(name == value, #name);
@@ -49,6 +53,8 @@ OUTBOARD_DOCA_ENUM(doca_ctx_states, OUTBOARD_DOCA_STATES);
 OUTBOARD_DOCA_ENUM(doca_access_flag, OUTBOARD_DOCA_ACCESS);
 OUTBOARD_DOCA_ENUM(doca_devinfo_rep_filter, OUTBOARD_DOCA_FILTERS);
 OUTBOARD_DOCA_ENUM(doca_pci_func_type, OUTBOARD_DOCA_FUNCTIONS);
+OUTBOARD_DOCA_ENUM(doca_pe_event_mode, OUTBOARD_DOCA_EVENT_MODES);
+OUTBOARD_DOCA_ENUM(doca_log_level, OUTBOARD_DOCA_LOG_LEVELS);
 typedef enum doca_error doca_error_t;
 
 struct doca_buf;
@@ -66,6 +72,7 @@ struct doca_devinfo;
 struct doca_devinfo_rep;
 struct doca_dma;
 struct doca_dma_task_memcpy;
+struct doca_log_backend;
 struct doca_mmap;
 struct doca_pe;
 struct doca_task;
@@ -207,5 +214,10 @@ doca_error_t doca_comch_client_task_send_alloc_init(struct doca_comch_client *cl
                                                     struct doca_comch_connection *connection,
                                                     const void *message, uint32_t bytes,
                                                     struct doca_comch_task_send **task);
+
+/* These are experimental in 2.10, so any release may lack them. */
+doca_error_t doca_pe_set_event_mode(struct doca_pe *engine, enum doca_pe_event_mode mode);
+doca_error_t doca_log_backend_create_with_fd_sdk(int fd, struct doca_log_backend **backend);
+doca_error_t doca_log_backend_set_sdk_level(struct doca_log_backend *backend, uint32_t level);
 
 #endif

@@ -17,6 +17,7 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/Common.rs"));
     include!(concat!(env!("OUT_DIR"), "/Comch.rs"));
     include!(concat!(env!("OUT_DIR"), "/Dma.rs"));
+    include!(concat!(env!("OUT_DIR"), "/Experimental.rs"));
 }
 
 /// The three libraries, all of one major version. They are never unloaded.
@@ -27,6 +28,8 @@ pub struct Api {
     pub comch: Comch,
     /// `libdoca_dma`.
     pub dma: Dma,
+    /// The functions of `libdoca_common` that a release may lack. Call one only if its field is `Ok`.
+    pub experimental: Experimental,
     /// The release, or the library's name if it does not say.
     pub version: String,
 }
@@ -72,6 +75,7 @@ impl Api {
                 common: Common::from_library(common)?,
                 comch: Comch::new(file("comch"))?,
                 dma: Dma::new(file("dma"))?,
+                experimental: Experimental::new(file("common"))?,
             })
         }
     }

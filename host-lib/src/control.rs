@@ -45,9 +45,10 @@ impl Control {
     fn call<T: Send>(&self, calls: impl AsyncFnOnce(AgentClient) -> Result<T> + Send) -> Result<T> {
         let run = || {
             block_signals();
+            let mut connector = doca::Connector::new(DocaConfig::from_env());
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let address = Address::from(self.address.as_str());
-            let comch = |name: &str| doca::connect(&DocaConfig::from_env(), name);
+            let comch = |name: &str| connector.connect(name);
             let all =
                 async { calls(address.connect_with(comch).await.map_err(|error| self.absent(error))?).await };
             let timed = runtime

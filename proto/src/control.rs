@@ -72,13 +72,14 @@ impl fmt::Display for Address {
 }
 
 /// Opens a non-blocking stream to the Comch service with this name.
-pub type Comch = fn(&str) -> io::Result<std::os::unix::net::UnixStream>;
+pub trait Comch: FnOnce(&str) -> io::Result<std::os::unix::net::UnixStream> {}
+impl<F: FnOnce(&str) -> io::Result<std::os::unix::net::UnixStream>> Comch for F {}
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 impl Address {
-    async fn open(&self, comch: Comch) -> io::Result<Box<dyn Stream>> {
+    async fn open(&self, comch: impl Comch) -> io::Result<Box<dyn Stream>> {
         Ok(match self {
             Self::Path(path) => Box::new(UnixStream::connect(path).await?),
             Self::Abstract(name) => Box::new(UnixStream::connect(format!("\0{name}")).await?),
@@ -107,11 +108,11 @@ impl Address {
     /// calls fail.
     pub async fn connect(&self) -> io::Result<AgentClient> {
         const REFUSAL: &str = "Comch is for ranks; run this on the card, or give the agent's network address";
-        self.connect_with(|_| Err(io::Error::other(REFUSAL))).await
+        self.connect_with(|_: &str| Err(io::Error::other(REFUSAL))).await
     }
 
     /// Like [`Self::connect`], for a caller that can open a DOCA Comch channel.
-    pub async fn connect_with(&self, comch: Comch) -> io::Result<AgentClient> {
+    pub async fn connect_with(&self, comch: impl Comch) -> io::Result<AgentClient> {
         let mut stream = Some(TokioIo::new(self.open(comch).await?));
         let connector = tower::service_fn(move |_| {
             std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))

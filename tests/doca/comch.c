@@ -3,9 +3,11 @@
 #include "stand_in.h"
 
 #include <errno.h>
+#include <linux/capability.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 #define NAME_BYTES 48
@@ -263,9 +265,17 @@ CAPABILITY(clients, max_clients())
 SIDE(server)
 SIDE(client)
 
+static bool has_capability(int capability) {
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[2];
+    return syscall(SYS_capget, &header, sets) == 0 && sets[0].effective >> capability & 1;
+}
+
+/* With privileged=1 a server needs CAP_NET_RAW. What a real one needs is not documented. */
 doca_error_t doca_comch_server_create(struct doca_dev *device, struct doca_dev_rep *representor,
                                       const char *name, struct doca_comch_server **server) {
     REQUIRE(representor->device == device);
+    if (setting("privileged", 0) && !has_capability(CAP_NET_RAW)) return DOCA_ERROR_NOT_PERMITTED;
     MAY_FAIL();
     NEW(*server);
     create(&(*server)->end, device, name);

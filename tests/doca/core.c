@@ -18,10 +18,39 @@ long setting(const char *name, long otherwise) {
     return otherwise;
 }
 
+/* As in DOCA, nothing is logged until there is a backend. */
+static struct doca_log_backend {
+    int fd;
+    uint32_t level;
+} backend;
+
+void log_warning(const char *text, const char *name) {
+    if (backend.level >= DOCA_LOG_LEVEL_WARNING) dprintf(backend.fd, "[DOCA][WRN] %s %s\n", text, name);
+}
+
+#ifndef WITHOUT_EXPERIMENTAL
+doca_error_t doca_log_backend_create_with_fd_sdk(int fd, struct doca_log_backend **made) {
+    backend.fd = fd, *made = &backend;
+    return DOCA_SUCCESS;
+}
+
+doca_error_t doca_log_backend_set_sdk_level(struct doca_log_backend *it, uint32_t level) {
+    it->level = level;
+    return DOCA_SUCCESS;
+}
+
+doca_error_t doca_pe_set_event_mode(struct doca_pe *engine, enum doca_pe_event_mode mode) {
+    if (!setting("event_mode", 1)) return DOCA_ERROR_NOT_SUPPORTED;
+    engine->mode = mode;
+    return DOCA_SUCCESS;
+}
+#endif
+
 bool injected(const char *name, atomic_long *calls) {
     static atomic_long all;
     bool fails = (++*calls == setting(name, 0)) | (++all == setting("any", 0));
     if (fails) fprintf(stderr, "DOCA stand-in: failing %s\n", name);
+    if (fails) log_warning("the firmware has refused", name);
     return fails;
 }
 
@@ -34,7 +63,8 @@ const char *doca_error_get_name(doca_error_t error) {
     return "unknown";
 }
 
-/* The first device and the first representor are not the ones to use. A list owns its entries. */
+/* The first device and the first representor are not the ones to use. With first_capable=1 that device claims to
+ * be suitable, but represents none of the host's functions. A list owns its entries. */
 struct devices {
     struct doca_devinfo *list[2], entries[2];
 };
@@ -44,7 +74,7 @@ doca_error_t doca_devinfo_create_list(struct doca_devinfo ***list, uint32_t *cou
     struct devices *all;
     NEW(all);
     *all = (struct devices){{&all->entries[0], &all->entries[1]},
-                            {{"0000:02:00.0", "mlx5_9", false, true},
+                            {{"0000:02:00.0", "mlx5_9", setting("first_capable", 0), true},
                              {"0000:03:00.0", "mlx5_0", setting("capable", 1), true}}};
     *list = all->list, *count = 2;
     return DOCA_SUCCESS;
@@ -69,8 +99,12 @@ doca_error_t doca_devinfo_get_ibdev_name(const struct doca_devinfo *info, char *
     return DOCA_SUCCESS;
 }
 
+/* DOCA counts the opens of a device, and does not promise that threads may open and close one at once. With
+ * close_us=N a close takes that long. */
+static atomic_int closes_under_way;
+
 doca_error_t doca_dev_open(struct doca_devinfo *info, struct doca_dev **device) {
-    REQUIRE(info->is_listed);
+    REQUIRE(info->is_listed && closes_under_way == 0);
     MAY_FAIL();
     NEW(*device);
     (*device)->info = *info;
@@ -79,6 +113,9 @@ doca_error_t doca_dev_open(struct doca_devinfo *info, struct doca_dev **device) 
 
 doca_error_t doca_dev_close(struct doca_dev *device) {
     REQUIRE(device->users == 0);
+    closes_under_way++;
+    usleep(setting("close_us", 0));
+    closes_under_way--;
     free(device);
     return DOCA_SUCCESS;
 }
@@ -106,7 +143,7 @@ doca_error_t doca_devinfo_rep_create_list(struct doca_dev *device, int filter, s
     *all = (struct representors){
         {&all->entries[0], &all->entries[1]},
         {{device, "0000:b1:00.2", DOCA_PCI_FUNC_TYPE_VF}, {device, "0000:b1:00.0", DOCA_PCI_FUNC_TYPE_PF}}};
-    *list = all->list, *count = 2;
+    *list = all->list, *count = strcmp(device->info.name, "mlx5_9") == 0 ? 0 : 2;
     return DOCA_SUCCESS;
 }
 
@@ -181,11 +218,13 @@ doca_error_t doca_pe_get_notification_handle(const struct doca_pe *engine, int *
 doca_error_t doca_pe_request_notification(struct doca_pe *engine) {
     struct epoll_event armed = {.events = setting("notify", 1) ? EPOLLIN : 0};
     REQUIRE(epoll_ctl(engine->handle, EPOLL_CTL_MOD, engine->sockets, &armed) == 0);
+    engine->is_armed = true;
     return DOCA_SUCCESS;
 }
 
 doca_error_t doca_pe_clear_notification(struct doca_pe *engine, int fd) {
     REQUIRE(fd == engine->handle);
+    engine->is_armed = false;
     REQUIRE(epoll_ctl(engine->handle, EPOLL_CTL_MOD, engine->sockets, &(struct epoll_event){0}) == 0);
     return DOCA_SUCCESS;
 }
@@ -202,8 +241,10 @@ static void settle(struct doca_ctx *context) {
     }
 }
 
-/* Ends at most one task, any one, and sometimes none although some are waiting. */
+/* Ends at most one task, any one, and sometimes none although some are waiting. In the default, selective mode an
+ * armed engine skips its context until the notification has been cleared. */
 uint8_t doca_pe_progress(struct doca_pe *engine) {
+    if (engine->is_armed && engine->mode == DOCA_PE_EVENT_MODE_PROGRESS_SELECTIVE) return 0;
     bool is_nested_or_on_two_threads = atomic_exchange(&engine->is_busy, true), advanced = false;
     REQUIRE(!is_nested_or_on_two_threads);
     struct doca_ctx *context = engine->context;

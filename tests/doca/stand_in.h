@@ -76,11 +76,14 @@ struct doca_pe {
     /* The context's sockets, and the handle, which shows them only while it is armed. */
     int sockets, handle;
     atomic_bool is_busy;
+    bool is_armed;
+    enum doca_pe_event_mode mode;
     uint64_t random;
 };
 
 INTERNAL _Noreturn void violation(const char *function, const char *rule);
 INTERNAL long setting(const char *name, long otherwise);
+INTERNAL void log_warning(const char *text, const char *name);
 INTERNAL bool injected(const char *name, atomic_long *calls);
 INTERNAL void context_init(struct doca_ctx *context, const struct kind *kind, struct doca_dev *device);
 INTERNAL void context_end(struct doca_ctx *context);

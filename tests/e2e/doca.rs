@@ -35,7 +35,9 @@ fn reduces(rank: &Rank) {
 #[test]
 #[ignore = "needs the DOCA stand-in"]
 fn control_calls_need_no_socket() {
-    for stand_in in ["", "notify=0,quiet=1,message_bytes=32,sends=1"] {
+    for stand_in in
+        ["", "event_mode=0,close_us=20000", "event_mode=0,notify=0,quiet=1,message_bytes=32,sends=1"]
+    {
         let start = |name| {
             let address = unique_address().replace('@', "doca:");
             Agent::start_with(outboard(stand_in), name, &["--link", "shm,doca", "--listen", &address])
@@ -107,6 +109,46 @@ fn a_wrong_device_is_named_with_the_right_ones() {
     assert!(said("", "doca.device=mlx5_9").unwrap().contains(devices));
     assert!(said("", "doca.representor=17:00.0").unwrap().contains("0000:b1:00.2, 0000:b1:00.0"));
     assert!(said("capable=0", "workers=0").unwrap().contains("DPU mode"));
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn a_device_that_cannot_be_used_does_not_end_the_search() {
+    for stand_in in ["first_capable=1", "doca_devinfo_get_ibdev_name=1", "first_capable=1,doca_dev_open=1"] {
+        assert_eq!(refusal(outboard(stand_in), &[]), None, "{stand_in}");
+    }
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn doca_s_own_log_reaches_ours_and_the_error() {
+    let said = refusal(outboard("doca_comch_server_create=1"), &["--set", "log_format=json"]).unwrap();
+    let mut lines =
+        said.lines().filter(|line| line.contains("the firmware has refused doca_comch_server_create"));
+    let record: serde_json::Value = serde_json::from_str(lines.next().unwrap()).unwrap();
+    assert_eq!(record["log.logger"], "doca");
+    assert!(lines.next().unwrap().contains("cannot offer host link doca"), "{said}");
+}
+
+/// No descriptor fits a message, so the agent has to read the close from the memory of a rank that is leaving.
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn a_close_that_is_posted_just_before_the_exit_arrives() {
+    let small = "message_bytes=32";
+    let agents = [agent("a0", small)];
+    for _ in 0..5 {
+        Job::start(&agents, 2, &[BY_NAME, ("DOCA_STAND_IN", small)], |rank| {
+            let (_context, team) = rank.join();
+            team.barrier().unwrap();
+            if rank.rank == 0 {
+                // Long enough for the agent to fall asleep.
+                std::thread::sleep(std::time::Duration::from_millis(20));
+            } else {
+                team.close().unwrap();
+            }
+        })
+        .finish();
+    }
 }
 
 #[test]
@@ -206,7 +248,8 @@ fn tries(rank: &Rank) {
 #[ignore = "needs the DOCA stand-in"]
 fn any_failure_in_the_agent_costs_at_most_one_client() {
     let any = |call: u32| format!("any={call}");
-    let started = (1..).find(|&call| refusal(outboard(&any(call)), &[]).is_none()).unwrap();
+    // The first three calls list the devices and query one that is of no use anyway.
+    let started = (4..).find(|&call| refusal(outboard(&any(call)), &[]).is_none()).unwrap();
     assert!(started > 10);
     let mut outcomes = Vec::new();
     for call in started.. {

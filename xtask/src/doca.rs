@@ -44,7 +44,7 @@ pub struct Doca {
 impl Doca {
     pub fn run(&self) -> Result<ExitCode> {
         let mut command = Command::new(&self.command[0]);
-        run(command.args(&self.command[1..]).env("LD_LIBRARY_PATH", stand_in()?))?;
+        run(command.args(&self.command[1..]).env("LD_LIBRARY_PATH", stand_in(true)?))?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -56,13 +56,14 @@ fn compiler() -> Command {
 }
 
 /// Builds the stand-in, and returns the folder in which it has the names of DOCA's libraries.
-fn stand_in() -> Result<PathBuf> {
-    let folder = target_dir().join("doca-stand-in");
+fn stand_in(has_experimental: bool) -> Result<PathBuf> {
+    let folder = target_dir().join(if has_experimental { "doca-stand-in" } else { "doca-stand-in-stable" });
     fs::remove_dir_all(&folder).ok();
     fs::create_dir_all(&folder)?;
     let sources = ["core", "comch", "dma"].map(|name| format!("tests/doca/{name}.c"));
     let flags = ["-O1", "-g", "-shared", "-fPIC", "-Idoca-sys/include", "-o"];
-    run(compiler().args(sources).args(flags).arg(folder.join("libdoca_common.so.3")))?;
+    let defines = (!has_experimental).then_some("-DWITHOUT_EXPERIMENTAL");
+    run(compiler().args(defines).args(sources).args(flags).arg(folder.join("libdoca_common.so.3")))?;
     for name in ["libdoca_comch.so.3", "libdoca_dma.so.3"] {
         symlink("libdoca_common.so.3", folder.join(name))?;
     }
@@ -73,7 +74,8 @@ fn stand_in() -> Result<PathBuf> {
 pub fn check() -> Result<()> {
     // With every feature, so that the lab uses the same build.
     require(&[LIBCLANG])?;
-    let folder = stand_in()?;
+    // Most tests run without the experimental functions, since an armed progress engine then does nothing.
+    let folder = stand_in(false)?;
     let tests = |filters: &[&str]| {
         let mut test = cargo("test");
         test.args(["--features", FEATURES, "--test", "e2e", "--"]).args(filters);
@@ -81,7 +83,7 @@ pub fn check() -> Result<()> {
         test
     };
     let over_the_link = [("E2E_AGENT_FLAGS", "--link doca"), ("OUTBOARD_LINK", "doca")];
-    run(&mut tests(&["--ignored", "doca::"]))?;
+    run(tests(&["--ignored", "doca::"]).env("LD_LIBRARY_PATH", stand_in(true)?))?;
     run(tests(OVER_THE_LINK)
         .args(["--skip", "a_large_vector_needs", "--skip", "collectives::with"])
         .envs(over_the_link))?;

@@ -39,8 +39,9 @@ impl DescribedAgent {
 }
 
 fn call_describe(address: &Address, args: &DoctorArgs) -> anyhow::Result<DescribeReply> {
+    let mut connector = doca::Connector::new(DocaConfig::from_env());
     let call = async {
-        let mut client = address.connect_with(|name| doca::connect(&DocaConfig::from_env(), name)).await?;
+        let mut client = address.connect_with(|name: &str| connector.connect(name)).await?;
         let reply = client.describe(DescribeRequest {}).await;
         Ok(reply.map_err(|status| anyhow!(address.explain(status.message())))?.into_inner())
     };

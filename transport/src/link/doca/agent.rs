@@ -13,7 +13,7 @@ use super::DocaConfig;
 use super::dma_queue::{CardMemory, CopyPurpose, DmaQueue};
 use super::mailbox::{self, DocaAnswer, DocaOffer, MAX_REGIONS, WORD_BYTES, word};
 use super::raw::{OpenDevice, Side};
-use super::server::LinkServer;
+use super::server::{LinkServer, SlotWatch};
 use crate::Mapping;
 use crate::MemoryHandle;
 use crate::link::table::Table;
@@ -21,7 +21,7 @@ use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
 use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
 use outboard_proto::WorkRequestId;
 
-/// How often the mailbox is read as a keepalive; the read fails once the client has gone. The period is shorter than
+/// How often the mailbox is written and read as a keepalive, which fails once the client has gone. The period is shorter than
 /// the longest sleep of the Comch server.
 const KEEPALIVE_PERIOD: Duration = Duration::from_millis(150);
 
@@ -59,12 +59,12 @@ impl Acceptor for DocaAcceptor {
         }
         let mut server = lock(&shared);
         let (events, window) = (server.events.try_clone()?, server.channel.window);
-        let (client_slot, secret) = server.reserve()?;
+        let (watch, secret) = server.reserve()?;
         let answer = DocaAnswer { secret, quota_bytes: quota.bytes, quota_regions: quota.regions, window };
         let client = DocaAgentEnd {
             dma_queue,
             server: shared.clone(),
-            client_slot,
+            watch,
             events,
             regions: quota.regions,
             taken: mailbox::FIRST_POSITION,
@@ -75,6 +75,7 @@ impl Acceptor for DocaAcceptor {
             acknowledged: 0,
             acknowledge_every: window.div_ceil(2).into(),
             is_exchanging: false,
+            needs_exchange: false,
             last_keepalive: Instant::now(),
             finished: Vec::with_capacity(REQUEST_SLOTS),
             ended: None,
@@ -86,7 +87,7 @@ impl Acceptor for DocaAcceptor {
 struct DocaAgentEnd {
     dma_queue: DmaQueue,
     server: Arc<Mutex<LinkServer>>,
-    client_slot: usize,
+    watch: SlotWatch,
     events: OwnedFd,
     /// The client's quota of regions, which bounds the number of imported memory maps.
     regions: u32,
@@ -103,6 +104,8 @@ struct DocaAgentEnd {
     acknowledge_every: u64,
     /// Whether `received` is being written or `posted` read.
     is_exchanging: bool,
+    /// Whether to do that again soon, even if few messages have come.
+    needs_exchange: bool,
     last_keepalive: Instant,
     /// The copies that have finished and have not been reported.
     finished: Vec<WorkRequestId>,
@@ -140,8 +143,11 @@ impl DocaAgentEnd {
 
     #[inline]
     fn take_messages(&mut self) -> Result<(), LinkError> {
+        if !self.watch.is_due() {
+            return Ok(());
+        }
         let mut server = lock(&self.server);
-        let client_slot = server.visit(self.client_slot);
+        let client_slot = server.visit(&mut self.watch);
         while let Some((message, len)) = client_slot.messages.pop_front() {
             self.received += 1;
             let is_next = Self::note_posted(self.taken, &mut self.known, message.posted)? == self.arrived + 1;
@@ -167,7 +173,10 @@ impl DocaAgentEnd {
                     Self::note_posted(self.taken, &mut self.known, posted)?;
                     self.is_exchanging = false;
                 }
-                CopyPurpose::Ring(count) => (self.arrived, self.is_fetching) = (self.arrived + count, false),
+                CopyPurpose::Ring(count) => {
+                    (self.arrived, self.is_fetching, self.needs_exchange) =
+                        (self.arrived + count, false, true);
+                }
                 CopyPurpose::Word | CopyPurpose::DirectoryEntry(_) => {}
             }
         }
@@ -178,22 +187,27 @@ impl DocaAgentEnd {
             self.dma_queue.copy_mailbox(CopyPurpose::Ring(count), Direction::Fetch, offset, bytes);
             self.is_fetching = true;
         }
-        if self.received - self.acknowledged >= self.acknowledge_every && !self.is_exchanging {
+        if self.is_exchange_due() && !self.is_exchanging {
             word(self.mirror(), mailbox::RECEIVED).store(self.received, Relaxed);
+            word(self.mirror(), mailbox::ARRIVED).store(self.taken.wrapping_add(self.arrived), Relaxed);
             self.dma_queue.copy_mailbox(
                 CopyPurpose::Received,
                 Direction::Store,
                 mailbox::RECEIVED,
-                WORD_BYTES,
+                2 * WORD_BYTES,
             );
-            (self.acknowledged, self.is_exchanging) = (self.received, true);
+            (self.acknowledged, self.is_exchanging, self.needs_exchange) = (self.received, true, false);
         }
         self.dma_queue.submit()
     }
 
+    #[inline]
+    fn is_exchange_due(&self) -> bool {
+        self.needs_exchange || self.received - self.acknowledged >= self.acknowledge_every
+    }
+
     fn read_posted(&mut self) {
         self.dma_queue.copy_mailbox(CopyPurpose::Posted, Direction::Fetch, mailbox::POSTED, WORD_BYTES);
-        self.is_exchanging = true;
     }
 
     fn store_word(&mut self, slot: u16) {
@@ -266,15 +280,12 @@ impl AgentEnd for DocaAgentEnd {
             return false;
         }
         let server = lock(&self.server);
-        let client_slot = &server.client_slots[self.client_slot];
+        let client_slot = &server.client_slots[self.watch.slot];
         let is_quiet = client_slot.messages.is_empty() && client_slot.ended.is_none() && self.ended.is_none();
-        is_quiet
-            && self.known == 0
-            && self.finished.is_empty()
-            && self.received - self.acknowledged < self.acknowledge_every
+        is_quiet && self.known == 0 && self.finished.is_empty() && !self.is_exchange_due()
     }
 
-    /// DOCA's notification request cannot be taken back, and lapses when `service` clears the handle.
+    /// DOCA's notification request cannot be taken back, and lapses with the next poll.
     fn disarm(&mut self) {}
 
     fn fd(&self) -> BorrowedFd<'_> {
@@ -283,9 +294,8 @@ impl AgentEnd for DocaAgentEnd {
 
     fn service(&mut self) -> Result<(), LinkError> {
         lock(&self.server).service();
-        if self.last_keepalive.elapsed() > KEEPALIVE_PERIOD && !self.is_exchanging {
-            self.last_keepalive = Instant::now();
-            self.read_posted();
+        if self.last_keepalive.elapsed() > KEEPALIVE_PERIOD {
+            (self.last_keepalive, self.needs_exchange) = (Instant::now(), true);
         }
         self.attempt(|this| this.take_messages().and_then(|()| this.advance()));
         self.status()
@@ -294,6 +304,6 @@ impl AgentEnd for DocaAgentEnd {
 
 impl Drop for DocaAgentEnd {
     fn drop(&mut self) {
-        lock(&self.server).release(self.client_slot);
+        lock(&self.server).release(self.watch.slot);
     }
 }

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use outboard_proto::{Access, BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind};
-use rustix::process::{Pid, getpid};
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -14,6 +13,7 @@ use super::mailbox::{self, DirectoryEntry, DocaAnswer, DocaOffer, MAX_REGIONS, M
 use super::raw::{Comch, ComchEvent, MemoryMap, OpenDevice, Side};
 use super::{DocaConfig, POLLING_SLEEPS};
 use crate::backoff::Backoff;
+use crate::fork::ForkDetector;
 use crate::link::table::DeviceTable;
 use crate::link::word::{store_bytes, words};
 use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota, Region};
@@ -22,6 +22,8 @@ use crate::{AccessGuard, Mapping, MemoryHandle, Permission, Span};
 
 /// How long a post waits for the device to finish one of the earlier sends.
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long closing the link waits for the agent to get the descriptors that have been posted.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The least time between two keepalive messages. Each wakes the agent.
 const KEEPALIVE_PERIOD: Duration = Duration::from_millis(200);
 
@@ -30,6 +32,7 @@ pub(in crate::link) fn dial(config: &DocaConfig) -> io::Result<(Vec<u8>, Box<dyn
     let device = OpenDevice::open(config, Side::Host)?;
     let mailbox = Mapping::private(mailbox::directory_entry(MAX_REGIONS))?;
     word(&mailbox, mailbox::POSTED).store(mailbox::FIRST_POSITION, Relaxed);
+    word(&mailbox, mailbox::ARRIVED).store(mailbox::FIRST_POSITION, Relaxed);
     // SAFETY: `DocaDialing` and then `DocaHostEnd` keep the mailbox, and both drop the map before it.
     let (map, export) = unsafe { MemoryMap::export(&device, mailbox.span(), true) }?;
     let offer = DocaOffer { mailbox: mailbox.span().start().expose_provenance() as u64 };
@@ -56,12 +59,13 @@ impl Dialing for DocaDialing {
             key_bases: vec![0; MAX_REGIONS as usize],
             window: answer.window.into(),
             sent: 0,
+            fetched_up_to: None,
             last_keepalive: Instant::now(),
             backoff: Backoff::default(),
         };
         let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions.min(MAX_REGIONS) };
         Ok(Arc::new(DocaHostEnd {
-            state: Arc::new(SharedState(Mutex::new(Ok(link)), getpid())),
+            state: Arc::new(SharedState(Mutex::new(Ok(link)), ForkDetector::for_this_process())),
             mailbox,
             device,
             quota,
@@ -78,7 +82,7 @@ struct DocaHostEnd {
 
 /// The link, and the process that made it. Once the link is an error every memory map has been destroyed, so the agent
 /// can no longer reach this process. A forked child must not touch it.
-struct SharedState(Mutex<Result<OpenLink, LinkError>>, Pid);
+struct SharedState(Mutex<Result<OpenLink, LinkError>>, ForkDetector);
 
 struct OpenLink {
     channel: Comch,
@@ -92,6 +96,8 @@ struct OpenLink {
     window: u64,
     /// The number of messages sent, not counting the secret.
     sent: u64,
+    /// The position after the last descriptor that the agent may have to fetch from the mailbox.
+    fetched_up_to: Option<u64>,
     last_keepalive: Instant,
     /// Reset by each post.
     backoff: Backoff,
@@ -123,13 +129,13 @@ impl OpenLink {
     }
 
     /// Sends a message, unless the window is full. In that case the agent will read the mailbox by itself. This may
-    /// wait for the device, but never for the agent.
-    fn notify_agent(&mut self, mailbox: &Mapping, message: &[u8]) -> io::Result<()> {
+    /// wait for the device, but never for the agent. Returns whether the whole message was sent.
+    fn notify_agent(&mut self, mailbox: &Mapping, message: &[u8]) -> io::Result<bool> {
         if self.sent.wrapping_sub(word(mailbox, mailbox::RECEIVED).load(Relaxed)) >= self.window {
-            return Ok(());
+            return Ok(false);
         }
-        let message =
-            if message.len() <= self.channel.message_bytes { message } else { &message[..WORD_BYTES] };
+        let is_whole = message.len() <= self.channel.message_bytes;
+        let message = if is_whole { message } else { &message[..WORD_BYTES] };
         let mut since = None;
         while !self.channel.send(0, message)? {
             self.poll()?;
@@ -138,7 +144,36 @@ impl OpenLink {
             }
         }
         self.sent += 1;
+        Ok(is_whole)
+    }
+
+    /// Whether the agent may still need the mailbox to get a descriptor.
+    fn awaits_fetch(&mut self, mailbox: &Mapping) -> bool {
+        let has_arrived =
+            |end: &mut u64| word(mailbox, mailbox::ARRIVED).load(Relaxed).wrapping_sub(*end) as i64 >= 0;
+        self.fetched_up_to.take_if(has_arrived);
+        self.fetched_up_to.is_some()
+    }
+
+    /// Fails if the agent has gone: either the Comch context stops, or a keepalive fails and a later call reports that.
+    fn check(&mut self, mailbox: &Mapping) -> io::Result<()> {
+        self.poll()?;
+        if self.last_keepalive.elapsed() >= KEEPALIVE_PERIOD {
+            self.last_keepalive = Instant::now();
+            self.notify_agent(mailbox, word(mailbox, mailbox::POSTED).load(Relaxed).as_bytes())?;
+        }
         Ok(())
+    }
+
+    /// Waits until every descriptor has left this host, the link fails, or the time is up.
+    fn flush(&mut self, mailbox: &Mapping) {
+        let (started, mut backoff) = (Instant::now(), Backoff::default());
+        while (self.channel.is_sending() || self.awaits_fetch(mailbox))
+            && started.elapsed() < CLOSE_TIMEOUT
+            && self.check(mailbox).is_ok()
+        {
+            thread::sleep(backoff.next_sleep(POLLING_SLEEPS));
+        }
     }
 }
 
@@ -152,7 +187,7 @@ impl AccessGuard for ExportGuard {}
 
 impl Drop for ExportGuard {
     fn drop(&mut self) {
-        if self.state.1 == getpid()
+        if !self.state.1.is_forked_child()
             && let Ok(link) = &mut *self.state.lock()
         {
             link.exported_bytes -= link.regions.remove(self.index).1;
@@ -233,7 +268,11 @@ impl HostEnd for DocaHostEnd {
             // The store of `posted` must come before the load of `received` in `notify_agent`.
             device_fence();
             link.backoff.reset();
-            link.notify_agent(&self.mailbox, bytes)
+            // The agent takes descriptors in order, so it fetches even one that was sent if an earlier one is missing.
+            if !link.notify_agent(&self.mailbox, bytes)? || link.awaits_fetch(&self.mailbox) {
+                link.fetched_up_to = Some(message.posted);
+            }
+            Ok(())
         })
     }
 
@@ -262,22 +301,17 @@ impl HostEnd for DocaHostEnd {
         }
     }
 
-    /// If the agent has gone, either the Comch context stops, or a keepalive fails and a later call reports that.
     fn check(&self) -> Result<(), LinkError> {
-        self.state.with(|link| {
-            link.poll()?;
-            if link.last_keepalive.elapsed() < KEEPALIVE_PERIOD {
-                return Ok(());
-            }
-            link.last_keepalive = Instant::now();
-            link.notify_agent(&self.mailbox, word(&self.mailbox, mailbox::POSTED).load(Relaxed).as_bytes())
-        })
+        self.state.with(|link| link.check(&self.mailbox))
     }
 
     fn disconnect(&self) -> bool {
-        if self.state.1 == getpid()
-            && let state @ Ok(_) = &mut *self.state.lock()
-        {
+        if self.state.1.is_forked_child() {
+            return true;
+        }
+        let mut state = self.state.lock();
+        if let Ok(link) = &mut *state {
+            link.flush(&self.mailbox);
             *state = Err(LinkError::Broken("this process has closed its link to the agent".into()));
         }
         true
@@ -287,7 +321,7 @@ impl HostEnd for DocaHostEnd {
 impl Drop for DocaHostEnd {
     fn drop(&mut self) {
         self.disconnect();
-        if self.state.1 != getpid() {
+        if self.state.1.is_forked_child() {
             std::mem::forget((self.state.clone(), self.device.clone()));
         }
     }

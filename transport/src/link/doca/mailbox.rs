@@ -9,6 +9,9 @@
 //! descriptors that no message has brought. No post is missed: either the host sees the new `received` and sends its
 //! message, or the agent's read sees the new `posted`.
 //!
+//! A host that closes its link first waits for `arrived` to pass the descriptors that the agent has to fetch, since the
+//! mailbox goes with the link. The last of them is often a team's close.
+//!
 //! A buffer's key names an entry of the directory, which the agent fetches when it first meets that key.
 
 use std::io;
@@ -25,6 +28,8 @@ use crate::link::word::{ENTRY_BYTES, words};
 const RING: usize = TABLE_BYTES;
 pub const POSTED: usize = RING + REQUEST_SLOTS * ENTRY_BYTES;
 pub const RECEIVED: usize = POSTED + 128;
+/// The position after the last descriptor that the agent has a copy of. It is written together with `received`.
+pub const ARRIVED: usize = RECEIVED + WORD_BYTES;
 const DIRECTORY: usize = RECEIVED + 128;
 pub const WORD_BYTES: usize = size_of::<u64>();
 

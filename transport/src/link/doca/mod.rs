@@ -27,12 +27,12 @@ pub(super) use agent::acceptor;
 #[cfg(feature = "doca")]
 pub(super) use host::dial;
 #[cfg(not(feature = "doca"))]
-pub(super) use not_built::{acceptor, dial};
+pub use not_built::{Connector, describe, listen};
 #[cfg(not(feature = "doca"))]
-pub use not_built::{connect, describe, listen};
+pub(super) use not_built::{acceptor, dial};
 use serde::{Deserialize, Serialize};
 #[cfg(feature = "doca")]
-pub use {raw::describe, stream::connect, stream::listen};
+pub use {raw::describe, stream::Connector, stream::listen};
 
 /// The sleeps of a wait that no event will end. Each is an eighth of the time since anything last happened.
 #[cfg(feature = "doca")]
@@ -112,9 +112,19 @@ mod not_built {
         refuse()
     }
 
-    /// Fails: it needs the `doca` feature.
-    pub fn connect(_: &DocaConfig, _: &str) -> io::Result<UnixStream> {
-        refuse()
+    /// Would make streams to Comch services.
+    pub struct Connector;
+
+    impl Connector {
+        /// A connector that refuses.
+        pub fn new(_: DocaConfig) -> Self {
+            Self
+        }
+
+        /// Fails: it needs the `doca` feature.
+        pub fn connect(&mut self, _: &str) -> io::Result<UnixStream> {
+            refuse()
+        }
     }
 
     /// Fails: it needs the `doca` feature.

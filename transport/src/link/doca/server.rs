@@ -7,6 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -31,8 +32,31 @@ pub struct ClientSlot {
     /// The messages that the driver has not taken yet, with their lengths.
     pub messages: VecDeque<(Message, usize)>,
     pub ended: Option<LinkError>,
-    /// The server's count of polls when this slot was last visited.
-    polls: u64,
+    has_news: Arc<AtomicBool>,
+}
+
+/// Tells a client's end, without the server's lock, whether it has anything to do with the server. In a pass over all
+/// clients, one polls the server, and the others take the lock only if that poll brought them something.
+pub struct SlotWatch {
+    pub slot: usize,
+    /// Whether the slot has a message or has ended.
+    has_news: Arc<AtomicBool>,
+    /// The server's count of polls, and its value when this client last looked.
+    polls: Arc<AtomicU64>,
+    polls_seen: u64,
+}
+
+impl SlotWatch {
+    /// Whether to [visit](LinkServer::visit) the slot now.
+    #[inline]
+    pub fn is_due(&mut self) -> bool {
+        let polls = self.polls.load(Relaxed);
+        let is_due = self.polls_seen == polls || self.has_news.load(Relaxed);
+        if !is_due {
+            self.polls_seen = polls;
+        }
+        is_due
+    }
 }
 
 pub struct LinkServer {
@@ -42,7 +66,7 @@ pub struct LinkServer {
     pub client_slots: Slab<ClientSlot>,
     /// Each connection's slot, or since when it has had none.
     peers: HashMap<ConnectionId, Result<usize, Instant>>,
-    polls: u64,
+    polls: Arc<AtomicU64>,
     /// Readable when the server or the timer is.
     pub events: OwnedFd,
     timer: OwnedFd,
@@ -72,7 +96,7 @@ impl LinkServer {
             has_failed: false,
             client_slots,
             peers,
-            polls: 0,
+            polls: Arc::default(),
             events,
             timer,
             due: None,
@@ -96,18 +120,17 @@ impl LinkServer {
     }
 
     /// A new slot, and the secret that claims it.
-    pub fn reserve(&mut self) -> io::Result<(usize, Secret)> {
+    pub fn reserve(&mut self) -> io::Result<(SlotWatch, Secret)> {
         let (secret, messages) = (random()?, VecDeque::with_capacity(self.channel.window as usize));
-        Ok((
-            self.client_slots.insert(ClientSlot {
-                secret,
-                peer: Err(Instant::now()),
-                messages,
-                ended: None,
-                polls: 0,
-            }),
+        let (peer, has_news) = (Err(Instant::now()), Arc::<AtomicBool>::default());
+        let slot = self.client_slots.insert(ClientSlot {
             secret,
-        ))
+            peer,
+            messages,
+            ended: None,
+            has_news: has_news.clone(),
+        });
+        Ok((SlotWatch { slot, has_news, polls: self.polls.clone(), polls_seen: 0 }, secret))
     }
 
     pub fn release(&mut self, client_slot: usize) {
@@ -119,16 +142,16 @@ impl LinkServer {
         }
     }
 
-    /// A client's slot, with its newest messages. Comch is polled only if this slot has been visited since the last
-    /// poll, so a pass over all clients polls once.
+    /// A client's slot, whose messages the caller must take. Comch is polled only if this client has looked since the
+    /// last poll, so a pass over all clients polls once.
     #[inline]
-    pub fn visit(&mut self, client_slot: usize) -> &mut ClientSlot {
-        if self.client_slots[client_slot].polls == self.polls {
+    pub fn visit(&mut self, watch: &mut SlotWatch) -> &mut ClientSlot {
+        if watch.polls_seen == self.polls.load(Relaxed) {
             self.poll();
         }
-        let client_slot = &mut self.client_slots[client_slot];
-        client_slot.polls = self.polls;
-        client_slot
+        watch.polls_seen = self.polls.load(Relaxed);
+        watch.has_news.store(false, Relaxed);
+        &mut self.client_slots[watch.slot]
     }
 
     /// Sorts new messages and events into the slots, and returns whether there were any.
@@ -155,16 +178,17 @@ impl LinkServer {
             (ComchEvent::Message(_), None) => {}
             (ComchEvent::Lost, _) => {
                 if let Some(Ok(client_slot)) = peers.remove(&peer) {
-                    client_slots[client_slot].ended.get_or_insert(LinkError::Closed);
+                    client_slots[client_slot].end(LinkError::Closed);
                 }
             }
         });
         unwanted.into_iter().for_each(|peer| self.channel.disconnect(peer));
-        self.polls += 1;
+        // The lock keeps other writers out, so this needs no atomic addition.
+        self.polls.store(self.polls.load(Relaxed) + 1, Relaxed);
         polled.unwrap_or_else(|error| {
             self.has_failed = true;
             for (_, client_slot) in &mut self.client_slots {
-                client_slot.ended.get_or_insert(LinkError::Broken(error.to_string()));
+                client_slot.end(LinkError::Broken(error.to_string()));
             }
             true
         })
@@ -172,14 +196,21 @@ impl LinkServer {
 
     /// Prepares for sleep. False if something has happened, for any client.
     pub fn arm(&mut self) -> bool {
-        let sleep_time = self.channel.arm();
-        self.wake_after(sleep_time);
-        !self.poll()
+        if !self.channel.is_armed() {
+            if self.poll() {
+                return false;
+            }
+            let sleep_time = self.channel.arm();
+            self.wake_after(sleep_time);
+        }
+        true
     }
 
     /// Clears what made `events` readable, and gives up on what has been waiting too long.
     pub fn service(&mut self) {
-        self.channel.clear();
+        if self.channel.is_armed() {
+            self.poll();
+        }
         if rustix::io::read(&self.timer, &mut [0; 8]).is_err() {
             return;
         }
@@ -191,23 +222,26 @@ impl LinkServer {
         for (_, client_slot) in
             self.client_slots.iter_mut().filter(|(_, client_slot)| client_slot.peer.is_err_and(is_late))
         {
-            client_slot.ended.get_or_insert(LinkError::Broken("the client never finished its link".into()));
+            client_slot.end(LinkError::Broken("the client never finished its link".into()));
         }
     }
 }
 
 impl ClientSlot {
+    fn end(&mut self, error: LinkError) {
+        self.ended.get_or_insert(error);
+        self.has_news.store(true, Relaxed);
+    }
+
     fn deliver(&mut self, bytes: &[u8], window: usize) {
         let mut message = Message::new_zeroed();
         match message.as_mut_bytes().get_mut(..bytes.len()) {
             Some(start) if bytes.len() >= size_of::<u64>() && self.messages.len() < window => {
                 start.copy_from_slice(bytes);
                 self.messages.push_back((message, bytes.len()));
+                self.has_news.store(true, Relaxed);
             }
-            _ => {
-                self.ended =
-                    Some(LinkError::Broken("the client sent a malformed message, or too many".into()))
-            }
+            _ => self.end(LinkError::Broken("the client sent a malformed message, or too many".into())),
         }
     }
 }

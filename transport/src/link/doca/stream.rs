@@ -5,8 +5,11 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::thread;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -21,15 +24,44 @@ const ACKNOWLEDGEMENT: u8 = 1;
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
-/// On the host: a stream to the service called `name`. Its thread ends when either side closes it.
-pub fn connect(config: &DocaConfig, name: &str) -> io::Result<UnixStream> {
-    let mut channel = Comch::connect(&OpenDevice::open(config, Side::Host)?, name)?;
-    let (relay, stream) = Relay::new()?;
-    let mut relays = HashMap::from([(0, relay)]);
-    thread::Builder::new().name("ob-comch".into()).spawn(move || {
-        while !relays.is_empty() && progress(&mut channel, &mut relays, &mut drop).is_ok() {}
-    })?;
-    Ok(stream)
+/// On the host: makes streams to Comch services. Dropping it closes them and waits for their threads, so that no thread
+/// is still inside DOCA when the process forks or exits.
+pub struct Connector {
+    config: DocaConfig,
+    is_closing: Arc<AtomicBool>,
+    threads: Vec<(UnixStream, JoinHandle<()>)>,
+}
+
+impl Connector {
+    /// A connector that uses the device that `config` names. It does not load DOCA yet.
+    pub fn new(config: DocaConfig) -> Self {
+        Self { config, is_closing: Arc::default(), threads: Vec::new() }
+    }
+
+    /// A stream to the service called `name`.
+    pub fn connect(&mut self, name: &str) -> io::Result<UnixStream> {
+        let mut channel = Comch::connect(&OpenDevice::open(&self.config, Side::Host)?, name)?;
+        let (relay, stream) = Relay::new()?;
+        let (mut relays, is_closing) = (HashMap::from([(0, relay)]), self.is_closing.clone());
+        let run = move || {
+            while !is_closing.load(Relaxed)
+                && !relays.is_empty()
+                && progress(&mut channel, &mut relays, &mut drop).is_ok()
+            {}
+        };
+        self.threads.push((stream.try_clone()?, thread::Builder::new().name("ob-comch".into()).spawn(run)?));
+        Ok(stream)
+    }
+}
+
+impl Drop for Connector {
+    fn drop(&mut self) {
+        self.is_closing.store(true, Relaxed);
+        for (stream, thread) in self.threads.drain(..) {
+            // The shutdown wakes the thread. A panic there has been printed already.
+            let _ = (stream.shutdown(Shutdown::Both), thread.join());
+        }
+    }
 }
 
 /// On the card: serves `name` for as long as the process lives, and hands each new stream to `accepted`.
@@ -64,7 +96,7 @@ fn progress(
     relays: &mut HashMap<ConnectionId, Relay>,
     accepted: &mut dyn FnMut(UnixStream),
 ) -> io::Result<()> {
-    let (sleep_time, mut ended) = (channel.arm(), Vec::new());
+    let mut ended = Vec::new();
     let polled = channel.poll(|peer, event| match event {
         ComchEvent::Connected => match Relay::new() {
             Ok((relay, stream)) => {
@@ -90,13 +122,13 @@ fn progress(
         moved = true;
     }
     if !moved {
+        let sleep_time = channel.arm();
         let waiting = relays.values().filter(|relay| !relay.interest().is_empty());
         let mut files: Vec<_> = waiting.map(|relay| PollFd::new(&relay.socket, relay.interest())).collect();
         files.push(PollFd::from_borrowed_fd(channel.fd(), PollFlags::IN));
         // An error only causes another poll.
         let _ = poll(&mut files, Timespec::try_from(sleep_time).ok().as_ref());
     }
-    channel.clear();
     Ok(())
 }
 

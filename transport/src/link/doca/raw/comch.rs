@@ -8,13 +8,11 @@ use std::time::{Duration, Instant};
 use std::{io, slice, thread};
 
 use doca_sys::*;
-use rustix::event::PollFlags;
 
 use super::engine::ProgressEngine;
-use super::{OpenDevice, api, status};
+use super::{OpenDevice, api, log, status};
 use crate::backoff::Backoff;
 use crate::link::doca::POLLING_SLEEPS;
-use crate::link::process::is_ready;
 
 /// How many clients the server's receive queue is shared among, if the device sets no limit.
 const USUAL_CLIENTS: u32 = 512;
@@ -66,9 +64,6 @@ pub struct Comch {
     /// Owned, from a `Box`. Callbacks use it during `doca_pe_progress`, so it is borrowed only outside that call.
     state: *mut CallbackState,
     engine: ProgressEngine,
-    handle: i32,
-    /// Whether the handle has ever been readable. NVIDIA's guide does not promise that for Comch.
-    notifies: bool,
     /// Reset by each poll that finds an event.
     backoff: Backoff,
     /// Connections for which `doca_comch_server_disconnect` has asked to be called again.
@@ -199,7 +194,7 @@ impl Comch {
             let tasks = call!(comch.doca_comch_cap_get_max_send_tasks(info,; _))?.min(2 * MAX_WINDOW);
             let (raw, host) = (device.raw, device.representor);
             let mut this = Self {
-                engine: ProgressEngine::new()?,
+                engine: ProgressEngine::with_notifications()?,
                 role: match is_server {
                     true => {
                         Role::Server(call!(comch.doca_comch_server_create(raw, host, name.as_ptr(),; _))?)
@@ -211,8 +206,6 @@ impl Comch {
                     unused: (0..tasks as usize).collect(),
                     ..CallbackState::default()
                 })),
-                handle: -1,
-                notifies: false,
                 backoff: Backoff::default(),
                 to_disconnect: Vec::new(),
                 message_bytes: bytes as usize,
@@ -251,7 +244,6 @@ impl Comch {
                 }
             };
             this.engine.start(context, this.state.cast())?;
-            this.handle = call!(common.doca_pe_get_notification_handle(this.engine.raw,; _))?;
             Ok(this)
         }
     }
@@ -336,28 +328,26 @@ impl Comch {
         }
     }
 
-    /// Prepares for sleep on [`fd`](Self::fd), and says how long that may last. The caller must poll once more.
-    pub fn arm(&mut self) -> Duration {
-        // SAFETY: the engine is alive.
-        let is_armed = unsafe { call!(common.doca_pe_request_notification(self.engine.raw)) }.is_ok();
-        let is_waiting =
-            !self.to_disconnect.is_empty() || self.state().unused.len() < self.state().outgoing.len();
-        let pause = self.backoff.next_sleep(POLLING_SLEEPS);
-        if is_armed && self.notifies && !is_waiting { LONGEST_SLEEP } else { pause }
+    /// Whether a message has been sent and its task has not ended yet.
+    pub fn is_sending(&mut self) -> bool {
+        self.state().unused.len() < self.state().outgoing.len()
     }
 
-    /// Clears the handle after a sleep.
-    pub fn clear(&mut self) {
-        if is_ready(self.fd(), PollFlags::IN).unwrap_or(false) {
-            self.notifies = true;
-            // SAFETY: this is the engine's own handle.
-            unsafe { api().common.doca_pe_clear_notification(self.engine.raw, self.handle) };
-        }
+    /// Prepares for sleep on [`fd`](Self::fd), and says how long that may last. Call it after a [poll](Self::poll) that
+    /// found nothing, and do not poll again before the sleep, since a poll disarms.
+    pub fn arm(&mut self) -> Duration {
+        log::forward();
+        let is_waiting = !self.to_disconnect.is_empty() || self.is_sending();
+        let pause = self.backoff.next_sleep(POLLING_SLEEPS);
+        if self.engine.arm() && !is_waiting { LONGEST_SLEEP } else { pause }
+    }
+
+    pub fn is_armed(&self) -> bool {
+        self.engine.is_armed()
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the handle is open for the engine's life.
-        unsafe { BorrowedFd::borrow_raw(self.handle) }
+        self.engine.fd()
     }
 }
 

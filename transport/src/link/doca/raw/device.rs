@@ -1,12 +1,12 @@
 //! Finds and opens a device, and on the card the representor of the host's function.
 
 use std::ffi::CStr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, ptr, slice};
 
 use doca_sys::*;
 
-use super::api;
+use super::{api, log};
 use crate::link::doca::{DocaConfig, DocaDevice, DocaReport};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +25,13 @@ pub struct OpenDevice {
 unsafe impl Send for OpenDevice {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for OpenDevice {}
+
+/// DOCA shares one counted object between all who open a device, and does not promise that threads may open and close
+/// it at once. So whoever lists, opens or closes devices holds this lock.
+fn lock_devices() -> MutexGuard<'static, ()> {
+    static DEVICES: Mutex<()> = Mutex::new(());
+    DEVICES.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// One of DOCA's lists, whose entries die with it.
 struct List<T> {
@@ -50,6 +57,7 @@ impl<T> Drop for List<T> {
 fn devices() -> io::Result<List<doca_devinfo>> {
     let destroy = Api::get().map_err(|reason| io::Error::new(io::ErrorKind::NotFound, reason))?;
     let (destroy, mut start) = (destroy.common.doca_devinfo_destroy_list, ptr::null_mut());
+    log::start();
     // SAFETY: both arguments are outputs.
     let count = unsafe { call!(common.doca_devinfo_create_list(&raw mut start,; _)) }?;
     Ok(List { start, count, destroy })
@@ -80,11 +88,11 @@ unsafe fn about(info: *mut doca_devinfo) -> io::Result<DocaDevice> {
     }
 }
 
-/// Loads DOCA, and lists its devices.
+/// Loads DOCA, and lists the devices that answer its queries.
 pub fn describe() -> io::Result<DocaReport> {
+    let _devices = lock_devices();
     // SAFETY: the list lives to the end of the statement.
-    let devices =
-        devices()?.entries().iter().map(|&info| unsafe { about(info) }).collect::<Result<_, _>>()?;
+    let devices = devices()?.entries().iter().filter_map(|&info| unsafe { about(info) }.ok()).collect();
     Ok(DocaReport { version: api().version.clone(), devices })
 }
 
@@ -95,53 +103,76 @@ fn is_address(address: &str, typed: &str) -> bool {
 }
 
 impl OpenDevice {
-    /// Opens the device that `config` names, or the first that suits `side`.
+    /// Opens the device that `config` names, or the first that suits `side` and can be opened.
     pub fn open(config: &DocaConfig, side: Side) -> io::Result<Arc<Self>> {
+        let _devices = lock_devices();
         let (list, mut seen) = (devices()?, Vec::new());
         for &info in list.entries() {
             // SAFETY: the list is alive.
-            let DocaDevice { address, name, suits_host, suits_card } = unsafe { about(info) }?;
+            let DocaDevice { address, name, suits_host, suits_card } = match unsafe { about(info) } {
+                Ok(device) => device,
+                Err(error) => {
+                    seen.push(format!("one that does not answer ({error})"));
+                    continue;
+                }
+            };
             let is_named = |typed: &str| is_address(&address, typed) || name == typed.trim();
             let suits = if side == Side::Host { suits_host } else { suits_card };
-            if suits && config.device.as_deref().is_none_or(is_named) {
+            let remark = match (suits, config.device.as_deref().is_none_or(is_named)) {
+                (false, _) => ", unsuitable".into(),
+                (true, false) => String::new(),
                 // SAFETY: as above.
-                let raw = unsafe { call!(common.doca_dev_open(info,; _)) }?;
-                let mut device = Self { raw, representor: ptr::null_mut() };
-                if side == Side::Card {
-                    device.open_representor(config.representor.as_deref())?;
-                }
-                return Ok(Arc::new(device));
-            }
-            seen.push(format!("{address} ({name}{})", if suits { "" } else { ", unsuitable" }));
+                (true, true) => match unsafe { Self::open_listed(info, config, side) } {
+                    Ok(device) => return Ok(Arc::new(device)),
+                    Err(error) => format!(": {error}"),
+                },
+            };
+            seen.push(format!("{address} ({name}{remark})"));
         }
         let wanted = config.device.as_ref().map_or(String::new(), |typed| format!(" called {typed:?}"));
         let setting = if side == Side::Host { "OUTBOARD_DOCA_DEVICE" } else { "doca.device" };
         let text = format!(
-            "no DOCA device{wanted} has Comch and DMA; the devices are [{}]; check {setting}, and that the \
+            "no DOCA device{wanted} offers Comch and DMA; the devices are [{}]; check {setting}, and that the \
              BlueField is in DPU mode",
             seen.join(", ")
         );
         Err(io::Error::new(io::ErrorKind::NotFound, text))
     }
 
-    fn open_representor(&mut self, wanted: Option<&str>) -> io::Result<()> {
+    /// # Safety
+    /// `info` must be an entry of a live list.
+    unsafe fn open_listed(info: *mut doca_devinfo, config: &DocaConfig, side: Side) -> io::Result<Self> {
+        // SAFETY: the caller's promise. Nothing has been made from a device that is closed here.
+        unsafe {
+            let raw = call!(common.doca_dev_open(info,; _))?;
+            let representor = match side {
+                Side::Host => ptr::null_mut(),
+                Side::Card => Self::open_representor(raw, config.representor.as_deref())
+                    .inspect_err(|_| _ = api().common.doca_dev_close(raw))?,
+            };
+            Ok(Self { raw, representor })
+        }
+    }
+
+    /// # Safety
+    /// `device` must be open.
+    unsafe fn open_representor(device: *mut doca_dev, wanted: Option<&str>) -> io::Result<*mut doca_dev_rep> {
         let (mut start, mut seen, filter) = (ptr::null_mut(), Vec::new(), DOCA_DEVINFO_REP_FILTER_NET as i32);
         // SAFETY: the device is open, entries are used only while the list lives, and `text` gives enough room.
         unsafe {
-            let count = call!(common.doca_devinfo_rep_create_list(self.raw, filter, &raw mut start,; _))?;
+            let count = call!(common.doca_devinfo_rep_create_list(device, filter, &raw mut start,; _))?;
             let list = List { start, count, destroy: api().common.doca_devinfo_rep_destroy_list };
             for &info in list.entries() {
                 let address = text(|room, _| call!(common.doca_devinfo_rep_get_pci_addr_str(info, room)))?;
                 let kind = call!(common.doca_devinfo_rep_get_pci_func_type(info,; _))?;
                 if wanted.map_or(kind == DOCA_PCI_FUNC_TYPE_PF, |typed| is_address(&address, typed)) {
-                    self.representor = call!(common.doca_dev_rep_open(info,; _))?;
-                    return Ok(());
+                    return call!(common.doca_dev_rep_open(info,; _));
                 }
                 seen.push(address);
             }
         }
         let text = format!(
-            "the device represents the host's functions [{}]; set doca.representor to one of them, or \
+            "it represents the host's functions [{}]; set doca.representor to one of them, or \
              doca.device to another device",
             seen.join(", ")
         );
@@ -156,6 +187,7 @@ impl OpenDevice {
 
 impl Drop for OpenDevice {
     fn drop(&mut self) {
+        let _devices = lock_devices();
         // SAFETY: whatever was made from the device held it until it was destroyed.
         unsafe {
             if !self.representor.is_null() {

@@ -16,6 +16,7 @@ mod comch;
 mod device;
 mod dma;
 mod engine;
+mod log;
 mod map;
 
 use std::ffi::CStr;
@@ -45,5 +46,6 @@ fn failure(what: &str, code: doca_error_t) -> io::Error {
     let name = unsafe { CStr::from_ptr(api().common.doca_error_get_name(code)) }.to_string_lossy();
     let kind =
         if code == DOCA_ERROR_INVALID_VALUE { io::ErrorKind::InvalidInput } else { io::ErrorKind::Other };
-    io::Error::new(kind, format!("{what} failed with {name}"))
+    let last_line = log::forward().map_or(String::new(), |line| format!(", after logging {line:?}"));
+    io::Error::new(kind, format!("{what} failed with {name}{last_line}"))
 }
