@@ -6,6 +6,8 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::server::conn::http2;
@@ -50,13 +52,16 @@ impl Connections {
     }
 
     /// Drops an old connection if the limit is reached, and starts to serve the stream that `opening` gives.
+    /// `socket` is a copy of the stream's socket. A link may keep it, and then outlives the connection's eviction.
     pub async fn serve<S: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
         &mut self,
         origin: Origin,
+        socket: Option<OwnedFd>,
         opening: impl Future<Output = io::Result<(S, Identity)>> + Send + 'static,
     ) {
         self.make_room().await;
         let mut service = self.service.clone();
+        service.socket = socket.map(Arc::new);
         let task = self.tasks.spawn(async move {
             let stream;
             (stream, service.identity) =

@@ -6,6 +6,7 @@
 //! The main thread serves the control API. The driver has threads of its own, and is reached by its handle.
 
 mod access;
+pub mod card;
 mod config;
 mod connections;
 mod flags;
@@ -108,6 +109,7 @@ async fn serve(flags: &Flags, config: &AgentConfig, credentials: Option<Credenti
     tokio::select! {
         () = listeners.serve(service.clone(), credentials) => {}
         () = drained => {}
+        error = card::device_failure() => return Err(error),
         _ = interrupt.recv() => {}
         () = end_of_input(), if flags.exit_with_stdin => {}
     }

@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::future::ready;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -103,25 +104,27 @@ impl ControlListener {
                 let (stream, _) = listener.accept().await?;
                 let process = stream.peer_cred()?;
                 let identity = Identity::local(process.pid().unwrap_or(0), process.uid());
-                connections.serve(Origin::User(process.uid()), ready(Ok((stream, identity)))).await;
+                let socket = Some(stream.as_fd().try_clone_to_owned()?);
+                connections.serve(Origin::User(process.uid()), socket, ready(Ok((stream, identity)))).await;
             }
             Self::Doca(streams) => {
                 let stream = UnixStream::from_std(streams.recv().await.ok_or(ErrorKind::BrokenPipe)?)?;
-                connections.serve(Origin::Host, ready(Ok((stream, Identity::ANONYMOUS)))).await;
+                connections.serve(Origin::Host, None, ready(Ok((stream, Identity::ANONYMOUS)))).await;
             }
             Self::Tcp(listener) => {
                 let (stream, address) = listener.accept().await?;
                 let origin = Origin::Machine(address.ip());
                 stream.set_nodelay(true)?;
+                let socket = Some(stream.as_fd().try_clone_to_owned()?);
                 let Some(credentials) = credentials else {
-                    connections.serve(origin, ready(Ok((stream, Identity::ANONYMOUS)))).await;
+                    connections.serve(origin, socket, ready(Ok((stream, Identity::ANONYMOUS)))).await;
                     return Ok(());
                 };
                 let opening = async move {
                     let (stream, role) = credentials.accept(stream).await?;
                     Ok((stream, Identity::remote(role)))
                 };
-                connections.serve(origin, opening).await;
+                connections.serve(origin, socket, opening).await;
             }
         }
         Ok(())

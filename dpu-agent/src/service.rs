@@ -1,5 +1,6 @@
 //! The control API.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +29,8 @@ const CONNECTION_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Clone)]
 pub struct Service {
     pub identity: Identity,
+    /// A copy of the connection's socket, unless Comch carries it.
+    pub socket: Option<Arc<OwnedFd>>,
     driver: Handle,
     description: Arc<DescribeReply>,
 }
@@ -50,8 +53,9 @@ impl Service {
             group: config.group.clone(),
             chunk_bytes: driver.chunk_bytes(),
             tuning: config.tuning.encode(),
+            link_hints: Default::default(),
         };
-        Self { identity: Identity::ANONYMOUS, driver, description: Arc::new(description) }
+        Self { identity: Identity::ANONYMOUS, socket: None, driver, description: Arc::new(description) }
     }
 
     pub fn driver(&self) -> &Handle {
@@ -79,7 +83,8 @@ fn refusal(error: impl ToString) -> Status {
 #[tonic::async_trait]
 impl Control for Service {
     async fn describe(&self, _: Request<DescribeRequest>) -> RpcResult<DescribeReply> {
-        Ok(Response::new((*self.description).clone()))
+        let link_hints = self.driver.link_hints().collect();
+        Ok(Response::new(DescribeReply { link_hints, ..(*self.description).clone() }))
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> RpcResult<AttachReply> {
@@ -92,8 +97,12 @@ impl Control for Service {
             )));
         }
         // The driver has one set of layouts, which serves every version in the advertised range.
+        let socket = self.socket.as_deref().map(OwnedFd::try_clone).transpose().map_err(refusal)?;
         let (token, answer) =
             self.driver.attach(&link, &offer, self.identity.caller, &job).map_err(refusal)?;
+        if let Some(socket) = socket {
+            self.driver.watch_for_exit(token, socket);
+        }
         metrics::counter!("outboard_attaches_total").increment(1);
         Ok(Response::new(AttachReply { token: token.into(), answer }))
     }

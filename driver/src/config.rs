@@ -79,7 +79,7 @@ impl Default for Config {
             telemetry: false,
             cores: Vec::new(),
             spin: Duration::from_millis(1),
-            silence: Some(Duration::from_secs(4)),
+            silence: Some(outboard_transport::verbs::DEFAULT_SILENCE),
             quota: Quota {
                 teams: 128,
                 requests: REQUEST_SLOTS as u32,

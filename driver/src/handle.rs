@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
@@ -82,6 +83,21 @@ impl Handle {
     /// The driver's host links, the preferred one first.
     pub fn links(&self) -> Vec<&'static str> {
         self.0.acceptors.iter().map(|(name, _)| *name).collect()
+    }
+
+    /// By the name of each host link that has one: what helps a host to make its offer.
+    pub fn link_hints(&self) -> impl Iterator<Item = (String, Vec<u8>)> {
+        self.0.acceptors.iter().filter_map(|(name, acceptor)| Some((name.to_string(), acceptor.hint()?)))
+    }
+
+    /// Gives a client's link the socket on which the client attached. See `AgentEnd::watch_for_exit`.
+    pub fn watch_for_exit(&self, token: Token, socket: OwnedFd) {
+        self.call(move |driver| {
+            let client = driver.io.clients.iter_mut().find(|(_, client)| client.token == token);
+            if let Some(link) = client.and_then(|(_, client)| client.live_link()) {
+                link.watch_for_exit(socket);
+            }
+        });
     }
 
     /// Has the progress thread run `command` between two turns, after all earlier commands. If the driver is gone,

@@ -1,6 +1,7 @@
 //! Calls to the agent's control service. Each call has its own connection, tokio runtime and thread, which all end with
 //! the call. So a call works from inside any executor, and leaves nothing running.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use outboard_driver::Token;
 use outboard_proto::control::{Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest};
 use outboard_proto::{AgentId, PROTOCOL, TeamSpec};
 use outboard_transport::link::doca::{self, DocaConfig};
-use outboard_transport::link::{self, LinkConfig};
+use outboard_transport::link::{self, AgentContact, LinkConfig};
 
 use crate::form::DriverInfo;
 use crate::session::Session;
@@ -42,15 +43,22 @@ impl Control {
         }
     }
 
-    fn call<T: Send>(&self, calls: impl AsyncFnOnce(AgentClient) -> Result<T> + Send) -> Result<T> {
+    /// Makes `calls`, which also get a copy of the connection's socket.
+    fn call<T: Send>(
+        &self,
+        calls: impl AsyncFnOnce(AgentClient, Option<OwnedFd>) -> Result<T> + Send,
+    ) -> Result<T> {
         let run = || {
             block_signals();
             let mut connector = doca::Connector::new(DocaConfig::from_env());
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let address = Address::from(self.address.as_str());
             let comch = |name: &str| connector.connect(name);
-            let all =
-                async { calls(address.connect_with(comch).await.map_err(|error| self.absent(error))?).await };
+            let all = async {
+                let (client, socket) =
+                    address.connect_keeping_socket(comch).await.map_err(|error| self.absent(error))?;
+                calls(client, socket).await
+            };
             let timed = runtime
                 .map_err(Error::system("call the agent"))?
                 .block_on(async { tokio::time::timeout(CALL_TIMEOUT, all).await });
@@ -69,7 +77,7 @@ impl Control {
     /// Attaches this process to the agent as a client. Returns the agent's description, the name of the host link, and
     /// the session.
     pub fn attach(&self, settings: &Settings) -> Result<(DriverInfo, String, Arc<Session>)> {
-        self.call(async |mut client| {
+        self.call(async |mut client, socket| {
             let about =
                 client.describe(DescribeRequest {}).await.map_err(|status| self.failed(status))?.into_inner();
             if !about.supports_protocol(PROTOCOL) {
@@ -95,8 +103,10 @@ impl Control {
                     about.links.join(", ")
                 )));
             }
-            let (offer, dialing) =
-                link::dial(&link_config(&name)?).map_err(Error::system("start the host link"))?;
+            let contact =
+                AgentContact { hint: about.link_hints.get(&name).cloned().unwrap_or_default(), socket };
+            let (offer, dialing) = link::dial_with(&link_config(&name)?, contact)
+                .map_err(Error::system("start the host link"))?;
             let request =
                 AttachRequest { protocol: PROTOCOL, link: name.clone(), offer, job: settings.job.clone() };
             let reply = client.attach(request).await.map_err(|status| self.failed(status))?.into_inner();
@@ -123,7 +133,7 @@ impl Control {
     /// Joins a team, and returns the handle for it.
     pub fn join(&self, token: &Token, spec: &TeamSpec, rank: u32) -> Result<u32> {
         let request = JoinTeamRequest { token: token.to_vec(), team: spec.encode(), rank };
-        self.call(async |mut client| {
+        self.call(async |mut client, _| {
             Ok(client.join_team(request).await.map_err(|status| self.failed(status))?.get_ref().handle)
         })
     }

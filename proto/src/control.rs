@@ -1,5 +1,6 @@
 //! The gRPC control API, and how to reach an agent that serves it.
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::{fmt, io};
 
@@ -79,20 +80,23 @@ trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 impl Address {
-    async fn open(&self, comch: impl Comch) -> io::Result<Box<dyn Stream>> {
-        Ok(match self {
-            Self::Path(path) => Box::new(UnixStream::connect(path).await?),
-            Self::Abstract(name) => Box::new(UnixStream::connect(format!("\0{name}")).await?),
-            Self::Doca(name) => Box::new(UnixStream::from_std(comch(name)?)?),
+    async fn open(&self, comch: impl Comch) -> io::Result<(Box<dyn Stream>, Option<OwnedFd>)> {
+        let stream = match self {
+            Self::Path(path) => UnixStream::connect(path).await?,
+            Self::Abstract(name) => UnixStream::connect(format!("\0{name}")).await?,
+            Self::Doca(name) => return Ok((Box::new(UnixStream::from_std(comch(name)?)?), None)),
             Self::Tcp(address) => {
                 let stream = TcpStream::connect(address).await?;
                 stream.set_nodelay(true)?;
-                match Credentials::from_env()? {
-                    Some(credentials) => Box::new(credentials.connect(stream).await?),
-                    None => Box::new(stream),
-                }
+                let socket = Some(stream.as_fd().try_clone_to_owned()?);
+                return Ok(match Credentials::from_env()? {
+                    Some(credentials) => (Box::new(credentials.connect(stream).await?), socket),
+                    None => (Box::new(stream), socket),
+                });
             }
-        })
+        };
+        let socket = stream.as_fd().try_clone_to_owned()?;
+        Ok((Box::new(stream), Some(socket)))
     }
 
     /// Words the error for a connection that opened but then failed, with a hint at the likely cause.
@@ -113,11 +117,21 @@ impl Address {
 
     /// Like [`Self::connect`], for a caller that can open a DOCA Comch channel.
     pub async fn connect_with(&self, comch: impl Comch) -> io::Result<AgentClient> {
-        let mut stream = Some(TokioIo::new(self.open(comch).await?));
+        Ok(self.connect_keeping_socket(comch).await?.0)
+    }
+
+    /// Like [`Self::connect_with`], and also returns a copy of the connection's socket, unless Comch carries it. The
+    /// connection outlives the client for as long as that copy is open, provided that the runtime is not driven again.
+    pub async fn connect_keeping_socket(
+        &self,
+        comch: impl Comch,
+    ) -> io::Result<(AgentClient, Option<OwnedFd>)> {
+        let (stream, socket) = self.open(comch).await?;
+        let mut stream = Some(TokioIo::new(stream));
         let connector = tower::service_fn(move |_| {
             std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
         });
         let channel = Endpoint::from_static("http://agent").connect_with_connector(connector).await;
-        Ok(AgentClient::new(channel.map_err(|error| io::Error::other(self.explain(error)))?))
+        Ok((AgentClient::new(channel.map_err(|error| io::Error::other(self.explain(error)))?), socket))
     }
 }

@@ -29,4 +29,7 @@ mod security;
 mod soak;
 mod teams;
 mod tuning;
+#[cfg(feature = "verbs")]
+#[path = "../verbs/mod.rs"]
+mod verbs;
 mod wait_any;

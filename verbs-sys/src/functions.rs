@@ -79,7 +79,6 @@ functions! {
     fn ibv_create_cq(
         context: *mut ibv_context, entries: c_int, user: *mut c_void, channel: *mut ibv_comp_channel, vector: c_int
     ) -> *mut ibv_cq;
-    fn ibv_resize_cq(queue: *mut ibv_cq, entries: c_int) -> c_int;
     fn ibv_destroy_cq(queue: *mut ibv_cq) -> c_int;
     fn ibv_get_cq_event(channel: *mut ibv_comp_channel, queue: *mut *mut ibv_cq, user: *mut *mut c_void) -> c_int;
     fn ibv_ack_cq_events(queue: *mut ibv_cq, count: c_uint) -> ();

@@ -52,6 +52,8 @@ macro_rules! structs {
 pub struct ibv_device([u8; 0]);
 #[repr(C)]
 pub struct ibv_pd([u8; 0]);
+#[repr(C)]
+pub struct ibv_cq([u8; 0]);
 
 /// In C this is a union, whose other member gives it the alignment of 8.
 #[derive(Clone, Copy)]
@@ -131,11 +133,6 @@ structs! {
     prefix ibv_comp_channel {
         _context: usize,
         fd: c_int,
-    }
-    prefix ibv_cq {
-        _owners: [usize; 3],
-        _handle: u32,
-        cqe: c_int,
     }
     whole ibv_wc {
         wr_id: u64,

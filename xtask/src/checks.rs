@@ -18,8 +18,9 @@ const QUICK: &[Check] = &[
     ("clippy", || clippy(&[])),
     ("clippy-all-features", || clippy(&["--all-features"])),
     ("doca-header", crate::doca::check_header),
-    ("verbs-header", verbs_header),
+    ("verbs-header", crate::verbs::check_header),
     ("doca", crate::doca::check),
+    ("verbs", crate::verbs::check),
     ("shellcheck", shellcheck),
     ("prometheus", prometheus),
     ("xtask", || run(cargo("test").args(["--package", "xtask"]))),
@@ -127,12 +128,6 @@ fn deny() -> Result<()> {
     run(Command::new(program)
         .current_dir(workspace())
         .args(["--locked", "check", "licenses", "bans", "sources"]))
-}
-
-/// Compares our declarations of libibverbs with its header.
-fn verbs_header() -> Result<()> {
-    require(&[("/usr/include/infiniband/verbs.h", "libibverbs-dev"), ("c++", "g++")])?;
-    run(cargo("test").args(["--package", "outboard-verbs-sys", "--", "--ignored"]))
 }
 
 fn prometheus() -> Result<()> {

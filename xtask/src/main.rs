@@ -17,6 +17,7 @@ mod peers;
 mod python;
 mod release;
 mod tools;
+mod verbs;
 
 use std::process::ExitCode;
 

@@ -98,7 +98,9 @@ fn check_rdma(report: &mut Checklist) -> bool {
         report.fail("rdma", error, "correct the variable, or unset it");
         RdmaConfig::default()
     });
-    let ports = match verbs::ports() {
+    let mut all = config.clone();
+    all.device = None;
+    let ports = match verbs::ports(&all) {
         Ok(ports) if !ports.is_empty() => ports,
         absent => {
             report.note(

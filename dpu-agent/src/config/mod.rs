@@ -20,7 +20,7 @@ use serde::Deserialize;
 use tracing_subscriber::EnvFilter;
 
 use self::values::{AnyCase, duration, size, socket, some_size, some_socket};
-use crate::logs;
+use crate::{card, logs};
 
 /// The version of the file's format.
 const VERSION: u32 = 1;
@@ -53,7 +53,7 @@ pub struct AgentConfig {
     #[serde(skip)]
     default_rdma: RdmaConfig,
     fabric: Vec<FabricSection>,
-    workers: usize,
+    workers: Option<usize>,
     cores: Vec<usize>,
     #[serde(deserialize_with = "some_size")]
     pool: Option<u64>,
@@ -165,7 +165,7 @@ impl Default for AgentConfig {
                 listen: loopback(),
                 rdma: None,
             }],
-            workers: driver.workers,
+            workers: None,
             cores: driver.cores,
             pool: driver.pool_bytes,
             chunk: driver.chunk_bytes,
@@ -181,10 +181,10 @@ impl Default for AgentConfig {
 }
 
 impl FabricSection {
-    fn config(&self, default_rdma: &RdmaConfig) -> FabricConfig {
+    fn config(&self, agent: &AgentConfig) -> FabricConfig {
         let kind = match self.kind.0 {
             FabricKindName::Tcp => FabricKind::Tcp,
-            FabricKindName::Verbs => FabricKind::Verbs(self.rdma.as_ref().unwrap_or(default_rdma).clone()),
+            FabricKindName::Verbs => FabricKind::Verbs(agent.port(self.rdma.as_ref())),
         };
         FabricConfig {
             name: self.name.as_deref().unwrap_or(kind.name()).to_lowercase(),
@@ -203,20 +203,30 @@ fn require(holds: bool, key: &'static str, problem: impl Into<String>) -> Result
 }
 
 impl AgentConfig {
+    /// The RDMA settings of a link or a fabric, given its own table.
+    fn port(&self, own: Option<&RdmaConfig>) -> RdmaConfig {
+        let mut port = own.unwrap_or(&self.default_rdma).clone();
+        port.silence = Some(self.silence);
+        port
+    }
+
     /// The settings that the driver needs.
     pub fn driver(&self) -> outboard_driver::Config {
         let link = |link: &AnyCase<LinkName>| match link.0 {
             LinkName::Shm if self.cross_process_copy => LinkConfig::Shm,
             LinkName::Shm => LinkConfig::ShmSharedOnly,
             LinkName::Doca => LinkConfig::Doca(self.doca.clone()),
-            LinkName::Rdma => LinkConfig::Rdma(self.rdma.as_ref().unwrap_or(&self.default_rdma).clone()),
+            LinkName::Rdma => LinkConfig::Rdma(self.port(self.rdma.as_ref())),
         };
         let QuotaSection { teams, requests, memory, regions, clients, user_percent } = self.quota;
         let mut driver = outboard_driver::Config::default();
         (driver.pool_bytes, driver.chunk_bytes) = (self.pool, self.chunk);
-        driver.fabrics = self.fabric.iter().map(|fabric| fabric.config(&self.default_rdma)).collect();
+        driver.fabrics = self.fabric.iter().map(|fabric| fabric.config(self)).collect();
         driver.links = self.links.iter().map(link).collect();
-        (driver.workers, driver.cores) = (self.workers, self.cores.clone());
+        let available = std::thread::available_parallelism().map_or(1, usize::from);
+        let default_workers =
+            || card::default_workers("/".as_ref(), self.cores.len(), available).min(MAX_WORKERS);
+        (driver.workers, driver.cores) = (self.workers.unwrap_or_else(default_workers), self.cores.clone());
         (driver.spin, driver.silence) = (self.spin, Some(self.silence));
         driver.telemetry = true;
         driver.quota = outboard_driver::Quota {
@@ -257,7 +267,7 @@ impl AgentConfig {
             address.parse().map_or(Ok(()), |address| self.may_expose(address, "listen"))?;
         }
         require(!self.links.is_empty(), "links", "ranks could not connect; name a host link")?;
-        require(self.workers <= MAX_WORKERS, "workers", format!("at most {MAX_WORKERS} are allowed"))?;
+        require(self.workers <= Some(MAX_WORKERS), "workers", format!("at most {MAX_WORKERS} are allowed"))?;
         require(self.silence >= SHORTEST_SILENCE, "silence", format!("the least is {SHORTEST_SILENCE:?}"))?;
         require(self.quota.teams > 0, "quota.teams", "a client needs at least 1")?;
         require(self.quota.regions > 0, "quota.regions", "a client needs at least 1")?;

@@ -50,7 +50,7 @@ fn a_mistake_is_reported_with_its_line() {
 fn flags_override_the_file() {
     let flags = ["--name", "b", "--set", "quota.teams=3", "--set", "pool=64M", "--fabric", "Six=tcp@[::1]:9"];
     let config = parse("name = \"a\"\nworkers = 2\n[quota]\nregions = 7\n", &flags).unwrap();
-    assert_eq!((config.name.as_str(), config.workers, config.pool), ("b", 2, Some(64 << 20)));
+    assert_eq!((config.name.as_str(), config.workers, config.pool), ("b", Some(2), Some(64 << 20)));
     assert_eq!((config.quota.teams, config.quota.regions), (3, 7));
     let fabric = &config.driver().fabrics[0];
     assert_eq!((fabric.name.as_str(), fabric.listen.to_string().as_str()), ("six", "[::1]:9"));

@@ -17,6 +17,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use outboard_driver::Driver;
+use outboard_transport::verbs;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -109,7 +110,7 @@ impl Monitor {
     async fn scrape(&self) -> String {
         let sysfs = self.sysfs.clone();
         // Reading these files queries the adapter's firmware, which is slow, so it happens on another thread.
-        let ports = tokio::task::spawn_blocking(move || ports::read(&sysfs));
+        let ports = tokio::task::spawn_blocking(move || ports::read(&sysfs, verbs::ports_in_use()));
         let (snapshot, ports) =
             tokio::join!(self.call_driver(series::Snapshot::take), timeout(STUCK_AFTER, ports));
         let page = Page::default();

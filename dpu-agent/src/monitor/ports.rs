@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// A card with many functions can have hundreds of ports.
+/// A host with many virtual functions can have hundreds of devices.
 const MAX_PORTS: usize = 16;
 const MAX_COUNTERS: usize = 128;
 
@@ -23,13 +23,19 @@ fn list(folder: &Path) -> Vec<(String, PathBuf)> {
     entries
 }
 
-/// Counters that the adapter does not keep cannot be read, or are not numbers, and are left out.
-pub fn read(sysfs: &Path) -> Vec<PortCounter> {
-    let ports = list(&sysfs.join("class/infiniband")).into_iter().flat_map(|(device, folder)| {
-        list(&folder.join("ports")).into_iter().map(move |(port, folder)| (device.clone(), port, folder))
-    });
+/// Reads the counters of the ports `in_use`, or of each device's first port if there are none. Counters that the adapter
+/// does not keep cannot be read, or are not numbers, and are left out.
+pub fn read(sysfs: &Path, mut in_use: Vec<(String, u8)>) -> Vec<PortCounter> {
+    let devices = sysfs.join("class/infiniband");
+    if in_use.is_empty() {
+        in_use.extend(list(&devices).into_iter().map(|(device, _)| (device, 1)));
+    }
+    in_use.sort_by_key(|(device, port)| (device.len(), device.clone(), *port));
+    in_use.dedup();
     let mut counters = Vec::new();
-    for (device, port, folder) in ports.take(MAX_PORTS) {
+    for (device, port) in in_use.into_iter().take(MAX_PORTS) {
+        let port = port.to_string();
+        let folder = devices.join(&device).join("ports").join(&port);
         let files = ["hw_counters", "counters"].into_iter().flat_map(|kind| list(&folder.join(kind)));
         // `lifespan` is a setting: how long the kernel caches the others.
         for (name, file) in files.filter(|(name, _)| name != "lifespan").take(MAX_COUNTERS) {

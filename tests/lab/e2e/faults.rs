@@ -1,4 +1,4 @@
-//! Processes that die in the middle of a collective. The kernel says nothing to the other end of a queue pair.
+//! Processes that die in the middle of a collective. A queue pair says nothing of that, but a socket does.
 
 use rustix::process::Signal;
 

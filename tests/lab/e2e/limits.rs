@@ -45,7 +45,7 @@ fn too_little_locked_memory_is_explained() {
 #[ignore = "needs the lab"]
 fn a_device_with_few_queue_pairs_refuses_clearly_and_serves_on() {
     sh("mkdir -p /run/groups; mount -t cgroup2 none /run/groups; cd /run/groups
-        echo +rdma >cgroup.subtree_control; mkdir few; echo rxe0 hca_object=18 >few/rdma.max");
+        echo +rdma >cgroup.subtree_control; mkdir few; echo rxe0 hca_object=20 >few/rdma.max");
     let mut limited = Command::new("sh");
     limited.args(["-c", r#"echo $$ >/run/groups/few/cgroup.procs && exec "$@""#, "sh", OUTBOARD]);
     let agents = [agent_with(limited, "a0", &[]), agent_with(Command::new(OUTBOARD), "a1", &[])];

@@ -31,14 +31,10 @@ pub(super) trait Backend: Send + Sized {
     /// See [`Fabric::pool`](super::Fabric::pool).
     fn pool(&self) -> &MemoryHandle;
 
-    /// Makes this agent's end of a connection with `peer`, beside `existing` others. `remote` is known if the peer
-    /// dialled. If this fails, the connections that no team uses are closed and it is called once more.
-    fn create(
-        &mut self,
-        peer: EndpointId,
-        existing: usize,
-        remote: Option<&Self::RemoteInfo>,
-    ) -> io::Result<Self::Connection>;
+    /// Makes this agent's end of a connection with `peer`. `remote` is known if the peer dialled. If this fails, the
+    /// connections that no team uses are closed and it is called once more.
+    fn create(&mut self, peer: EndpointId, remote: Option<&Self::RemoteInfo>)
+    -> io::Result<Self::Connection>;
 
     /// The private data that describes this agent's end.
     fn encode(connection: &Self::Connection, epoch: u32) -> Vec<u8>;

@@ -13,7 +13,7 @@ mod table;
 mod word;
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -91,12 +91,27 @@ pub enum LinkError {
 
 /// The host's first step: an offer for the agent, and what finishes the link.
 pub fn dial(config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+    dial_with(config, AgentContact::default())
+}
+
+/// What a host has of its agent before it dials. Only the `rdma` link uses it.
+#[derive(Default)]
+pub struct AgentContact {
+    /// The agent's [`Acceptor::hint`], or nothing.
+    pub hint: Vec<u8>,
+    /// The socket that will carry the offer. The agent must pass its own end to [`AgentEnd::watch_for_exit`].
+    pub socket: Option<OwnedFd>,
+}
+
+/// Like [`dial`], for a host that has a connection to the agent's control service.
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+pub fn dial_with(config: &LinkConfig, agent: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     match config {
         LinkConfig::Shm => shm::ShmDialing::start(true),
         LinkConfig::ShmSharedOnly => shm::ShmDialing::start(false),
         LinkConfig::Doca(config) => doca::dial(config),
         #[cfg(feature = "verbs")]
-        LinkConfig::Rdma(config) => rdma::dial(config),
+        LinkConfig::Rdma(config) => rdma::dial(config, agent),
         #[cfg(not(feature = "verbs"))]
         LinkConfig::Rdma(_) => Err(crate::verbs::not_built()),
     }
@@ -137,6 +152,11 @@ pub enum Caller {
 
 /// Answers offers. It runs on the control plane, and never waits for the host.
 pub trait Acceptor: Send + Sync {
+    /// What helps a host to make its offer, if anything does.
+    fn hint(&self) -> Option<Vec<u8>> {
+        None
+    }
+
     /// The end for the driver, and the answer for the host. `offer` is not trusted.
     fn accept(
         &self,
@@ -200,6 +220,10 @@ pub trait AgentEnd: Send {
     /// Queues a completion, whose slot is in range. The host sees it after every finished store.
     fn complete(&mut self, completion: &Completion<'_>);
 
+    /// Gives the link the socket on which the client's offer came. A link that cannot otherwise tell an exit from an
+    /// outage keeps it, if the client has promised to keep its own end open.
+    fn watch_for_exit(&mut self, _socket: OwnedFd) {}
+
     /// Sends what is queued, and wakes the host if it sleeps.
     fn flush(&mut self);
 
@@ -259,7 +283,7 @@ pub trait HostEnd: Send + Sync {
     /// Posts a descriptor, whose slot is free. It wakes the agent if that sleeps, and never waits for it.
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError>;
 
-    /// Reads the one word that says whether `generation` of `slot` has ended. If so, its results are visible.
+    /// Whether `generation` of `slot` has ended. If so, its results are visible. Until then this reads one word.
     fn is_complete(&self, slot: u16, generation: u32) -> bool;
 
     /// The status and body of a request that is complete.

@@ -3,11 +3,16 @@
 use std::fmt;
 use std::num::NonZeroU32;
 use std::str::FromStr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
 use thiserror::Error;
+
+/// How long a peer may be silent before it is given up, unless the agent's settings say otherwise. Ports flap and
+/// virtual switches restart, which takes seconds.
+pub const DEFAULT_SILENCE: Duration = Duration::from_secs(10);
 
 /// What a port's cable speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, Serialize, Deserialize)]
@@ -46,6 +51,9 @@ pub struct RdmaConfig {
     pub pkey: Option<u16>,
     /// About how long the adapter retries before it gives a silent peer up.
     pub timeout_ms: Option<NonZeroU32>,
+    /// The longest outage to ride out if `timeout_ms` is not set. An agent fills in its own `silence`.
+    #[serde(skip)]
+    pub silence: Option<Duration>,
 }
 
 /// An environment variable that cannot be used.

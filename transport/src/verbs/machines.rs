@@ -22,6 +22,7 @@ fn roce(device: &str, gids: Vec<Gid>) -> Port {
         link_layer: LinkLayer::Roce,
         lid: 0,
         mtu_bytes: 4096,
+        gigabits: 200,
         needs_global_header: false,
         gids,
         pkeys: vec![0xffff],

@@ -20,17 +20,37 @@ mod shortage;
 
 use std::io;
 
-pub use config::{LinkLayer, RdmaConfig, SettingError};
+pub use config::{DEFAULT_SILENCE, LinkLayer, RdmaConfig, SettingError};
 #[cfg(feature = "verbs")]
-pub(crate) use path::Endpoint;
+pub(crate) use path::{Endpoint, retry_time_ms};
 pub use port::{Choice, Gid, GidKind, Port, Unusable, choose};
 
-/// Every port of every RDMA device of this machine.
-pub fn ports() -> io::Result<Vec<Port>> {
+/// How to make RoCE carry large packets between a host and a BlueField. Raising only the host's MTU breaks the link.
+pub const MTU_REMEDY: &str = "every interface on the path needs the same MTU, so set it on the card first: on the uplink \
+    (p0), the host's representor (pf0hpf), the scalable function (enp3s0f0s0), its representor (en3f0pf0sf0) and the \
+    OVS bridge (ovsbr1); then on the switch and the host";
+
+/// The ports of the devices that `config` allows. A device without a GID table is listed by its first port alone.
+pub fn ports(config: &RdmaConfig) -> io::Result<Vec<Port>> {
     #[cfg(feature = "verbs")]
-    return raw::ports();
+    return raw::ports(config);
     #[cfg(not(feature = "verbs"))]
-    Err(not_built())
+    return Err((config, not_built()).1);
+}
+
+/// The device and the number of each port that this process has open for a link or a fabric.
+pub fn ports_in_use() -> Vec<(String, u8)> {
+    #[cfg(feature = "verbs")]
+    return raw::Adapter::all().iter().map(|adapter| adapter.port_name()).collect();
+    #[cfg(not(feature = "verbs"))]
+    Vec::new()
+}
+
+/// Fails if a device that this process has open has failed. Such a device never works again until it is opened anew.
+pub fn check_devices() -> io::Result<()> {
+    #[cfg(feature = "verbs")]
+    raw::Adapter::all().iter().try_for_each(|adapter| adapter.read_events())?;
+    Ok(())
 }
 
 /// What asking for RDMA gives in a build without it.

@@ -1,11 +1,12 @@
 //! What two queue pairs tell each other, and the path that follows from it.
 
 use std::net::Ipv6Addr;
+use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::port::FULL_MEMBER;
-use super::{Choice, Gid, GidKind, RdmaConfig, Unusable};
+use super::{Choice, DEFAULT_SILENCE, Gid, GidKind, RdmaConfig, Unusable};
 
 /// DSCP 26, the usual lossless class of RoCE networks, with ECN.
 const ROCE_TRAFFIC_CLASS: u8 = 106;
@@ -124,6 +125,13 @@ pub(crate) fn path(own: &Endpoint, peer: &Endpoint, config: &RdmaConfig) -> Resu
     })
 }
 
+/// The total retry time that rides out the silence of `config`. The last try has to start after the outage has ended.
+pub(crate) fn retry_time_ms(config: &RdmaConfig) -> u32 {
+    let silence: Duration = config.silence.unwrap_or(DEFAULT_SILENCE);
+    let total = (silence.as_millis() * u128::from(RETRIES + 1)).div_ceil(RETRIES.into());
+    total.try_into().unwrap_or(u32::MAX)
+}
+
 /// The least acknowledgement timeout with which all the tries together last `total_ms`. A code of n
 /// stands for 4.096 µs times 2 to the n, and 0 for no limit.
 pub(crate) fn timeout_code(total_ms: u32) -> u8 {
@@ -210,6 +218,16 @@ mod tests {
             Endpoint { reads: 0, ..good },
         ] {
             assert!(path(&good, &bad, &RdmaConfig::default()).unwrap_err().0.contains("malformed"));
+        }
+    }
+
+    #[test]
+    fn the_last_retry_comes_after_the_silence() {
+        for silence in [100, 470, 3700, 10_000, 14_000, 3_600_000].map(Duration::from_millis) {
+            let config = RdmaConfig { silence: Some(silence), ..RdmaConfig::default() };
+            let last_retry =
+                Duration::from_nanos(4096 << timeout_code(retry_time_ms(&config))) * RETRIES.into();
+            assert!((silence..=2 * silence).contains(&last_retry), "{silence:?}: {last_retry:?}");
         }
     }
 

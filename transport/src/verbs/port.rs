@@ -52,6 +52,16 @@ impl Gid {
         self.kind == other.kind && self.address().is_ipv4() == other.address().is_ipv4()
     }
 
+    /// How likely the two are on one network: the whole bytes that they share, up to the length of a usual subnet.
+    fn nearness(&self, other: &Self) -> u32 {
+        self.shared_bits(other).min(if self.address().is_ipv4() { 120 } else { 64 }) / 8
+    }
+
+    fn shared_bits(&self, other: &Self) -> u32 {
+        let is_address = self.kind != GidKind::InfiniBand;
+        if is_address { (self.value.to_bits() ^ other.value.to_bits()).leading_zeros() } else { 0 }
+    }
+
     /// Lower is better: RoCE v2 before v1, and in each IPv4, then IPv6, then link-local addresses.
     fn rank(&self) -> u8 {
         let scope = match self.address() {
@@ -84,11 +94,13 @@ pub struct Port {
     pub lid: u16,
     /// The largest payload of a packet.
     pub mtu_bytes: u16,
+    /// Its speed in Gb/s, or 0 if that is not known.
+    pub gigabits: u32,
     /// Whether every packet needs the global header, as on an InfiniBand virtual function.
     pub needs_global_header: bool,
     /// The valid entries of its GID table.
     pub gids: Vec<Gid>,
-    /// Its partition table.
+    /// Its partition table, which may end early with a key that the settings accept as a full member.
     pub pkeys: Vec<u16>,
 }
 
@@ -166,18 +178,28 @@ pub(crate) fn choose_with(ports: &[Port], config: &RdmaConfig, hints: Hints) -> 
             Err(reason) => reasons.push(format!("{} port {} {reason}", port.device, port.number)),
         }
     }
-    let best = usable.into_iter().min_by_key(|choice| preference(&choice.gid, hints));
+    let best = usable.into_iter().min_by_key(|choice| preference(&choice.port, &choice.gid, hints));
     best.ok_or_else(|| Unusable(format!("no RDMA port can be used: {}", reasons.join("; "))))
 }
 
-fn preference(gid: &Gid, hints: Hints) -> impl Ord + use<> {
+/// Lower is better.
+fn preference(port: &Port, gid: &Gid, hints: Hints) -> impl Ord + use<> {
     let reaches_peer = hints.peer.is_some_and(|peer| gid.can_reach(&peer));
+    let is_infiniband = |gid: &Gid| gid.kind == GidKind::InfiniBand;
+    let has_other_layer = hints.peer.is_some_and(|peer| is_infiniband(&peer) != is_infiniband(gid));
     let is_own =
         gid.kind == GidKind::RoceV2 && hints.own.map(|own| own.to_canonical()) == Some(gid.address());
-    // Among addresses of one kind, the longest prefix in common with the peer's is likely on the peer's network.
-    let shared_bits = hints.peer.map(|peer| (peer.value.to_bits() ^ gid.value.to_bits()).leading_zeros());
-    let nearness = shared_bits.filter(|_| gid.kind != GidKind::InfiniBand);
-    (!reaches_peer, !is_own, Reverse(nearness), gid.rank())
+    let (nearness, shared_bits) =
+        hints.peer.map(|peer| (gid.nearness(&peer), gid.shared_bits(&peer))).unzip();
+    // A port with only RoCE v1 or a link-local address has probably not been set up, however fast it is.
+    let is_last_resort = gid.rank() >= 2;
+    let fit = (!reaches_peer, has_other_layer, !is_own, Reverse(nearness));
+    (fit, is_last_resort, Reverse(port.gigabits), Reverse(shared_bits), gid.rank())
+}
+
+/// Whether `pkey` is a valid key of a partition that `config` allows.
+pub(super) fn is_wanted_partition(pkey: u16, config: &RdmaConfig) -> bool {
+    pkey & !FULL_MEMBER != 0 && config.pkey.is_none_or(|wanted| (pkey ^ wanted) & !FULL_MEMBER == 0)
 }
 
 fn examine(port: &Port, config: &RdmaConfig, hints: Hints) -> Result<Choice, String> {
@@ -208,7 +230,7 @@ fn examine(port: &Port, config: &RdmaConfig, hints: Hints) -> Result<Choice, Str
         .filter(is_assigned)
         .filter(|gid| config.gid_index.is_none_or(|index| index == gid.index))
         .filter(|gid| config.subnet.is_none_or(|subnet| subnet.contains(&gid.address())));
-    let gid = *allowed.min_by_key(|gid| preference(gid, hints)).ok_or_else(|| {
+    let gid = *allowed.min_by_key(|gid| preference(port, gid, hints)).ok_or_else(|| {
         match (config.gid_index, config.subnet) {
             (Some(index), Some(subnet)) => format!("has no GID {index} in {subnet}"),
             (Some(index), None) => format!("has no GID {index}"),
@@ -219,11 +241,7 @@ fn examine(port: &Port, config: &RdmaConfig, hints: Hints) -> Result<Choice, Str
         }
     })?;
 
-    let wanted = |pkey: u16| match config.pkey {
-        Some(wanted) => (pkey ^ wanted) & !FULL_MEMBER == 0,
-        None => true,
-    };
-    let members = (0..).zip(&port.pkeys).filter(|(_, pkey)| **pkey & !FULL_MEMBER != 0 && wanted(**pkey));
+    let members = (0..).zip(&port.pkeys).filter(|(_, pkey)| is_wanted_partition(**pkey, config));
     let (pkey_index, _) = members.min_by_key(|(_, pkey)| **pkey & FULL_MEMBER == 0).ok_or_else(|| {
         config.pkey.map_or("is in no partition".into(), |pkey| format!("is not in partition {pkey:#06x}"))
     })?;
@@ -308,6 +326,34 @@ mod tests {
         ] {
             let hints = Hints { own: None, peer: Some(gid(0, kind, peer)) };
             assert_eq!(choose_with(&[roce_host()], &RdmaConfig::default(), hints).unwrap().gid.index, index);
+        }
+    }
+
+    #[test]
+    fn a_port_is_chosen_against_the_peer_and_then_by_speed() {
+        let port = |name: &str, gigabits, address| Port {
+            device: name.into(),
+            gigabits,
+            gids: vec![gid(0, GidKind::RoceV2, address)],
+            ..roce_host()
+        };
+        let ports = [
+            port("management", 25, "192.0.2.7"),
+            port("slow", 100, "198.51.100.106"),
+            port("fast", 200, "198.51.100.7"),
+            port("unconfigured", 800, "fe80::7"),
+            Port { device: "ndr".into(), gigabits: 400, ..hdr(3) },
+        ];
+        for (peer, expected) in [
+            (None, "ndr"),
+            (Some(hdr(9).gids[0]), "ndr"),
+            (Some(gid(0, GidKind::RoceV2, "192.0.2.107")), "management"),
+            (Some(gid(0, GidKind::RoceV2, "198.51.100.107")), "fast"),
+            (Some(gid(0, GidKind::RoceV2, "fe80::107")), "unconfigured"),
+            (Some(gid(0, GidKind::RoceV1, "10.0.0.1")), "fast"),
+        ] {
+            let choice = choose_with(&ports, &RdmaConfig::default(), Hints { own: None, peer }).unwrap();
+            assert_eq!(choice.port.device, expected, "{peer:?}");
         }
     }
 

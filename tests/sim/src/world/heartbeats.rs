@@ -12,7 +12,7 @@ use outboard_engine::{Engine, Nanos};
 use super::agent::SimAgent;
 use super::{Environment, SimEvent};
 
-/// The silence after which an agent is unreachable. It is the default of a real agent.
+/// The silence after which an agent is unreachable.
 pub const SILENCE: Nanos = 4_000_000_000;
 /// The time between two heartbeats of one agent.
 pub const HEARTBEAT_PERIOD: Nanos = SILENCE / HEARTBEAT_PERIODS as Nanos;

@@ -170,10 +170,7 @@ impl<B: Backend> Connections<B> {
         id: EndpointId,
         remote: Option<&B::RemoteInfo>,
     ) -> io::Result<B::Connection> {
-        let create = |this: &mut Self| {
-            let existing = this.peers.iter().filter(|(_, peer)| peer.has_resources()).count();
-            this.backend.create(id, existing, remote)
-        };
+        let create = |this: &mut Self| this.backend.create(id, remote);
         create(self).or_else(|_| {
             // A peer without an address has dialled for a team that the driver has yet to hear of.
             let is_spare = |peer: &Peer<B>| {

@@ -30,8 +30,8 @@ impl Backend for FakeBackend {
         unreachable!("these tests move no data")
     }
 
-    fn create(&mut self, _: EndpointId, existing: usize, _: Option<&()>) -> io::Result<Arc<()>> {
-        assert_eq!(existing, Arc::strong_count(&self.live) - 1);
+    fn create(&mut self, _: EndpointId, _: Option<&()>) -> io::Result<Arc<()>> {
+        let existing = Arc::strong_count(&self.live) - 1;
         if existing < self.capacity { Ok(self.live.clone()) } else { Err(io::Error::other("full")) }
     }
     fn encode(_: &Arc<()>, _: u32) -> Vec<u8> {

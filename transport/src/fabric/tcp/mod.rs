@@ -122,7 +122,7 @@ impl Backend for TcpBackend {
         &self.pool
     }
 
-    fn create(&mut self, _: EndpointId, _: usize, _: Option<&()>) -> io::Result<TcpConnection> {
+    fn create(&mut self, _: EndpointId, _: Option<&()>) -> io::Result<TcpConnection> {
         Ok(TcpConnection { reader: FrameReader::new(), is_blocked: false, watches_writable: false })
     }
 

@@ -12,11 +12,11 @@ use super::ring::{RING_BYTES, RingState, UNITS};
 use crate::Span;
 use crate::fabric::transfers::TransferTable;
 use crate::fabric::{EndpointId, Event, Inbox};
-use crate::verbs::Endpoint;
 use crate::verbs::raw::{
     Access, Buffer, CompletionQueue, ProtectionDomain, QueueCapacity, QueuePair, Remote, SendOperation,
 };
 use crate::verbs::send_queue::{SendQueue, Signal};
+use crate::verbs::{Endpoint, retry_time_ms};
 use outboard_proto::WorkRequestId;
 
 /// Consumed receives are posted again this many at a time.
@@ -24,8 +24,7 @@ const REPOST_EVERY: u32 = 16;
 
 /// There is a receive for each credit. The extra ones cover those that wait to be posted again, and empty batches,
 /// which cost no credit.
-pub(super) const CAPACITY: QueueCapacity =
-    QueueCapacity { sends: 128, receives: UNITS + 2 * REPOST_EVERY, timeout_ms: 3700 };
+pub(super) const CAPACITY: QueueCapacity = QueueCapacity { sends: 128, receives: UNITS + 2 * REPOST_EVERY };
 
 const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -141,7 +140,8 @@ impl VerbsConnection {
     /// Connects the queue pair to the peer's. The end that does so last sends an empty batch, which tells the other end
     /// that it may send too.
     pub fn connect(&mut self, peer: &QueuePairInfo, is_last: bool) -> io::Result<()> {
-        self.send_queue.pair.connect(&peer.endpoint)?;
+        let pair = &self.send_queue.pair;
+        pair.connect(&peer.endpoint, retry_time_ms(&pair.domain.adapter.config))?;
         (self.peer, self.may_send) = (Some(*peer), is_last);
         if is_last {
             self.send_queue.push_empty(SendOperation::WriteWithImmediate(peer.ring, 0));

@@ -1,8 +1,8 @@
 //! The fabric over RoCE and InfiniBand.
 //!
 //! A connection is one reliable queue pair. Two agents exchange their [`QueuePairInfo`] over the set-up's TCP stream,
-//! which then stays open and carries nothing: its end tells each agent at once that the other process has gone. All
-//! queue pairs share one completion queue, and polling it makes no system call.
+//! which then stays open and carries nothing: its end tells each agent at once that the other process has gone. Up to
+//! 63 queue pairs share a completion queue, and polling it makes no system call.
 //!
 //! Messages travel in batches. The sender copies them into its staging ring, and one RDMA WRITE WITH IMMEDIATE moves
 //! the batch to the same offset of the receiver's [`ring`].
@@ -55,6 +55,9 @@ use outboard_proto::WorkRequestId;
 /// A queue pair that only receives gets no error when its path fails, so each is sent a keepalive this often.
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(1);
 
+/// How many queue pairs share a completion queue, if the device allows one that large. More peers get another queue.
+const PAIRS_PER_QUEUE: u32 = 63;
+
 /// The event set's token for the set-up. The token of a connection's stream is its peer's id.
 const SETUP: u32 = u32::MAX;
 
@@ -69,7 +72,6 @@ pub(super) struct VerbsBackend {
     domain: Arc<ProtectionDomain>,
     pool: Buffer,
     pool_handle: MemoryHandle,
-    completions: Arc<CompletionQueue>,
     events: EventSet,
     /// Whether the driver has found `events` readable since the last poll.
     has_events: bool,
@@ -77,17 +79,29 @@ pub(super) struct VerbsBackend {
     polled: Vec<Finished>,
 }
 
+fn pairs_per_queue(adapter: &Adapter) -> u32 {
+    (adapter.max_completions() / CAPACITY.completions()).saturating_sub(1).clamp(1, PAIRS_PER_QUEUE)
+}
+
+/// A completion queue with room for its queue pairs, and for the completions that a destroyed one has left behind.
+fn new_queue(adapter: &Arc<Adapter>) -> io::Result<Arc<CompletionQueue>> {
+    CompletionQueue::new(adapter, (pairs_per_queue(adapter) + 1) * CAPACITY.completions())
+}
+
 impl VerbsBackend {
     pub fn open(config: &RdmaConfig, setup: &Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
-        let domain =
-            ProtectionDomain::new(Adapter::open(config, Some(setup.address().ip()), "the verbs fabric")?)?;
+        let domain = ProtectionDomain::new(Adapter::open(
+            config,
+            Some(setup.address().ip()),
+            None,
+            "the verbs fabric",
+        )?)?;
         let registered = Buffer::of(&domain, pool.clone(), Access::RemoteWrite)?;
         let pool_handle = MemoryHandle::of_pool(pool, Some(registered.remote().key));
-        let completions = CompletionQueue::new(&domain.adapter, 2 * CAPACITY.completions())?;
-        let events = EventSet::new(completions.clone(), KEEPALIVE_PERIOD)?;
+        let events = EventSet::new(new_queue(&domain.adapter)?, KEEPALIVE_PERIOD)?;
         events.add(setup.fd(), SETUP)?;
         let polled = Vec::with_capacity(CAPACITY.completions() as usize);
-        Ok(Self { domain, pool: registered, pool_handle, completions, events, has_events: false, polled })
+        Ok(Self { domain, pool: registered, pool_handle, events, has_events: false, polled })
     }
 }
 
@@ -95,8 +109,8 @@ impl Connections<VerbsBackend> {
     /// Takes one batch of work completions from the adapter, and returns whether there may be more.
     #[inline]
     fn take_completions(&mut self) -> bool {
-        let VerbsBackend { completions, polled, .. } = &mut self.backend;
-        completions.poll(|completion| polled.push(completion)).unwrap_or_else(|error| {
+        let VerbsBackend { events, polled, .. } = &mut self.backend;
+        events.poll(|completion| polled.push(completion)).unwrap_or_else(|error| {
             self.fail_all(&error);
             false
         })
@@ -197,15 +211,15 @@ impl Backend for VerbsBackend {
         &self.pool_handle
     }
 
-    fn create(
-        &mut self,
-        peer: EndpointId,
-        existing: usize,
-        remote: Option<&QueuePairInfo>,
-    ) -> io::Result<VerbsConnection> {
-        // There must be room for the new queue pair, and for the completions that a destroyed one has left behind.
-        self.completions.reserve((existing as u32 + 2) * CAPACITY.completions())?;
-        VerbsConnection::new(&self.domain, &self.completions, &self.pool, peer, remote)
+    fn create(&mut self, peer: EndpointId, remote: Option<&QueuePairInfo>) -> io::Result<VerbsConnection> {
+        let adapter = &self.domain.adapter;
+        let completions = match self.events.queue_with_room(pairs_per_queue(adapter) as usize) {
+            Some(queue) => queue,
+            None => {
+                new_queue(adapter).and_then(|queue| self.events.add_queue(queue.clone()).map(|()| queue))?
+            }
+        };
+        VerbsConnection::new(&self.domain, &completions, &self.pool, peer, remote)
     }
 
     fn encode(connection: &VerbsConnection, epoch: u32) -> Vec<u8> {

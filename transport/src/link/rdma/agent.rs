@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,16 +10,17 @@ use outboard_proto::{BufferRef, Completion, Descriptor, Head, MemoryKind, REQUES
 use tracing::info;
 use zerocopy::IntoBytes;
 
-use super::{GOODBYE_BYTES, HELLO_BYTES, RdmaOffer, TIMEOUT_MS, decode};
+use super::{AnswerExtension, GOODBYE_BYTES, HELLO_BYTES, MAX_MTU_BYTES, OfferExtension, RdmaOffer};
+use super::{UNWATCHED_RETRY_MS, decode, hang_up, has_hung_up};
 use crate::Mapping;
 use crate::MemoryHandle;
 use crate::link::word::ENTRY_BYTES;
 use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
-use crate::verbs::RdmaConfig;
 use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
 use crate::verbs::raw::{QueueCapacity, QueuePair, Remote};
 use crate::verbs::send_queue::{SendQueue, Signal};
+use crate::verbs::{Endpoint, RdmaConfig, retry_time_ms};
 use outboard_proto::WorkRequestId;
 
 /// Consumed receives are posted again this many at a time.
@@ -27,7 +28,7 @@ const REPOST_EVERY: u32 = 32;
 
 /// There is a receive for every request slot, so a host can post while the agent is stopped.
 const CAPACITY: QueueCapacity =
-    QueueCapacity { sends: 256, receives: REQUEST_SLOTS as u32 + 2 * REPOST_EVERY, timeout_ms: TIMEOUT_MS };
+    QueueCapacity { sends: 256, receives: REQUEST_SLOTS as u32 + 2 * REPOST_EVERY };
 
 /// How often a keepalive checks that the client's queue pair still exists.
 const KEEPALIVE_PERIOD: Duration = Duration::from_millis(200);
@@ -44,25 +45,43 @@ const BODY_AT: usize = size_of::<u64>();
 pub(in crate::link) struct RdmaAcceptor {
     domain: Arc<ProtectionDomain>,
     pool: Buffer,
+    /// See [`AnswerExtension`].
+    hello_source: Buffer,
+    hello_sink: Buffer,
 }
 
 impl RdmaAcceptor {
     pub fn new(config: &RdmaConfig, pool: &Arc<Mapping>) -> io::Result<Self> {
-        let domain = ProtectionDomain::new(Adapter::open(config, None, "the rdma link")?)?;
-        Ok(Self { pool: Buffer::of(&domain, pool.clone(), Access::LocalWrite)?, domain })
+        let domain = ProtectionDomain::new(Adapter::open(config, None, None, "the rdma link")?)?;
+        Ok(Self {
+            pool: Buffer::of(&domain, pool.clone(), Access::LocalWrite)?,
+            hello_source: Buffer::new(&domain, MAX_MTU_BYTES, Access::RemoteRead)?,
+            hello_sink: Buffer::new(&domain, MAX_MTU_BYTES, Access::RemoteWrite)?,
+            domain,
+        })
     }
 }
 
 impl Acceptor for RdmaAcceptor {
+    /// The agent's port and its best GID, against which the host chooses its own.
+    fn hint(&self) -> Option<Vec<u8>> {
+        let choice = self.domain.adapter.address(None).ok()?;
+        Some(Endpoint::new(&choice, 0, 0, 0).as_bytes().to_vec())
+    }
+
     /// The agent holds none of the client's memory, so there is nothing for the quota to count.
     fn accept(&self, offer: &[u8], _: Caller, _: MemoryQuota) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)> {
-        let (offer, domain): (RdmaOffer, _) = (decode(offer)?, &self.domain);
+        let ((offer, extension), domain) = (decode::<RdmaOffer, OfferExtension>(offer)?, &self.domain);
+        let keeps_socket = extension.is_some_and(|extension| extension.keeps_socket == 1);
+        let retry_ms = if keeps_socket { retry_time_ms(&domain.adapter.config) } else { UNWATCHED_RETRY_MS };
         let completions = CompletionQueue::new(&domain.adapter, CAPACITY.completions())?;
         let incoming = Buffer::new(domain, CAPACITY.receives as usize * ENTRY_BYTES, Access::LocalWrite)?;
         let outgoing = Buffer::new(domain, REQUEST_SLOTS * ENTRY_BYTES, Access::LocalWrite)?;
         let buffers = [&self.pool, &outgoing, &incoming];
         let pair = QueuePair::new(domain, &completions, CAPACITY, &buffers, 0, Some(&offer.endpoint))?;
-        let answer = pair.endpoint.as_bytes().to_vec();
+        let (hello_source, hello_sink) = (self.hello_source.remote(), self.hello_sink.remote());
+        let extension = AnswerExtension { hello_source, hello_sink, retry_ms, reserved: 0 };
+        let answer = [pair.endpoint.as_bytes(), extension.as_bytes()].concat();
         let mut client = RdmaAgentEnd {
             send_queue: SendQueue::new(pair),
             incoming,
@@ -74,10 +93,12 @@ impl Acceptor for RdmaAcceptor {
             consumed: CAPACITY.receives,
             finished: Vec::with_capacity(CAPACITY.sends as usize),
             awaits_hello: Some(Instant::now()),
+            keeps_socket,
+            socket: None,
             ended: None,
         };
         client.repost_receives()?;
-        client.send_queue.pair.connect(&offer.endpoint)?;
+        client.send_queue.pair.connect(&offer.endpoint, retry_ms)?;
         Ok((Box::new(client), answer))
     }
 }
@@ -100,6 +121,9 @@ struct RdmaAgentEnd {
     finished: Vec<WorkRequestId>,
     /// When the link was accepted, until the host's first message arrives.
     awaits_hello: Option<Instant>,
+    /// Whether the host keeps the control socket open until it exits, and the agent's end of that socket.
+    keeps_socket: bool,
+    socket: Option<OwnedFd>,
     ended: Option<LinkError>,
 }
 
@@ -116,9 +140,9 @@ impl RdmaAgentEnd {
 
     /// Handles every work completion that the adapter has.
     fn poll_completions(&mut self) {
-        let Self { send_queue, arrived, finished, awaits_hello, ended, .. } = self;
+        let Self { send_queue, arrived, finished, awaits_hello, socket, ended, .. } = self;
         let mut poll = || {
-            self.events.completions.poll(|completion| match completion.result {
+            self.events.poll(|completion| match completion.result {
                 Ok(Done::Sent { id }) => finished.extend(send_queue.on_completion(id)),
                 Ok(Done::Received { bytes, .. }) => {
                     *awaits_hello = None;
@@ -128,6 +152,12 @@ impl RdmaAgentEnd {
                     }
                 }
                 Err(_) if ended.is_some() => {}
+                Err(_) if has_hung_up(socket.as_ref()) => *ended = Some(LinkError::Closed),
+                Err(failure) if failure.is_retry_exceeded() && socket.is_some() => {
+                    let cause =
+                        "its process is not known to have exited, so check its host, the link and the MTU";
+                    *ended = Some(LinkError::Broken(format!("{failure}; {cause}")));
+                }
                 Err(failure) if failure.is_retry_exceeded() => {
                     info!("a client has exited, or its host is out of reach: {failure}");
                     *ended = Some(LinkError::Closed);
@@ -210,15 +240,22 @@ impl AgentEnd for RdmaAgentEnd {
         let (at, body) = (usize::from(completion.slot) * ENTRY_BYTES, completion.body);
         self.outgoing.write(at, &completion.word().to_le_bytes());
         self.outgoing.write(at + BODY_AT, body);
-        // The bytes of one WRITE may arrive in any order. The word therefore has its own WRITE, which cannot overtake
-        // the body or an earlier store. The entry is not overwritten meanwhile: the host reuses the slot only after it
-        // has seen the word.
+        // The bytes of one WRITE may arrive in any order. The word therefore has its own WRITE, for a library of the
+        // first release, which trusts the word alone. The entry is not overwritten meanwhile: the host reuses the slot
+        // only after it has seen the word.
         if !body.is_empty() {
             let write = SendOperation::Write(self.table.at(at + BODY_AT));
             self.send_queue.push(write, self.outgoing.span(at + BODY_AT, body.len()), Signal::Optional);
         }
-        let write = SendOperation::WriteWithImmediate(self.table.at(at), 0);
+        let write = SendOperation::WriteWithImmediate(self.table.at(at), completion.slot.into());
         self.send_queue.push(write, self.outgoing.span(at, BODY_AT), Signal::Optional);
+    }
+
+    fn watch_for_exit(&mut self, socket: OwnedFd) {
+        if self.keeps_socket {
+            let result = self.events.add_hangup(self.socket.insert(socket).as_fd(), 0);
+            self.fail_on(result);
+        }
     }
 
     fn flush(&mut self) {
@@ -246,8 +283,12 @@ impl AgentEnd for RdmaAgentEnd {
     }
 
     fn service(&mut self) -> Result<(), LinkError> {
-        let ticked = self.events.service(drop);
+        let mut has_exited = false;
+        let ticked = self.events.service(|_| has_exited = true);
         self.poll_completions();
+        if has_exited {
+            self.ended.get_or_insert(LinkError::Closed);
+        }
         let result = ticked.and_then(|ticked| match self.awaits_hello {
             Some(since) if since.elapsed() > HELLO_TIMEOUT => {
                 Err(io::Error::other("the client never finished its link"))
@@ -257,5 +298,11 @@ impl AgentEnd for RdmaAgentEnd {
         });
         self.fail_on(result);
         self.status()
+    }
+}
+
+impl Drop for RdmaAgentEnd {
+    fn drop(&mut self) {
+        hang_up(self.socket.as_ref());
     }
 }

@@ -1,45 +1,62 @@
 //! The rank's end of the `rdma` link.
+//!
+//! A word in the completion table does not prove that the results have arrived. With `PCI_WR_ORDERING=1` in the
+//! adapter's firmware, every write may overtake earlier ones, and only a work completion promises that they are
+//! visible. So the word only says when to poll the completion queue, and a request has ended once the work completion of
+//! its WRITE with immediate has been polled.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use outboard_proto::Access::Device;
-use outboard_proto::{BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, REQUEST_SLOTS};
+use outboard_proto::{
+    BufferRef, Completion, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, REQUEST_SLOTS,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::{GOODBYE_BYTES, RdmaOffer, TIMEOUT_MS, decode};
+use super::{AnswerExtension, GOODBYE_BYTES, MAX_MTU_BYTES, OfferExtension, RdmaOffer, UNWATCHED_RETRY_MS};
+use super::{decode, hang_up, has_hung_up};
+use crate::backoff::{Backoff, SleepRange};
 use crate::link::table::{DeviceTable, TABLE_BYTES};
-use crate::link::word::ENTRY_BYTES;
-use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, Region};
-use crate::verbs::RdmaConfig;
+use crate::link::word::{ENTRY_BYTES, entries};
+use crate::link::{AgentContact, Dialing, HostEnd, KeyLifetime, LinkError, Region};
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
 use crate::verbs::raw::{QueueCapacity, QueuePair, Registration};
 use crate::verbs::send_queue::{SIGNAL_EVERY, SendQueue, Signal};
+use crate::verbs::{Endpoint, MTU_REMEDY, RdmaConfig};
 use crate::{Mapping, MemoryHandle, Permission, Span};
 
-/// Testing a request reads only the completion table, so posting also polls the completion queue, once in this many
-/// posts.
+/// Testing a request may never poll the completion queue, so posting does, once in this many posts.
 const POLL_EVERY: u32 = 32;
 
 /// Each completion that the agent writes consumes a receive. There are enough for all request slots, because the host
 /// may not call the library for a long time.
-const CAPACITY: QueueCapacity = QueueCapacity {
-    sends: 8 * SIGNAL_EVERY,
-    receives: REQUEST_SLOTS as u32 + 2 * POLL_EVERY,
-    timeout_ms: TIMEOUT_MS,
-};
+const CAPACITY: QueueCapacity =
+    QueueCapacity { sends: 8 * SIGNAL_EVERY, receives: REQUEST_SLOTS as u32 + 2 * POLL_EVERY };
 
-/// How long closing the link waits for its goodbye message. If that is lost, the agent's keepalive fails instead.
+/// How long closing the link waits for its goodbye message. If that is lost, the socket's closing or the agent's
+/// keepalive reports the end instead.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(50);
 
-pub(in crate::link) fn dial(config: &RdmaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
-    let domain = ProtectionDomain::new(Adapter::open(config, None, "the rdma link")?)?;
+/// The sleeps of a wait for the adapter, which takes microseconds unless the path is down.
+const POLLING_SLEEPS: SleepRange = SleepRange::new(Duration::from_micros(20), Duration::from_millis(10), 8);
+
+pub(in crate::link) fn dial(
+    config: &RdmaConfig,
+    agent: AgentContact,
+) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+    let hint = Endpoint::read_from_prefix(&agent.hint).ok().map(|(endpoint, _)| endpoint);
+    let adapter = Adapter::open(config, None, hint.as_ref().and_then(Endpoint::gid), "the rdma link")?;
+    let domain = ProtectionDomain::new(adapter)?;
     let table = Buffer::new(&domain, TABLE_BYTES, Access::RemoteWriteInOrder)?;
     let outgoing = Buffer::new(&domain, REQUEST_SLOTS * ENTRY_BYTES, Access::LocalWrite)?;
     let completions = CompletionQueue::new(&domain.adapter, CAPACITY.completions())?;
-    let mut pair = QueuePair::new(&domain, &completions, CAPACITY, &[&outgoing], 0, None)?;
+    let mut pair = QueuePair::new(&domain, &completions, CAPACITY, &[&outgoing], 0, hint.as_ref())?;
     pair.post_empty_receives(CAPACITY.receives)?;
     let offer = RdmaOffer { endpoint: pair.endpoint, table: table.remote() };
     let state = RdmaHostState {
@@ -48,15 +65,28 @@ pub(in crate::link) fn dial(config: &RdmaConfig) -> io::Result<(Vec<u8>, Box<dyn
         posts_since_poll: 0,
         has_watcher: false,
     };
-    let host =
-        RdmaHostEnd { state: Mutex::new(state), watcher_woke: Condvar::new(), table, completions, domain };
-    Ok((offer.as_bytes().to_vec(), Box::new(host)))
+    let extension = OfferExtension { keeps_socket: agent.socket.is_some().into() };
+    let host = RdmaHostEnd {
+        state: Mutex::new(state),
+        watcher_woke: Condvar::new(),
+        table,
+        confirmed: None,
+        socket: agent.socket,
+        completions,
+        domain,
+    };
+    Ok(([offer.as_bytes(), extension.as_bytes()].concat(), Box::new(host)))
 }
 
 struct RdmaHostEnd {
     state: Mutex<RdmaHostState>,
     watcher_woke: Condvar,
     table: Buffer,
+    /// For each slot, the word that its last polled work completion vouches for. It is `None` if the agent is of the
+    /// first release, whose work completions do not name their slots.
+    confirmed: Option<Box<[AtomicU64]>>,
+    /// The control socket, which the agent closes when it exits or ends the link.
+    socket: Option<OwnedFd>,
     completions: Arc<CompletionQueue>,
     domain: Arc<ProtectionDomain>,
 }
@@ -96,27 +126,96 @@ impl RdmaHostEnd {
         let (mut received, mut failure) = (0, None);
         while self.completions.poll(|completion| match completion.result {
             Ok(Done::Sent { id }) => drop(send_queue.on_completion(id)),
-            Ok(Done::Received { .. }) => received += 1,
+            Ok(Done::Received { immediate, .. }) => {
+                self.confirm(immediate as usize % REQUEST_SLOTS);
+                received += 1;
+            }
             Err(first) => drop(failure.get_or_insert(first)),
         })? {}
         if let Some(failure) = failure {
-            let causes =
-                if failure.is_retry_exceeded() { "; it has exited, or the network is down" } else { "" };
-            return Err(io::Error::other(format!("{failure}{causes}")));
+            return Err(match failure.is_retry_exceeded() {
+                true => io::Error::new(
+                    io::ErrorKind::TimedOut,
+                    format!("{failure}; it has exited, or the network is down"),
+                ),
+                false => io::Error::other(failure.to_string()),
+            });
         }
         send_queue.pair.post_empty_receives(received)?;
         send_queue.flush()
     }
 
+    #[inline]
+    fn confirm(&self, slot: usize) {
+        if let Some(confirmed) = &self.confirmed {
+            // Release: a thread that sees the copy also sees what the work completion has made visible to this one.
+            confirmed[slot]
+                .store(entries(self.table.mapping(), REQUEST_SLOTS)[slot].word.load(Relaxed), Release);
+        }
+    }
+
+    /// Whether the work completion of a request has come, given that its word has.
+    fn is_confirmed(&self, slot: u16, generation: u32) -> bool {
+        let Some(confirmed) = &self.confirmed else { return true };
+        let is_confirmed =
+            || Completion::read_word(confirmed[usize::from(slot)].load(Acquire), generation).is_some();
+        if !is_confirmed() && !self.domain.adapter.is_inherited() {
+            let mut state = match self.state.try_lock() {
+                Ok(state) => state,
+                Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+                // Another thread polls or soon lets go, or this one has just polled in `sleep`.
+                Err(TryLockError::WouldBlock) => return false,
+            };
+            // A failure ends the link, which `check` reports.
+            let _ = state.with_send_queue(|send_queue| self.poll_completions(send_queue));
+        }
+        is_confirmed()
+    }
+
+    /// Polls as [`poll_completions`](Self::poll_completions) does, and then fails if the agent had closed the socket.
+    fn poll_unless_closed(&self, send_queue: &mut SendQueue) -> io::Result<()> {
+        let is_closed = has_hung_up(self.socket.as_ref());
+        self.poll_completions(send_queue)?;
+        match is_closed {
+            true => Err(io::Error::other("it has exited, or has ended the link and its log says why")),
+            false => Ok(()),
+        }
+    }
+
+    /// Sends a packet of the path's full size each way. A hop with too small an MTU passes all others, and would
+    /// otherwise show only in the first large collective. Only the agent's adapter takes part.
+    fn exchange_full_hello(
+        &self,
+        send_queue: &mut SendQueue,
+        packet: Span,
+        agent: &AnswerExtension,
+    ) -> io::Result<()> {
+        let both_ways = [
+            (SendOperation::Write(agent.hello_sink), "to"),
+            (SendOperation::Read(agent.hello_source), "from"),
+        ];
+        for (operation, way) in both_ways {
+            send_queue.push(operation, packet, Signal::Required);
+            self.poll_until(send_queue, SendQueue::is_idle).map_err(|error| match error.kind() {
+                io::ErrorKind::TimedOut => io::Error::other(format!(
+                    "small packets pass, but those of {} bytes {way} the agent do not; {MTU_REMEDY}",
+                    packet.len()
+                )),
+                _ => error,
+            })?;
+        }
+        Ok(())
+    }
+
     /// Polls until `done`. The adapter's timeout bounds the wait.
     fn poll_until(&self, send_queue: &mut SendQueue, done: impl Fn(&SendQueue) -> bool) -> io::Result<()> {
-        loop {
-            self.poll_completions(send_queue)?;
-            if done(send_queue) {
-                return Ok(());
-            }
-            thread::sleep(Duration::from_micros(20));
+        self.poll_completions(send_queue)?;
+        let mut backoff = Backoff::default();
+        while !done(send_queue) {
+            thread::sleep(backoff.next_sleep(POLLING_SLEEPS));
+            self.poll_unless_closed(send_queue)?;
         }
+        Ok(())
     }
 
     /// # Safety
@@ -147,12 +246,22 @@ impl RdmaHostEnd {
 }
 
 impl Dialing for RdmaHostEnd {
-    fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
+    fn finish(mut self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
+        let (agent, extension) = decode::<Endpoint, AnswerExtension>(answer)?;
+        match extension {
+            Some(_) => self.confirmed = Some((0..REQUEST_SLOTS).map(|_| AtomicU64::new(0)).collect()),
+            // Such an agent closes the socket whenever it needs the room.
+            None => self.socket = None,
+        }
+        let retry_ms = extension.as_ref().map_or(UNWATCHED_RETRY_MS, |extension| extension.retry_ms);
+        let packet = self.state().outgoing.span(0, MAX_MTU_BYTES);
         let connected = self.state().with_send_queue(|send_queue| {
-            send_queue.pair.connect(&decode(answer)?)?;
+            let mtu_bytes = send_queue.pair.connect(&agent, retry_ms)?;
             // The agent's adapter acknowledges it, which proves the path in both directions.
             send_queue.push_empty(SendOperation::Send);
-            self.poll_until(send_queue, SendQueue::is_idle)
+            self.poll_until(send_queue, SendQueue::is_idle)?;
+            let packet = packet.get(0, mtu_bytes.into()).expect("no MTU is larger");
+            extension.map_or(Ok(()), |agent| self.exchange_full_hello(send_queue, packet, &agent))
         });
         connected.map_err(io::Error::other)?;
         Ok(Arc::<Self>::from(self))
@@ -205,7 +314,7 @@ impl HostEnd for RdmaHostEnd {
 
     #[inline]
     fn is_complete(&self, slot: u16, generation: u32) -> bool {
-        DeviceTable(self.table.mapping()).is_complete(slot, generation)
+        DeviceTable(self.table.mapping()).is_complete(slot, generation) && self.is_confirmed(slot, generation)
     }
 
     fn completion<'a>(
@@ -214,6 +323,7 @@ impl HostEnd for RdmaHostEnd {
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
     ) -> Option<(CompletionStatus, &'a [u8])> {
+        self.is_complete(slot, generation).then_some(())?;
         DeviceTable(self.table.mapping()).read(slot, generation, body)
     }
 
@@ -247,11 +357,11 @@ impl HostEnd for RdmaHostEnd {
         self.watcher_woke.notify_all();
     }
 
-    /// Each call sends a keepalive. If the agent has gone, that fails, and a later call reports it.
+    /// Each call sends a keepalive. If the agent stays silent, that fails, and a later call reports it.
     fn check(&self) -> Result<(), LinkError> {
         self.state().with_send_queue(|send_queue| {
             self.domain.adapter.read_events()?;
-            self.poll_completions(send_queue)?;
+            self.poll_unless_closed(send_queue)?;
             send_queue.send_keepalive()
         })
     }
@@ -272,6 +382,7 @@ impl HostEnd for RdmaHostEnd {
         if sent.is_ok() {
             state.send_queue = Err(LinkError::Broken("this process has closed its link to the agent".into()));
         }
+        hang_up(self.socket.as_ref());
         true
     }
 }

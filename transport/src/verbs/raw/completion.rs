@@ -83,7 +83,8 @@ impl Drop for CompletionChannel {
     }
 }
 
-/// A completion queue. An overflow is fatal to it, so its owner reserves room for all that can be outstanding.
+/// A completion queue. An overflow is fatal to it, and not every firmware can resize it, so it is made with room
+/// for all that can be outstanding.
 pub(crate) struct CompletionQueue {
     pub(super) raw: NonNull<sys::ibv_cq>,
     channel: CompletionChannel,
@@ -108,21 +109,6 @@ impl CompletionQueue {
         let queue = Self { raw: created(raw).map_err(refused)?, channel };
         set_nonblocking(queue.fd())?;
         Ok(Arc::new(queue))
-    }
-
-    /// Makes room for at least `entries`, keeping what it holds.
-    pub fn reserve(&self, entries: u32) -> io::Result<()> {
-        let device = &self.channel.adapter.device;
-        // SAFETY: the queue is alive, and only this call changes its size.
-        if unsafe { (*self.raw.as_ptr()).cqe } as u32 >= entries {
-            return Ok(());
-        }
-        // Adapters round up to a power of two, and keep one entry for themselves.
-        let entries = ((entries + 1).next_power_of_two() - 1).min(device.limits.max_cqe as u32).max(entries);
-        // SAFETY: the queue is alive.
-        status(unsafe { sys::ibv_resize_cq(self.raw.as_ptr(), entries as i32) }).map_err(|error| {
-            device.refused(error, RdmaResource::CompletionQueue(u64::from(entries) * ENTRY_BYTES))
-        })
     }
 
     /// Hands one batch of completions to `handle`, and says whether there may be more. It makes no
@@ -180,7 +166,7 @@ impl CompletionQueue {
         }
     }
 
-    pub fn adapter(&self) -> &Adapter {
+    pub fn adapter(&self) -> &Arc<Adapter> {
         &self.channel.adapter
     }
 

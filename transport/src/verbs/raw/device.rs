@@ -1,49 +1,62 @@
-//! Finds and opens devices, and reads their events.
+//! Finds and opens devices, and queries their ports.
+//!
+//! On mlx5 each query of a port or of a partition key is a firmware command. So no device is opened that the settings
+//! exclude, and nothing is asked twice.
 
 use std::ffi::CStr;
-use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::{io, slice};
 
 use outboard_verbs_sys as sys;
-use rustix::process::{Pid, Resource, getpid, getrlimit};
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use tracing::{debug, error, info, warn};
+use tracing::debug;
 
 use super::{created, set_nonblocking, status};
-use crate::verbs::port::{Hints, choose_with};
+use crate::fork::ForkDetector;
+use crate::verbs::port::{FULL_MEMBER, is_wanted_partition};
 use crate::verbs::shortage::{RdmaResource, ResourceUsage, explain};
-use crate::verbs::{Choice, Gid, GidKind, LinkLayer, Port, RdmaConfig, choose};
+use crate::verbs::{Gid, GidKind, LinkLayer, Port, RdmaConfig};
 
 /// What this process holds on all devices together, for explaining a refusal.
 pub(super) static LOCKED_BYTES: AtomicU64 = AtomicU64::new(0);
 pub(super) static QUEUE_PAIRS: AtomicUsize = AtomicUsize::new(0);
 
-/// Every port of every device. A device that cannot be opened is an error only if none can.
-pub(crate) fn ports() -> io::Result<Vec<Port>> {
+/// See [`crate::verbs::ports`].
+pub(crate) fn ports(config: &RdmaConfig) -> io::Result<Vec<Port>> {
+    Ok(open_devices(config)?.1)
+}
+
+/// Opens the devices that `config` allows, and queries their ports. One that cannot be opened is an error only if none
+/// can.
+pub(super) fn open_devices(config: &RdmaConfig) -> io::Result<(Vec<Device>, Vec<Port>)> {
     let names = match with_devices(|devices| devices.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>())
     {
-        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => return Ok(Vec::new()),
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Vec::new(),
         names => names?,
     };
-    let (mut ports, mut failure) = (Vec::new(), None);
-    for name in names {
-        let found = Device::open(&name).and_then(|device| {
-            (1..=device.limits.phys_port_cnt).map(|port| device.port(port)).collect::<io::Result<Vec<_>>>()
-        });
-        match found {
-            Ok(found) => ports.extend(found),
+    if let Some(wanted) = config.device.as_ref().filter(|wanted| !names.is_empty() && !names.contains(wanted))
+    {
+        let text = format!("there is no RDMA device {wanted}; set `device` to one of {}", names.join(", "));
+        return Err(io::Error::new(io::ErrorKind::NotFound, text));
+    }
+    let (mut devices, mut ports, mut failure) = (Vec::new(), Vec::new(), None);
+    for name in names.iter().filter(|name| config.device.as_ref().is_none_or(|wanted| wanted == *name)) {
+        match Device::open(name).and_then(|device| Ok((device.ports(config)?, device))) {
+            Ok((found, device)) => {
+                ports.extend(found);
+                devices.push(device);
+            }
             Err(error) => {
                 debug!(%error, "passing over an RDMA device");
                 failure = Some(error);
             }
         }
     }
-    failure.filter(|_| ports.is_empty()).map_or(Ok(ports), Err)
+    failure.filter(|_| ports.is_empty()).map_or(Ok((devices, ports)), Err)
 }
 
 /// Loads libibverbs, and calls `body` with the name and the handle of each device. The handles last until it returns.
@@ -66,7 +79,7 @@ pub(super) struct Device {
     context: NonNull<sys::ibv_context>,
     pub name: String,
     pub limits: sys::ibv_device_attr,
-    owner: Pid,
+    fork: ForkDetector,
 }
 
 // SAFETY: libibverbs is thread-safe, and the context's fields never change.
@@ -94,7 +107,12 @@ impl Device {
                           (`ulimit -l`)";
             io::Error::new(error.kind(), format!("cannot open {name} ({error}): {advice}"))
         })?;
-        let mut device = Self { context, name: name.into(), limits: Default::default(), owner: getpid() };
+        let mut device = Self {
+            context,
+            name: name.into(),
+            limits: Default::default(),
+            fork: ForkDetector::for_this_process(),
+        };
         // SAFETY: the context is open, and the attributes are ours to fill.
         status(unsafe { sys::ibv_query_device(context.as_ptr(), &mut device.limits) })?;
         set_nonblocking(device.events_fd())?;
@@ -114,48 +132,83 @@ impl Device {
 
     /// Whether this is a forked child. It shares the parent's objects, and must not destroy them.
     pub fn is_inherited(&self) -> bool {
-        self.owner != getpid()
+        self.fork.is_forked_child()
     }
 
-    fn events_fd(&self) -> BorrowedFd<'_> {
+    pub fn events_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the context owns the descriptor until it is closed.
         unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
     }
 
-    fn port_attributes(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
+    pub fn port_attributes(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
         let mut port = sys::ibv_port_attr::default();
         // SAFETY: the context is open, and the attributes are ours to fill.
         status(unsafe { sys::ibv_query_port(self.context(), number, &mut port) })?;
         Ok(port)
     }
 
-    fn port(&self, number: u8) -> io::Result<Port> {
-        let port = self.port_attributes(number)?;
-        let pkey = |index: u16| {
+    /// The device's ports, with their tables.
+    fn ports(&self, config: &RdmaConfig) -> io::Result<Vec<Port>> {
+        let (mut ports, mut gids) = (Vec::new(), None);
+        for number in 1..=self.limits.phys_port_cnt {
+            let attributes = self.port_attributes(number)?;
+            // In switchdev mode a physical function has no GID table, and a port for each of up to 255 representors.
+            if number == 1 && attributes.gid_tbl_len == 0 {
+                return Ok(vec![self.port_without_tables(number, &attributes)]);
+            }
+            let gids = match &mut gids {
+                Some(gids) => gids,
+                None => gids.insert(self.gids(&attributes)?),
+            };
+            ports.push(self.port(number, &attributes, gids, config));
+        }
+        Ok(ports)
+    }
+
+    pub fn port_without_tables(&self, number: u8, attributes: &sys::ibv_port_attr) -> Port {
+        let is_ethernet = u32::from(attributes.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
+        Port {
+            device: self.name.clone(),
+            number,
+            active: attributes.state == sys::IBV_PORT_ACTIVE,
+            link_layer: if is_ethernet { LinkLayer::Roce } else { LinkLayer::InfiniBand },
+            lid: attributes.lid,
+            mtu_bytes: 128 << attributes.active_mtu,
+            gigabits: gigabits(attributes),
+            needs_global_header: u32::from(attributes.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,
+            gids: Vec::new(),
+            pkeys: Vec::new(),
+        }
+    }
+
+    /// A port with its share of `gids`. Its partition table is read only as far as the key that `config` would choose.
+    pub fn port(
+        &self,
+        number: u8,
+        attributes: &sys::ibv_port_attr,
+        gids: &[(u32, Gid)],
+        config: &RdmaConfig,
+    ) -> Port {
+        let mut port = self.port_without_tables(number, attributes);
+        port.gids.extend(gids.iter().filter(|(owner, _)| *owner == number.into()).map(|(_, gid)| gid));
+        for index in (0..attributes.pkey_tbl_len).take_while(|_| port.active) {
             let mut pkey = 0;
             // SAFETY: the context is open, and the key is ours to fill. It stays 0 on failure.
             unsafe { sys::ibv_query_pkey(self.context(), number, index.into(), &mut pkey) };
-            u16::from_be(pkey)
-        };
-        let is_ethernet = u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
-        Ok(Port {
-            device: self.name.clone(),
-            number,
-            active: port.state == sys::IBV_PORT_ACTIVE,
-            link_layer: if is_ethernet { LinkLayer::Roce } else { LinkLayer::InfiniBand },
-            lid: port.lid,
-            mtu_bytes: 128 << port.active_mtu,
-            needs_global_header: u32::from(port.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,
-            gids: self.gids(number)?,
-            pkeys: (0..port.pkey_tbl_len).map(pkey).collect(),
-        })
+            let pkey = u16::from_be(pkey);
+            port.pkeys.push(pkey);
+            if pkey & FULL_MEMBER != 0 && is_wanted_partition(pkey, config) {
+                break;
+            }
+        }
+        port
     }
 
-    /// The valid GIDs of a port. The query returns those of all ports, and leaves out other network namespaces.
-    fn gids(&self, number: u8) -> io::Result<Vec<Gid>> {
-        let lengths = (1..=self.limits.phys_port_cnt).map(|port| Ok(self.port_attributes(port)?.gid_tbl_len));
+    /// The valid GIDs of all ports, each with its port's number. Those of other network namespaces are left out.
+    pub fn gids(&self, any_port: &sys::ibv_port_attr) -> io::Result<Vec<(u32, Gid)>> {
         // The kernel takes a buffer of under 64 KiB.
-        let room = lengths.sum::<io::Result<i32>>()?.clamp(1, 2047) as usize;
+        let room =
+            any_port.gid_tbl_len.saturating_mul(self.limits.phys_port_cnt.into()).clamp(1, 2047) as usize;
         let (mut table, size) = (vec![sys::ibv_gid_entry::default(); room], size_of::<sys::ibv_gid_entry>());
         // SAFETY: the table has room for as many entries as the call is told.
         let count = unsafe { sys::_ibv_query_gid_table(self.context(), table.as_mut_ptr(), room, 0, size) };
@@ -163,9 +216,9 @@ impl Device {
         let gid = |entry: &sys::ibv_gid_entry| {
             let value = entry.gid.raw.into();
             let kind = GidKind::from_repr(entry.gid_type as u8)?;
-            Some(Gid { index: entry.gid_index.try_into().ok()?, kind, value })
+            Some((entry.port_num, Gid { index: entry.gid_index.try_into().ok()?, kind, value }))
         };
-        Ok(table.iter().filter(|entry| entry.port_num == number.into()).filter_map(gid).collect())
+        Ok(table.iter().filter_map(gid).collect())
     }
 
     /// Adds the likely cause and its remedy to a refusal.
@@ -189,68 +242,10 @@ impl Drop for Device {
     }
 }
 
-/// The port that a fabric or a link uses.
-pub(crate) struct Adapter {
-    pub(super) device: Device,
-    pub(super) port: u8,
-    pub config: RdmaConfig,
-    /// The longest transfer of one request.
-    pub max_message_bytes: u32,
-    own_address: Option<IpAddr>,
-}
-
-impl Adapter {
-    /// Opens the best port that `config` allows, and logs the choice for `purpose`.
-    pub fn open(config: &RdmaConfig, own_address: Option<IpAddr>, purpose: &str) -> io::Result<Arc<Self>> {
-        let choice = choose(&ports()?, config, own_address).map_err(io::Error::other)?;
-        info!("{purpose} uses {choice}");
-        let (device, port) = (Device::open(&choice.port.device)?, choice.port.number);
-        let max_message_bytes = device.port_attributes(port)?.max_msg_sz.min(1 << 30);
-        Ok(Arc::new(Self { device, port, config: config.clone(), max_message_bytes, own_address }))
-    }
-
-    /// Chooses the GID and the partition for a new connection, afresh because the tables change.
-    pub fn address(&self, peer: Option<Gid>) -> io::Result<Choice> {
-        let hints = Hints { own: self.own_address, peer };
-        choose_with(&[self.device.port(self.port)?], &self.config, hints).map_err(io::Error::other)
-    }
-
-    /// Whether this process is a forked child of the one that opened it.
-    pub fn is_inherited(&self) -> bool {
-        self.device.is_inherited()
-    }
-
-    /// Readable when [`read_events`](Self::read_events) is due.
-    pub fn events_fd(&self) -> BorrowedFd<'_> {
-        self.device.events_fd()
-    }
-
-    /// Reads the device's events, and fails if one of them may leave requests that never complete.
-    ///
-    /// A queue pair's own errors also show in its completions. A port that goes down breaks only the
-    /// connections whose retries it outlasts, and changed tables are read by the next connection.
-    pub fn read_events(&self) -> io::Result<()> {
-        let (device, mut event, mut outcome) = (&self.device.name, sys::ibv_async_event::default(), Ok(()));
-        // SAFETY: the context is open, and the event is ours to fill.
-        while unsafe { sys::ibv_get_async_event(self.device.context(), &mut event) } == 0 {
-            // SAFETY: the event was just read, and its name is a static string.
-            let name = unsafe {
-                sys::ibv_ack_async_event(&mut event);
-                CStr::from_ptr(sys::ibv_event_type_str(event.event_type)).to_string_lossy()
-            };
-            match event.event_type {
-                sys::IBV_EVENT_DEVICE_FATAL | sys::IBV_EVENT_CQ_ERR => {
-                    error!(device, event = %name, "the RDMA device has failed");
-                    outcome = Err(io::Error::other(format!("{device} has failed ({name})")));
-                }
-                sys::IBV_EVENT_PORT_ERR
-                | sys::IBV_EVENT_QP_FATAL
-                | sys::IBV_EVENT_QP_REQ_ERR
-                | sys::IBV_EVENT_QP_ACCESS_ERR => warn!(device, event = %name, "RDMA event"),
-                sys::IBV_EVENT_COMM_EST => {}
-                _ => info!(device, event = %name, "RDMA event"),
-            }
-        }
-        outcome
-    }
+/// A port's speed. Ethernet ports use InfiniBand's codes too, each of which is one bit.
+fn gigabits(port: &sys::ibv_port_attr) -> u32 {
+    const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+    const LANE_MEGABITS: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    let decode = |table: &[u32], code: u8| table.get(code.trailing_zeros() as usize).copied().unwrap_or(0);
+    decode(&LANES, port.active_width) * decode(&LANE_MEGABITS, port.active_speed) / 1000
 }

@@ -1,6 +1,7 @@
 //! Owning types over libibverbs. Each holds what it was made from, so they can be dropped in any order.
 #![allow(unsafe_code)]
 
+mod adapter;
 mod completion;
 mod device;
 mod memory;
@@ -10,8 +11,9 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
+pub(crate) use adapter::Adapter;
 pub(crate) use completion::{CompletionQueue, Done, Finished};
-pub(crate) use device::{Adapter, ports};
+pub(crate) use device::ports;
 pub(crate) use memory::{Access, Buffer, Local, ProtectionDomain, Registration, Remote};
 pub(crate) use queue_pair::{CHAIN, QueueCapacity, QueuePair, Request, SendOperation};
 

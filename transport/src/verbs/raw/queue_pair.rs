@@ -32,13 +32,11 @@ const READS: i32 = 16;
 const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
 
-/// How many work requests a queue pair's two queues hold, and how long it retries.
+/// How many work requests a queue pair's two queues hold.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct QueueCapacity {
     pub sends: u32,
     pub receives: u32,
-    /// The total retry time, unless the settings give one.
-    pub timeout_ms: u32,
 }
 
 impl QueueCapacity {
@@ -158,8 +156,9 @@ impl QueuePair {
         Ok(pair)
     }
 
-    /// Makes it ready to receive from `peer` and to send. It must not send until the peer has done the same.
-    pub fn connect(&self, peer: &Endpoint) -> io::Result<()> {
+    /// Makes it ready to receive from `peer` and to send. It must not send until the peer has done the same. It
+    /// retries for `retry_ms` in all, unless the settings give a time. Returns the path's MTU.
+    pub fn connect(&self, peer: &Endpoint, retry_ms: u32) -> io::Result<u16> {
         let config = &self.domain.adapter.config;
         let path = path(&self.endpoint, peer, config).map_err(io::Error::other)?;
         let route = |destination: std::net::Ipv6Addr| sys::ibv_global_route {
@@ -199,13 +198,13 @@ impl QueuePair {
             max_rd_atomic: path.reads,
             retry_cnt: RETRIES,
             rnr_retry: RNR_RETRIES,
-            timeout: timeout_code(config.timeout_ms.map_or(self.capacity.timeout_ms, Into::into)),
+            timeout: timeout_code(config.timeout_ms.map_or(retry_ms, Into::into)),
             ..Default::default()
         };
         let mask = sys::IBV_QP_SQ_PSN | sys::IBV_QP_MAX_QP_RD_ATOMIC | sys::IBV_QP_TIMEOUT;
         self.modify(sending, mask | sys::IBV_QP_RETRY_CNT | sys::IBV_QP_RNR_RETRY)?;
         debug!(from = %self.choice, ?path, "queue pair connected");
-        Ok(())
+        Ok(path.mtu_bytes)
     }
 
     /// Finds the lkey of `span`.
