@@ -66,9 +66,10 @@ doca_error_t doca_mmap_create(struct doca_mmap **map) {
     return DOCA_SUCCESS;
 }
 
+/* With immortal_exports=1 the card keeps its access, as it must not. */
 doca_error_t doca_mmap_destroy(struct doca_mmap *map) {
     REQUIRE(map->buffers == 0);
-    if (!map->is_imported && map->export.guard) {
+    if (!map->is_imported && map->export.guard && !setting("immortal_exports", 0)) {
         /* The address stays taken, so that no later guard can have it. */
         int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
         REQUIRE(mmap(map->export.guard, 1, PROT_NONE, flags, -1, 0) != MAP_FAILED);

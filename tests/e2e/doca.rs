@@ -6,7 +6,7 @@ use outboard::{Collective, Context, Error, Fault};
 use rustix::process::Signal;
 
 use crate::doctor::Report;
-use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, Rank, eventually, unique_address};
+use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, Rank, eventually, printed, unique_address};
 use crate::memory;
 use crate::offload::floats;
 
@@ -63,7 +63,7 @@ fn the_link_is_chosen_only_by_name() {
 fn the_doctor_tests_the_link() {
     let address = unique_address().replace('@', "doca:");
     let _agent = Agent::start("a0", &["--link", "doca", "--listen", &address]);
-    Report::of(&address, &[], &[]).has("doca", "ok", "DOCA stand-in").has(
+    Report::of(&address, &[], &[]).has_tested_the_hardware("doca").has("doca", "ok", "DOCA stand-in").has(
         "link doca",
         "ok",
         "1 MiB verified",
@@ -87,6 +87,34 @@ fn exports_are_cached_within_bounds_and_not_after_a_failure() {
         "warning",
         "cache is off",
     );
+}
+
+#[test]
+#[ignore = "needs the DOCA stand-in"]
+fn the_doctor_finds_an_export_that_outlives_its_map() {
+    let agent = agent("a0", "");
+    Report::of(&agent.address, &[], &[("DOCA_STAND_IN", "immortal_exports=1")]).has(
+        "revocation doca",
+        "failed",
+        "had ended",
+    );
+}
+
+#[test]
+#[ignore = "needs root and the DOCA stand-in"]
+fn as_root_the_doctor_finds_what_the_service_s_user_lacks() {
+    // The build folder may be closed to other users.
+    let folder = tempfile::tempdir().unwrap();
+    let stand_in = std::env::var("DOCA_STAND_IN_FOLDER").unwrap();
+    let script = r#"cp -a "$1"/* "$2" . && chmod -R a+rX ."#;
+    printed(Command::new("sh").current_dir(&folder).args(["-c", script, "sh", &stand_in, OUTBOARD]));
+    let report = |settings| {
+        let variables = [("DOCA_STAND_IN", settings), ("LD_LIBRARY_PATH", folder.path().to_str().unwrap())];
+        let command = Command::new(folder.path().join("outboard"));
+        Report::by(command, &unique_address(), &["--service-user", "daemon"], &variables)
+    };
+    report("").has("comch server", "ok", "the user daemon can");
+    report("privileged=1").has("comch server", "warning", "AmbientCapabilities");
 }
 
 /// What an agent says if it cannot start.

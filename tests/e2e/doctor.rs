@@ -12,7 +12,12 @@ pub struct Report(Vec<Value>);
 impl Report {
     #[track_caller]
     pub fn of(agent: &str, flags: &[&str], variables: &[(&str, &str)]) -> Self {
-        let mut command = Command::new(OUTBOARD);
+        Self::by(Command::new(OUTBOARD), agent, flags, variables)
+    }
+
+    /// `command` runs `outboard`.
+    #[track_caller]
+    pub fn by(mut command: Command, agent: &str, flags: &[&str], variables: &[(&str, &str)]) -> Self {
         command.args(["doctor", "--json", "--bytes", "1m", "--agent", agent]).args(flags);
         let output = command.envs(variables.iter().copied()).output().unwrap();
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -35,6 +40,41 @@ impl Report {
         assert!(self.0.iter().any(is_it), "no {check} is {status} with {words:?}: {:#?}", self.0);
         self
     }
+
+    /// Checks that each test of what only hardware can confirm has run on `link`, and has not failed.
+    #[track_caller]
+    pub fn has_tested_the_hardware(&self, link: &str) -> &Self {
+        // On a busy machine the exit may be late, which is a warning.
+        let exit = self.0.iter().find(|finding| finding["check"] == format!("exit {link}"));
+        assert!(exit.is_some_and(|exit| exit["status"] != "failed"), "{:#?}", self.0);
+        self.has(&format!("ordering {link}"), "ok", "results were whole")
+            .has(&format!("threads {link}"), "ok", "came and went")
+            .has(&format!("wake {link}"), "ok", "a barrier after")
+            .has(&format!("revocation {link}"), "ok", "could not write")
+    }
+}
+
+#[test]
+fn one_file_holds_the_findings_of_the_host_and_of_its_card() {
+    let (agent, folder) = (Agent::start("a0", &[]), tempfile::tempdir().unwrap());
+    let [card, both] =
+        ["card.json", "both.json"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
+    Report::of(&unique_address(), &["--output", &card], &[]);
+    let printed = Report::of(&agent.address, &["--card-report", &card, "--output", &both], &[]);
+    printed.has("card agent", "failed", "systemctl status").has("link shm", "ok", "verified");
+    let written = std::fs::read(&both).unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&written).unwrap()["findings"], Value::from(printed.0));
+
+    for bad in ["/dev/zero", "/dev/null", "/no/such.json"] {
+        let output = Command::new(OUTBOARD)
+            .args(["doctor", "--card-report", bad, "--output", &both])
+            .output()
+            .unwrap();
+        assert!(
+            !output.status.success() && String::from_utf8(output.stderr).unwrap().contains("is not a report")
+        );
+    }
+    assert_eq!(std::fs::read(&both).unwrap(), written);
 }
 
 #[test]

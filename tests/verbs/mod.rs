@@ -9,7 +9,8 @@ use outboard::{Collective, Context, Op};
 use rustix::process::Signal;
 
 use self::network::Network;
-use crate::harness::{Agent, Job, Memory, Operation, Rank, eventually};
+use crate::doctor::Report;
+use crate::harness::{Agent, Job, Memory, Operation, Rank, eventually, unique_address};
 use crate::offload::floats;
 
 fn reduces(rank: &Rank) {
@@ -231,4 +232,20 @@ fn more_peers_than_a_completion_queue_holds_get_another() {
     job.finish();
     // One is the client's.
     assert!(network.commands(agents[0].pid(), "create_cq").len() >= 3);
+}
+
+#[test]
+#[ignore = "needs the verbs stand-in"]
+fn the_doctor_tests_the_hardware_and_advises_on_the_card_s_network() {
+    let network = Network::new();
+    network.set("relaxed", "");
+    let agent = network.agent("bluefield-3", "a0", &[]);
+    let report = |machine, address: &str| {
+        let variables = network.variables(machine);
+        Report::of(address, &[], &variables.each_ref().map(|(name, value)| (*name, &**value)))
+    };
+    report("host", &agent.address).has_tested_the_hardware("rdma").has("queue pairs", "ok", "at least 160");
+    report("bluefield-2", &unique_address()).has("rdma", "warning", "only link-local");
+    network.edit("bluefield-2", "fe80::102", "192.0.2.102");
+    report("bluefield-2", &unique_address()).has("rdma", "warning", "pf0hpf");
 }

@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 
 use crate::cross::FEATURES;
-use crate::tools::{LIBCLANG, cargo, require, run, target_dir, workspace};
+use crate::tools::{LIBCLANG, cargo, is_root, require, run, target_dir, workspace};
 
 const SDK_HEADERS: &str = "/opt/mellanox/doca/include";
 
@@ -27,6 +27,8 @@ const OVER_THE_LINK: &[&str] = &[
     "requests::",
     "teams::",
 ];
+
+const AS_ROOT: &str = "doca::as_root";
 
 /// Those that also run with the stand-in's other extremes: wide limits, and no notification of anything. An idle
 /// agent then has to poll, and costs more than the idle test allows.
@@ -83,7 +85,14 @@ pub fn check() -> Result<()> {
         test
     };
     let over_the_link = [("E2E_AGENT_FLAGS", "--link doca"), ("OUTBOARD_LINK", "doca")];
-    run(tests(&["--ignored", "doca::"]).env("LD_LIBRARY_PATH", stand_in(true)?))?;
+    let whole = stand_in(true)?;
+    run(tests(&["--ignored", "doca::", "--skip", AS_ROOT]).env("LD_LIBRARY_PATH", &whole))?;
+    let mut as_root = cargo("test");
+    if !is_root()? {
+        as_root.args(["--config", "target.'cfg(unix)'.runner='sudo --preserve-env=DOCA_STAND_IN_FOLDER'"]);
+    }
+    as_root.args(["--features", FEATURES, "--test", "e2e", "--", "--ignored", AS_ROOT]);
+    run(as_root.env("DOCA_STAND_IN_FOLDER", whole))?;
     run(tests(OVER_THE_LINK)
         .args(["--skip", "a_large_vector_needs", "--skip", "collectives::with"])
         .envs(over_the_link))?;

@@ -8,22 +8,22 @@ use outboard_transport::link::doca::{self, DocaConfig};
 use tokio::time::timeout;
 
 use super::report::Checklist;
-use super::{DoctorArgs, transfer};
+use super::{DoctorArgs, hardware, transfer};
 use crate::operator::block_on;
 
 pub struct DescribedAgent {
-    address: String,
-    about: DescribeReply,
+    pub address: String,
+    pub about: DescribeReply,
+}
+
+/// Attaches to the agent at `address` over `link`.
+pub fn context(address: &str, link: &str) -> outboard::Result<Context> {
+    Context::builder().cache_memory_by_default().agent(address).progress(Progress::Offload).link(link).build()
 }
 
 impl DescribedAgent {
-    fn context(&self, link: &str) -> outboard::Result<Context> {
-        Context::builder()
-            .cache_memory_by_default()
-            .agent(&self.address)
-            .progress(Progress::Offload)
-            .link(link)
-            .build()
+    pub fn context(&self, link: &str) -> outboard::Result<Context> {
+        context(&self.address, link)
     }
 
     /// Whether the address shows that it runs on this machine.
@@ -108,6 +108,9 @@ pub fn check_links(
             Ok(summary) => {
                 report.ok(&check, summary);
                 memory.into_iter().for_each(|memory| report_memory(report, link, &memory));
+                if link != "shm" {
+                    hardware::check(report, agent, link, args);
+                }
                 working.get_or_insert_with(|| link.clone());
             }
             Err(error) => {

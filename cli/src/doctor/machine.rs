@@ -2,18 +2,20 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Instant;
 use std::{env, fs};
 
 use outboard_proto::{Credentials, PROTOCOL, format_bytes};
 use outboard_transport::link::doca;
-use outboard_transport::verbs::{self, LinkLayer, RdmaConfig};
+use outboard_transport::verbs::{self, LinkLayer, MTU_REMEDY, RdmaConfig};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
-use super::DoctorArgs;
 use super::report::Checklist;
+use super::{DoctorArgs, card};
 
 const DEFAULT_CONFIG: &str = "/etc/outboard/agent.toml";
+const SERVICE_USER: &str = "outboard";
 /// The PCI device ids of the network function of BlueField-1, -2 and -3.
 const BLUEFIELDS: [&str; 3] = ["0xa2d2", "0xa2d6", "0xa2dc"];
 
@@ -36,8 +38,14 @@ pub fn check(report: &mut Checklist, root: &Path, args: &DoctorArgs) -> MachineR
         let query = Command::new("mlxconfig").args(["-d", address, "query"]).output().ok()?;
         String::from_utf8(query.stdout).ok()
     });
-    let is_pinned = check_rdma(report) | check_doca(report, side);
-    check_locked_memory(report, is_pinned);
+    let (has_rdma, has_doca) = (check_rdma(report), check_doca(report, side));
+    if side == MachineRole::Card {
+        card::check_mtus(report, root);
+    }
+    if has_doca && (side == MachineRole::Card || args.service_user.is_some()) {
+        card::check_comch_server(report, args.service_user.as_deref().unwrap_or(SERVICE_USER));
+    }
+    check_locked_memory(report, has_rdma || has_doca);
     match Credentials::from_env() {
         Ok(Some(credentials)) => {
             report.ok("credentials", format!("those of the role {}", credentials.role()))
@@ -54,10 +62,8 @@ pub fn check(report: &mut Checklist, root: &Path, args: &DoctorArgs) -> MachineR
 /// `settings` gives what mlxconfig says of a PCI address.
 fn check_mode(report: &mut Checklist, root: &Path, settings: impl Fn(&str) -> Option<String>) -> MachineRole {
     let read = |file: &Path| fs::read_to_string(root.join(file)).unwrap_or_default().trim().to_owned();
-    let [product, image] =
-        ["sys/class/dmi/id/product_name", "etc/mlnx-release"].map(|file| read(file.as_ref()));
-    if product.contains("BlueField") || !image.is_empty() {
-        report.ok("mode", format!("this is a BlueField's Arm side: {}", [product, image].join(" ").trim()));
+    if let Some(product) = outboard_agent::card::identify(root) {
+        report.ok("mode", format!("this is a BlueField's Arm side: {product}"));
         return MachineRole::Card;
     }
     let devices = fs::read_dir(root.join("sys/bus/pci/devices")).into_iter().flatten().flatten();
@@ -75,6 +81,12 @@ fn check_mode(report: &mut Checklist, root: &Path, settings: impl Fn(&str) -> Op
     for (address, generation) in cards {
         let card = format!("this is a host with a BlueField-{generation} at {address}");
         let settings = settings(&address).unwrap_or_default();
+        if let Some(line) = settings.lines().find(|line| line.contains("PCI_WR_ORDERING")) {
+            report.note(
+                "firmware",
+                format!("{address}: {}", line.split_whitespace().collect::<Vec<_>>().join(" ")),
+            );
+        }
         match settings.lines().find(|line| line.contains("INTERNAL_CPU_OFFLOAD_ENGINE")) {
             Some(line) if line.contains("DISABLED") => report.fail(
                 "mode",
@@ -100,6 +112,7 @@ fn check_rdma(report: &mut Checklist) -> bool {
     });
     let mut all = config.clone();
     all.device = None;
+    let started = Instant::now();
     let ports = match verbs::ports(&all) {
         Ok(ports) if !ports.is_empty() => ports,
         absent => {
@@ -110,19 +123,34 @@ fn check_rdma(report: &mut Checklist) -> bool {
             return false;
         }
     };
+    report.note("rdma", format!("listing the ports took {:.1?}", started.elapsed()));
     for port in &ports {
         let gid = |gid: &verbs::Gid| format!("{}: {} {}", gid.index, gid.kind, gid.value.to_canonical());
         let gids = port.gids.iter().map(gid).collect::<Vec<_>>().join(", ");
         let (name, state) = (&port.device, if port.active { "active" } else { "down" });
         let (number, layer, mtu) = (port.number, port.link_layer, port.mtu_bytes);
-        report.note("rdma port", format!("{name} port {number}: {layer}, {state}, MTU {mtu}, GIDs [{gids}]"));
+        let speed = port.gigabits;
+        report.note(
+            "rdma port",
+            format!("{name} port {number}: {layer}, {state}, {speed} Gb/s, MTU {mtu}, GIDs [{gids}]"),
+        );
     }
-    match verbs::choose(&ports, &config, None) {
+    let chosen = verbs::choose(&ports, &config, None);
+    #[cfg(feature = "verbs")]
+    if chosen.is_ok() {
+        check_queue_pairs(report, &config);
+    }
+    match chosen {
+        Ok(choice) if choice.port.link_layer == LinkLayer::Roce && choice.gid.value.is_unicast_link_local() => report.warn(
+            "rdma",
+            format!("{choice}; that address is only link-local"),
+            "give the interface an IP address; on a BlueField that is the scalable function, often enp3s0f0s0",
+        ),
         Ok(choice) if choice.port.link_layer == LinkLayer::Roce && choice.port.mtu_bytes < 4096 => report
             .warn(
                 "rdma",
                 format!("{choice}; small packets cost bandwidth"),
-                "set the interface's and the switch's MTU to 4200 or more",
+                &format!("use an MTU of 4200 or more; with a BlueField, {MTU_REMEDY}"),
             ),
         Ok(choice) => report.ok("rdma", choice),
         Err(error) => report.warn(
@@ -132,6 +160,16 @@ fn check_rdma(report: &mut Checklist) -> bool {
         ),
     }
     true
+}
+
+#[cfg(feature = "verbs")]
+fn check_queue_pairs(report: &mut Checklist, config: &RdmaConfig) {
+    /// About what an agent needs for the ranks of a large host, and for its peers.
+    const COUNT: usize = 160;
+    match verbs::try_queue_pairs(config, COUNT) {
+        Ok(()) => report.ok("queue pairs", format!("the port allows at least {COUNT}")),
+        Err(error) => report.warn("queue pairs", error, "raise the limit, or run fewer ranks on each host"),
+    }
 }
 
 /// Checks the DOCA devices, and returns whether there is one.

@@ -1,13 +1,19 @@
 //! `outboard doctor`: checks this machine and its agent, and says what to do about each failure.
 
 mod agent;
+mod card;
+mod hardware;
 mod machine;
 mod report;
+mod revocation;
 mod transfer;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
+
+use anyhow::Context;
 
 use self::machine::MachineRole;
 use self::report::Checklist;
@@ -34,6 +40,21 @@ pub struct DoctorArgs {
     /// Print one JSON object, to attach to a bug report. It holds no secret.
     #[arg(long)]
     json: bool,
+    /// Also write the JSON to this file.
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Add the findings of `outboard doctor --json` on this host's card, from a file or from - for standard input.
+    #[arg(long, value_name = "FILE")]
+    card_report: Option<PathBuf>,
+    /// The user as which a Comch server is tested [default: outboard, and only on a card].
+    #[arg(long, value_name = "USER")]
+    service_user: Option<String>,
+    /// Be the rank that the doctor kills, on this link.
+    #[arg(long, hide = true)]
+    victim: Option<String>,
+    /// Only start and stop a Comch server.
+    #[arg(long, hide = true)]
+    comch_server: bool,
 }
 
 fn size(text: &str) -> anyhow::Result<u64> {
@@ -43,7 +64,18 @@ fn size(text: &str) -> anyhow::Result<u64> {
 }
 
 pub fn main(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
+    if let Some(link) = &args.victim {
+        return hardware::be_victim(&args.agents.addresses()[0], link, args).map(|()| ExitCode::SUCCESS);
+    } else if args.comch_server {
+        return card::be_comch_server().map(|()| ExitCode::SUCCESS);
+    }
     let mut report = Checklist::new(args.json);
+    if let Some(file) = &args.card_report {
+        report.include_card(file)?;
+    }
+    let create =
+        |file: &PathBuf| File::create(file).with_context(|| format!("cannot write {}", file.display()));
+    let output = args.output.as_ref().map(create).transpose()?;
     let side = machine::check(&mut report, Path::new("/"), args);
     for address in &args.agents.addresses() {
         let Some(own) = agent::describe(&mut report, "agent", address, args) else { continue };
@@ -54,5 +86,5 @@ pub fn main(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
             }
         }
     }
-    report.finish()
+    report.finish(output)
 }

@@ -1,14 +1,20 @@
 //! What the doctor has found.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use serde::Serialize;
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::words::printable;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+/// Far more than any report.
+const MAX_REPORT_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Severity {
@@ -21,7 +27,7 @@ pub enum Severity {
     Failed,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct CheckResult {
     pub check: String,
     pub status: Severity,
@@ -30,7 +36,7 @@ pub struct CheckResult {
     pub remedy: Option<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Checklist {
     /// The version of this format.
     format: u32,
@@ -78,7 +84,34 @@ impl Checklist {
         self.add(Severity::Failed, check, detail, Some(remedy));
     }
 
-    pub fn finish(self) -> anyhow::Result<ExitCode> {
+    /// Adds the findings of the card's own report, from a file or from standard input if `file` is `-`.
+    pub fn include_card(&mut self, file: &Path) -> anyhow::Result<()> {
+        let read = || {
+            let source: Box<dyn Read> =
+                if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
+            let mut text = String::new();
+            source.take(MAX_REPORT_BYTES).read_to_string(&mut text)?;
+            let card: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            ensure!(card.format == self.format, "it has format {}", card.format);
+            Ok(card)
+        };
+        let card = read().with_context(|| {
+            format!(
+                "{} is not a report of this doctor; make it with `outboard doctor --json` on the card",
+                file.display()
+            )
+        })?;
+        for CheckResult { check, status, detail, remedy } in card.findings {
+            self.add(status, &format!("card {check}"), detail, remedy.as_deref());
+        }
+        Ok(())
+    }
+
+    /// Prints the summary or the JSON, and also writes the JSON to `output`.
+    pub fn finish(self, output: Option<File>) -> anyhow::Result<ExitCode> {
+        if let Some(mut file) = output {
+            writeln!(file, "{}", serde_json::to_string_pretty(&self)?).context("cannot write the report")?;
+        }
         let count = |status| self.findings.iter().filter(|finding| finding.status == status).count();
         let last = match self.is_json {
             true => serde_json::to_string_pretty(&self)?,

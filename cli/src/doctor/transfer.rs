@@ -16,7 +16,7 @@ use super::DoctorArgs;
 const SMALLER_BYTES: [u64; 3] = [8, 4000, 300_000];
 
 /// The bootstrap of ranks that are threads of this process. If a rank gives up, the others stop waiting for it.
-struct ChannelBootstrap {
+pub struct ChannelBootstrap {
     rank: usize,
     /// A channel to each rank.
     to: Vec<Sender<Vec<u8>>>,
@@ -39,17 +39,23 @@ impl Bootstrap for ChannelBootstrap {
     }
 }
 
-/// Forms a team with a rank on each context, and says what it has moved.
-pub fn run(contexts: &[Context], fabric: Option<&str>, args: &DoctorArgs) -> Result<String> {
-    let options = TeamOptions::default().timeout(args.timeout);
-    let options = fabric.into_iter().fold(options, TeamOptions::fabric);
+/// A bootstrap for each rank of a team of `size`.
+pub fn bootstraps(size: usize) -> Vec<ChannelBootstrap> {
     let mut ranks: Vec<_> =
-        (0..contexts.len()).map(|rank| ChannelBootstrap { rank, to: vec![], from: vec![] }).collect();
-    for (from, to) in (0..ranks.len()).flat_map(|from| (0..contexts.len()).map(move |to| (from, to))) {
+        (0..size).map(|rank| ChannelBootstrap { rank, to: vec![], from: vec![] }).collect();
+    for (from, to) in (0..size).flat_map(|from| (0..size).map(move |to| (from, to))) {
         let (sender, receiver) = channel();
         ranks[from].to.push(sender);
         ranks[to].from.push(receiver);
     }
+    ranks
+}
+
+/// Forms a team with a rank on each context, and says what it has moved.
+pub fn run(contexts: &[Context], fabric: Option<&str>, args: &DoctorArgs) -> Result<String> {
+    let options = TeamOptions::default().timeout(args.timeout);
+    let options = fabric.into_iter().fold(options, TeamOptions::fabric);
+    let ranks = bootstraps(contexts.len());
     let times: Result<Vec<Duration>> = thread::scope(|scope| {
         let options = &options;
         let start =
@@ -86,7 +92,7 @@ fn be_rank(
     Ok(time)
 }
 
-fn allreduce<M: Memory<Element = u64>>(team: &Team, mut input: M, output: M) -> Result<Duration> {
+pub fn allreduce<M: Memory<Element = u64>>(team: &Team, mut input: M, output: M) -> Result<Duration> {
     // Every element differs from all others, in this call and in the earlier ones.
     let (count, ranks) = (input.len() as u64, team.size() as u64);
     let value = |index: u64| (count << 32 | index).wrapping_mul(0x9e37_79b9_7f4a_7c15);

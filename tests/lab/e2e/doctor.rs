@@ -10,6 +10,7 @@ fn it_shows_the_port_and_tests_the_link_and_the_fabric() {
         .has("rdma port", "note", "rxe0 port 1: RoCE, active")
         .has("link rdma", "ok", "1 MiB verified")
         .has("memory rdma", "ok", "kept registered")
+        .has_tested_the_hardware("rdma")
         .has("fabric verbs", "ok", "with a1");
     Report::of(&agents[0].address, &[], &[("OUTBOARD_RDMA_DEVICE", "mlx5_7")])
         .has("rdma", "warning", "mlx5_7")

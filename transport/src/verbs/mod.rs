@@ -12,6 +12,8 @@ mod machines;
 mod path;
 mod port;
 #[cfg(feature = "verbs")]
+mod probe;
+#[cfg(feature = "verbs")]
 pub(crate) mod raw;
 #[cfg(feature = "verbs")]
 pub(crate) mod send_queue;
@@ -24,6 +26,8 @@ pub use config::{DEFAULT_SILENCE, LinkLayer, RdmaConfig, SettingError};
 #[cfg(feature = "verbs")]
 pub(crate) use path::{Endpoint, retry_time_ms};
 pub use port::{Choice, Gid, GidKind, Port, Unusable, choose};
+#[cfg(feature = "verbs")]
+pub use probe::try_queue_pairs;
 
 /// How to make RoCE carry large packets between a host and a BlueField. Raising only the host's MTU breaks the link.
 pub const MTU_REMEDY: &str = "every interface on the path needs the same MTU, so set it on the card first: on the uplink \

@@ -27,12 +27,12 @@ pub(super) use agent::acceptor;
 #[cfg(feature = "doca")]
 pub(super) use host::dial;
 #[cfg(not(feature = "doca"))]
-pub use not_built::{Connector, describe, listen};
+pub use not_built::{Connector, describe, listen, try_server};
 #[cfg(not(feature = "doca"))]
 pub(super) use not_built::{acceptor, dial};
 use serde::{Deserialize, Serialize};
 #[cfg(feature = "doca")]
-pub use {raw::describe, stream::Connector, stream::listen};
+pub use {raw::describe, stream::Connector, stream::listen, stream::try_server};
 
 /// The sleeps of a wait that no event will end. Each is an eighth of the time since anything last happened.
 #[cfg(feature = "doca")]
@@ -109,6 +109,11 @@ mod not_built {
 
     /// Fails: it needs the `doca` feature.
     pub fn describe() -> io::Result<DocaReport> {
+        refuse()
+    }
+
+    /// Fails: it needs the `doca` feature.
+    pub fn try_server(_: &DocaConfig, _: &str) -> io::Result<()> {
         refuse()
     }
 

@@ -64,6 +64,11 @@ impl Drop for Connector {
     }
 }
 
+/// On the card: starts a Comch server and stops it again, to see whether this process may.
+pub fn try_server(config: &DocaConfig, name: &str) -> io::Result<()> {
+    Comch::serve(&OpenDevice::open(config, Side::Card)?, name).map(drop)
+}
+
 /// On the card: serves `name` for as long as the process lives, and hands each new stream to `accepted`.
 ///
 /// The sockets' credentials are the agent's own, and say nothing of the caller.
