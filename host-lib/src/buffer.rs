@@ -6,24 +6,19 @@ use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
+use outboard_transport::allocator::{Allocator, Contents, Region};
 use outboard_transport::fork::ForkDetector;
-use outboard_transport::link::{KeyLifetime, Region};
-use outboard_transport::{Mapping, MemoryHandle, Permission, Span};
+use outboard_transport::link::KeyLifetime;
+use outboard_transport::{MemoryHandle, Permission, Span};
 
-use crate::session::Session;
-use crate::snapshot::Snapshot;
 use crate::{Context, Element, Error, Result};
 
 /// The memory behind a [`Buffer`]. Requests share it, so it outlives a buffer that is dropped while they run.
 pub(crate) struct Backing {
     pub span: Span,
     pub context: u64,
-    /// Set by `copy_on_fork`. This field is dropped before the memory.
-    snapshot: OnceLock<Snapshot>,
-    /// Whether the library made the memory, which a forked child then does not inherit.
-    is_library_buffer: bool,
     /// The id of the session with which the memory is registered, and the registration. Without one, calls treat the
     /// buffer as plain memory.
     pub handle: Option<(u64, MemoryHandle)>,
@@ -35,21 +30,7 @@ pub(crate) struct Backing {
 impl Drop for Backing {
     fn drop(&mut self) {
         if self.fork.is_forked_child() {
-            std::mem::forget((self.snapshot.take(), self.handle.take(), self.owner.take()));
-        }
-    }
-}
-
-/// A region from a session's scratch pool, which returns to the pool when it is dropped.
-struct RecycledRegion {
-    region: Option<Region>,
-    session: Weak<Session>,
-}
-
-impl Drop for RecycledRegion {
-    fn drop(&mut self) {
-        if let (Some(region), Some(session)) = (self.region.take(), self.session.upgrade()) {
-            session.scratch.put_back(region);
+            std::mem::forget((self.handle.take(), self.owner.take()));
         }
     }
 }
@@ -57,8 +38,7 @@ impl Drop for RecycledRegion {
 /// An array to which the agent already has access, so that a call on it needs no copy and no registration. It is either
 /// a library buffer or registered memory.
 ///
-/// It works as a slice, and with any team of the context that made it. A forked child does not have a library buffer's
-/// memory unless [`copy_on_fork`](Self::copy_on_fork) was called, and using it as a slice there panics.
+/// It works as a slice, and with any team of the context that made it. A forked child gets its own copy of it.
 pub struct Buffer<T: Element> {
     pub(crate) backing: Arc<Backing>,
     elements: PhantomData<T>,
@@ -67,34 +47,29 @@ pub struct Buffer<T: Element> {
 impl Context {
     /// Allocates a library buffer of `len` zeros. An agent on the same machine works in it directly.
     ///
-    /// In the `host` and `thread` modes the first team decides which rank runs the collectives, so form it first:
-    /// a buffer made earlier, or used on a team that another rank leads, is treated as plain memory.
+    /// Its pages are committed and registered here, so that no call has to. In the `host` and `thread` modes the first
+    /// team decides which rank runs the collectives; a buffer made earlier, or used on a team that another rank leads,
+    /// is registered by its first call instead.
     pub fn buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        let failed = Error::system("allocate a buffer");
-        let (mapping, handle) = match self.0.first_session()? {
-            Some(session) => {
-                let region = session.allocate(bytes).map_err(failed)?;
-                (region.mapping, Some((session.id, region.handle)))
-            }
-            None => (Mapping::private(bytes).map_err(failed)?, None),
-        };
-        Ok(self.wrap(Span::new(mapping.span().start(), bytes), handle, Some(Box::new(mapping)), true))
+        self.library_buffer(len, Contents::Zeros)
     }
 
-    /// Like [`buffer`](Self::buffer), but the elements may be left over from an earlier use, and the memory is kept for
-    /// the next use when the buffer is dropped. That makes it fast enough for temporaries. The context keeps up to 256
-    /// idle buffers, of about 128 MiB more than was ever in use at the same time.
-    pub fn recycled_buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+    /// Like [`buffer`](Self::buffer), but the elements may be left over from an earlier use of the memory.
+    pub fn unzeroed_buffer<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        self.library_buffer(len, Contents::Any)
+    }
+
+    fn library_buffer<T: Element>(&self, len: usize, contents: Contents) -> Result<Buffer<T>> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let Some(session) = self.0.first_session()?.filter(|_| bytes <= isize::MAX as usize / 2) else {
-            return self.buffer(len);
+        let failed = Error::system("allocate a buffer");
+        let (block, handle) = match self.0.first_session()? {
+            Some(session) => {
+                let Region { handle, block } = session.allocate(bytes, contents).map_err(failed)?;
+                (block, Some((session.id, handle)))
+            }
+            None => (Allocator::global().block(bytes, contents).map_err(failed)?, None),
         };
-        let region = session.take_scratch(bytes)?;
-        let span = Span::new(region.mapping.span().start(), bytes);
-        let handle = region.handle.clone();
-        let owner = RecycledRegion { region: Some(region), session: Arc::downgrade(&session) };
-        Ok(self.wrap(span, Some((session.id, handle)), Some(Box::new(owner)), true))
+        Ok(self.wrap(Span::new(block.span().start(), bytes), handle, Some(Box::new(block))))
     }
 
     /// Registers a vector with the agent. The registration lasts until the buffer is dropped, or until
@@ -103,7 +78,7 @@ impl Context {
         let span = Span::new(elements.as_mut_ptr().cast(), size_of_val(&*elements));
         // SAFETY: the backing owns the vector, and ends the registration first.
         match unsafe { self.register_span(span) } {
-            Ok(handle) => Ok(self.wrap(span, handle, Some(Box::new(elements)), false)),
+            Ok(handle) => Ok(self.wrap(span, handle, Some(Box::new(elements)))),
             Err(error) => Err(crate::Failed::released(error, elements)),
         }
     }
@@ -117,7 +92,7 @@ impl Context {
         let span = if bytes == 0 { Span::EMPTY } else { Span::new(start, bytes) };
         crate::probe::require_host_memory(span)?;
         // SAFETY: the caller's promise.
-        Ok(self.wrap(span, unsafe { self.register_span(span) }?, None, false))
+        Ok(self.wrap(span, unsafe { self.register_span(span) }?, None))
     }
 
     /// # Safety
@@ -135,10 +110,8 @@ impl Context {
         span: Span,
         handle: Option<(u64, MemoryHandle)>,
         owner: Option<Box<dyn Any + Send + Sync>>,
-        is_library_buffer: bool,
     ) -> Buffer<T> {
-        let (context, fork, snapshot) = (self.0.id, self.0.fork, OnceLock::new());
-        let backing = Backing { span, context, snapshot, is_library_buffer, handle, owner, fork };
+        let backing = Backing { span, context: self.0.id, handle, owner, fork: self.0.fork };
         Buffer { backing: Arc::new(backing), elements: PhantomData }
     }
 }
@@ -154,32 +127,12 @@ impl<T: Element> Buffer<T> {
         self.to_vec()
     }
 
-    /// Gives every child that is forked from now on its own copy of the elements, at the same address, as it would get
-    /// of ordinary memory. Each fork then takes time to compare the buffer with the last copy, which this process keeps.
-    pub fn copy_on_fork(&self) {
-        let Backing { span, snapshot, is_library_buffer, fork, .. } = &*self.backing;
-        if *is_library_buffer && !span.is_empty() && !fork.is_forked_child() {
-            // SAFETY: a library buffer starts a mapping of its own, which the backing drops after the snapshot.
-            snapshot.get_or_init(|| unsafe { Snapshot::new(*span) });
-        }
-    }
-
-    /// Returns the elements, and panics if they are not mapped in this process.
-    #[inline]
-    fn as_mapped_slice(&self) -> *mut [T] {
-        let Backing { snapshot, is_library_buffer, fork, .. } = &*self.backing;
-        assert!(
-            !(fork.is_forked_child() && *is_library_buffer && snapshot.get().is_none()),
-            "a forked child does not have this library buffer; call `copy_on_fork` before forking"
-        );
-        self.as_raw_slice()
-    }
-
     /// Returns a pointer to the first element. It makes no reference to the memory, which a raw request may be using.
     pub fn as_raw_ptr(&self) -> *mut T {
         self.backing.span.start().cast()
     }
 
+    #[inline]
     fn as_raw_slice(&self) -> *mut [T] {
         std::ptr::slice_from_raw_parts_mut(self.as_raw_ptr(), self.backing.span.len() / size_of::<T>())
     }
@@ -191,14 +144,14 @@ impl<T: Element> Deref for Buffer<T> {
     fn deref(&self) -> &[T] {
         // SAFETY: the memory is aligned and initialised, any bits are a `T`, and the agent writes to it only
         // while a request owns the buffer.
-        unsafe { &*self.as_mapped_slice() }
+        unsafe { &*self.as_raw_slice() }
     }
 }
 
 impl<T: Element> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as for `deref`, and this is the only handle.
-        unsafe { &mut *self.as_mapped_slice() }
+        unsafe { &mut *self.as_raw_slice() }
     }
 }
 

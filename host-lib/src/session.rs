@@ -1,5 +1,5 @@
 //! A rank's connection to one driver, which is either an agent or a driver inside a rank. The session owns the host
-//! link, the request slots, the scratch pool, the memory cache, and the detached requests.
+//! link, the request slots, the registrations of library memory, the memory cache, and the detached requests.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -8,11 +8,11 @@ use std::time::Instant;
 
 use outboard_driver::Token;
 use outboard_proto::{Descriptor, Misuse, Opcode, REQUEST_SLOTS};
-use outboard_transport::link::{HostEnd, KeyLifetime, LinkError, Region};
+use outboard_transport::allocator::{Allocator, Contents, Region, Registrar};
+use outboard_transport::link::{HostEnd, KeyLifetime, LinkError};
 use outboard_transport::{MemoryHandle, Permission, Span};
 
 use crate::cache::MemoryCache;
-use crate::scratch::ScratchPool;
 use crate::settings::Settings;
 use crate::staging::PinnedResources;
 use crate::{Error, Result, lock};
@@ -50,7 +50,7 @@ pub(crate) struct Session {
     pub agent: String,
     pub link: Arc<dyn HostEnd>,
     slots: Mutex<Slots>,
-    pub scratch: ScratchPool,
+    blocks: Registrar,
     pub cache: MemoryCache,
 }
 
@@ -67,9 +67,9 @@ impl Session {
             id: IDS.fetch_add(1, Relaxed),
             token,
             agent,
+            blocks: Registrar::new(link.clone(), Allocator::global().clone()),
             link,
             slots,
-            scratch: ScratchPool::new(),
             cache: MemoryCache::new(settings.cache_limit_bytes),
         })
     }
@@ -145,16 +145,20 @@ impl Session {
         Error::AgentLost { agent: self.agent.clone(), cause }
     }
 
-    /// Takes a region of at least `bytes` from the scratch pool, to which the caller must return it.
+    /// Allocates a bounce buffer of at least `bytes`.
     pub fn take_scratch(&self, bytes: usize) -> Result<Region> {
-        self.scratch
-            .take(bytes, |bytes| self.allocate(bytes))
-            .map_err(Error::system("allocate a library buffer"))
+        self.allocate(bytes, Contents::Any).map_err(Error::system("allocate a library buffer"))
     }
 
     /// Makes a library buffer.
-    pub fn allocate(&self, bytes: usize) -> std::io::Result<Region> {
-        self.with_room(|| self.link.allocate(bytes))
+    pub fn allocate(&self, bytes: usize, contents: Contents) -> std::io::Result<Region> {
+        self.with_room(|| self.blocks.allocate(bytes, contents))
+    }
+
+    /// A handle that covers `span`, if that lies in a block of the allocator and can be registered.
+    #[inline]
+    pub fn block_handle(&self, span: Span) -> Option<MemoryHandle> {
+        self.with_room(|| self.blocks.register(span)).ok()?
     }
 
     /// Gives the agent access to the application's own memory.
@@ -172,10 +176,10 @@ impl Session {
         self.with_room(|| unsafe { self.link.register(memory, permission, lifetime) })
     }
 
-    /// If `attempt` fails, for example at the quota, frees the idle scratch and cached registrations and tries again.
+    /// If `attempt` fails, for example at the quota, ends the registrations that are not in use and tries again.
     fn with_room<T>(&self, attempt: impl Fn() -> std::io::Result<T>) -> std::io::Result<T> {
         attempt().or_else(|_| {
-            self.scratch.clear();
+            self.blocks.release_unused();
             self.cache.clear();
             attempt()
         })

@@ -1,8 +1,8 @@
 //! Gives the agent access to a call's memory, in the cheapest way that is safe.
 //!
-//! A small payload travels inline in the descriptor. A library buffer or registered memory is used where it is. Plain
-//! memory is registered through the [memory cache](crate::cache), unless it is small, cannot be registered, or is only
-//! borrowed; then it is copied through a bounce buffer from the scratch pool.
+//! A small payload travels inline in the descriptor. Library memory and registered memory are used where they are.
+//! Plain memory is registered through the [memory cache](crate::cache), unless it is small, cannot be registered, or is
+//! only borrowed; then it is copied through a bounce buffer.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -10,7 +10,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use outboard_proto::{BufferRef, Collective, Descriptor, Extent, Head, INLINE_BYTES, Misuse, Opcode};
-use outboard_transport::link::{KeyLifetime, Region};
+use outboard_transport::allocator::Region;
+use outboard_transport::link::KeyLifetime;
 use outboard_transport::{MemoryHandle, Permission, Span};
 use zerocopy::IntoBytes;
 
@@ -48,6 +49,8 @@ pub(crate) struct PinnedResources {
 #[derive(Default)]
 struct PlainMemory {
     registrations: [Option<PlainRegistration>; 2],
+    /// The registrations of the input and the output, if they lie in the heap or come from `MPI_Alloc_mem`.
+    block_handles: [Option<MemoryHandle>; 2],
     /// The memory of the bounce buffers of the input and the output, and of the table of blocks.
     scratch: [Option<Region>; 3],
     /// Where the input and the output are copied. In an in-place call, one lies inside the other.
@@ -61,7 +64,7 @@ impl PinnedResources {
         self.plain.is_none() && self.backings.iter().all(Option::is_none)
     }
 
-    /// Ends or caches the registrations, and returns the bounce buffers to the scratch pool.
+    /// Ends or caches the registrations, and frees the bounce buffers.
     #[inline]
     pub fn release(self, session: &Session) {
         if let Some(plain) = self.plain {
@@ -72,7 +75,6 @@ impl PinnedResources {
 
 impl PlainMemory {
     fn release(self, session: &Session) {
-        self.scratch.into_iter().flatten().for_each(|region| session.scratch.put_back(region));
         for registration in self.registrations.into_iter().flatten().filter(|_| !self.is_unconfirmed) {
             session.cache.put_back(registration);
         }
@@ -215,6 +217,8 @@ impl StagedCall {
         let span = self.spans[side];
         if let Some(handle) = self.backing_handle(side, session).filter(|handle| !handle.is_revoked()) {
             return Ok(handle.name_of(span));
+        } else if let Some(handle) = session.block_handle(span) {
+            return Ok(self.plain().block_handles[side].insert(handle).name_of(span));
         } else if span.len() <= COPY_BYTES {
             return Ok(None);
         }

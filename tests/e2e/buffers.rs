@@ -1,10 +1,11 @@
-//! Library buffers across `fork`, and those that are recycled.
+//! Library buffers across `fork`, their reuse, and a rank with a file size limit.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
 
-use outboard::Op;
+use outboard::{Context, Op};
 
-use crate::harness::{run, run_in_every_mode};
+use crate::harness::{Job, agents, run, run_in_every_mode};
 
 /// Forks a child that runs `body` once the parent has run `meanwhile`, and says whether `body` returned.
 fn child_succeeds(body: impl FnOnce(), meanwhile: impl FnOnce()) -> bool {
@@ -31,7 +32,6 @@ fn a_forked_child_gets_a_snapshot_that_neither_side_s_writes_cross() {
     run_in_every_mode(1, 1, |rank| {
         let (context, team) = rank.join();
         let mut buffer = context.buffer::<u32>(700_001).unwrap();
-        buffer.copy_on_fork();
         let (start, len) = (buffer.as_raw_ptr(), buffer.len());
         // SAFETY: each process uses its own copy, and one slice of it at a time.
         let elements = || unsafe { std::slice::from_raw_parts_mut(start, len) };
@@ -51,23 +51,49 @@ fn a_forked_child_gets_a_snapshot_that_neither_side_s_writes_cross() {
 }
 
 #[test]
-fn a_forked_child_panics_on_a_buffer_that_it_does_not_have() {
+fn a_forked_child_keeps_its_copy_beside_buffers_of_its_own_context() {
     run(1, 1, |rank| {
         let (context, _team) = rank.join();
-        let (library, registered) =
-            (context.buffer::<u8>(8).unwrap(), context.register(vec![3u8; 8]).unwrap());
-        assert!(!child_succeeds(|| assert_eq!(library[0], 0), || {}));
-        assert!(child_succeeds(|| assert_eq!(registered[0], 3), || {}));
+        let mut inherited = context.buffer::<u8>(100_000).unwrap();
+        inherited.fill(3);
+        let in_child = || {
+            let context = Context::new().unwrap();
+            let team = context.team_from_env().unwrap();
+            let mut own = context.buffer::<u8>(100_000).unwrap();
+            own.fill(5);
+            assert_eq!(*team.iallreduce(own, Op::Sum).unwrap().wait().unwrap(), [5; 100_000]);
+            assert_eq!(*inherited, [3; 100_000]);
+        };
+        assert!(child_succeeds(in_child, || {}));
+        assert_eq!(*context.buffer::<u8>(100_000).unwrap(), [0; 100_000]);
     });
 }
 
 #[test]
-fn a_recycled_buffer_is_reused_only_once_its_request_has_ended() {
+fn a_rank_with_a_file_size_limit_has_library_buffers() {
+    let agents = agents(1, &[]);
+    let limited = |_| {
+        let mut command = Command::new("sh");
+        command.args(["-c", "ulimit -f 1 && exec \"$0\""]).arg(std::env::current_exe().unwrap());
+        command.env("OUTBOARD_AGENT", &agents[0].address);
+        command
+    };
+    let body = |rank: &crate::harness::Rank| {
+        let (context, team) = rank.join();
+        let mut buffer = context.buffer::<u8>(1 << 20).unwrap();
+        buffer.fill(1);
+        assert!(team.iallreduce(buffer, Op::Sum).unwrap().wait().unwrap().iter().all(|&sum| sum == 2));
+    };
+    Job::start_with(2, body, limited).finish();
+}
+
+#[test]
+fn a_buffer_s_memory_is_reused_only_once_its_request_has_ended() {
     run(2, 1, |rank| {
         let (context, team) = rank.join();
         let side = team.dup().unwrap();
         let ones = || {
-            let mut buffer = context.recycled_buffer::<u32>(100_000).unwrap();
+            let mut buffer = context.unzeroed_buffer::<u32>(100_000).unwrap();
             buffer.fill(1);
             buffer
         };

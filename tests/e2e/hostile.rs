@@ -8,6 +8,7 @@ use outboard::{Collective, Error, Fault, Misuse, Op};
 use outboard_proto::control::{AttachRequest, DescribeRequest, JoinTeamRequest};
 use outboard_proto::{AgentId, BufferRef, Descriptor, Head, INLINE_BYTES, MemoryKind, Opcode, PROTOCOL};
 use outboard_proto::{CompletionStatus, NodeSpec, Signature, TeamId, TeamSpec};
+use outboard_transport::allocator::{Contents, Region, Registrar};
 use outboard_transport::link::{self, HostEnd, LinkConfig};
 use zerocopy::IntoBytes;
 
@@ -132,6 +133,12 @@ impl Bare {
         Ok(Self { link: dialing.finish(&reply.answer).unwrap(), token: reply.token })
     }
 
+    /// Library buffers in memory that no other client of this process shares. It may be called only once.
+    fn allocate<const COUNT: usize>(&self, bytes: usize) -> [Region; COUNT] {
+        let memory = Registrar::new(self.link.clone(), Arc::default());
+        [(); COUNT].map(|()| memory.allocate(bytes, Contents::Zeros).unwrap())
+    }
+
     /// Becomes rank 0 of a new team of `ranks` on this agent.
     pub fn found(&self, agent: &Agent, ranks: usize) -> Result<u32, String> {
         agent.call(async |mut client| {
@@ -180,8 +187,8 @@ fn memory_that_is_not_the_client_s_is_out_of_reach() {
     const BYTES: usize = 64 << 10;
     beside_a_job(|agents| {
         let victim = Bare::attach(&agents[0], "").unwrap();
-        let theirs = [0; 3].map(|_| victim.link.allocate(BYTES).unwrap());
-        let span = theirs[2].mapping.span();
+        let theirs = victim.allocate::<3>(BYTES);
+        let span = theirs[2].block.span();
         // SAFETY: the region is this long, and no request names it yet.
         unsafe { span.start().write_bytes(0x5a, BYTES) };
         let foreign = theirs[2].handle.name();
@@ -199,20 +206,20 @@ fn memory_that_is_not_the_client_s_is_out_of_reach() {
         for (index, forge) in forgeries.iter().enumerate() {
             for as_output in [false, true] {
                 let client = Bare::attach(&agents[0], "").unwrap();
-                let own = [0; 2].map(|_| client.link.allocate(BYTES).unwrap());
+                let own = client.allocate::<2>(BYTES);
                 let (honest, forged) = (own[0].handle.name(), forge(own[1].handle.name()));
                 let (input, output) = if as_output { (honest, forged) } else { (forged, honest) };
                 client.post(client.found(&agents[0], 1).unwrap(), 0, input, output);
-                let fault = client.outcome(0).expect_err("it is refused");
-                let is_named = matches!(
-                    fault,
-                    None | Some(
-                        Fault::Misuse { misuse: Misuse::ForeignBuffer, .. } | Fault::Memory { rank: 0 }
-                    )
-                );
-                assert!(is_named, "forgery {index}: {fault:?}");
+                let outcome = client.outcome(0);
+                let is_expected = match &outcome {
+                    // Over `shm` these two name other bytes of the client's own file.
+                    Ok(()) => index < 2 && own[0].handle.access() == outboard_proto::Access::Mapped,
+                    Err(None | Some(Fault::Memory { rank: 0 })) => true,
+                    Err(Some(fault)) => matches!(fault, Fault::Misuse { misuse: Misuse::ForeignBuffer, .. }),
+                };
+                assert!(is_expected, "forgery {index}: {outcome:?}");
                 // SAFETY: the regions are this long, and their requests have ended.
-                let [stolen, kept] = [own[0].mapping.span(), span]
+                let [stolen, kept] = [own[0].block.span(), span]
                     .map(|span| unsafe { std::slice::from_raw_parts(span.start(), BYTES) });
                 assert!(!stolen.contains(&0x5a) && kept.iter().all(|&byte| byte == 0x5a));
             }
@@ -225,7 +232,7 @@ fn buffers_that_partly_overlap_are_refused() {
     const BYTES: u64 = 64 << 10;
     beside_a_job(|agents| {
         let client = Bare::attach(&agents[0], "").unwrap();
-        let region = client.link.allocate(2 * BYTES as usize).unwrap();
+        let [region] = client.allocate(2 * BYTES as usize);
         let refused = Err(Some(Fault::Misuse { rank: 0, misuse: Misuse::Overlap }));
         let cases = [
             (0, 1, refused.clone()),

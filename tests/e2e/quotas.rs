@@ -19,9 +19,9 @@ fn a_client_s_quotas_are_refused_by_name_and_come_back() {
     let agents = agents(1, &quotas.map(|quota| ["--set", quota]).concat());
     Job::start(&agents, 2, &[], |rank| {
         let (context, team) = rank.join();
-        says(context.buffer::<u8>(2 << 20).unwrap_err(), "raise quota.memory or quota.regions");
-        let mut buffers: Vec<_> = (0..3).map(|_| context.buffer::<u8>(100).unwrap()).collect();
-        says(context.buffer::<u8>(100).unwrap_err(), "allows 1 MiB in 3");
+        says(context.buffer::<u8>(2 << 20).unwrap_err(), "raise quota.memory");
+        let mut buffers: Vec<_> = (0..2).map(|_| context.buffer::<u8>(512 << 10).unwrap()).collect();
+        says(context.buffer::<u8>(100).unwrap_err(), "allows 1 MiB");
         buffers.clear();
         team.iallreduce(context.buffer::<u8>(1 << 20).unwrap(), Op::Sum).unwrap().wait().unwrap();
 
@@ -110,22 +110,36 @@ fn all_that_a_killed_job_held_is_released() {
     }
 }
 
-/// The clients together share more memory than a process can map, although each stays within its quota.
+/// Every request is open at once, because rank 0 posts last.
+fn many_requests_share_few_mappings(ranks: usize) {
+    let agents = agents(1, &[]);
+    let job = Job::start(&agents, ranks, &[], |rank| {
+        let (_context, team) = rank.join();
+        let post =
+            || (0..140).map(|value| team.iallreduce(vec![value; 256], Op::Sum).unwrap()).collect::<Vec<_>>();
+        let early = (rank.rank != 0).then(post);
+        rank.pause();
+        for (value, request) in (0..).zip(early.unwrap_or_else(post)) {
+            assert_eq!(request.wait().unwrap(), [value * rank.size as u32; 256]);
+        }
+        rank.pause();
+    });
+    job.arrive();
+    job.proceed();
+    job.arrive();
+    // Each client has its rings and one window.
+    assert_eq!(agents[0].files_and_mappings().1, 2 * ranks);
+    job.proceed();
+    job.finish();
+}
+
+#[test]
+fn a_client_s_buffers_share_one_mapping_in_the_agent() {
+    many_requests_share_few_mappings(3);
+}
+
 #[test]
 #[ignore = "slow"]
-fn slow_clients_cannot_use_up_the_agent_s_mappings() {
-    let agents = agents(1, &["--set", "quota.regions=4000"]);
-    let mut jobs = Vec::new();
-    for _ in 0..17 {
-        let job = Job::start(&agents, 1, &[], |rank| {
-            let (context, team) = rank.join();
-            let reduced =
-                |_| team.iallreduce(context.buffer::<u8>(1000).unwrap(), Op::Sum).unwrap().wait().unwrap();
-            let _buffers: Vec<_> = (0..3990).map(reduced).collect();
-            rank.pause();
-        });
-        job.arrive();
-        jobs.push(job);
-    }
-    assert!(agents[0].files_and_mappings().1 < 34_000);
+fn slow_128_ranks_with_140_requests_each_do_not_use_up_the_agent_s_mappings() {
+    many_requests_share_few_mappings(128);
 }

@@ -9,7 +9,8 @@ use outboard_proto::{
     BufferRef, Collective, CompletionStatus, Descriptor, Fault, Head, INLINE_BYTES, Signature,
 };
 use outboard_proto::{Opcode, TeamId, TeamSpec};
-use outboard_transport::link::{HostEnd, LinkConfig, Region};
+use outboard_transport::allocator::{Contents, Region, Registrar};
+use outboard_transport::link::{HostEnd, LinkConfig};
 
 use crate::calls::{self, ValidCall};
 use crate::drivers;
@@ -49,7 +50,7 @@ impl RawRank {
     }
 
     fn edit(&self, offset: u64, bytes: u64, edit: impl FnOnce(&mut [u8])) {
-        let span = self.region.mapping.span().get(offset as usize, bytes as usize).unwrap();
+        let span = self.region.block.span().get(offset as usize, bytes as usize).unwrap();
         // SAFETY: the span is mapped, and the drivers run on this thread.
         edit(unsafe { std::slice::from_raw_parts_mut(span.start(), span.len()) });
     }
@@ -111,6 +112,8 @@ impl Cluster {
         (config.pool_bytes, config.chunk_bytes, config.silence) = (Some(1 << 20), Some(8 << 10), None);
         // A made-up address must never reach this process's own memory.
         config.links = vec![LinkConfig::ShmSharedOnly];
+        // A made-up length must not make a case move gigabytes.
+        config.quota.memory.bytes = 1 << 20;
         let drivers = [0; DRIVERS].map(|_| Driver::new(&config).unwrap());
         let fabrics = drivers
             .each_ref()
@@ -174,7 +177,9 @@ impl Cluster {
                 self.outcomes.push("Refused".into());
                 continue;
             };
-            let region = link.allocate(RawRank::table_at(MAX_REQUESTS as usize) as usize).unwrap();
+            let bytes = RawRank::table_at(MAX_REQUESTS as usize) as usize;
+            let region =
+                Registrar::new(link.clone(), Arc::default()).allocate(bytes, Contents::Zeros).unwrap();
             let ranks = spec.placement.len().min(MAX_RANKS) as u32;
             self.ranks.push(RawRank { rank, ranks, team, region, link, posted: Vec::new() });
         }

@@ -20,8 +20,9 @@ use std::{env, fs};
 use outboard_driver::{Config, Driver};
 use outboard_proto::{Algorithm, BufferRef, Collective, DataType, Descriptor, Head, INLINE_BYTES, Opcode};
 use outboard_proto::{CompletionStatus, Signature};
+use outboard_transport::allocator::{Contents, Region, Registrar};
 use outboard_transport::fabric::FabricKind;
-use outboard_transport::link::{HostEnd, LinkConfig, Region};
+use outboard_transport::link::{HostEnd, LinkConfig};
 use outboard_transport::verbs::RdmaConfig;
 use rustix::time::ClockId;
 use zerocopy::IntoBytes;
@@ -102,9 +103,10 @@ fn nodes(cable: &Cable) -> [Node; 2] {
     drivers.map(|mut driver| {
         let rank = ranks.next().unwrap();
         let (host, team) = drivers::join(&mut driver, &link, &spec, rank).unwrap();
-        let buffers = [(); 2].map(|()| host.allocate(BYTES).unwrap());
+        let memory = Registrar::new(host.clone(), Arc::default());
+        let buffers = [(); 2].map(|()| memory.allocate(BYTES, Contents::Zeros).unwrap());
         // SAFETY: the buffer is that long, and no request names it yet.
-        unsafe { buffers[0].mapping.span().start().write_bytes(rank as u8 + 1, BYTES) };
+        unsafe { buffers[0].block.span().start().write_bytes(rank as u8 + 1, BYTES) };
         Node { driver, host, buffers, team, generation: 0 }
     })
 }
@@ -143,7 +145,7 @@ fn count() {
     let chunk_bytes = nodes[0].driver.handle().chunk_bytes() as usize;
     for (collective, least) in CASES {
         run(&mut nodes, collective);
-        let output = nodes[1].buffers[1].mapping.span().start();
+        let output = nodes[1].buffers[1].block.span().start();
         // SAFETY: the buffer is that long, and no request is open.
         unsafe { output.write_bytes(0, BYTES) };
         let wire = || {

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to outboard and is not an interface: its names and signatures may change in any release.
 
+pub mod allocator;
 pub mod backoff;
 pub mod fabric;
 pub mod fork;

@@ -15,7 +15,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 use crate::fork::ForkDetector;
 
 /// With pages of 4 KiB. Larger pages gain little from huge ones.
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 const MADV_COLLAPSE: libc::c_int = 25;
 
 /// A range of addresses. It neither owns nor borrows them, so using it is `unsafe`.
@@ -126,15 +126,8 @@ impl Mapping {
     }
 
     /// Maps a file from a process that is not trusted.
-    ///
-    /// Touching a mapping past the end of its file raises SIGBUS, so the file must be sealed against
-    /// shrinking. Huge-page files are refused because a hole punched in one can raise it too.
     pub fn from_untrusted_file(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-        if !sealed || rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC {
-            return Err(io::Error::other("shared memory must be a memfd that is sealed against shrinking"));
-        }
-        Self::window(file, 0, rustix::fs::fstat(file)?.st_size as usize)
+        Self::window(file, 0, untrusted_file_bytes(file)? as usize)
     }
 
     /// Maps `bytes` at `offset` of a file that is long enough and cannot shrink.
@@ -179,35 +172,50 @@ impl Mapping {
         self.span
     }
 
-    /// Backs fresh shared memory with huge pages, where the kernel can (from Linux 6.1) and has some to spare. Most
-    /// systems give them to shared memory only when asked in this way.
-    pub(crate) fn use_huge_pages(&self) {
-        for index in 0..self.span.len / HUGE_PAGE_BYTES {
-            let start = self.span.start.wrapping_add(index * HUGE_PAGE_BYTES).cast();
-            // SAFETY: the range lies in this mapping, and neither advice changes its contents.
-            let is_huge = unsafe {
-                // A range with no page at all is not collapsed.
-                rustix::mm::madvise(start, 1, Advice::LinuxPopulateRead).is_ok()
-                    && libc::madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE) == 0
-            };
-            if !is_huge {
-                return;
-            }
-        }
-    }
-
     /// Maps up to `bytes` of shared memory now, many pages at a time, instead of by a fault for each.
     pub(crate) fn prefault(&self, bytes: usize) -> io::Result<()> {
-        let (start, len) = (self.span.start.cast(), self.span.len.min(bytes));
-        // SAFETY: the range lies in this mapping, and the advice does not change its contents.
-        match unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateRead) } {
-            Err(rustix::io::Errno::NOMEM | rustix::io::Errno::FAULT) => {
-                Err(io::ErrorKind::OutOfMemory.into())
-            }
-            // Kernels before 5.14 refuse it, and fault the pages in as they are used.
-            _ => Ok(()),
+        prefault(Span::new(self.span.start, self.span.len.min(bytes)))
+    }
+}
+
+/// Backs the 2 MiB extents inside `pages` with huge pages, where the kernel can (from Linux 6.1) and has some to spare.
+/// Most systems give them to shared memory only when asked in this way.
+pub(crate) fn use_huge_pages(pages: Span) {
+    let first = pages.start.align_offset(HUGE_PAGE_BYTES);
+    for extent in (first..).step_by(HUGE_PAGE_BYTES).map_while(|offset| pages.get(offset, HUGE_PAGE_BYTES)) {
+        // SAFETY: neither advice changes any contents.
+        let is_huge = unsafe {
+            // A range with no page at all is not collapsed.
+            rustix::mm::madvise(extent.start.cast(), 1, Advice::LinuxPopulateRead).is_ok()
+                && libc::madvise(extent.start.cast(), HUGE_PAGE_BYTES, MADV_COLLAPSE) == 0
+        };
+        if !is_huge {
+            return;
         }
     }
+}
+
+/// Commits and maps `pages` of shared memory now, many at a time, instead of by a fault for each.
+pub(crate) fn prefault(pages: Span) -> io::Result<()> {
+    // SAFETY: the advice does not change any contents.
+    match unsafe { rustix::mm::madvise(pages.start.cast(), pages.len, Advice::LinuxPopulateRead) } {
+        Err(rustix::io::Errno::NOMEM | rustix::io::Errno::FAULT) => Err(io::ErrorKind::OutOfMemory.into()),
+        // Kernels before 5.14 refuse it, and fault the pages in as they are used.
+        _ => Ok(()),
+    }
+}
+
+/// The length of a file from a process that is not trusted, if the file is safe to map.
+///
+/// Touching a mapping past the end of its file raises SIGBUS, so the file must be sealed against shrinking. Huge-page
+/// files are refused because a hole punched in one can raise it too. The seals are read first, because that never
+/// waits for a file system.
+pub(crate) fn untrusted_file_bytes(file: BorrowedFd<'_>) -> io::Result<u64> {
+    let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+    if !sealed || rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC {
+        return Err(io::Error::other("shared memory must be a memfd that is sealed against shrinking"));
+    }
+    Ok(rustix::fs::fstat(file)?.st_size as u64)
 }
 
 impl Drop for Mapping {

@@ -452,7 +452,7 @@ outboard_status outboard_context_create(const struct outboard_context_params *pa
 outboard_status outboard_context_free(struct outboard_context *context);
 
 // Allocates a library buffer of zeros, aligned to a page. In the host and thread modes, form a team first.
-// A forked child does not inherit its memory.
+// A forked child gets its own copy of the memory.
 outboard_status outboard_buffer_allocate(const struct outboard_context *context,
                                          size_t bytes,
                                          struct outboard_buffer **buffer);

@@ -19,7 +19,7 @@ pub struct outboard_buffer {
 }
 
 /// Allocates a library buffer of zeros, aligned to a page. In the host and thread modes, form a team first.
-/// A forked child does not inherit its memory.
+/// A forked child gets its own copy of the memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn outboard_buffer_allocate(
     context: Option<&outboard_context>,

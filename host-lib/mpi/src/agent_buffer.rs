@@ -11,7 +11,6 @@ use outboard::{Blocks, DataType, RawBuffer};
 use crate::abi::{Comm, Datatype, MPI, SUCCESS, outboard_mpi_copy};
 use crate::arguments::{Block, Operand};
 use crate::datatype::Retained;
-use crate::memory;
 use crate::pack_buffer::{PackBuffer, is_better_copied};
 
 /// An operand is packed if the memory that its blocks span is more than this many times their size. A link may have to
@@ -127,10 +126,7 @@ impl AgentBuffer {
 
     #[inline]
     pub fn raw_buffer(&self) -> RawBuffer {
-        let registered = match &self.copy {
-            Some(copy) => copy.memory.raw_buffer(self.start, self.bytes),
-            None => memory::within(self.start, self.bytes),
-        };
+        let registered = self.copy.as_ref().and_then(|copy| copy.memory.raw_buffer(self.start, self.bytes));
         registered.unwrap_or_else(|| RawBuffer::plain(self.start, self.bytes))
     }
 

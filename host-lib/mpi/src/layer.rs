@@ -77,6 +77,13 @@ pub fn start() {
         exit_job();
     }
 
+    if settings.heap
+        && let Err(cause) = crate::heap::start()
+        && rank == 0
+    {
+        print_message(format!("warning: the heap is off, because {cause}"));
+    }
+
     // MPI allows a rank to be arbitrarily late, so by default there is no timeout.
     let options = TeamOptions::default().timeout(settings.timeout.unwrap_or(Duration::MAX));
     let communicators = Communicators::new();

@@ -14,6 +14,7 @@ mod datatype;
 mod errors;
 mod exports;
 mod handle_cache;
+mod heap;
 mod layer;
 mod library;
 mod memory;

@@ -1,43 +1,51 @@
-//! The library buffers that `MPI_Alloc_mem` has handed out.
+//! `MPI_Alloc_mem` and `MPI_Free_mem`, on the library's allocator. Blocks stay valid after `MPI_Finalize`.
+#![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use outboard::{Buffer, Context, RawBuffer};
+use outboard_transport::Span;
+use outboard_transport::allocator::{Allocator, Contents, is_in_segment};
 
-use crate::lock;
+use crate::{heap, lock};
 
-/// A library buffer takes whole pages and several system calls, so smaller blocks come from MPI.
+/// A block takes whole pages, so smaller ones come from MPI.
 const SMALLEST_BYTES: usize = 4 << 10;
-/// Blocks beyond this number come from MPI too, which leaves most of the agent's quota of regions for calls in flight.
-const MOST_BUFFERS: usize = 1024;
 
-/// The buffers, by their addresses. They stay valid after `MPI_Finalize`.
-static BUFFERS: Mutex<BTreeMap<usize, Buffer<u8>>> = Mutex::new(BTreeMap::new());
+/// The addresses that MPI's own `MPI_Alloc_mem` has returned, and has itself got from the heap.
+static ALLOCATED_BY_MPI: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
-/// Allocates a library buffer, or returns `None` if the block should come from MPI.
-pub fn allocate(context: &Context, bytes: usize) -> Option<*mut u8> {
-    if bytes < SMALLEST_BYTES || lock(&BUFFERS).len() >= MOST_BUFFERS {
+/// Allocates a block, or returns `None` if it should come from MPI.
+#[inline]
+pub fn allocate(bytes: usize) -> Option<*mut u8> {
+    if bytes < SMALLEST_BYTES {
         return None;
     }
-    let buffer = context.buffer::<u8>(bytes).ok()?;
-    let start = buffer.as_raw_ptr();
-    lock(&BUFFERS).insert(start.addr(), buffer);
-    Some(start)
+    Allocator::global().allocate(bytes, 1, Contents::Any).ok().map(Span::start)
+}
+
+/// Notes that MPI has allocated `start`, and must therefore be the one to free it.
+pub fn leave_to_mpi(start: *mut u8) {
+    if is_in_segment(start) {
+        lock(&ALLOCATED_BY_MPI).insert(start.addr());
+    }
 }
 
 /// Frees a block, or returns false if the layer did not allocate it.
-pub fn free(start: *mut u8) -> bool {
-    let buffer = lock(&BUFFERS).remove(&start.addr());
-    buffer.is_some()
+///
+/// # Safety
+/// `start` must come from `MPI_Alloc_mem`, and nothing may use its memory afterwards.
+#[inline]
+pub unsafe fn free(start: *mut u8) -> bool {
+    if !is_in_segment(start) || (heap::is_on() && lock(&ALLOCATED_BY_MPI).remove(&start.addr())) {
+        return false;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { Allocator::global().free(start) }
 }
 
-/// Describes a range as a part of one of these buffers. Returns `None` if it lies in none, or if it is small enough to
-/// travel inline in the descriptor.
+/// Whether the memory at `start` comes from [`allocate`] or from the heap, so that the agent can use it where it is.
 #[inline]
-pub fn within(start: *const u8, bytes: usize) -> Option<RawBuffer> {
-    if bytes <= outboard_proto::INLINE_BYTES {
-        return None;
-    }
-    RawBuffer::within(lock(&BUFFERS).range(..=start.addr()).next_back()?.1, start, bytes)
+pub fn is_library_memory(start: *const u8) -> bool {
+    is_in_segment(start)
 }

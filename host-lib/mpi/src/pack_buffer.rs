@@ -1,7 +1,7 @@
 //! Memory for the packed copy of an operand.
 //!
 //! Over the `shm` link the agent reaches a rank's own memory only through the kernel, which is several times slower than
-//! a copy made by the rank. So a pack buffer of medium size is a recycled library buffer, which the agent has mapped,
+//! a copy made by the rank. So a pack buffer of medium size is a library buffer, which the agent has mapped,
 //! and even contiguous operands of that size are copied into one. Ranks do not have to agree on any of this.
 #![allow(unsafe_code)]
 
@@ -39,13 +39,13 @@ pub fn is_better_copied(start: *mut u8, bytes: usize) -> bool {
     // Registering costs nothing over `shm`, and it refuses GPU memory, on which a copy would crash.
     // SAFETY: the registration ends at once, and nothing uses it.
     let is_on_host = |context: &Context| unsafe { context.register_raw(start, bytes) }.is_ok();
-    context_for(bytes).is_some_and(|context| memory::within(start, bytes).is_none() && is_on_host(context))
+    context_for(bytes).is_some_and(|context| !memory::is_library_memory(start) && is_on_host(context))
 }
 
 impl PackBuffer {
     pub fn new(bytes: usize) -> Result<Self, String> {
         if let Some(buffer) =
-            context_for(bytes).and_then(|context| context.recycled_buffer(bytes + PAGE_BYTES).ok())
+            context_for(bytes).and_then(|context| context.unzeroed_buffer(bytes + PAGE_BYTES).ok())
         {
             return Ok(Self::Library(buffer));
         }

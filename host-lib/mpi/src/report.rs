@@ -61,6 +61,7 @@ impl Report {
             };
             let _ = write!(text, "\noutboard:   {count} passed to MPI: {why}");
         }
+        text.extend(crate::heap::report().map(|line| format!("\noutboard:   {line}")));
         text
     }
 }

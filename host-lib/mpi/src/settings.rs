@@ -9,6 +9,7 @@ pub struct LayerSettings {
     pub min_bytes: Option<u64>,
     pub require: bool,
     pub report: bool,
+    pub heap: bool,
     pub spin: Duration,
     pub timeout: Option<Duration>,
 }
@@ -23,7 +24,7 @@ fn variable<T>(name: &str, remedy: &str, parse: impl Fn(&str) -> Option<T>) -> R
     }
 }
 
-fn switch(name: &str) -> Result<bool, String> {
+pub fn switch(name: &str) -> Result<bool, String> {
     let parse = |text: &str| match text.to_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Some(true),
         "0" | "false" | "no" | "off" => Some(false),
@@ -44,6 +45,7 @@ impl LayerSettings {
             min_bytes: variable("OUTBOARD_MPI_MIN_BYTES", "write a size, such as 0, 64K or 16MiB", size)?,
             require: switch("OUTBOARD_MPI_REQUIRE")?,
             report: switch("OUTBOARD_MPI_REPORT")?,
+            heap: switch(crate::heap::VARIABLE)?,
             spin: duration("OUTBOARD_SPIN")?.unwrap_or(DEFAULT_SPIN_TIME),
             timeout: duration("OUTBOARD_TIMEOUT")?,
         })

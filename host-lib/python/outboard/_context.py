@@ -74,7 +74,7 @@ class Context:
         element = np.dtype(dtype)
         if element.hasobject or min(lengths, default=0) < 0:
             raise ArgumentError(f"there is no array of shape {shape} and type {element}; use numbers, 0 or more")
-        buffer: Any = self._native.allocate(math.prod(lengths) * element.itemsize, recycled=True)
+        buffer: Any = self._native.allocate(math.prod(lengths) * element.itemsize)
         return np.ndarray(lengths, element, buffer)
 
     def close(self) -> None:

@@ -18,7 +18,6 @@ pub struct Buffers(Arc<Mutex<BTreeMap<usize, Weak<outboard::Buffer<u8>>>>>);
 impl Buffers {
     /// Makes `buffer` a Python object. Any array that lies inside it is then known to be library memory.
     pub fn adopt(&self, buffer: outboard::Buffer<u8>) -> Buffer {
-        buffer.copy_on_fork();
         let (bytes, buffer) = (buffer.len(), Arc::new(buffer));
         self.0.lock().insert(buffer.as_raw_ptr().expose_provenance(), Arc::downgrade(&buffer));
         Buffer { buffer, bytes, buffers: self.clone() }

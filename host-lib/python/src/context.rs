@@ -114,12 +114,11 @@ impl Context {
         })
     }
 
-    /// A library buffer. A `recycled` one may hold old data, and is much cheaper to get again.
-    fn allocate(&self, py: Python<'_>, bytes: usize, recycled: bool) -> PyResult<Buffer> {
+    /// A library buffer, which may hold old data.
+    fn allocate(&self, py: Python<'_>, bytes: usize) -> PyResult<Buffer> {
         let shared = self.shared()?;
         let context = shared.get();
-        let buffer =
-            py.detach(|| if recycled { context.recycled_buffer(bytes) } else { context.buffer(bytes) });
+        let buffer = py.detach(|| context.unzeroed_buffer(bytes));
         Ok(shared.buffers.adopt(buffer.map_err(raise)?))
     }
 

@@ -97,7 +97,7 @@ def over_quota(job):
 
 
 def test_a_small_quota_leaves_tensors_where_they_are():
-    run(over_quota, 2, agent_flags=["--set", "quota.regions=8"])
+    run(over_quota, 2, agent_flags=["--set", "quota.memory=1600K"])
 
 
 class Writes(torch.utils.data.Dataset):

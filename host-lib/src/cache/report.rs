@@ -55,7 +55,7 @@ fn route(session: &Session) -> (String, Option<&'static str>) {
     match (session.link.plain_access(), cache.limit_bytes) {
         (Err(cause), _) => (
             format!("copied by the rank through library buffers, because {cause}"),
-            Some("keep large data in library buffers, such as those of MPI_Alloc_mem"),
+            Some("keep large data in library buffers, or set OUTBOARD_MPI_HEAP=1 for an MPI program"),
         ),
         (Ok(Access::Device), None) => (format!("{each_call}, because the memory cache is off"), turn_on),
         (Ok(Access::Device), Some(limit_bytes)) => {

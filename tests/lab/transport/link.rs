@@ -8,6 +8,7 @@ use outboard_proto::{
     BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, REQUEST_SLOTS, WorkRequestId,
 };
 use outboard_transport::Permission;
+use outboard_transport::allocator::{Contents, Region, Registrar};
 use outboard_transport::link::{self, Acceptor, AgentEnd, Caller, Direction, HostEnd, LinkConfig};
 use outboard_transport::link::{KeyLifetime, LinkError, MemoryQuota};
 use outboard_transport::verbs::RdmaConfig;
@@ -101,6 +102,10 @@ fn wait(host: &dyn HostEnd, slot: u16, generation: u32) {
     }
 }
 
+fn allocate(host: &Arc<dyn HostEnd>, bytes: usize) -> Region {
+    Registrar::new(host.clone(), Arc::default()).allocate(bytes, Contents::Zeros).unwrap()
+}
+
 #[test]
 fn every_slot_is_posted_while_the_agent_is_away_and_completed_while_the_host_is() {
     let (host, mut end) = Agent::new().attach();
@@ -144,12 +149,12 @@ fn the_agent_reads_and_writes_host_memory_over_both_ip_families() {
         let mut config = config();
         config.subnet = subnet.parse().ok();
         let (host, mut end) = agent.attach_with(config);
-        let (input, mut plain) = (host.allocate(300_001).unwrap(), vec![0u8; 300_004]);
+        let (input, mut plain) = (allocate(&host, 300_001), vec![0u8; 300_004]);
         let output = Span::new(plain[3..].as_mut_ptr(), 300_001);
         // SAFETY: the vector outlives the handle.
         let handle =
             unsafe { host.register(output, Permission::ReadWrite, KeyLifetime::OneCall) }.unwrap().unwrap();
-        fill(input.mapping.span(), subnet.len());
+        fill(input.block.span(), subnet.len());
         // More pieces than the send queue holds.
         copy(&mut *end, Direction::Fetch, input.handle.name(), agent.slot(300_001), 1000).unwrap();
         copy(&mut *end, Direction::Store, handle.name(), agent.slot(300_001), 65536).unwrap();
@@ -161,8 +166,8 @@ fn the_agent_reads_and_writes_host_memory_over_both_ip_families() {
 fn a_key_reaches_only_its_own_bytes_for_its_own_client_until_it_is_revoked() {
     let agent = Agent::new();
     let (bystander, mut bystanders_end) = agent.attach();
-    let memory = bystander.allocate(4096).unwrap();
-    let (all, slot) = (memory.mapping.span(), agent.slot(64));
+    let memory = allocate(&bystander, 4096);
+    let (all, slot) = (memory.block.span(), agent.slot(64));
     fill(all, 1);
     for case in ["read only", "past the end", "revoked", "another client's", "disconnected"] {
         let (host, mut end) = agent.attach();

@@ -109,7 +109,10 @@ void test_memory(void) {
     MPI_Sendrecv_replace(memory, COUNT, MPI_INT, (rank + 1) % size, 0, (rank + size - 1) % size, 0, WORLD, MPI_STATUS_IGNORE);
     CHECK(memory[COUNT - 1] == (rank + size - 1) % size + COUNT - 1);
     MPI_Free_mem(memory), MPI_Free_mem(tiny);
-    CHECK(!is_library_buffer(memory));
+    int *again;
+    MPI_Alloc_mem(2 * COUNT * sizeof(int), MPI_INFO_NULL, &again);
+    CHECK(again == memory);
+    MPI_Free_mem(again);
 
     /* Plain memory is copied, at any place within a page and into buffers that are used again, up to 8 MiB. */
     static const int lengths[] = {(16 << 10) + 1, 32 << 10, (32 << 10) - 1, (8 << 20) - 1, 8 << 20};

@@ -23,6 +23,7 @@ use outboard_proto::{
 use thiserror::Error;
 
 pub use self::process::ProcessMemory;
+use crate::allocator::SharedFile;
 use crate::verbs::RdmaConfig;
 use crate::{Mapping, MemoryHandle, Permission, Span};
 use outboard_proto::WorkRequestId;
@@ -62,8 +63,18 @@ pub struct MemoryQuota {
 }
 
 impl MemoryQuota {
+    /// What each client can have mapped even when the agent [is crowded](Self::is_crowded).
+    pub(crate) const SURE_SHARE: Self = Self { bytes: 1 << 35, regions: 16 };
+
+    /// Whether a new mapping of `bytes` would take this process near its limits, which are 65,530 mappings and 128 TiB
+    /// by default. A process that runs out cannot allocate, so each client then keeps only what its open requests use.
+    pub(crate) fn is_crowded(bytes: u64) -> bool {
+        let (regions, held) = Mapping::total();
+        Self { bytes: 1 << 45, regions: 1 << 15 }.admit(regions, held, bytes).is_err()
+    }
+
     /// Refuses `bytes` more, unless they fit beside `regions` that hold `held` bytes.
-    fn admit(&self, regions: usize, held: u64, bytes: u64) -> io::Result<()> {
+    pub(crate) fn admit(&self, regions: usize, held: u64, bytes: u64) -> io::Result<()> {
         if regions < self.regions as usize && bytes <= self.bytes.saturating_sub(held) {
             return Ok(());
         }
@@ -250,18 +261,24 @@ pub enum KeyLifetime {
     ManyCalls,
 }
 
-/// A library buffer: memory that the link made for itself.
-pub struct Region {
-    /// Dropped before the mapping.
-    pub handle: MemoryHandle,
-    /// Zeroed at first.
-    pub mapping: Mapping,
-}
-
 /// The rank's end of its link. It has no thread, and any thread may call it.
 pub trait HostEnd: Send + Sync {
-    /// Makes a library buffer of at least `bytes`, without waiting for the driver's progress thread.
-    fn allocate(&self, bytes: usize) -> io::Result<Region>;
+    /// Commits pages of an allocator's block, and gives the agent access to them for many calls. `file` is the
+    /// allocator's, if it has one. This does not wait for the driver's progress thread.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register), with writing.
+    #[allow(unsafe_code)]
+    unsafe fn register_block(
+        &self,
+        pages: Span,
+        _file: Option<&Arc<SharedFile>>,
+    ) -> io::Result<MemoryHandle> {
+        crate::allocator::commit(pages)?;
+        // SAFETY: the caller's promise.
+        let handle = unsafe { self.register(pages, Permission::ReadWrite, KeyLifetime::ManyCalls) }?;
+        handle.ok_or_else(|| io::ErrorKind::Unsupported.into())
+    }
 
     /// How the agent reaches the application's own memory at present, or why it cannot.
     fn plain_access(&self) -> Result<Access, &'static str>;

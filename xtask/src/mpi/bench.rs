@@ -17,6 +17,9 @@ pub fn run(mpi: &Mpi, rounds: u32, filter: &str) -> Result<()> {
     if "sizes".contains(filter) {
         sizes(mpi)?;
     }
+    if "heap".contains(filter) {
+        super::heap::measure(mpi, rounds)?;
+    }
     let mut programs = Program::all_for(mpi);
     programs
         .retain(|program| !matches!(program, Program::Fortran(77 | 90)) && program.name().contains(filter));
@@ -34,11 +37,11 @@ pub fn run(mpi: &Mpi, rounds: u32, filter: &str) -> Result<()> {
 }
 
 /// Two yielding ranks on one core, and the agent on the other.
-fn beside_the_agent(job: Job<'_>) -> Job<'_> {
+pub(super) fn beside_the_agent(job: Job<'_>) -> Job<'_> {
     job.ranks(2).agents(Some("--agent-set cores=[1]")).inside(&["taskset", "-c", "0"])
 }
 
-fn verdict(is_met: bool) -> &'static str {
+pub(super) fn verdict(is_met: bool) -> &'static str {
     if is_met { "met" } else { "MISSED" }
 }
 
@@ -77,7 +80,7 @@ fn sizes(mpi: &Mpi) -> Result<()> {
 
 /// Two of the samples between which the true median lies with a chance of 90% or more, by the sign test. `None` if
 /// there are too few.
-fn interval(mut samples: Vec<f64>) -> Option<(f64, f64)> {
+pub(super) fn interval(mut samples: Vec<f64>) -> Option<(f64, f64)> {
     samples.sort_by(f64::total_cmp);
     let count = samples.len();
     // The chances that exactly `outside` samples lie below the median, and that at most so many do.
@@ -92,7 +95,7 @@ fn interval(mut samples: Vec<f64>) -> Option<(f64, f64)> {
     found
 }
 
-fn median(mut samples: Vec<f64>) -> f64 {
+pub(super) fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]
 }

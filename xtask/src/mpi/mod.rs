@@ -2,6 +2,7 @@
 
 mod bench;
 mod cases;
+mod heap;
 mod job;
 mod library;
 mod programs;
@@ -91,12 +92,20 @@ fn test(libraries: &[Library], is_wanted: impl Fn(&str, bool) -> bool) -> Result
         for (name, case) in cases::QUICK {
             attempt(mpi, name, false, &|| case(mpi));
         }
+        attempt(mpi, "heap", false, &|| heap::keeps_meaning(mpi));
+        if mpi.library == Library::Openmpi4 {
+            attempt(mpi, "heap-aside", false, &|| heap::stands_aside(mpi));
+            attempt(mpi, "heap-workers", false, &|| heap::workers(mpi));
+        }
         attempt(mpi, "huge", true, &|| cases::huge(mpi));
         for other in all.iter().filter(|other| other.is_open_mpi() != mpi.is_open_mpi()) {
             attempt(mpi, &format!("wrong-layer-{}", other.name()), false, &|| cases::wrong_layer(mpi, other));
         }
         for program in Program::all_for(mpi) {
             attempt(mpi, program.name(), program.is_slow(), &|| program.compare(mpi));
+            if !matches!(program, Program::Fortran(77 | 90)) {
+                attempt(mpi, &format!("heap-{}", program.name()), true, &|| heap::compare(mpi, program));
+            }
         }
     }
     ensure!(ran > 0, "no test has such a name; the slow ones need --slow");

@@ -11,7 +11,7 @@ use crate::tools::{read, require};
 
 /// The relative difference allowed in a result. The order of a sum differs from MPI's.
 const TOLERANCE: f64 = 1e-9;
-const PYTHON: &str = "/usr/bin/python3";
+pub const PYTHON: &str = "/usr/bin/python3";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Program {

@@ -1,5 +1,6 @@
 //! `cargo xtask peers`: outboard beside Open MPI, UCC, MPICH and gloo. `docs/performance.md` has the method.
 
+mod heap;
 mod memory;
 mod programs;
 mod table;
@@ -35,6 +36,8 @@ enum Part {
     Scaling,
     /// `malloc` memory through the MPI layer.
     Memory,
+    /// The MPI layer's heap, and `MPI_Alloc_mem`.
+    Heap,
     /// The PyTorch backend beside gloo.
     Torch,
 }
@@ -46,7 +49,12 @@ pub struct Peers {
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure only these parts.
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "headline,others,scaling,memory,torch")]
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "headline,others,scaling,memory,heap,torch"
+    )]
     only: Vec<Part>,
 }
 
@@ -150,6 +158,7 @@ impl Peers {
                 Part::Others => plan.others(&Programs::build()?),
                 Part::Scaling => plan.scaling(&Programs::build()?),
                 Part::Memory => memory::plan(&mut plan, &Programs::build()?),
+                Part::Heap => heap::plan(&mut plan, &Programs::build()?)?,
                 Part::Torch => torch::plan(&mut plan)?,
             }
         }

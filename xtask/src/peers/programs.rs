@@ -38,11 +38,14 @@ impl Mpi {
         let files = fs::read_dir(workspace().join("cli/mpi-bench"))?.flatten().map(|entry| entry.path());
         fs::create_dir_all(target_dir().join("release"))?;
         let mpi = Self { prefix, bench };
-        let mut compile = Command::new(mpi.compiler());
-        compile.envs(SYSTEM_COMPILER).args(["-O2", "-o"]).arg(&mpi.bench);
-        compile.arg(format!("-Wl,-rpath,{}/lib", mpi.prefix.display()));
-        run(compile.args(files.filter(|file| file.extension() == Some("c".as_ref()))))?;
+        mpi.compile(files.filter(|file| file.extension() == Some("c".as_ref())), &mpi.bench)?;
         Ok(mpi)
+    }
+
+    fn compile(&self, sources: impl IntoIterator<Item = PathBuf>, program: &Path) -> Result<()> {
+        let mut compile = Command::new(self.compiler());
+        compile.envs(SYSTEM_COMPILER).args(["-O2", "-o"]).arg(program);
+        run(compile.arg(format!("-Wl,-rpath,{}/lib", self.prefix.display())).args(sources))
     }
 
     fn compiler(&self) -> PathBuf {
@@ -108,11 +111,30 @@ impl Programs {
 
     /// The MPI benchmark on Open MPI under the MPI layer.
     pub fn layer(&self, agent: &str, words: &str) -> Command {
+        self.under_layer(agent, &self.open_mpi.bench, words)
+    }
+
+    /// Compiles a C file of the workspace with Open MPI.
+    pub fn compile(&self, source: &str) -> Result<PathBuf> {
+        let source = workspace().join(source);
+        let program = self.built.join(source.file_stem().unwrap_or_default());
+        self.open_mpi.compile([source], &program).map(|()| program)
+    }
+
+    /// A program on two ranks of Open MPI, without the layer.
+    pub fn plain(&self, program: &Path, words: &str) -> Command {
+        let mut command = Self::command(&self.open_mpi.launcher(), &format!("{OPEN_MPI} --mca btl self,sm"));
+        command.arg(program).args(words.split_whitespace());
+        command
+    }
+
+    /// A program on two ranks of Open MPI, under the MPI layer.
+    pub fn under_layer(&self, agent: &str, program: &Path, words: &str) -> Command {
         let mut command = Self::command(&self.built.join("outboard"), &format!("run {agent} --"));
         command.arg(self.open_mpi.launcher()).args(OPEN_MPI.split(' '));
         command.args(["--bind-to", "none", "--mca", "btl", "self,sm", "env", "OUTBOARD_MPI_REQUIRE=1"]);
         command.arg(format!("LD_PRELOAD={}", self.built.join("liboutboard_mpi.so").display()));
-        command.arg(&self.open_mpi.bench).args(words.split_whitespace());
+        command.arg(program).args(words.split_whitespace());
         command
     }
 

@@ -169,6 +169,7 @@ pub fn print(rows: &[Value]) {
     let rows = Rows(rows);
     rows.contests();
     super::memory::print(&rows);
+    super::heap::print(&rows);
     super::torch::print(&rows);
     rows.series("The 8 B allreduce, and one post:", "latency", "bytes", &["time_us", "post_us"]);
     rows.series("The step and its parts:", "step", "bytes", &["step_us", "work_us", "time_us"]);

@@ -65,7 +65,7 @@ constructors! {
 
 /// A library buffer, unless the caller asks for memory of a special kind.
 fn allocate(bytes: isize, info: Info) -> Option<*mut u8> {
-    let context = &layer::running()?.teams.as_ref()?.context;
+    layer::running()?.teams.as_ref()?;
     let has = |key: &std::ffi::CStr| {
         let mut has = 0;
         // SAFETY: the key is a C string.
@@ -74,7 +74,7 @@ fn allocate(bytes: isize, info: Info) -> Option<*mut u8> {
     };
     let is_special =
         info != MPI.no_info && [c"mpi_minimum_memory_alignment", c"mpool_hints"].into_iter().any(has);
-    if is_special { None } else { memory::allocate(context, bytes.try_into().ok()?) }
+    if is_special { None } else { memory::allocate(bytes.try_into().ok()?) }
 }
 
 interpose!("MPI_Alloc_mem", (bytes: isize, info: Info, start: *mut *mut u8), |native| {
@@ -83,7 +83,13 @@ interpose!("MPI_Alloc_mem", (bytes: isize, info: Info, start: *mut *mut u8), |na
             start.write_unaligned(buffer);
             SUCCESS
         }
-        None => native(),
+        None => {
+            let code = native();
+            if code == SUCCESS && !start.is_null() {
+                memory::leave_to_mpi(start.read_unaligned());
+            }
+            code
+        }
     }
 });
 interpose!("MPI_Free_mem", (start: *mut u8), |native| if memory::free(start) { SUCCESS } else { native() });

@@ -1,7 +1,7 @@
 """Decides how the agent reaches each tensor of a collective.
 
 A tensor in a library buffer is used where it is, and so is a small one, which the library copies by itself. A tensor
-that comes back is moved into a library buffer for good. Any other is staged: the rank copies it through a recycled
+that comes back is moved into a library buffer for good. Any other is staged: the rank copies it through a temporary
 library buffer, which is several times as fast as the agent's cross-process copy.
 """
 
@@ -20,8 +20,6 @@ from outboard.torch import _storage
 
 # The library copies operands of up to this size by itself.
 SMALL_BYTES = 16 << 10
-# A larger temporary is freed after use, so that one huge collective does not keep its memory for good.
-_LARGEST_RECYCLED_BYTES = 512 << 20
 # Long-lived tensors get at most this many buffers, which leaves most of the agent's quota for calls in flight.
 MOST_BUFFERS = 1024
 # A storage that is this many times as large as the part in use stays where it is.
@@ -58,7 +56,7 @@ def temporary(context: _native.Context, shape: Sequence[int], dtype: torch.dtype
     size = math.prod(shape) * dtype.itemsize
     if size > SMALL_BYTES:
         with contextlib.suppress(Error):
-            buffer: Any = context.allocate(size, size <= _LARGEST_RECYCLED_BYTES)
+            buffer: Any = context.allocate(size)
             return torch.frombuffer(buffer, dtype=dtype).view(shape)
     return torch.empty(shape, dtype=dtype, device="cpu")
 
@@ -137,7 +135,7 @@ class Operands:
         if not (is_safe and _storage.is_movable(tensor)):
             return False
         try:
-            buffer = self._context.allocate(storage.nbytes(), recycled=False)
+            buffer = self._context.allocate(storage.nbytes())
         except Error:
             # The agent's quota is used up, so the tensor is staged.
             return False

@@ -16,7 +16,7 @@ use crate::backoff::Backoff;
 use crate::fork::ForkDetector;
 use crate::link::table::DeviceTable;
 use crate::link::word::{store_bytes, words};
-use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota, Region};
+use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota};
 use crate::memory::device_fence;
 use crate::{AccessGuard, Mapping, MemoryHandle, Permission, Span};
 
@@ -230,16 +230,6 @@ impl DocaHostEnd {
 }
 
 impl HostEnd for DocaHostEnd {
-    #[allow(unsafe_code)]
-    fn allocate(&self, bytes: usize) -> io::Result<Region> {
-        if let Ok(link) = &*self.state.lock() {
-            self.quota.admit(link.regions.len(), link.exported_bytes, bytes as u64)?;
-        }
-        let mapping = Mapping::private(bytes)?;
-        // SAFETY: a region drops its handle before its mapping.
-        Ok(Region { handle: unsafe { self.export(mapping.span(), Permission::ReadWrite) }?, mapping })
-    }
-
     fn plain_access(&self) -> Result<Access, &'static str> {
         Ok(Access::Device)
     }

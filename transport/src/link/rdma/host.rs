@@ -24,12 +24,12 @@ use super::{decode, hang_up, has_hung_up};
 use crate::backoff::{Backoff, SleepRange};
 use crate::link::table::{DeviceTable, TABLE_BYTES};
 use crate::link::word::{ENTRY_BYTES, entries};
-use crate::link::{AgentContact, Dialing, HostEnd, KeyLifetime, LinkError, Region};
+use crate::link::{AgentContact, Dialing, HostEnd, KeyLifetime, LinkError};
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
 use crate::verbs::raw::{QueueCapacity, QueuePair, Registration};
 use crate::verbs::send_queue::{SIGNAL_EVERY, SendQueue, Signal};
 use crate::verbs::{Endpoint, MTU_REMEDY, RdmaConfig};
-use crate::{Mapping, MemoryHandle, Permission, Span};
+use crate::{MemoryHandle, Permission, Span};
 
 /// Testing a request may never poll the completion queue, so posting does, once in this many posts.
 const POLL_EVERY: u32 = 32;
@@ -269,14 +269,6 @@ impl Dialing for RdmaHostEnd {
 }
 
 impl HostEnd for RdmaHostEnd {
-    #[allow(unsafe_code)]
-    fn allocate(&self, bytes: usize) -> io::Result<Region> {
-        let mapping = Mapping::private(bytes)?;
-        // SAFETY: a region drops its handle before its mapping.
-        let handle = unsafe { self.pin(mapping.span(), Permission::ReadWrite, KeyLifetime::ManyCalls) }?;
-        Ok(Region { handle, mapping })
-    }
-
     fn plain_access(&self) -> Result<outboard_proto::Access, &'static str> {
         Ok(Device)
     }

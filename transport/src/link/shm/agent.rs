@@ -14,6 +14,7 @@ use zerocopy::IntoBytes;
 
 use super::arena::Windows;
 use super::handshake::{self, Answer, Offer};
+use super::inbox::Inbox;
 use super::layout::Shared;
 use super::ring::FIRST_POSITION;
 use crate::MemoryHandle;
@@ -35,12 +36,14 @@ impl Acceptor for ShmAcceptor {
         caller: Caller,
         quota: MemoryQuota,
     ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)> {
+        let has_own_file = handshake::has_own_file::<Offer>(offer);
         let offer: Offer = handshake::decode(offer)?;
         let called_from = if let Caller::Local { pid, .. } = caller { Process::open(pid) } else { None };
-        let socket = handshake::connect(offer.name, called_from.as_deref())?;
+        let inbox = Inbox::open(caller, quota, || handshake::connect(offer.name, called_from.as_deref()))?;
+        let socket = inbox.socket();
         // Only the owner of the listening socket gets the link's files. That process is therefore the client, even if
         // the offer came over a network.
-        let (pid, uid) = peer_credentials(&socket)?;
+        let (pid, uid) = peer_credentials(socket)?;
         if caller != Caller::Remote && caller != (Caller::Local { pid, uid }) {
             let message = "the shm offer was made by another process than the one that called";
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
@@ -56,7 +59,7 @@ impl Acceptor for ShmAcceptor {
         // The host shares the doorbell's file flags and could clear O_NONBLOCK. So the agent never reads the doorbell,
         // and watches it edge-triggered.
         epoll::add(&events, &doorbell, EventData::new_u64(DOORBELL), EventFlags::IN | EventFlags::ET)?;
-        epoll::add(&events, &socket, EventData::new_u64(HOST_GONE), EventFlags::HUP)?;
+        epoll::add(&events, socket, EventData::new_u64(HOST_GONE), EventFlags::HUP)?;
         if let Some(host) = &host {
             // A forked child can keep the socket open after the host has died.
             epoll::add(&events, host.fd(), EventData::new_u64(HOST_GONE), EventFlags::IN)?;
@@ -66,7 +69,7 @@ impl Acceptor for ShmAcceptor {
         let agent = Process::open(rustix::process::getpid().as_raw_pid());
         let mut files = vec![shared_file.as_fd(), windows.file().as_fd(), doorbell.as_fd()];
         files.extend(agent.as_deref().map(Process::fd));
-        handshake::send_files(&socket, secret, &files)?;
+        handshake::send_files(socket, secret, &files)?;
         let answer = Answer {
             protocol: offer.protocol,
             secret,
@@ -79,15 +82,15 @@ impl Acceptor for ShmAcceptor {
             head: FIRST_POSITION,
             armed: false,
             completed: false,
-            windows: Some(windows),
+            windows: (!has_own_file).then_some(windows),
             host,
             process_copy,
             events,
-            socket,
+            inbox,
             _doorbell: doorbell,
             fork: ForkDetector::for_this_process(),
         };
-        Ok((Box::new(end), answer.as_bytes().to_vec()))
+        Ok((Box::new(end), [answer.as_bytes(), handshake::OWN_FILE].concat()))
     }
 }
 
@@ -99,12 +102,12 @@ struct ShmAgent {
     armed: bool,
     /// Whether there are completions since the last flush.
     completed: bool,
-    /// Taken only on drop.
+    /// The library buffers of a host that sends no file of its own.
     windows: Option<Windows>,
     host: Option<Arc<Process>>,
     process_copy: bool,
     events: OwnedFd,
-    socket: OwnedFd,
+    inbox: Inbox,
     _doorbell: OwnedFd,
     fork: ForkDetector,
 }
@@ -116,7 +119,15 @@ impl AgentEnd for ShmAgent {
 
     fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle> {
         match MemoryKind::from_repr(buffer.kind)? {
-            MemoryKind::Region => self.windows.as_mut()?.resolve(self.shared.regions(), buffer),
+            MemoryKind::Region => match &mut self.windows {
+                Some(windows) => windows.resolve(self.shared.regions(), buffer),
+                // Two keys for the same bytes would hide an overlap.
+                None if buffer.key != 0 => None,
+                None => {
+                    let (span, mapping) = self.inbox.windows()?.span(buffer.address, buffer.bytes)?;
+                    Some(MemoryHandle::mapped(*buffer, span, mapping))
+                }
+            },
             MemoryKind::Process if self.process_copy => {
                 let memory = self.host.as_ref()?.range(buffer.address, buffer.bytes)?;
                 Some(MemoryHandle::in_process(*buffer, memory))
@@ -181,7 +192,7 @@ impl Drop for ShmAgent {
             host.revoke();
         }
         self.shared.agent().dropped.store(1, SeqCst);
-        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+        let _ = rustix::net::shutdown(self.inbox.socket(), Shutdown::Both);
         self.shared.wake();
         if let Some(windows) = self.windows.take() {
             windows.release();

@@ -1,25 +1,21 @@
-//! Library buffers: windows on one sparse file, which the agent makes for each client.
+//! The library buffers of release 0.1.0: windows on one sparse file, which the agent makes for each client. Later
+//! libraries [send a file of their own](super::inbox) instead.
 //!
-//! A region's key says where its window starts, and a word in shared memory says how long it is. So the
-//! host allocates and frees without a message or a new file descriptor, and freed pages go back to the
-//! kernel at once, even while the agent is stopped. The agent maps a region when a descriptor first
-//! names it, and never handles a file that a client chose.
+//! A region's key says where its window starts, and a word in shared memory says how long it is. So the host allocates
+//! and frees without a message. The agent maps a region when a descriptor first names it.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
-use outboard_proto::{Access, BufferRef, MemoryKind};
-use rustix::fs::FallocateFlags;
+use outboard_proto::BufferRef;
 use rustix::process::Resource;
 
-use super::layout::Shared;
-use crate::fork::ForkDetector;
-use crate::link::{MemoryQuota, Region};
-use crate::memory::{sealed_file, whole_pages};
-use crate::{AccessGuard, Mapping, MemoryHandle, Permission};
+use crate::link::MemoryQuota;
+use crate::memory::sealed_file;
+use crate::{Mapping, MemoryHandle};
 
 /// The most regions of one client. A key is an index below this, and above that a count of its reuses.
 pub(super) const MAX_REGIONS: usize = 1 << 16;
@@ -30,20 +26,11 @@ const FILE_BYTES: u64 = (KEYS as u64) << WINDOW_BITS;
 /// The most that the agent maps ahead of its use, which bounds the pause in its other work.
 const PREFAULT_BYTES: usize = 256 << 20;
 
-/// A process has room for 65,530 mappings and 128 TiB by default, and one that runs out cannot allocate. So once all
-/// clients together hold this much, each keeps only what its open requests use, and gets no more than a sure share.
-const CROWDED: MemoryQuota = MemoryQuota { bytes: 1 << 45, regions: 1 << 15 };
-const SURE_SHARE: MemoryQuota = MemoryQuota { bytes: 1 << 35, regions: 16 };
-
 /// A region as the shared list has it. Zero is no region.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Listing(u64);
 
 impl Listing {
-    fn new(key: u32, bytes: u64) -> Self {
-        Self(u64::from(key) << WINDOW_BITS | bytes)
-    }
-
     fn key(self) -> u32 {
         (self.0 >> WINDOW_BITS) as u32 % KEYS
     }
@@ -58,93 +45,6 @@ impl Listing {
 
     fn bytes(self) -> u64 {
         self.0 % (1 << WINDOW_BITS)
-    }
-}
-
-/// The host's side.
-pub(super) struct Allocator {
-    file: OwnedFd,
-    shared: Arc<Shared>,
-    quota: MemoryQuota,
-    fork: ForkDetector,
-    usage: Mutex<Usage>,
-}
-
-#[derive(Default)]
-struct Usage {
-    bytes: u64,
-    regions: u32,
-    /// The next key of each index that was used and is free.
-    free: Vec<u32>,
-}
-
-impl Allocator {
-    pub fn new(file: OwnedFd, shared: Arc<Shared>, quota: MemoryQuota) -> Arc<Self> {
-        Arc::new(Self {
-            file,
-            shared,
-            quota,
-            fork: ForkDetector::for_this_process(),
-            usage: Mutex::default(),
-        })
-    }
-
-    pub fn allocate(self: &Arc<Self>, bytes: usize) -> io::Result<Region> {
-        let len = whole_pages(bytes).unwrap_or(usize::MAX);
-        let guard = RegionGuard { listing: self.reserve(len as u64)?, allocator: self.clone() };
-        let mapping = Mapping::window(self.file.as_fd(), guard.listing.offset(), len)?;
-        // The pages are made here, so that they count against this process and cost the agent no time.
-        mapping.use_huge_pages();
-        mapping.prefault(len)?;
-        // The stamp of a descriptor that names the region publishes this.
-        self.shared.regions()[guard.listing.index()].store(guard.listing.0, Relaxed);
-        let kind = MemoryKind::Region as u32;
-        let buffer = BufferRef { address: 0, bytes: len as u64, key: guard.listing.key(), kind };
-        let handle = MemoryHandle::registered(buffer, mapping.span(), Access::Mapped, Permission::ReadWrite);
-        Ok(Region { handle: handle.guarded_by(Arc::new(guard)), mapping })
-    }
-
-    fn reserve(&self, bytes: u64) -> io::Result<Listing> {
-        let mut usage = self.usage.lock().unwrap_or_else(PoisonError::into_inner);
-        let quota = MemoryQuota { regions: self.quota.regions.min(MAX_REGIONS as u32), ..self.quota };
-        quota.admit(usage.regions as usize, usage.bytes, bytes)?;
-        let machine = rustix::system::sysinfo();
-        let limit = (machine.totalram * u64::from(machine.mem_unit)).min((1 << WINDOW_BITS) - 1);
-        if bytes > limit {
-            let message = format!("a buffer of {bytes} bytes is over this machine's limit of {limit}");
-            return Err(io::Error::new(io::ErrorKind::OutOfMemory, message));
-        }
-        let key = usage.free.pop().unwrap_or(usage.regions);
-        usage.regions += 1;
-        usage.bytes += bytes;
-        Ok(Listing::new(key, bytes))
-    }
-}
-
-/// Frees a region when dropped.
-struct RegionGuard {
-    allocator: Arc<Allocator>,
-    listing: Listing,
-}
-
-impl AccessGuard for RegionGuard {}
-
-impl Drop for RegionGuard {
-    fn drop(&mut self) {
-        let Self { allocator, listing } = self;
-        // A forked child shares the file with its parent, whose buffer this still is.
-        if allocator.fork.is_forked_child() {
-            return;
-        }
-        allocator.shared.regions()[listing.index()].store(0, Relaxed);
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // The next user of the window expects zeros, so it stays reserved unless it was emptied.
-        if rustix::fs::fallocate(&allocator.file, punch, listing.offset(), listing.bytes()).is_ok() {
-            let mut usage = allocator.usage.lock().unwrap_or_else(PoisonError::into_inner);
-            usage.regions -= 1;
-            usage.bytes -= listing.bytes();
-            usage.free.push((listing.key() + MAX_REGIONS as u32) % KEYS);
-        }
     }
 }
 
@@ -201,8 +101,7 @@ impl Windows {
         if index >= self.quota.regions as usize {
             return None;
         }
-        let (all_regions, all_bytes) = Mapping::total();
-        let is_crowded = CROWDED.admit(all_regions, all_bytes, listing.bytes()).is_err();
+        let is_crowded = MemoryQuota::is_crowded(listing.bytes());
         self.mapped.resize(self.mapped.len().max(index + 1), None);
         for (at, (window, listed)) in self.mapped.iter_mut().zip(list).enumerate() {
             if let Some((freed, _)) = window.take_if(|(known, mapping)| {
@@ -219,7 +118,9 @@ impl Windows {
         self.held.retain(|mapping| mapping.strong_count() > 0);
         let held_bytes =
             || self.held.iter().flat_map(Weak::upgrade).map(|held| held.span().len() as u64).sum();
-        if is_crowded && SURE_SHARE.admit(self.held.len(), held_bytes(), listing.bytes()).is_err() {
+        if is_crowded
+            && MemoryQuota::SURE_SHARE.admit(self.held.len(), held_bytes(), listing.bytes()).is_err()
+        {
             tracing::warn!(
                 "refused a client's buffer, since too many are mapped; lower quota.memory or quota.regions"
             );

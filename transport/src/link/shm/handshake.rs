@@ -3,7 +3,8 @@
 //! The host listens on a random abstract socket, named in its offer. The agent connects to it, and sends a random
 //! secret together with the link's file descriptors. The agent's answer has the same secret, by which the host picks
 //! out that connection. The kernel queues the connection and its message meanwhile, so neither side waits for the
-//! other. After that the socket carries nothing, and its closing tells each side that the other has gone.
+//! other. After that the socket carries only the host's own file, and its closing tells each side that the other has
+//! gone.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -13,7 +14,7 @@ use outboard_proto::{OLDEST_PROTOCOL, PROTOCOL};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use rustix::thread::ThreadNameSpaceType;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -43,6 +44,15 @@ pub(super) struct Answer {
     pub quota_regions: u32,
     /// Not zero if the agent can reach the host's plain memory.
     pub process_copy: u32,
+}
+
+/// A word that follows the offer of a host that will send the file of its library memory, and the answer of an agent
+/// that will take it. Release 0.1.0 has neither.
+pub(super) const OWN_FILE: &[u8; 8] = b"own file";
+
+/// Whether `message`, which starts with a `T`, goes on with [`OWN_FILE`].
+pub(super) fn has_own_file<T>(message: &[u8]) -> bool {
+    message.get(size_of::<T>()..).is_some_and(|rest| rest.starts_with(OWN_FILE))
 }
 
 /// Reads an offer or an answer of any protocol that this release serves. A later release may append to either.
@@ -87,11 +97,7 @@ pub(super) fn listen(name: [u64; 2]) -> io::Result<OwnedFd> {
 pub(super) fn connect(name: [u64; 2], host: Option<&Process>) -> io::Result<OwnedFd> {
     let attempt = || {
         let socket = socket()?;
-        // The host must not be able to send a file descriptor: closing one, such as a FUSE file, can block for as long
-        // as the host likes.
-        let _ = net::shutdown(&socket, Shutdown::Read);
         net::connect(&socket, &address(name)?)?;
-        net::shutdown(&socket, Shutdown::Read)?;
         io::Result::Ok(socket)
     };
     let from_inside = |host: &Process| {
@@ -114,7 +120,7 @@ pub(super) fn connect(name: [u64; 2], host: Option<&Process>) -> io::Result<Owne
     }
 }
 
-/// Sends the agent's only message.
+/// Sends a side's only message.
 pub(super) fn send_files(socket: &OwnedFd, secret: [u64; 2], files: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = SendAncillaryBuffer::new(&mut space);

@@ -12,13 +12,14 @@ use rustix::event::PollFlags;
 use rustix::net::Shutdown;
 use zerocopy::IntoBytes;
 
-use super::arena::Allocator;
 use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
+use super::outbox::Outbox;
 use super::ring::FIRST_POSITION;
+use crate::allocator::{Allocator, SharedFile};
 use crate::fork::ForkDetector;
 use crate::link::process::{is_ready, peer_credentials};
-use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota, Region};
+use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError};
 use crate::{AccessGuard, MemoryHandle, Permission, Span};
 
 /// The word on which agents try cross-process copy. It is static because an agent may get to the offer
@@ -37,18 +38,27 @@ impl ShmDialing {
             probe_address: if process_copy { PROBE.as_ptr().expose_provenance() as u64 } else { 0 },
             probe_value: PROBE.load(Relaxed),
         };
-        Ok((offer.as_bytes().to_vec(), Box::new(Self { listener: handshake::listen(offer.name)? })))
+        Ok((
+            [offer.as_bytes(), handshake::OWN_FILE].concat(),
+            Box::new(Self { listener: handshake::listen(offer.name)? }),
+        ))
     }
 }
 
 impl Dialing for ShmDialing {
     fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
+        let takes_own_file = handshake::has_own_file::<Answer>(answer);
         let answer: Answer = handshake::decode(answer)?;
+        if !takes_own_file {
+            let message =
+                "the agent is older than this library, and cannot map its memory; upgrade the agent";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
         let (socket, files) = handshake::receive_files(&self.listener, answer.secret)?;
         let mut files = files.into_iter();
         let mut next = || files.next().ok_or_else(handshake::incompatible);
         let shared = Arc::new(Shared::from_untrusted_file(next()?.as_fd())?);
-        let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions };
+        Allocator::global().adopt_if_needed(next()?)?;
         let plain_access = match () {
             () if answer.process_copy != 0 => Ok(Access::Copied),
             () if peer_credentials(&socket)?.1 != rustix::process::geteuid().as_raw() => {
@@ -59,7 +69,7 @@ impl Dialing for ShmDialing {
             ),
         };
         Ok(Arc::new(ShmHost {
-            allocator: Allocator::new(next()?, shared.clone(), quota),
+            outbox: Outbox::new(answer.quota_bytes),
             doorbell: next()?,
             agent: next().ok(),
             shared,
@@ -77,7 +87,7 @@ struct ShmHost {
     /// The position of the next descriptor.
     tail: AtomicU64,
     severed: AtomicBool,
-    allocator: Arc<Allocator>,
+    outbox: Outbox,
     /// What the agent found when the link was made.
     plain_access: Result<Access, &'static str>,
     doorbell: OwnedFd,
@@ -131,8 +141,9 @@ impl AccessGuard for Shared {
 }
 
 impl HostEnd for ShmHost {
-    fn allocate(&self, bytes: usize) -> io::Result<Region> {
-        self.allocator.allocate(bytes)
+    #[allow(unsafe_code)] // The trait's signature.
+    unsafe fn register_block(&self, pages: Span, file: Option<&Arc<SharedFile>>) -> io::Result<MemoryHandle> {
+        self.outbox.share(&self.socket, pages, file)
     }
 
     fn plain_access(&self) -> Result<Access, &'static str> {

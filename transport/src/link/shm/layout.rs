@@ -90,7 +90,7 @@ impl Shared {
         &self.layout().agent
     }
 
-    /// The host's list of its library buffers.
+    /// A released library's list of its library buffers.
     #[inline]
     pub fn regions(&self) -> &[AtomicU64] {
         &self.layout().regions

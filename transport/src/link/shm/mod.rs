@@ -7,9 +7,11 @@ mod agent;
 mod arena;
 mod handshake;
 mod host;
+mod inbox;
 mod layout;
 #[cfg(test)]
 mod model;
+mod outbox;
 mod ring;
 #[cfg(test)]
 mod tests;

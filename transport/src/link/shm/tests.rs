@@ -19,6 +19,7 @@ use zerocopy::FromZeros;
 
 use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
+use crate::allocator::{Allocator, Contents, Region, Registrar};
 use crate::link::process::{is_ready, lends_no_privilege};
 use crate::link::*;
 use crate::{Mapping, Permission, Span};
@@ -44,12 +45,22 @@ fn link() -> (Arc<dyn HostEnd>, Box<dyn AgentEnd>) {
     link_with(LinkConfig::Shm, LinkConfig::Shm)
 }
 
-/// A host that has the link's socket and files, and none of its manners.
+/// Library memory for `host` that no other test shares.
+fn memory_of(host: &Arc<dyn HostEnd>) -> (Registrar, Arc<Allocator>) {
+    let allocator = Arc::<Allocator>::default();
+    (Registrar::new(host.clone(), allocator.clone()), allocator)
+}
+
+/// A host of release 0.1.0 that has the link's socket and files, and none of its manners.
 fn bare_link() -> (Shared, OwnedFd, Vec<OwnedFd>, Box<dyn AgentEnd>) {
+    bare_link_offering(&[])
+}
+
+fn bare_link_offering(more: &[u8]) -> (Shared, OwnedFd, Vec<OwnedFd>, Box<dyn AgentEnd>) {
     let offer = Offer { protocol: 1, name: handshake::random().unwrap(), probe_address: 0, probe_value: 0 };
     let listener = handshake::listen(offer.name).unwrap();
-    let (agent, answer) =
-        accept(LinkConfig::Shm, zerocopy::IntoBytes::as_bytes(&offer), Caller::Remote).unwrap();
+    let offer = [zerocopy::IntoBytes::as_bytes(&offer), more].concat();
+    let (agent, answer) = accept(LinkConfig::Shm, &offer, Caller::Remote).unwrap();
     let secret = handshake::decode::<Answer>(&answer).unwrap().secret;
     let (socket, files) = handshake::receive_files(&listener, secret).unwrap();
     (Shared::from_untrusted_file(files[0].as_fd()).unwrap(), socket, files, agent)
@@ -166,35 +177,89 @@ fn only_the_first_post_to_an_armed_agent_rings() {
 }
 
 #[test]
-fn library_buffers_are_shared_and_come_back_zeroed_without_the_agent() {
+fn library_buffers_share_the_agent_s_mapping_and_come_back_zeroed_without_the_agent() {
     let (host, mut agent) = link();
+    let (memory, mut distances) = (memory_of(&host).0, std::collections::BTreeSet::new());
     for round in 0..3000 {
-        let region = host.allocate(1 + round % 3 * 70_000).unwrap();
-        assert_eq!(first_byte(region.mapping.span()), 0);
-        fill(region.mapping.span(), 7);
+        let Region { handle, block } = memory.allocate(1 + round % 3 * 70_000, Contents::Zeros).unwrap();
+        assert_eq!(first_byte(block.span()), 0);
+        fill(block.span(), 7);
         if round % 64 == 0 {
-            let buffer = region.handle.name();
-            let resolved = agent.resolve(&buffer.slice(5, 9)).unwrap();
+            let resolved = agent.resolve(&handle.name().slice(5, 9)).unwrap();
             let span = resolved.span();
             assert_eq!((first_byte(span), span.len()), (7, 9));
             fill(span, 9);
-            assert_eq!(first_byte(region.mapping.span().get(13, 1).unwrap()), 9);
-            drop(region);
-            assert!(agent.resolve(&buffer).is_none());
+            assert_eq!(first_byte(block.span().get(13, 1).unwrap()), 9);
+            distances.insert(span.start().addr().wrapping_sub(block.span().start().addr()));
         }
     }
+    assert_eq!(distances.len(), 1);
 }
 
 #[test]
-fn the_host_refuses_what_is_over_the_quota() {
+fn the_host_refuses_what_is_over_the_quota_and_counts_idle_blocks_until_they_are_released() {
     let (host, _agent) = link();
-    let refusal = |bytes| host.allocate(bytes).err().unwrap();
-    assert!(refusal(9 << 20).to_string().contains("allows 8 MiB in 4"));
-    assert_eq!(refusal(usize::MAX).kind(), ErrorKind::QuotaExceeded);
-    let held: Vec<Region> = (0..4).map(|_| host.allocate(0).unwrap()).collect();
-    assert_eq!(refusal(1).kind(), ErrorKind::QuotaExceeded);
+    let memory = memory_of(&host).0;
+    let allocate = |bytes| memory.allocate(bytes, Contents::Zeros);
+    assert!(allocate(9 << 20).err().unwrap().to_string().contains("allows 8 MiB"));
+    let held: Vec<Region> = (0..8).map(|_| allocate(1 << 20).unwrap()).collect();
+    assert_eq!(allocate(1).err().unwrap().kind(), ErrorKind::QuotaExceeded);
     drop(held);
-    host.allocate(8 << 20).unwrap();
+    assert!(allocate(8 << 20).is_err());
+    memory.release_unused();
+    allocate(8 << 20).unwrap();
+}
+
+#[test]
+fn only_the_extents_of_a_block_that_calls_name_are_registered() {
+    const MIB: usize = 1 << 20;
+    let (host, _agent) = link();
+    let (memory, allocator) = memory_of(&host);
+    let block = allocator.block(101 * MIB, Contents::Zeros).unwrap();
+    let registered = |offset, bytes| {
+        let span = memory.register(block.span().get(offset, bytes).unwrap()).unwrap().unwrap().span();
+        (block.span().offset_of(span).unwrap() / MIB, span.len() / MIB)
+    };
+    assert_eq!([registered(11 * MIB, 5), registered(14 * MIB, 1)], [(10, 2), (14, 2)]);
+    assert_eq!([registered(11 * MIB, 2 * MIB), registered(10 * MIB, 1)], [(10, 4), (10, 4)]);
+    assert_eq!([registered(13 * MIB, 2 * MIB), registered(100 * MIB, 1)], [(10, 6), (100, 1)]);
+    assert!(memory.register(Span::new(block.span().start(), 102 * MIB)).unwrap().is_none());
+}
+
+#[test]
+fn the_agent_maps_a_host_s_file_only_if_it_is_one_sealed_memfd_and_only_within_it() {
+    const FILE_BYTES: u64 = 1 << 40;
+    let sealed = crate::memory::sealed_file(FILE_BYTES).unwrap();
+    let unsealed = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    rustix::fs::ftruncate(&unsealed, FILE_BYTES).unwrap();
+    let other = UnixDatagram::unbound().unwrap();
+    let name = |address, bytes| BufferRef { address, bytes, key: 0, kind: MemoryKind::Region as u32 };
+    let agent_given = |files: &[std::os::fd::BorrowedFd<'_>]| {
+        let (_, socket, _, agent) = bare_link_offering(handshake::OWN_FILE);
+        handshake::send_files(&socket, [0; 2], files).unwrap();
+        agent
+    };
+    for files in [&[][..], &[unsealed.as_fd()], &[other.as_fd()], &[sealed.as_fd(); 2], &[sealed.as_fd(); 4]]
+    {
+        assert!(agent_given(files).resolve(&name(0, 1)).is_none());
+    }
+    let mut agent = agent_given(&[sealed.as_fd()]);
+    assert!(
+        agent.resolve(&name(FILE_BYTES - 1, 1)).is_some()
+            && agent.resolve(&name(FILE_BYTES - 1, 2)).is_none()
+    );
+    // Windows that no request holds make room for others, and those that requests hold are limited.
+    assert!((0..40).all(|index| agent.resolve(&name(index << 30, 1)).is_some()));
+    let held: Vec<_> = (0..40).filter_map(|index| agent.resolve(&name(index << 30, 1))).collect();
+    assert_eq!(held.len(), 16);
+}
+
+#[test]
+fn an_agent_that_takes_no_file_is_said_to_be_too_old() {
+    let (offer, dialing) = dial(&LinkConfig::Shm).unwrap();
+    let (_agent, answer) = accept(LinkConfig::Shm, &offer, Caller::Remote).unwrap();
+    let error = dialing.finish(&answer[..size_of::<Answer>()]).err().unwrap();
+    assert!(error.to_string().contains("upgrade the agent"));
 }
 
 #[test]
@@ -211,11 +276,11 @@ fn the_agent_keeps_the_quota_itself() {
 #[test]
 fn a_client_reaches_only_its_own_memory() {
     let ((host, mut agent), (_other, mut others_agent)) = (link(), link());
-    let region = host.allocate(4096).unwrap();
+    let region = memory_of(&host).0.allocate(4096, Contents::Zeros).unwrap();
     let own = region.handle.name();
     assert!(others_agent.resolve(&own).is_none());
     for foreign in [
-        own.slice(1, own.bytes),
+        own.slice(0, QUOTA.bytes + 1),
         BufferRef { address: u64::MAX, bytes: 2, ..own },
         BufferRef { key: own.key + 1, ..own },
         BufferRef { key: own.key + (1 << 16), ..own },
@@ -252,10 +317,8 @@ fn garbage_in_shared_memory_ends_only_in_an_error() {
 }
 
 #[test]
-fn a_host_can_neither_pass_nor_shrink_a_file_nor_make_the_agent_block() {
-    let (_shared, socket, files, mut agent) = bare_link();
-    let error = handshake::send_files(&socket, [0; 2], &[files[0].as_fd()]).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::BrokenPipe);
+fn a_host_can_neither_shrink_a_file_nor_make_the_agent_block() {
+    let (_shared, _socket, files, mut agent) = bare_link();
     assert!(files[..2].iter().all(|file| rustix::fs::ftruncate(file, 0).is_err()));
     rustix::io::ioctl_fionbio(&files[2], false).unwrap();
     rustix::io::write(&files[2], &1u64.to_le_bytes()).unwrap();
@@ -393,8 +456,9 @@ fn only_a_dead_agent_has_surely_lost_its_access() {
 #[test]
 fn a_forked_child_that_drops_everything_harms_nothing() {
     let (host, agent) = link();
-    let region = host.allocate(1).unwrap();
-    fill(region.mapping.span(), 5);
+    let region =
+        Registrar::new(host.clone(), Allocator::global().clone()).allocate(1, Contents::Any).unwrap();
+    fill(region.block.span(), 5);
     let mut held = Some((host, agent, region));
     let child = Child::fork(|parent| {
         let inherited = held.take().unwrap();
@@ -407,5 +471,5 @@ fn a_forked_child_that_drops_everything_harms_nothing() {
     assert!(
         host.check().is_ok() && agent.service().is_ok() && agent.resolve(&region.handle.name()).is_some()
     );
-    assert_eq!(first_byte(region.mapping.span()), 5);
+    assert_eq!(first_byte(region.block.span()), 5);
 }
