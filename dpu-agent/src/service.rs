@@ -2,9 +2,8 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
-use outboard_driver::{Driver, Handle, Token};
+use outboard_driver::{CONNECTION_CHECK_TIMEOUT, Driver, Handle, Token};
 use outboard_proto::control::control_server::Control;
 use outboard_proto::control::{
     AttachReply, AttachRequest, DescribeReply, DescribeRequest, DrainReply, DrainRequest, FabricOffer,
@@ -20,10 +19,6 @@ use crate::config::AgentConfig;
 use crate::operator;
 
 type RpcResult<T> = Result<Response<T>, Status>;
-
-/// A join waits until the team's existing connections have answered a probe or timed out. This bounds that wait if
-/// `silence` is set longer, because the library gives up on a call after 30 s.
-const CONNECTION_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The gRPC service. Each connection has a copy, with the identity of its caller.
 #[derive(Clone)]
@@ -54,6 +49,7 @@ impl Service {
             chunk_bytes: driver.chunk_bytes(),
             tuning: config.tuning.encode(),
             link_hints: Default::default(),
+            last_opcode: outboard_proto::Opcode::LAST as u32,
         };
         Self { identity: Identity::ANONYMOUS, socket: None, driver, description: Arc::new(description) }
     }

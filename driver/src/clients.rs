@@ -34,6 +34,8 @@ pub(crate) struct AttachedClient {
     /// The memberships whose close is under way, each with the request slot of that close.
     pub closing: Vec<(u16, Membership)>,
     pub open_requests: u32,
+    /// The parts of a team's description that have come for the client's next join.
+    pub description: Vec<u8>,
     /// The copies that the link's device is making.
     open_copies: Vec<WorkRequestId>,
     needs_flush: bool,
@@ -100,6 +102,7 @@ impl Driver {
             memberships: Slab::new(),
             closing: Vec::new(),
             open_requests: 0,
+            description: Vec::new(),
             open_copies: Vec::new(),
             needs_flush: false,
         });

@@ -1,16 +1,15 @@
 //! Validates a client's descriptor, and passes it to the engine. Nothing in a descriptor is trusted.
 
-use outboard_engine::{Buffer, Effects, Post, RequestId, Side};
-use outboard_proto::{BufferRef, Collective, Descriptor, Fault, INLINE_BYTES, Misuse, Opcode, REQUEST_SLOTS};
+use outboard_engine::{Access, Buffer, Effects, Post, RequestId, Side};
+use outboard_kernels::NON_TEMPORAL_BYTES;
+use outboard_proto::{
+    BufferRef, Collective, Descriptor, Fault, INLINE_BYTES, MemoryKind, Misuse, Opcode, REQUEST_SLOTS,
+};
 use outboard_transport::link::LinkError;
 use zerocopy::FromBytes;
 
 use crate::Driver;
 use crate::teams::Membership;
-
-/// Outputs of this size and more are written with non-temporal stores, since the buffers of even two such ranks fill
-/// a last-level cache.
-const NON_TEMPORAL_BYTES: u64 = 8 << 20;
 
 impl Driver {
     /// Acts on `self.descriptor`, which is the driver's own copy of what the client `key` has posted.
@@ -25,6 +24,10 @@ impl Driver {
         self.io.stats.requests_posted += 1;
         let (request_id, request) = self.io.memory.open();
         (request.client, request.head) = (key, head);
+        if head.opcode == Opcode::Join as u8 || head.opcode == Opcode::JoinPart as u8 {
+            self.on_join(key, request_id, head.opcode == Opcode::Join as u8);
+            return Ok(());
+        }
         let Some(&member) = client.memberships.get(head.team as usize) else {
             self.io.complete(request_id, Err(&Fault::Misuse { rank: 0, misuse: Misuse::UnknownTeam }));
             return Ok(());
@@ -39,7 +42,12 @@ impl Driver {
                 return Ok(());
             }
             Some(Opcode::Abort) => {
-                self.engine.abort(team, rank, &mut self.io);
+                match Fault::decode(self.descriptor.body()) {
+                    Some(
+                        fault @ (Fault::Mismatch { .. } | Fault::Memory { .. } | Fault::RankDied { .. }),
+                    ) => self.engine.fail(team, fault, &mut self.io),
+                    _ => self.engine.abort(team, rank, &mut self.io),
+                }
                 self.io.complete(request_id, Ok(()));
                 return Ok(());
             }
@@ -59,13 +67,17 @@ impl Driver {
                 self.engine.shrink(team, local, request_id, head.timeout_ms, &mut self.io);
                 return Ok(());
             }
+            Some(Opcode::Probe) => {
+                self.on_probe(team, request_id);
+                return Ok(());
+            }
             Some(Opcode::Survivors) => {
                 let first = u32::read_from_bytes(self.descriptor.body()).unwrap_or(0) as usize;
                 let rest = self.engine.survivors(team).get(first..).unwrap_or_default();
                 self.io.reply(request_id, &rest[..rest.len().min(INLINE_BYTES)]);
                 return Ok(());
             }
-            Some(opcode @ (Opcode::Collective | Opcode::Inline)) => {
+            Some(opcode @ (Opcode::Collective | Opcode::Inline | Opcode::NodeStage)) => {
                 self.validate_collective(request_id, member, opcode)
             }
             _ => Err(Misuse::Malformed),
@@ -99,6 +111,7 @@ impl Driver {
             timeout_ms: descriptor.head.timeout_ms,
             buffers: Default::default(),
             in_place: false,
+            has_node_stage: opcode == Opcode::NodeStage,
         };
         if opcode == Opcode::Inline {
             signature.validate(member.ranks)?;
@@ -111,7 +124,13 @@ impl Driver {
             post.buffers[Side::Output as usize].bytes = output;
             return Ok(post);
         }
-        let buffers = <[BufferRef; 3]>::read_from_bytes(descriptor.body()).map_err(|_| Misuse::Malformed)?;
+        let mut buffers =
+            <[BufferRef; 3]>::read_from_bytes(descriptor.body()).map_err(|_| Misuse::Malformed)?;
+        for (buffer, named) in post.buffers.iter_mut().zip(&mut buffers) {
+            if post.has_node_stage && named.kind == MemoryKind::None as u32 {
+                *buffer = Buffer { bytes: std::mem::take(named).bytes, access: Access::OnHost };
+            }
+        }
         let link = self.io.clients[request.client].live_link().ok_or(Misuse::Malformed)?;
         for (side, buffer) in buffers.into_iter().enumerate().filter(|(_, buffer)| buffer.bytes != 0) {
             let handle = buffer

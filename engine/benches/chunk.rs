@@ -125,7 +125,14 @@ impl Team {
         let post = |rank: u32| {
             let (input, output) = signature.lengths(rank, ranks).expect("there is no table");
             let buffers = [input, output, 0].map(|bytes| Buffer { bytes, access });
-            Post { request: RequestId(rank), signature, timeout_ms: 0, buffers, in_place: false }
+            Post {
+                request: RequestId(rank),
+                signature,
+                timeout_ms: 0,
+                buffers,
+                in_place: false,
+                has_node_stage: false,
+            }
         };
         let (engines, posts) = ((0..agents).map(engine).collect(), (0..ranks).map(post).collect());
         Self { engines, effects: Idle::default(), layout, posts }

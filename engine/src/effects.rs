@@ -86,6 +86,8 @@ pub struct Post {
     pub buffers: [Buffer; 3],
     /// Whether the input and the output share memory.
     pub in_place: bool,
+    /// Whether the node's ranks do their part in the [node stage](crate::node_stage). All of them must say the same.
+    pub has_node_stage: bool,
 }
 
 /// The state of a copy or a reduction when the call that starts it returns, or when it ends later.

@@ -18,7 +18,7 @@ pub struct Rank(pub u32);
 pub struct Node(pub u32);
 
 /// A rank's position among the ranks of its own node, in rank order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LocalRank(pub u32);
 
 /// The driver's number for one rank's open request. It is used again once the request has completed.

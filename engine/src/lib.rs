@@ -24,6 +24,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | [`connections`] | The connections to other agents: routes, heartbeats and losses |
+//! | [`node_stage`] | The ranks' own part of a collective, which runs in the library and not in a driver |
 //! | `engine` | The public events, the list of teams, and whose turn it is |
 //! | `team` | One team on this node: its phase, its peers and its steps in flight |
 //! | `schedule` | One file for each algorithm, and the choice among them |
@@ -41,6 +42,7 @@ mod engine;
 mod graph;
 mod ids;
 mod layout;
+pub mod node_stage;
 mod operations;
 mod pool;
 pub mod recorder;

@@ -7,7 +7,7 @@
 
 use std::collections::VecDeque;
 
-use outboard_proto::{Fault, Misuse, Ranks, Signature, WireSignature};
+use outboard_proto::{Collective, Fault, Misuse, Ranks, Signature, WireSignature};
 
 use crate::close::closing_signature;
 use crate::control::quiesce::OperationCounts;
@@ -73,6 +73,12 @@ pub(crate) struct OpenOperation {
     pub missing_posts: u32,
     /// Whether the fabric and every posted buffer can work with any local memory, and not only with the pool.
     pub takes_any_memory: bool,
+    /// Whether the local ranks do their part in the node stage. It is known once one of them has posted.
+    pub has_node_stage: Option<bool>,
+    /// In a reduction with a node stage, the local rank whose input holds the partial results of all.
+    pub carrier: Option<LocalRank>,
+    /// Whether no request completes until all local ranks have posted, because the last of them receives for all.
+    awaits_all_posts: bool,
     /// Whether its schedule has produced its last round.
     is_scheduled: bool,
     /// How many of its steps are not done, and how many of those only wait for a late rank's post.
@@ -172,6 +178,10 @@ impl OperationQueue {
         let (buffer, end) = (part.buffers[side as usize], offset.saturating_add(bytes.into()));
         Some(match part.request {
             _ if bytes == 0 => Ok((Place::pool(0), Access::Mapped)),
+            _ if buffer.access == Access::OnHost => match side {
+                Side::Output => Ok((Place::pool(0), Access::OnHost)),
+                _ => Err(Fault::Misuse { rank: self.member(local).rank.0, misuse: Misuse::Malformed }),
+            },
             Some(request) if end <= buffer.bytes => {
                 Ok((Place { space: Space::Host(request, side), offset }, buffer.access))
             }
@@ -246,6 +256,9 @@ impl OperationQueue {
             timeout_ms: 0,
             missing_posts: self.members.len() as u32,
             takes_any_memory,
+            has_node_stage: None,
+            carrier: None,
+            awaits_all_posts: false,
             is_scheduled: false,
             open_steps: 0,
             parked_steps: 0,
@@ -268,12 +281,28 @@ impl OperationQueue {
         let operation = self.get_mut(number);
         operation.missing_posts -= 1;
         operation.last_post = (now, rank);
+        operation.has_node_stage = Some(post.has_node_stage);
         operation.takes_any_memory &= post.buffers.iter().all(|buffer| buffer.access != Access::Device);
         let deadline = after_ms(now, post.timeout_ms);
         (CHECKS_ENABLED && post.timeout_ms != 0 && deadline < operation.deadline).then(|| {
             (operation.deadline, operation.timeout_ms) = (deadline, post.timeout_ms);
             deadline
         })
+    }
+
+    /// Notes what a post with a node stage leaves to the agent. `is_root_here` says whether the root is a local rank.
+    pub fn accept_node_stage(&mut self, number: u64, local: LocalRank, post: &Post, is_root_here: bool) {
+        let operation = self.get_mut(number);
+        let collective = operation.signature.collective;
+        if collective.reduces() && post.buffers[Side::Input as usize].access != Access::OnHost {
+            operation.carrier = Some(local);
+        }
+        operation.awaits_all_posts = collective == Collective::Bcast && !is_root_here;
+    }
+
+    /// Takes the request of a rank for which the agent has nothing to do, so that it can complete at once.
+    pub fn take_request(&mut self, number: u64, local: LocalRank) -> Option<RequestId> {
+        self.members[local.index()].parts[(number - self.oldest) as usize].request.take()
     }
 
     /// Counts the `steps` of a new round.
@@ -316,7 +345,10 @@ impl OperationQueue {
         mut on_retire: impl FnMut(u64, &OpenOperation),
     ) {
         let operation = self.get(number);
-        if !operation.is_scheduled || operation.open_steps != operation.parked_steps {
+        if !operation.is_scheduled
+            || operation.open_steps != operation.parked_steps
+            || (operation.awaits_all_posts && operation.missing_posts != 0)
+        {
             return;
         }
         let is_close = operation.signature == closing_signature();
@@ -387,8 +419,6 @@ impl OperationQueue {
 
 #[cfg(test)]
 mod tests {
-    use outboard_proto::Collective;
-
     use super::*;
 
     /// Two empty broadcasts are forwarded without the rank, which posts both while a quiesce holds the team.
@@ -407,6 +437,7 @@ mod tests {
                 timeout_ms: 0,
                 buffers: Default::default(),
                 in_place: false,
+                has_node_stage: false,
             };
             queue.add_part(LocalRank::FIRST, &post);
             queue.accept_post(request.into(), Rank(1), &post, 0);

@@ -240,6 +240,18 @@ impl Round<'_> {
         self.operations.part(local, self.operation).is_some_and(|part| part.in_place)
     }
 
+    /// Whether the local ranks do their part in the [node stage](crate::node_stage).
+    #[inline]
+    pub fn has_node_stage(&self) -> bool {
+        self.operations.get(self.operation).has_node_stage == Some(true)
+    }
+
+    /// The local rank whose input holds the partial results of all local ranks, if the node stage has folded them.
+    #[inline]
+    pub fn carrier(&self) -> Option<LocalRank> {
+        self.operations.get(self.operation).carrier
+    }
+
     /// The operation's number in its team, for a fault.
     pub fn operation(&self) -> u64 {
         self.operation

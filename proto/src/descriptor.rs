@@ -14,6 +14,10 @@ pub const REQUEST_SLOTS: usize = 1024;
 /// The most payload that rides in a descriptor or a completion.
 pub const INLINE_BYTES: usize = 208;
 
+/// The longest description of a team that may come through a host link. That is enough for a few thousand ranks, and
+/// takes half of the request slots that collectives leave free.
+pub const MAX_JOIN_BYTES: usize = 32 * INLINE_BYTES;
+
 /// What a descriptor asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
@@ -25,7 +29,8 @@ pub enum Opcode {
     Inline,
     /// Leave the team, once the rank's earlier operations have ended and their signatures are checked.
     Close,
-    /// Fail the team on every rank.
+    /// Fail the team on every rank. The body is empty, or is the [`Fault`](crate::Fault) that the rank has met in the
+    /// node stage.
     Abort,
     /// Finish what every rank has posted, and hold the rest. The reply is a `QuiesceReport`.
     Quiesce,
@@ -37,6 +42,20 @@ pub enum Opcode {
     /// is bit `r % 8` of byte `r / 8`. The body is a `u32`, the index of the first byte wanted, and the reply has as
     /// many bytes from there on as fit.
     Survivors,
+    /// A collective of which the node's ranks do a part themselves. The body is as for [`Collective`](Self::Collective),
+    /// and a buffer of [`MemoryKind::None`] is one that the agent leaves alone.
+    NodeStage,
+    /// A part of a team's description, other than the last, for the next [`Join`](Self::Join).
+    JoinPart,
+    /// Join the team whose description ends with the body. `team` holds the rank, and the reply is the team's handle.
+    Join,
+    /// After a join, test the connections that are already open to the team's other agents.
+    Probe,
+}
+
+impl Opcode {
+    /// The highest opcode. An agent says which is its own, and those of the first release know none past `Survivors`.
+    pub const LAST: Self = Self::Probe;
 }
 
 /// The part that every descriptor has.
@@ -100,7 +119,7 @@ impl Descriptor {
 #[repr(u32)]
 #[non_exhaustive]
 pub enum MemoryKind {
-    /// No buffer.
+    /// No memory that the agent can reach.
     None,
     /// `key` is a region that the client shared or exported, and `address` is a place in it.
     Region,
@@ -120,6 +139,8 @@ pub enum Access {
     Copied,
     /// Only by copies to and from the pool, which the host link's device makes.
     Device,
+    /// Not at all, because the node's ranks read or write it themselves. A store to it is left out.
+    OnHost,
 }
 
 /// Host memory, in the terms of the client's link.

@@ -26,6 +26,10 @@ pub const MAX_INPUTS: usize = 4;
 /// pages, would evict each other from the cache.
 pub const MAX_OUTPUTS: usize = 4;
 
+/// A rank's output of this size and more is best written with [non-temporal stores](Isa::reduce_as), since the buffers of
+/// even two such ranks fill a last-level cache.
+pub const NON_TEMPORAL_BYTES: u64 = 8 << 20;
+
 /// What one call computes.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction {

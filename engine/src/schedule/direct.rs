@@ -1,7 +1,7 @@
 //! Gather, scatter and alltoall with each block going straight to the node that wants it.
 //!
 //! At step d a node sends to the one d ahead and receives from the one d behind, so no two send to the same
-//! node at once. Its own blocks come last, while the fabric drains.
+//! node at once. Its own blocks come last, while the fabric drains, unless the node stage copies those.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -25,7 +25,7 @@ pub(super) fn run(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mu
     let (pair, piece) = (cursor.item, cursor.chunk);
 
     let more_pieces = if to == context.node {
-        outward.pair(pair).is_some_and(|locals| direct.copy(round, locals, piece))
+        !round.has_node_stage() && outward.pair(pair).is_some_and(|locals| direct.copy(round, locals, piece))
     } else {
         let tag = tag(pair, piece);
         let sends = outward.pair(pair).is_some_and(|locals| direct.send(round, to, locals, piece, tag));

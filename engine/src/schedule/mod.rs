@@ -156,7 +156,9 @@ impl Cursor {
 pub(crate) fn next_round(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mut Round<'_>) -> bool {
     use {Algorithm::*, Collective::*};
     let (collective, alone) = (context.signature.collective, context.layout.node_count() == 1);
-    if collective.is_vector() && cursor.longest.is_none() {
+    if alone && round.has_node_stage() {
+        return false;
+    } else if collective.is_vector() && cursor.longest.is_none() {
         return tables::read(context, cursor, round);
     }
     match (collective, context.plan.algorithm) {

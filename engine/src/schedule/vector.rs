@@ -101,10 +101,15 @@ impl<'a> ChunkedVector<'a> {
         Some(self.context.layout.ranks())
     }
 
-    /// Starts a fold with the inputs of this node's ranks, in rank order.
+    /// Starts a fold with the inputs of this node's ranks, in rank order, or with what the node stage has made of them.
     #[inline]
     pub fn fold_locals(&self, round: &mut Round<'_>, span: Span) -> Fold {
         let mut fold = Fold::default();
+        if let Some(carrier) = round.carrier().filter(|_| span.bytes != 0) {
+            let (offset, bytes) = (span.offset << self.widening, self.partial_bytes(span.bytes));
+            fold.add(round, |round| round.fetch(carrier, Side::Input, offset, bytes).as_partial());
+            return fold;
+        }
         for local in LocalRank::range(0..if span.bytes == 0 { 0 } else { self.context.local_count() }) {
             fold.add(round, |round| round.fetch(local, Side::Input, span.offset, span.bytes));
         }

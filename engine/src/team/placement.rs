@@ -28,7 +28,7 @@ impl Placement<'_> {
                 match self.operations.locate(step.operation, local, side, offset, step.bytes)?.ok()? {
                     _ if snapshot => return None,
                     (place, Access::Mapped) => return Some(place),
-                    (_, Access::Device) => return None,
+                    (_, Access::Device | Access::OnHost) => return None,
                     (_, Access::Copied) => {}
                 }
             }

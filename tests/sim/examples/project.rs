@@ -27,6 +27,11 @@ fn machines(gigabits: f64, ranks: u32) -> [(&'static str, Machine); 3] {
     ]
 }
 
+fn setup(ranks: u32) -> TeamSetup {
+    let limits = Limits::within(256 << 20, 128 << 10).expect("the default pool holds a team");
+    TeamSetup { limits, ..TeamSetup::roomy(placement::blocked(NODES, ranks)) }
+}
+
 fn microseconds(
     machine: &Machine,
     ranks: u32,
@@ -34,10 +39,8 @@ fn microseconds(
     algorithm: Algorithm,
     bytes: u64,
 ) -> f64 {
-    let limits = Limits::within(256 << 20, 128 << 10).expect("the default pool holds a team");
-    let setup = TeamSetup { limits, ..TeamSetup::roomy(placement::blocked(NODES, ranks)) };
     let signature = Signature { algorithm, dtype: DataType::F32, ..Signature::new(collective, bytes) };
-    machine.time(&setup, signature) as f64 / 1000.0
+    machine.time(&setup(ranks), signature) as f64 / 1000.0
 }
 
 fn heading(columns: &[String]) {
@@ -68,16 +71,20 @@ fn main() {
         }
     }
 
-    heading(
-        &["allreduce of 16 MiB, ranks a node", "Gb/s", "BlueField-2", "BlueField-3", "Host"]
-            .map(String::from),
-    );
+    let columns =
+        ["allreduce of 16 MiB, ranks a node", "Gb/s", "Combine", "BlueField-2", "BlueField-3", "Host"];
+    heading(&columns.into_iter().chain(["The ranks' share"]).map(String::from).collect::<Vec<_>>());
+    let allreduce = Signature { dtype: DataType::F32, ..Signature::new(Collective::Allreduce, 16 << 20) };
     for (ranks, rate) in [1, 2, 8, 32].into_iter().flat_map(|ranks| [(ranks, 100.0), (ranks, 200.0)]) {
-        let time =
-            |(_, machine)| microseconds(&machine, ranks, Collective::Allreduce, Algorithm::Auto, 16 << 20);
-        println!(
-            "| {ranks} | {rate} | {} |",
-            machines(rate, ranks).map(|m| format!("{:.0}", time(m))).join(" | ")
-        );
+        let (machines, setup) = (machines(rate, ranks).map(|(_, machine)| machine), setup(ranks));
+        let print = |combine: &str, times: [u64; 3], share: u64| {
+            let times = times.map(|time| ((time + share + 500) / 1000).to_string()).join(" | ");
+            println!("| {ranks} | {rate} | `{combine}` | {times} | {} |", (share + 500) / 1000);
+        };
+        print("agent", machines.map(|machine| machine.time(&setup, allreduce)), 0);
+        if ranks > 1 {
+            let times = machines.map(|machine| machine.time_after_node_stage(&setup, allreduce));
+            print("host", times, machines[2].node_stage_time(allreduce.bytes));
+        }
     }
 }

@@ -4,7 +4,8 @@
 //! after the other, and work ends when the slowest that it uses has served it. There is no cache, and the switch
 //! between the agents is never congested.
 
-use outboard_engine::{Access, Nanos};
+use outboard_engine::node_stage::{self, AgentSide, Pattern};
+use outboard_engine::{Access, Layout, Nanos, Node, Rank};
 use outboard_proto::Signature;
 
 use crate::{RankCall, TeamSetup, Timing, Transit, Work, WorkTimes, World};
@@ -33,6 +34,27 @@ impl Machine {
     ///
     /// A first run, which is not timed, opens the channels.
     pub fn time(&self, setup: &TeamSetup, signature: Signature) -> Nanos {
+        self.agents_time(setup, signature, false)
+    }
+
+    /// The agents' part of that time if the ranks have a node stage. The ranks' own part comes on top of it.
+    pub fn time_after_node_stage(&self, setup: &TeamSetup, signature: Signature) -> Nanos {
+        self.agents_time(setup, signature, true)
+    }
+
+    /// The ranks' part of an allreduce of `bytes` between nodes, if this machine is their host and has a core for each.
+    ///
+    /// Each rank folds its share of the vector from all inputs, while the carrier also copies all of the result. After the
+    /// agents' part, every rank copies the result out.
+    pub fn node_stage_time(&self, bytes: u64) -> Nanos {
+        let (ranks, vector) = (f64::from(self.cores), bytes as f64);
+        let phase = |busiest: f64, all: f64| (busiest / self.core_rate).max(all / self.memory_rate) * vector;
+        // The carrier claims fewer chunks than the others, or none if its copying takes longer than their folding.
+        let fold = phase(((ranks + 3.0) / ranks).max(2.0), ranks + 3.0);
+        (fold + phase(2.0, 2.0 * ranks)) as Nanos
+    }
+
+    fn agents_time(&self, setup: &TeamSetup, signature: Signature, has_node_stage: bool) -> Nanos {
         let access = if self.host_link_rate.is_some() { Access::Device } else { Access::Mapped };
         let setup = TeamSetup { fabric_takes_any_memory: Some(access == Access::Mapped), ..setup.clone() };
         let timing = Model { machine: *self, nodes: vec![NodeResources::default(); setup.agents() as usize] };
@@ -40,8 +62,12 @@ impl Machine {
         let (team, ranks) = (world.add_team(setup.spec(0)), setup.ranks());
         let mut run = |signature: Signature| {
             let start = world.now();
-            let post =
-                |rank| world.post(start, team, rank, RankCall::without_data(signature, rank, ranks, access));
+            let post = |rank| {
+                let call = RankCall::without_data(signature, rank, ranks, access);
+                let call =
+                    if has_node_stage { after_node_stage(call, world.layout(team), rank) } else { call };
+                world.post(start, team, rank, call)
+            };
             let requests: Vec<_> = (0..ranks).map(post).collect();
             world.run();
             let end = |&id| match world.request(id).ended {
@@ -53,6 +79,30 @@ impl Machine {
         run(Signature { bytes: signature.bytes.min(4096), ..signature });
         run(signature)
     }
+}
+
+/// What `rank` posts for `call` on the ranks' route. The last rank of each node is its carrier.
+fn after_node_stage(mut call: RankCall, layout: &Layout, rank: u32) -> RankCall {
+    let node = layout.node_index_of(rank);
+    let Some(pattern) = Pattern::of(&call.signature, layout, Node(node)) else { return call };
+    let [input_bytes, output_bytes, _] = call.windows.map(|window| window.bytes);
+    let (signature, is_carrier) = (call.signature, layout.ranks_of(node).last() == Some(&rank));
+    let whole = node_stage::RankCall {
+        signature,
+        rank: Rank(rank),
+        input_bytes,
+        output_bytes,
+        table: &[],
+        in_place: false,
+    };
+    for (window, side) in call.windows.iter_mut().zip(pattern.agent_sides(&whole, layout, is_carrier)) {
+        match side {
+            AgentSide::Own => {}
+            AgentSide::OnHost => window.access = Access::OnHost,
+            AgentSide::Scratch(bytes) => window.bytes = bytes,
+        }
+    }
+    RankCall { has_node_stage: true, ..call }
 }
 
 /// A resource that serves one request at a time. It holds the time at which it is next free.

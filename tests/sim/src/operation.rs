@@ -134,7 +134,14 @@ impl TeamOperation {
         }
         let results = extents[1].iter().map(|extent| range(windows[1], extent)).collect();
         RankPart {
-            call: RankCall { signature: self.signature, timeout_ms: 0, memory, windows, in_place },
+            call: RankCall {
+                signature: self.signature,
+                timeout_ms: 0,
+                memory,
+                windows,
+                in_place,
+                has_node_stage: false,
+            },
             results,
         }
     }

@@ -6,10 +6,11 @@ use super::TeamContext;
 use crate::close::closing_signature;
 use crate::control::SignatureError;
 use crate::ids::{LocalRank, Node, Rank, RequestId};
+use crate::node_stage::{partial_length, sends_only};
 use crate::operations::OpenOperation;
 use crate::recorder::RankState;
 use crate::time::{MILLISECOND, Nanos};
-use crate::{CHECKS_ENABLED, Effects, Post, schedule};
+use crate::{Access, Buffer, CHECKS_ENABLED, Effects, Post, Side, schedule};
 
 /// How long a broadcast waits for this node's ranks before it is forwarded without them. Forwarding keeps the
 /// data in the pool, so ranks that are only a little apart are better served by waiting.
@@ -24,7 +25,13 @@ fn validate(post: &Post, Rank(rank): Rank, ranks: u32) -> Result<(), Misuse> {
     let signature = &post.signature;
     schedule::validate(signature, ranks)?;
     let [input, output, table] = post.buffers.map(|buffer| buffer.bytes);
-    match signature.lengths(rank, ranks) {
+    // The input that a node stage gives the agent holds partial results.
+    let is_combined = post.has_node_stage
+        && signature.collective.reduces()
+        && post.buffers[Side::Input as usize].access != Access::OnHost;
+    let in_form =
+        |(input, output)| (if is_combined { partial_length(signature, input) } else { input }, output);
+    match signature.lengths(rank, ranks).map(in_form) {
         Some((needs, _)) if input != needs => Err(Misuse::InputLength { has: input, needs }),
         Some((_, needs)) if output != needs => Err(Misuse::OutputLength { has: output, needs }),
         Some(_) if *signature == closing_signature() => Err(Misuse::Malformed),
@@ -79,7 +86,14 @@ impl<E: Effects> TeamContext<'_, E> {
         let signature = closing_signature();
         self.add_post(
             local,
-            &Post { request, signature, timeout_ms, buffers: Default::default(), in_place: false },
+            &Post {
+                request,
+                signature,
+                timeout_ms,
+                buffers: Default::default(),
+                in_place: false,
+                has_node_stage: false,
+            },
         );
     }
 
@@ -103,15 +117,38 @@ impl<E: Effects> TeamContext<'_, E> {
             let fault = mismatch(number, (operation.first_rank, operation.signature), (rank, post.signature));
             return self.fail(fault);
         }
+        if operation.has_node_stage == Some(!post.has_node_stage) {
+            return self.fail(Fault::Misuse { rank: rank.0, misuse: Misuse::Malformed });
+        }
         if let Some(deadline) = team.operations.accept_post(number, rank, post, self.now) {
             team.timers.wake_at(deadline);
         }
+        if post.has_node_stage {
+            self.add_node_stage_post(number, local, post);
+        }
+        let team = &mut *self.team;
         // A broadcast may have started without this rank.
         if number < team.scheduler.operation() || team.scheduler.is_mid_operation() {
             team.operations.steps_unparked(number, team.pipeline.unpark(self.graph, local, number));
             if !team.phase.is_held() {
                 self.complete_if_done(number);
             }
+        }
+    }
+
+    /// Notes a post with a node stage. If its rank only sends, and only to its own node, the request completes at once, so
+    /// that the rank need not wait for late ranks.
+    fn add_node_stage_post(&mut self, number: u64, local: LocalRank, post: &Post) {
+        let team = &mut *self.team;
+        let is_root_here = team.identity.layout.node_of(Rank(post.signature.root)) == team.identity.node;
+        team.operations.accept_node_stage(number, local, post, is_root_here);
+        let is_unused = |buffer: &Buffer| buffer.bytes == 0 || buffer.access == Access::OnHost;
+        if sends_only(&post.signature, team.operations.member(local).rank())
+            && post.buffers.iter().all(is_unused)
+            && !team.phase.is_quiescing()
+            && let Some(request) = team.operations.take_request(number, local)
+        {
+            self.effects.complete(request, Ok(()));
         }
     }
 

@@ -10,7 +10,7 @@ use crate::graph::{StepId, StepKind, StepState};
 use crate::ids::{LocalRank, Rank};
 use crate::team::placement::Placement;
 use crate::team::telemetry::trace_step;
-use crate::{Effects, MAX_OUTPUTS, Outcome, Place, Side};
+use crate::{Access, Effects, MAX_OUTPUTS, Outcome, Place, Side};
 
 /// The work of one turn, in bytes moved. After that the driver gets to serve its links, its fabric and other
 /// teams.
@@ -142,6 +142,10 @@ impl<E: Effects> TeamContext<'_, E> {
         let step = &self.graph[id];
         let (operation, bytes) = (step.operation, step.bytes);
         let host = match self.team.operations.locate(operation, local, side, offset, bytes) {
+            Some(Ok((_, Access::OnHost))) => {
+                self.finish_step(id);
+                return 0;
+            }
             Some(Ok((host, _))) => host,
             Some(Err(fault)) => {
                 self.fail(fault);

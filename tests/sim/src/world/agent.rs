@@ -203,7 +203,7 @@ impl SimAgent<'_> {
 
     fn post(&mut self, engine: &mut Engine, request: RequestIndex, opcode: Opcode) {
         let SimRequest { team, rank, ref call, .. } = self.env.memory.requests[request as usize];
-        let RankCall { signature, timeout_ms, windows, in_place, .. } = *call;
+        let RankCall { signature, timeout_ms, windows, in_place, has_node_stage, .. } = *call;
         if self.env.faults.dead_ranks.contains(&self.env.process_of(team, rank)) {
             return self.end(request, Err(Fault::RankDied { rank }));
         } else if self.env.faults.refused_joins.contains(&(team, self.id)) {
@@ -229,7 +229,7 @@ impl SimAgent<'_> {
                 engine.post(
                     key,
                     local,
-                    &Post { request: id, signature, timeout_ms, buffers, in_place },
+                    &Post { request: id, signature, timeout_ms, buffers, in_place, has_node_stage },
                     self,
                 );
             }

@@ -36,6 +36,8 @@ pub struct RankCall {
     pub windows: [BufferLayout; 3],
     /// Whether the input and the output share memory.
     pub in_place: bool,
+    /// Whether the ranks of the node do their part themselves.
+    pub has_node_stage: bool,
 }
 
 impl RankCall {
@@ -45,7 +47,7 @@ impl RankCall {
         let (input, output) = signature.lengths(rank, ranks).expect("the signature gives the lengths");
         let windows =
             [input, output, 0].map(|bytes| BufferLayout { bytes, access, ..BufferLayout::default() });
-        Self { signature, timeout_ms: 0, memory: Vec::new(), windows, in_place: false }
+        Self { signature, timeout_ms: 0, memory: Vec::new(), windows, in_place: false, has_node_stage: false }
     }
 }
 

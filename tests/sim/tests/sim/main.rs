@@ -7,6 +7,7 @@ mod common;
 mod connections;
 mod costs;
 mod faults;
+mod node_stage;
 mod quiesce;
 mod tables;
 mod teams;
