@@ -11,9 +11,11 @@ use std::sync::Arc;
 use outboard_transport::allocator::{Allocator, Contents, Region};
 use outboard_transport::fork::ForkDetector;
 use outboard_transport::link::KeyLifetime;
-use outboard_transport::{MemoryHandle, Permission, Span};
+use outboard_transport::{Mapping, MemoryHandle, Permission, Span};
 
-use crate::{Context, Element, Error, Result};
+use crate::context::ContextState;
+use crate::session::Session;
+use crate::{Context, Element, Error, RawBuffer, Result};
 
 /// The memory behind a [`Buffer`]. Requests share it, so it outlives a buffer that is dropped while they run.
 pub(crate) struct Backing {
@@ -42,6 +44,31 @@ impl Drop for Backing {
 pub struct Buffer<T: Element> {
     pub(crate) backing: Arc<Backing>,
     elements: PhantomData<T>,
+}
+
+impl RawBuffer {
+    /// Gives the agent of `session` access to `mapping` for as long as the result, or a request that names it, exists.
+    pub(crate) fn registered(
+        context: &ContextState,
+        session: &Session,
+        mapping: Arc<Mapping>,
+    ) -> Result<Self> {
+        let (span, failed) = (mapping.span(), Error::system("register the team's scratch"));
+        // SAFETY: the backing owns the mapping, and ends the registration first.
+        let handle = unsafe { session.register(span, Permission::ReadWrite, KeyLifetime::ManyCalls) }
+            .and_then(|handle| {
+                handle.ok_or_else(|| std::io::Error::other("the agent can no longer reach it"))
+            })
+            .map_err(failed)?;
+        let backing = Backing {
+            span,
+            context: context.id,
+            handle: Some((session.id, handle)),
+            owner: Some(Box::new(mapping)),
+            fork: context.fork,
+        };
+        Ok(Self { span, backing: Some(Arc::new(backing)) })
+    }
 }
 
 impl Context {

@@ -62,11 +62,13 @@ impl<'a> Blocks<'a> {
 pub struct Call<'a> {
     signature: Signature,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) is_blocking: bool,
     input_blocks: Blocks<'a>,
     output_blocks: Blocks<'a>,
 }
 
 /// One rank's part of a call, after it has been checked.
+#[derive(Clone)]
 pub(crate) struct ResolvedCall {
     pub signature: Signature,
     pub input: RawBuffer,
@@ -82,6 +84,7 @@ impl<'a> Call<'a> {
         Self {
             signature: Signature::new(collective, 0),
             timeout: None,
+            is_blocking: false,
             input_blocks: Blocks::default(),
             output_blocks: Blocks::default(),
         }
@@ -154,6 +157,13 @@ impl<'a> Call<'a> {
         Self { timeout: Some(timeout), ..self }
     }
 
+    /// Says that the caller will wait for the request at once. With [`Combine::Auto`](crate::Combine::Auto) the ranks then
+    /// do their part of it themselves. The ranks need not agree on this.
+    #[inline]
+    pub fn blocking(self, is_blocking: bool) -> Self {
+        Self { is_blocking, ..self }
+    }
+
     /// The signature for vectors or blocks of `bytes`.
     #[inline]
     pub(crate) fn signature(&self, dtype: DataType, bytes: u64) -> Signature {
@@ -216,7 +226,11 @@ impl<'a> Call<'a> {
                 *whole = RawBuffer::EMPTY;
                 return Ok(());
             }
-            ReduceScatterv => Blocks::packed(blocks.counts).extents(dtype, ranks, whole, table)?,
+            ReduceScatterv => {
+                Blocks::packed(blocks.counts).extents(dtype, ranks, whole, table)?;
+                // The input is the vector that is reduced, so it has the same length on every rank.
+                *whole = whole.part(0, table.iter().map(|block| block.bytes).sum())?;
+            }
             _ => blocks.extents(dtype, ranks, whole, table)?,
         }
         if !collective.is_rooted() {

@@ -54,7 +54,7 @@ pub(crate) struct ContextState {
 #[derive(Clone)]
 pub struct Context(pub(crate) Arc<ContextState>);
 
-fn hash(value: impl Hash) -> u64 {
+pub(crate) fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
@@ -102,6 +102,11 @@ impl Context {
         self.0.settings.progress
     }
 
+    /// Who does the part of a collective that stays inside a node, in teams whose options do not say.
+    pub fn combine(&self) -> crate::Combine {
+        self.0.settings.combine
+    }
+
     /// Whether this process is a forked child of the one that made the context. If so, all calls on the context, its
     /// teams and its requests fail with [`Error::Forked`].
     #[inline]
@@ -122,10 +127,7 @@ impl Context {
 
     /// The name of the host link, which connects this rank to its agent: `shm`, `rdma` or `doca`.
     pub fn link(&self) -> &str {
-        match &self.0.mode {
-            Mode::Offload { link, .. } => link,
-            Mode::InRank { .. } => "shm",
-        }
+        self.0.link()
     }
 
     /// The agent's description of itself. This is for `outboard compare`.
@@ -165,6 +167,18 @@ impl ContextState {
     #[inline]
     pub fn check_not_forked(&self) -> Result<()> {
         if self.fork.is_forked_child() { Err(Error::Forked) } else { Ok(()) }
+    }
+
+    pub fn link(&self) -> &str {
+        match &self.mode {
+            Mode::Offload { link, .. } => link,
+            Mode::InRank { .. } => "shm",
+        }
+    }
+
+    /// Whether the driver knows an opcode that the first release does not have.
+    pub fn driver_knows(&self, opcode: outboard_proto::Opcode) -> bool {
+        !matches!(&self.mode, Mode::Offload { agent, .. } if agent.last_opcode < opcode as u32)
     }
 
     fn sessions(&self) -> Vec<Arc<Session>> {

@@ -16,7 +16,7 @@ use crate::session::Session;
 use crate::settings::{Settings, rdma_port};
 use crate::{Error, Result};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An agent's control service.
 pub(crate) struct Control {
@@ -123,6 +123,7 @@ impl Control {
                     chunk_bytes,
                     fabrics,
                     tuning: about.tuning,
+                    last_opcode: about.last_opcode,
                 },
                 name,
                 session,

@@ -15,6 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::exchange;
 use crate::context::{ContextState, Mode};
+use crate::join::join_through_link;
+use crate::node_stage::{Offer, Preparation, Readiness};
 use crate::session::Session;
 use crate::shared_agent::warn_if_shared;
 use crate::team::TeamState;
@@ -40,6 +42,7 @@ pub struct DriverInfo {
     /// The name and address of each fabric, with the preferred one first.
     pub fabrics: Vec<(String, String)>,
     pub tuning: Vec<u8>,
+    pub last_opcode: u32,
 }
 
 /// What each rank sends to all others in the first exchange.
@@ -54,6 +57,7 @@ struct RankDescription {
     /// Random numbers. Those of rank 0 become the team's id and secret.
     random: (u64, [u8; 16]),
     driver: DriverLocation,
+    node_stage: Option<Offer>,
 }
 
 /// Where the driver that serves a rank runs.
@@ -120,6 +124,7 @@ pub(crate) fn form(
         Mode::Offload { .. } => None,
         Mode::InRank { tuning, .. } => Some(tuning.clone()),
     });
+    let mut node_stage = Preparation::new(context, options.combine.unwrap_or(context.settings.combine));
     let descriptions = exchange(
         bootstrap,
         &RankDescription {
@@ -130,6 +135,7 @@ pub(crate) fn form(
             tuning,
             random,
             driver,
+            node_stage: node_stage.offer(),
         },
     )?;
     let offloads = |description: &RankDescription| matches!(description.driver, DriverLocation::Agent(_));
@@ -164,13 +170,19 @@ pub(crate) fn form(
         Mode::InRank { .. } => formation.join_leader(bootstrap)?,
     };
 
-    let own_result: RankResult<()> =
-        joined.as_ref().map_or(Ok(()), |joined| joined.as_ref().map(drop).map_err(String::clone));
+    let offer_of = |rank: u32| formation.descriptions[formation.members[rank as usize]].node_stage;
+    let own_result: RankResult<Readiness> = match &joined {
+        None => Ok(Readiness::NoStage),
+        Some(joined) => joined.as_ref().map(|team| node_stage.open(&team.0, offer_of)).map_err(String::clone),
+    };
     let agreed = exchange(bootstrap, &own_result)
         .and_then(|all| all.into_iter().collect::<RankResult<()>>().map_err(Error::Formation));
     let team = joined.and_then(RankResult::ok);
     if let (Err(_), Some(team)) = (&agreed, &team) {
         team.abort();
+    }
+    if let (Ok(all), Some(team)) = (&agreed, &team) {
+        node_stage.finish(&team.0, |rank| all[rank as usize]);
     }
     agreed.map(|_| team)
 }
@@ -193,8 +205,9 @@ impl Formation<'_> {
             DriverLocation::InRank { .. } => None,
         });
         let spec = self.describe(&agents.collect::<Vec<_>>())?;
-        let handle =
-            control.join(&session.token, &spec, self.rank).map_err(|error| self.error_message(error))?;
+        let handle = join_through_link(self.context, session, &spec, self.rank)
+            .and_then(|handle| handle.map_or_else(|| control.join(&session.token, &spec, self.rank), Ok))
+            .map_err(|error| self.error_message(error))?;
         Ok(self.team(session.clone(), handle, spec))
     }
 

@@ -55,7 +55,11 @@ impl<B: Buffers> Request<B> {
         }
         // Test again, since the request may have completed before the waker was registered, while the waker thread was
         // going to sleep.
-        self.test()
+        let result = self.test();
+        if self.state.needs_polling() {
+            waker.wake_by_ref();
+        }
+        result
     }
 }
 

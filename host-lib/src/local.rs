@@ -93,6 +93,7 @@ impl LocalDriver {
     pub fn describe(&self, rank: u32, fabric: Option<&str>) -> Result<DriverInfo> {
         Ok(DriverInfo {
             agent: self.handle.agent_id(),
+            last_opcode: outboard_proto::Opcode::LAST as u32,
             name: format!("in rank {rank} (pid {})", std::process::id()),
             group: self.group.clone(),
             chunk_bytes: self.handle.chunk_bytes(),

@@ -79,6 +79,9 @@ impl Team {
         let mut reply = [0; size_of::<QuiesceReport>()];
         RequestState::run_team_request(&self.0, Opcode::Quiesce, self.0.timeout_ms, &[], &mut reply)?;
         *lock(&self.0.running_since) = None;
+        if let Some(stage) = self.0.node_stage.get() {
+            stage.drain(&self.0.session).inspect_err(|fault| self.0.report_fault(fault))?;
+        }
         let report = QuiesceReport::read_from_bytes(&reply).expect("it has the report's size");
         Ok(Quiesced {
             drained: report.drained,

@@ -26,7 +26,8 @@ impl<B: Buffers> Request<B> {
     }
 
     /// Returns whether the request has finished, or its error if it has failed. In `offload` mode this reads one word
-    /// of memory, and the collective makes progress whether or not it is called.
+    /// of memory, and the collective makes progress whether or not it is called. The exception is a collective that
+    /// the ranks [combine](crate::Combine) themselves, of which each test does about 1 MiB.
     #[inline]
     pub fn test(&mut self) -> Result<bool> {
         Ok(self.state.test().transpose()?.is_some())
@@ -52,6 +53,12 @@ impl<B: Buffers> Request<B> {
     /// dead.
     pub fn is_released(&mut self) -> bool {
         self.state.is_released()
+    }
+
+    /// How many bytes of this rank's data the request has its agent fetch and store. This is for `outboard bench`.
+    #[doc(hidden)]
+    pub fn link_bytes(&self) -> u64 {
+        self.state.link_bytes()
     }
 }
 
@@ -131,7 +138,8 @@ impl<B: Buffers> fmt::Display for Failed<B> {
 
 impl<B: Buffers> std::error::Error for Failed<B> {}
 
-/// A collective that is set up once and started many times. Its memory stays registered between the starts.
+/// A collective that is set up once and started many times. What the agent reaches of its memory stays
+/// registered between the starts, except in a start that the ranks [combine](crate::Combine) themselves.
 #[derive(Debug)]
 pub struct Persistent<B: Buffers>(pub(crate) Request<B>);
 

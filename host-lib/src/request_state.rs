@@ -5,8 +5,11 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outboard_engine::node_stage::Step;
 use outboard_proto::{CompletionStatus, DataType, Descriptor, Fault, Head, INLINE_BYTES, Misuse, Opcode};
+use outboard_transport::backoff::{Backoff, SleepRange};
 
+use crate::node_stage::StageRequest;
 use crate::session::{DetachedRequest, RequestSlot};
 use crate::staging::{BufferLifetime, StagedCall};
 use crate::team::TeamState;
@@ -23,10 +26,15 @@ const ABORT_GRACE: Duration = Duration::from_millis(200);
 /// An upper bound on any agent's bandwidth, which gives a lower bound on a request's duration.
 const FASTEST_BYTES_PER_NS: u64 = 40;
 
+/// The sleeps of a rank that waits for other ranks in the node stage. Only the agent ends one early.
+const SHARE_SLEEPS: SleepRange = SleepRange::new(Duration::from_micros(50), CHECK_PERIOD, 8);
+
 pub(crate) struct RequestState {
     pub team: Arc<TeamState>,
     head: Head,
     staged: StagedCall,
+    /// Set if the collective can take the ranks' route. It then stages the memory at each start.
+    node_stage: Option<Box<StageRequest>>,
     /// The request's slot, which it keeps for as long as the agent may be working on it.
     request_id: Option<RequestSlot>,
     /// `None` while the request runs. The rank may fail a request while the agent still has its slot.
@@ -67,12 +75,19 @@ impl RequestState {
             signature: resolved.signature.to_wire(),
             ..Head::default()
         };
-        // SAFETY: the caller's promise.
-        let staged = unsafe { StagedCall::new(resolved, &team.session, team.context.id, lifetime) }?;
+        // SAFETY: the caller's promise. A request that is dropped detaches its node stage.
+        let (staged, node_stage) = match unsafe {
+            StageRequest::new(team, resolved, lifetime, call.is_blocking)
+        } {
+            Ok(request) => (StagedCall::deferred(request.call(), team.context.id, lifetime)?, Some(request)),
+            // SAFETY: the caller's promise.
+            Err(call) => (unsafe { StagedCall::new(call, &team.session, team.context.id, lifetime) }?, None),
+        };
         Ok(Self {
             team: team.clone(),
             head,
             staged,
+            node_stage,
             request_id: None,
             result: Some(Ok(())),
             posted: None,
@@ -105,13 +120,23 @@ impl RequestState {
     #[inline]
     pub fn start(&mut self) -> Result<()> {
         self.team.context.check_not_forked()?;
-        if self.request_id.is_some() && !self.collect() {
+        if self.has_share_left() || (self.request_id.is_some() && !self.collect()) {
             return Err(Error::Running);
         } else if self.team.aborted.get().is_some() {
             return Err(self.aborted());
         }
-        let descriptor = self.staged.describe(self.head, &self.team.session)?;
-        self.post(descriptor)
+        match &mut self.node_stage {
+            None => {
+                let descriptor = self.staged.describe(self.head, &self.team.session)?;
+                self.post(descriptor)?
+            }
+            Some(request) => {
+                self.request_id = Some(request.start(&self.team, &mut self.staged, self.head)?);
+                (self.result, self.watch, self.posted) = (None, None, Some(Instant::now()));
+            }
+        }
+        self.team.node_stage.get().into_iter().for_each(|stage| stage.count_post());
+        Ok(())
     }
 
     #[inline]
@@ -124,6 +149,11 @@ impl RequestState {
 
     fn aborted(&self) -> Error {
         Fault::Aborted { rank: self.team.rank }.into()
+    }
+
+    pub fn link_bytes(&self) -> u64 {
+        let staged = self.node_stage.as_ref().and_then(|request| request.link_bytes(&self.team));
+        staged.unwrap_or_else(|| self.staged.total_bytes() as u64)
     }
 
     pub fn request_id(&self) -> Option<RequestSlot> {
@@ -164,6 +194,16 @@ impl RequestState {
     /// Returns the result, or `None` while the request runs.
     #[inline]
     pub fn test(&mut self) -> Option<Result<()>> {
+        let Some(request) = &mut self.node_stage else { return self.poll() };
+        request.on_look(false);
+        let result = self.poll();
+        self.node_stage.iter_mut().for_each(|request| request.on_return());
+        result
+    }
+
+    /// Looks for the agent's answer, and then works on the rank's share of the node stage, if it has one.
+    #[inline]
+    fn poll(&mut self) -> Option<Result<()>> {
         if let Err(error) = self.team.context.check_not_forked() {
             return Some(Err(error));
         }
@@ -173,7 +213,29 @@ impl RequestState {
                 self.check_agent_liveness();
             }
         }
-        self.result.clone()
+        let Some(request) = &mut self.node_stage else { return self.result.clone() };
+        let result = request.advance(&self.team, self.result.clone());
+        if result.is_some() {
+            self.result.clone_from(&result);
+        }
+        result
+    }
+
+    /// What the rank's share of the node stage has last done, or `None` if no share is under way.
+    #[inline]
+    fn last_step(&self) -> Option<Step> {
+        self.node_stage.as_ref()?.last_step()
+    }
+
+    /// Whether a share is under way, even after some more work on it.
+    #[inline]
+    fn has_share_left(&mut self) -> bool {
+        self.last_step().is_some() && self.poll().is_none()
+    }
+
+    /// Whether the request moves on only by being tested, so that the caller must not sleep until the agent wakes it.
+    pub fn needs_polling(&self) -> bool {
+        matches!(self.last_step(), Some(Step::Worked(_) | Step::AwaitsPeers))
     }
 
     /// Fails the request if the agent will never complete it: the link is lost, or the answer to an abort or a timeout
@@ -224,6 +286,12 @@ impl RequestState {
     /// Waits for the result, for at most `timeout`.
     #[inline]
     pub fn wait(&mut self, timeout: Duration) -> Option<Result<()>> {
+        if let Some(request) = &mut self.node_stage {
+            request.on_look(true);
+            if request.last_step().is_some() {
+                return self.wait_with_share(timeout);
+            }
+        }
         let mut started = None;
         loop {
             if let Some(request_id) =
@@ -251,10 +319,44 @@ impl RequestState {
         }
     }
 
+    /// Works on the rank's share until the request has a result, for at most `timeout`.
+    fn wait_with_share(&mut self, timeout: Duration) -> Option<Result<()>> {
+        let (started, mut backoff) = (Instant::now(), Backoff::new(self.team.context.settings.spin));
+        loop {
+            let (result, left) = (self.poll(), timeout.saturating_sub(started.elapsed()));
+            if result.is_some() || left.is_zero() {
+                return result;
+            }
+            match (self.last_step(), self.request_id) {
+                (Some(Step::Worked(_)), _) => backoff.reset(),
+                _ if backoff.spin() => {}
+                (step, Some(request_id)) => {
+                    let time = if step == Some(Step::AwaitsAgent) {
+                        CHECK_PERIOD
+                    } else {
+                        backoff.next_sleep(SHARE_SLEEPS)
+                    };
+                    let session = &self.team.session;
+                    self.team.context.wait(
+                        session,
+                        &|| session.is_complete(request_id),
+                        time.min(left),
+                        Duration::MAX,
+                    );
+                }
+                (_, None) => std::thread::sleep(backoff.next_sleep(SHARE_SLEEPS).min(left)),
+            }
+        }
+    }
+
     /// Whether the caller may use its memory again, because the agent has answered, has lost access to it, or never had
     /// access.
     pub fn is_released(&mut self) -> bool {
-        if self.request_id.is_none() || self.team.context.fork.is_forked_child() {
+        if self.team.context.fork.is_forked_child() {
+            return true;
+        } else if self.has_share_left() {
+            return false;
+        } else if self.request_id.is_none() {
             return true;
         }
         self.team.context.make_progress();
@@ -270,8 +372,13 @@ impl Drop for RequestState {
     #[inline]
     fn drop(&mut self) {
         let pinned = std::mem::take(&mut self.staged.pinned);
+        if self.team.context.fork.is_forked_child() {
+            return std::mem::forget((pinned, self.node_stage.take()));
+        }
+        if let Some(hold) = self.node_stage.as_mut().and_then(|request| request.detach(&self.team)) {
+            self.owned = Some(Box::new((self.owned.take(), hold)));
+        }
         match self.request_id {
-            _ if self.team.context.fork.is_forked_child() => std::mem::forget(pinned),
             None => pinned.release(&self.team.session),
             Some(request_id) => {
                 let timeout_ms = if self.head.timeout_ms == 0 { u32::MAX } else { self.head.timeout_ms };

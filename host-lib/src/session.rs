@@ -19,6 +19,7 @@ use crate::{Error, Result, lock};
 
 /// The number of request slots that collectives leave free, so that teams can still be aborted and closed.
 const RESERVED_SLOTS: usize = 64;
+const TOO_MANY_REQUESTS: Error = Error::TooManyRequests { limit: REQUEST_SLOTS - RESERVED_SLOTS };
 
 /// Identifies a posted request by its slot in the completion table, and by which use of that slot it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +52,8 @@ pub(crate) struct Session {
     pub link: Arc<dyn HostEnd>,
     slots: Mutex<Slots>,
     blocks: Registrar,
+    /// It is locked while the parts of a join are posted, so that those of two threads do not mix.
+    pub joining: Mutex<()>,
     pub cache: MemoryCache,
 }
 
@@ -70,6 +73,7 @@ impl Session {
             blocks: Registrar::new(link.clone(), Allocator::global().clone()),
             link,
             slots,
+            joining: Mutex::default(),
             cache: MemoryCache::new(settings.cache_limit_bytes),
         })
     }
@@ -78,26 +82,57 @@ impl Session {
     /// may be posted after that, because the agent reuses the handle of a closed team.
     #[inline]
     pub fn post(&self, descriptor: &mut Descriptor, closed: &AtomicBool) -> Result<RequestSlot> {
+        self.post_into(self.current_slots(), descriptor, closed)
+    }
+
+    /// Like [`post`](Self::post), for a caller that holds a lock. It frees no detached request, and so runs none of the
+    /// application's code.
+    pub fn post_under_lock(&self, descriptor: &mut Descriptor, closed: &AtomicBool) -> Result<RequestSlot> {
+        self.post_into(lock(&self.slots), descriptor, closed)
+    }
+
+    #[inline]
+    fn post_into(
+        &self,
+        mut slots: MutexGuard<'_, Slots>,
+        descriptor: &mut Descriptor,
+        closed: &AtomicBool,
+    ) -> Result<RequestSlot> {
         let is = |opcode: Opcode| descriptor.head.opcode == opcode as u8;
         let (closes, reserved) = (
             is(Opcode::Close),
-            if is(Opcode::Collective) || is(Opcode::Inline) { RESERVED_SLOTS } else { 0 },
+            if is(Opcode::Collective) || is(Opcode::Inline) || is(Opcode::NodeStage) {
+                RESERVED_SLOTS
+            } else {
+                0
+            },
         );
-        let mut slots = lock(&self.slots);
-        if !slots.detached.is_empty() {
-            self.free_completed_detached(slots);
-            slots = lock(&self.slots);
-        }
         if closed.load(Relaxed) {
             return Err(Misuse::UnknownTeam.into());
         } else if slots.free.len() <= reserved {
-            return Err(Error::TooManyRequests { limit: REQUEST_SLOTS - RESERVED_SLOTS });
+            return Err(TOO_MANY_REQUESTS);
         }
         let request_id = slots.free.pop().expect("there is a free slot");
         (descriptor.head.slot, descriptor.head.generation) = (request_id.slot, request_id.generation);
         closed.store(closes, Relaxed);
         self.link.post(descriptor).map_err(|error| self.lost(&error))?;
         Ok(request_id)
+    }
+
+    /// Fails if a collective could not be posted now for want of a request slot.
+    pub fn require_free_slot(&self) -> Result<()> {
+        (self.current_slots().free.len() > RESERVED_SLOTS).then_some(()).ok_or(TOO_MANY_REQUESTS)
+    }
+
+    /// Locks the slots, after freeing those of the detached requests that are complete.
+    #[inline]
+    fn current_slots(&self) -> MutexGuard<'_, Slots> {
+        let slots = lock(&self.slots);
+        if slots.detached.is_empty() {
+            return slots;
+        }
+        self.free_completed_detached(slots);
+        lock(&self.slots)
     }
 
     #[inline]

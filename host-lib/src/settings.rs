@@ -10,7 +10,7 @@ use outboard_proto::control::DEFAULT_ADDRESS;
 use outboard_transport::backoff::DEFAULT_SPIN_TIME;
 use outboard_transport::verbs::{RdmaConfig, SettingError};
 
-use crate::{Context, Error, Ranks, Result, launcher};
+use crate::{Combine, Context, Error, Ranks, Result, launcher};
 
 /// The progress mode, which says who runs the collectives. All three modes give bit-identical results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
@@ -40,6 +40,8 @@ pub struct ContextBuilder {
     spin: Option<Duration>,
     cache_memory: Option<bool>,
     caches_by_default: bool,
+    combine: Option<Combine>,
+    default_combine: Combine,
 }
 
 /// A context's settings, with all defaults filled in.
@@ -55,6 +57,7 @@ pub(crate) struct Settings {
     pub timeout: Duration,
     /// The most idle bytes that the memory cache keeps registered, or `None` if the cache is off.
     pub cache_limit_bytes: Option<u64>,
+    pub combine: Combine,
     /// The ranks that found no agent, if that made the job fall back to `thread` mode.
     pub ranks_without_agent: Option<Ranks>,
 }
@@ -173,6 +176,17 @@ impl ContextBuilder {
         Self { caches_by_default: true, ..self }
     }
 
+    /// `OUTBOARD_COMBINE`: who does the part of a collective that stays inside a node, in teams whose options do not say.
+    pub fn combine(self, combine: Combine) -> Self {
+        Self { combine: Some(combine), ..self }
+    }
+
+    /// What [`combine`](Self::combine) is if the variable is not set. This is for the MPI layer and for Python.
+    #[doc(hidden)]
+    pub fn default_combine(self, default_combine: Combine) -> Self {
+        Self { default_combine, ..self }
+    }
+
     /// Makes the context. In `offload` mode it connects to the agent.
     pub fn build(self) -> Result<Context> {
         Context::with_settings(self.settings()?)
@@ -209,6 +223,12 @@ impl ContextBuilder {
             timeout: default_timeout()?,
             cache_limit_bytes: caches
                 .then(|| cache_limit_bytes.unwrap_or_else(crate::cache::default_limit_bytes)),
+            combine: match self.combine {
+                Some(combine) => combine,
+                None => {
+                    variable("OUTBOARD_COMBINE", "use auto, host or agent")?.unwrap_or(self.default_combine)
+                }
+            },
             ranks_without_agent: None,
         })
     }
@@ -221,6 +241,7 @@ pub struct TeamOptions {
     pub(crate) fabric: Option<String>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) tuning: Option<Vec<u8>>,
+    pub(crate) combine: Option<Combine>,
 }
 
 impl TeamOptions {
@@ -234,6 +255,12 @@ impl TeamOptions {
     #[doc(hidden)]
     pub fn tuning(self, tuning: &Tuning) -> Self {
         Self { tuning: Some(tuning.encode()), ..self }
+    }
+
+    /// Sets who does the part of a collective that stays inside a node. The default is the
+    /// [context's](ContextBuilder::combine). A node on which any rank says [`Combine::Agent`] leaves all to its agent.
+    pub fn combine(self, combine: Combine) -> Self {
+        Self { combine: Some(combine), ..self }
     }
 
     /// Sets how long a request may take. The default is `OUTBOARD_TIMEOUT`, or else 10 minutes. `Duration::MAX` waits

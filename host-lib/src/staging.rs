@@ -35,7 +35,7 @@ pub(crate) enum BufferLifetime {
     /// Until the agent is known to be done with it.
     UntilReleased,
     /// Until the call returns, which it must do even if the agent has stopped answering. The agent therefore gets only
-    /// a copy of such memory.
+    /// a copy of such memory, unless the call holds a [`Backing`] for it.
     UntilReturn,
 }
 
@@ -115,31 +115,35 @@ impl StagedCall {
         context: u64,
         lifetime: BufferLifetime,
     ) -> Result<Self> {
-        let ResolvedCall { signature, input, output, table } = call;
-        if [&input, &output]
-            .iter()
-            .any(|buffer| buffer.backing.as_ref().is_some_and(|backing| backing.context != context))
-        {
-            return Err(Misuse::ForeignBuffer.into());
+        let mut staged = Self::deferred(&call, context, lifetime)?;
+        (staged.table, staged.pinned.backings) = (call.table, [call.input.backing, call.output.backing]);
+        if staged.collective.is_vector() || staged.longest_bytes() > INLINE_BYTES {
+            staged.stage(session, KeyLifetime::OneCall)?;
         }
-        for plain in [&input, &output].into_iter().filter(|buffer| buffer.backing.is_none()) {
-            crate::probe::require_host_memory(plain.span)?;
+        Ok(staged)
+    }
+
+    /// Only checks the memory of a call that the node stage will stage at each start. The result must not be posted.
+    #[inline]
+    pub fn deferred(call: &ResolvedCall, context: u64, lifetime: BufferLifetime) -> Result<Self> {
+        for buffer in [&call.input, &call.output] {
+            match &buffer.backing {
+                Some(backing) if backing.context != context => return Err(Misuse::ForeignBuffer.into()),
+                Some(_) => {}
+                None => crate::probe::require_host_memory(buffer.span)?,
+            }
         }
-        let mut staged = Self {
-            spans: [input.span, output.span],
-            collective: signature.collective,
-            table,
+        Ok(Self {
+            spans: [call.input.span, call.output.span],
+            collective: call.signature.collective,
+            table: Vec::new(),
             lifetime,
             named: None,
             is_unstaged: false,
             starts: 0,
             is_direct: false,
-            pinned: PinnedResources { backings: [input.backing, output.backing], plain: None },
-        };
-        if signature.collective.is_vector() || staged.longest_bytes() > INLINE_BYTES {
-            staged.stage(session, KeyLifetime::OneCall)?;
-        }
-        Ok(staged)
+            pinned: PinnedResources::default(),
+        })
     }
 
     /// Gives up what the call holds, and finds a way for each of its buffers. No request of it may be open.
@@ -183,7 +187,9 @@ impl StagedCall {
             }
             let permission =
                 if side == OUTPUT || is_in_place { Permission::ReadWrite } else { Permission::Read };
-            let direct = match self.lifetime == BufferLifetime::UntilReturn || (copy_input && side == INPUT) {
+            let is_borrowed =
+                self.lifetime == BufferLifetime::UntilReturn && self.pinned.backings[side].is_none();
+            let direct = match is_borrowed || (copy_input && side == INPUT) {
                 true => None,
                 false => self.name_directly(side, permission, keys, session)?,
             };
@@ -255,6 +261,17 @@ impl StagedCall {
     #[inline]
     pub fn longest_bytes(&self) -> usize {
         self.spans[INPUT].len().max(self.spans[OUTPUT].len())
+    }
+
+    /// The length of the input and the output together.
+    #[inline]
+    pub fn total_bytes(&self) -> usize {
+        self.spans[INPUT].len() + self.spans[OUTPUT].len()
+    }
+
+    /// Whether the agent writes to a bounce buffer, which [`deliver`](Self::deliver) copies to the output.
+    pub fn copies_output(&self) -> bool {
+        self.pinned.plain.as_ref().is_some_and(|plain| plain.bounce_buffers[OUTPUT].is_some())
     }
 
     fn plain(&mut self) -> &mut PlainMemory {

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use outboard_engine::{Layout, schedule};
-use outboard_proto::{Descriptor, Head, Opcode, TeamSpec};
+use outboard_proto::{Descriptor, Fault, Head, INLINE_BYTES, Opcode, TeamSpec};
 
 use crate::context::ContextState;
 use crate::form::{self, SplitKey};
+use crate::node_stage::NodeStage;
 use crate::request_state::{RequestState, to_timeout_ms};
 use crate::session::{DetachedRequest, Session};
 use crate::staging::BufferLifetime;
@@ -33,6 +34,8 @@ pub(crate) struct TeamState {
     /// When the team was formed or last resumed, or `None` while it is quiesced.
     pub running_since: Mutex<Option<Instant>>,
     pub former_ranks: Option<Vec<usize>>,
+    /// It is set while the team forms, if all ranks of this node want a node stage and can have one.
+    pub node_stage: OnceLock<Arc<NodeStage>>,
 }
 
 impl TeamState {
@@ -57,14 +60,20 @@ impl TeamState {
             aborted: OnceLock::new(),
             running_since: Some(Instant::now()).into(),
             former_ranks: None,
+            node_stage: OnceLock::new(),
         }
+    }
+
+    /// Fails the team with a fault that this rank has met in the node stage, unless it has failed already.
+    pub fn report_fault(&self, fault: &Fault) {
+        self.post_detached(Opcode::Abort, fault.encode(&mut [0; INLINE_BYTES]));
     }
 
     /// Posts a close or an abort without waiting for it. A failure to post is ignored: if the link has ended, so has
     /// the team.
-    fn post_detached(&self, opcode: Opcode) {
+    fn post_detached(&self, opcode: Opcode, body: &[u8]) {
         let mut descriptor =
-            Descriptor::new(Head { opcode: opcode as u8, team: self.handle, ..Head::default() }, &[]);
+            Descriptor::new(Head { opcode: opcode as u8, team: self.handle, ..Head::default() }, body);
         if !self.context.fork.is_forked_child()
             && let Ok(request_id) = self.session.post(&mut descriptor, &self.closed)
         {
@@ -81,7 +90,7 @@ impl TeamState {
 
 impl Drop for TeamState {
     fn drop(&mut self) {
-        self.post_detached(Opcode::Close);
+        self.post_detached(Opcode::Close, &[]);
     }
 }
 
@@ -115,6 +124,19 @@ impl Team {
     /// The name of the fabric, which is the network between the team's agents.
     pub fn fabric(&self) -> &str {
         &self.0.layout.spec().fabric
+    }
+
+    /// Whether the ranks of this node can do a part of the team's collectives themselves. That takes at least two ranks,
+    /// which can share memory and none of which has chosen [`Combine::Agent`](crate::Combine::Agent).
+    pub fn has_node_stage(&self) -> bool {
+        self.0.node_stage.get().is_some()
+    }
+
+    /// Whether this rank would now ask for the ranks' route for a call whose longer buffer has `bytes`. This is for the MPI
+    /// layer, which then does not copy the buffers for the agent.
+    #[doc(hidden)]
+    pub fn would_combine(&self, collective: Collective, bytes: u64, is_blocking: bool) -> bool {
+        self.0.node_stage.get().is_some_and(|stage| stage.wants_ranks(collective, bytes, is_blocking))
     }
 
     /// The team's nodes and tuning table. This is for `outboard tune` and `outboard compare`.
@@ -203,8 +225,8 @@ impl Team {
 
     /// Runs any collective from `input` to `output`, and waits.
     ///
-    /// A borrowed slice must be returned to the caller even if the agent has stopped answering, so the blocking calls
-    /// copy through library memory. Post a [`Buffer`](crate::Buffer) to avoid the copy.
+    /// A borrowed slice must be returned to the caller even if the agent has stopped answering, so whatever the
+    /// agent needs of it is copied through library memory. Post a [`Buffer`](crate::Buffer) to avoid the copy.
     pub fn run<T: Element>(&self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
         let input = RawBuffer::plain(input.as_ptr().cast(), size_of_val(input));
         self.run_borrowed(&call, T::TYPE, RawBuffers::Two(input, writable(output)))
@@ -270,7 +292,7 @@ impl Team {
     /// does not answer.
     pub fn abort(&self) {
         if self.0.aborted.set(Instant::now()).is_ok() {
-            self.0.post_detached(Opcode::Abort);
+            self.0.post_detached(Opcode::Abort, &[]);
         }
     }
 

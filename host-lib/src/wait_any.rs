@@ -50,6 +50,10 @@ pub fn wait_any<'a>(
         if ended.is_some() || waited >= timeout {
             return ended;
         }
+        if states.iter().any(|state| state.needs_polling()) {
+            std::thread::yield_now();
+            continue;
+        }
         let has_one_link = states.iter().all(|state| state.team.session.id == first.session.id);
         let period = if has_one_link { CHECK_PERIOD } else { OTHER_LINKS_PERIOD };
         let is_complete = |state: &&mut RequestState| {

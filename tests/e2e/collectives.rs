@@ -4,6 +4,7 @@ use outboard::{Algorithm, Collective, DataType, Op, algorithms};
 use outboard_proto::Signature;
 
 use crate::harness::{Job, MODES, Memory, Operation, Rank, agents, run, run_in_every_mode};
+use crate::node_stage::HOST;
 use crate::offload::floats;
 
 /// No data, inline payloads, the largest eager message and just over it, one chunk and just over it, and several
@@ -67,6 +68,18 @@ fn five_agents() {
 }
 
 #[test]
+fn with_the_ranks_combining() {
+    for (ranks, agent_count, modes) in
+        [(3, 1, &MODES[..]), (6, 1, &MODES[..1]), (5, 2, &MODES[..1]), (7, 3, &["thread"])]
+    {
+        let agents = agents(agent_count, &["--set", "chunk=16K"]);
+        for mode in modes {
+            Job::start(&agents, ranks, &[("OUTBOARD_PROGRESS", mode), HOST], every_algorithm).finish();
+        }
+    }
+}
+
+#[test]
 fn with_workers() {
     every_algorithm_on(3, 2, &["offload"], &["--set", "workers=2", "--set", "chunk=64K"]);
 }
@@ -88,7 +101,8 @@ fn over_ipv6() {
 
 #[test]
 fn every_type_and_operator() {
-    run(3, 2, |rank| {
+    let agents = agents(2, &[]);
+    let body = |rank: &Rank| {
         let (context, team) = rank.join();
         for &dtype in DataType::ALL {
             for &op in Op::ALL.iter().filter(|&&op| dtype.supports(op)) {
@@ -99,7 +113,10 @@ fn every_type_and_operator() {
                 }
             }
         }
-    });
+    };
+    Job::start(&agents, 3, &[], body).finish();
+    Job::start(&agents, 5, &[HOST], body).finish();
+    Job::start(&agents[..1], 5, &[HOST], body).finish();
 }
 
 #[test]

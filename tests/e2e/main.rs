@@ -19,6 +19,7 @@ mod lab;
 mod launchers;
 mod memory;
 mod mistakes;
+mod node_stage;
 mod offload;
 mod operators;
 mod quotas;

@@ -8,6 +8,7 @@ pub mod fabric;
 pub mod fork;
 mod handle;
 pub mod link;
+pub mod local_peer;
 mod memory;
 pub mod verbs;
 

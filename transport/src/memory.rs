@@ -58,6 +58,13 @@ impl Span {
         self.len == 0
     }
 
+    /// Whether the two share a byte.
+    #[inline]
+    pub fn overlaps(self, other: Self) -> bool {
+        self.start.addr().max(other.start.addr())
+            < (self.start.addr() + self.len).min(other.start.addr() + other.len)
+    }
+
     /// The `len` bytes that start `offset` bytes in, if they lie inside.
     #[inline]
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {

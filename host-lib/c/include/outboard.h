@@ -80,6 +80,9 @@ typedef struct outboard_context_params {
 // rank order, and returns 0 on success. It must return normally, without longjmp or an exception.
 typedef int (*outboard_allgather_fn)(const void *mine, void *all, size_t bytes, void *user_data);
 
+// Who does the part of a collective that stays inside a node: an OUTBOARD_COMBINE_ code. All give bit-identical results.
+typedef int64_t outboard_combine;
+
 // The parameters of a team.
 typedef struct outboard_team_params {
     // sizeof(outboard_team_params).
@@ -96,6 +99,8 @@ typedef struct outboard_team_params {
     const char *fabric;
     // How long a request may take, or OUTBOARD_FOREVER. 0 means OUTBOARD_TIMEOUT, or else 10 minutes.
     uint64_t timeout_ms;
+    // Who does the part of a collective that stays inside a node.
+    outboard_combine combine;
 } outboard_team_params;
 
 // The state of a team after outboard_team_quiesce. Operations are counted from the team's first, and the counts
@@ -425,6 +430,18 @@ typedef struct outboard_call {
 // Only one thread makes calls at a time, so requests are not guarded against concurrent use. Any thread may still
 // call outboard_team_abort.
 #define OUTBOARD_THREADS_SINGLE 1
+
+// What the environment variable OUTBOARD_COMBINE names, or else the agent.
+#define OUTBOARD_COMBINE_DEFAULT 0
+
+// The agent does it, and a rank's work does not grow with the data.
+#define OUTBOARD_COMBINE_AGENT 1
+
+// The ranks do it, inside post, test and wait.
+#define OUTBOARD_COMBINE_HOST 2
+
+// The ranks do it in calls that they wait for at once, and the agent in calls that they overlap with other work.
+#define OUTBOARD_COMBINE_AUTO 3
 
 #ifdef __cplusplus
 extern "C" {

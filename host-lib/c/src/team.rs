@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use outboard::{Bootstrap, Team, TeamOptions};
+use outboard::{Bootstrap, Combine, Team, TeamOptions};
 
 use crate::arguments::{self, Params, duration, handle_output, non_null, text};
 use crate::context::{outboard_context, take};
@@ -25,6 +25,18 @@ pub type outboard_allgather_fn = Option<
     ) -> c_int,
 >;
 
+/// Who does the part of a collective that stays inside a node: an OUTBOARD_COMBINE_ code. All give bit-identical results.
+pub type outboard_combine = i64;
+
+/// What the environment variable OUTBOARD_COMBINE names, or else the agent.
+pub const OUTBOARD_COMBINE_DEFAULT: outboard_combine = 0;
+/// The agent does it, and a rank's work does not grow with the data.
+pub const OUTBOARD_COMBINE_AGENT: outboard_combine = 1;
+/// The ranks do it, inside post, test and wait.
+pub const OUTBOARD_COMBINE_HOST: outboard_combine = 2;
+/// The ranks do it in calls that they wait for at once, and the agent in calls that they overlap with other work.
+pub const OUTBOARD_COMBINE_AUTO: outboard_combine = 3;
+
 /// The parameters of a team.
 #[repr(C)]
 pub struct outboard_team_params {
@@ -42,6 +54,8 @@ pub struct outboard_team_params {
     pub fabric: *const c_char,
     /// How long a request may take, or OUTBOARD_FOREVER. 0 means OUTBOARD_TIMEOUT, or else 10 minutes.
     pub timeout_ms: u64,
+    /// Who does the part of a collective that stays inside a node.
+    pub combine: outboard_combine,
 }
 
 // SAFETY: it is integers and nullable pointers, with no gaps.
@@ -113,6 +127,15 @@ pub unsafe extern "C" fn outboard_team_create(
         if params.timeout_ms != 0 {
             options = options.timeout(duration(params.timeout_ms));
         }
+        options = match params.combine {
+            OUTBOARD_COMBINE_DEFAULT => options,
+            OUTBOARD_COMBINE_AGENT => options.combine(Combine::Agent),
+            OUTBOARD_COMBINE_HOST => options.combine(Combine::Host),
+            OUTBOARD_COMBINE_AUTO => options.combine(Combine::Auto),
+            code => {
+                return Err(CallError::argument(format!("combine is {code}; use an OUTBOARD_COMBINE_ code")));
+            }
+        };
         let team = match (params.allgather, params.rank, params.ranks) {
             (None, 0, 0) => owner.context.team_from_env_with(&options)?,
             (None, ..) => return Err(CallError::argument("rank and ranks are set, but allgather is NULL")),

@@ -25,7 +25,8 @@ class Context:
     """A process's connection to its agent. It makes teams, and arrays in library buffers.
 
     Most programs call `outboard.init` instead. An argument that is not given comes from the variable of the same
-    name, such as `OUTBOARD_AGENT`. `progress` is "offload", "host" or "thread".
+    name, such as `OUTBOARD_AGENT`. `progress` is "offload", "host" or "thread". `combine` is "auto", "host" or
+    "agent", and says who does the part of a collective that stays inside a node.
     """
 
     def __init__(
@@ -36,8 +37,9 @@ class Context:
         link: str | None = None,
         fabric: str | None = None,
         local_rank: int | None = None,
+        combine: str | None = None,
     ) -> None:
-        self._adopt(_native.Context(agent, progress, link, fabric, local_rank))
+        self._adopt(_native.Context(agent, progress, link, fabric, local_rank, combine))
 
     def _adopt(self, native: _native.Context) -> Self:
         self._native = native

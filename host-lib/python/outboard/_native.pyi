@@ -54,7 +54,13 @@ class Context:
     ranks_without_agent: str | None
     buffer_count: int
     def __new__(
-        cls, agent: str | None, progress: str | None, link: str | None, fabric: str | None, local_rank: int | None
+        cls,
+        agent: str | None,
+        progress: str | None,
+        link: str | None,
+        fabric: str | None,
+        local_rank: int | None,
+        combine: str | None,
     ) -> Context: ...
     def team(self, peers: _Peers | None, timeout: float | None, fabric: str | None) -> Team: ...
     def allocate(self, bytes: int) -> Buffer: ...

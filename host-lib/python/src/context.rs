@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use outboard::{Bootstrap, ContextBuilder, Error, Progress};
+use outboard::{Bootstrap, Combine, ContextBuilder, Error, Progress};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -15,9 +15,11 @@ use crate::request::Requests;
 use crate::team::Team;
 
 const MODES: [Progress; 3] = [Progress::Offload, Progress::Host, Progress::Thread];
+const COMBINES: [Combine; 3] = [Combine::Auto, Combine::Host, Combine::Agent];
 
+/// The library's builder, with the defaults that Python has.
 fn builder() -> ContextBuilder {
-    outboard::Context::builder().cache_memory_by_default()
+    outboard::Context::builder().cache_memory_by_default().default_combine(Combine::Auto)
 }
 
 /// What a context's teams and requests hold, and drop last.
@@ -58,7 +60,7 @@ impl Context {
 #[pymethods]
 impl Context {
     #[new]
-    #[pyo3(signature = (agent, progress, link, fabric, local_rank))]
+    #[pyo3(signature = (agent, progress, link, fabric, local_rank, combine))]
     fn new(
         py: Python<'_>,
         agent: Option<String>,
@@ -66,9 +68,12 @@ impl Context {
         link: Option<String>,
         fabric: Option<String>,
         local_rank: Option<usize>,
+        combine: Option<&str>,
     ) -> PyResult<Self> {
         let progress = progress.map(|name| named("progress mode", name, &MODES)).transpose()?;
         let mut builder = progress.into_iter().fold(builder(), ContextBuilder::progress);
+        let combine = combine.map(|name| named("way to combine", name, &COMBINES)).transpose()?;
+        builder = combine.into_iter().fold(builder, ContextBuilder::combine);
         builder = agent.into_iter().fold(builder, ContextBuilder::agent);
         builder = link.into_iter().fold(builder, ContextBuilder::link);
         builder = fabric.into_iter().fold(builder, ContextBuilder::fabric);

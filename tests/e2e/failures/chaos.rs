@@ -70,6 +70,8 @@ struct ChaosAgents {
     agents: Vec<Agent>,
     /// Both the agents' `silence`, and the timeout that finds a stopped rank.
     limit: Duration,
+    /// What the struck job has as `OUTBOARD_COMBINE`.
+    combine: &'static str,
 }
 
 fn list(ranks: impl Iterator<Item = usize>) -> impl fmt::Display {
@@ -81,21 +83,22 @@ impl ChaosAgents {
         format!("silence={}ms", limit.as_millis())
     }
 
-    fn new(limit: Duration) -> Self {
-        Self { agents: agents(AGENTS, &["--set", &Self::flag(limit)]), limit }
+    fn new(count: usize, limit: Duration, combine: &'static str) -> Self {
+        Self { agents: agents(count, &["--set", &Self::flag(limit)]), limit, combine }
     }
 
     /// Returns how long it took until every survivor had its error.
     fn round(&mut self, disruption: Disruption, victim: usize, delay: Duration) -> Duration {
-        let agent = victim % AGENTS;
+        let (count, agent) = (self.agents.len(), victim % self.agents.len());
         let hits_agent = matches!(disruption, Disruption::KillAgent | Disruption::StopAgent);
-        let is_hit = |rank: &usize| if hits_agent { rank % AGENTS == agent } else { *rank == victim };
+        let is_hit = |rank: &usize| if hits_agent { rank % count == agent } else { *rank == victim };
         let survivors: Vec<usize> = (0..RANKS).filter(|rank| !is_hit(rank)).collect();
         let limit_ms =
             if disruption == Disruption::StopRank { self.limit.as_millis() } else { 600_000 }.to_string();
-        let shared = if (agent < 2) == hits_agent { 2..4 } else { 0..2 };
+        let shared = if count == AGENTS && (agent < 2) == hits_agent { 2..4 } else { 0..count.min(2) };
         let other = Job::start(&self.agents[shared], 2, &[], bystander);
-        let job = Job::start(&self.agents, RANKS, &[("LIMIT_MS", &limit_ms)], survivor);
+        let variables = [("LIMIT_MS", &*limit_ms), ("OUTBOARD_COMBINE", self.combine)];
+        let job = Job::start(&self.agents, RANKS, &variables, survivor);
         other.arrive();
         job.arrive();
         thread::sleep(delay);
@@ -139,7 +142,7 @@ impl ChaosAgents {
 /// [`DISRUPTIONS`].
 fn run_rounds(rounds: usize, limit: Duration) -> [Duration; 4] {
     let run_set = |set: usize| {
-        let (mut chaos, mut longest) = (ChaosAgents::new(limit), [Duration::ZERO; 4]);
+        let (mut chaos, mut longest) = (ChaosAgents::new(AGENTS, limit, "agent"), [Duration::ZERO; 4]);
         let mut rng = fastrand::Rng::with_seed(set as u64);
         for round in 0..rounds {
             let kind = if round == 0 { set } else { rng.usize(..4) };
@@ -158,6 +161,35 @@ fn run_rounds(rounds: usize, limit: Duration) -> [Duration; 4] {
 #[test]
 fn each_kind_of_blow_names_its_culprit_and_leaves_a_team_that_works() {
     run_rounds(1, Duration::from_secs(3));
+}
+
+/// Kills and stops ranks that share the work of their node, on one agent and on two.
+fn run_node_stage_rounds(rounds: u64, limit: Duration) {
+    thread::scope(|scope| {
+        for set in 0..4 {
+            scope.spawn(move || {
+                let mut chaos = ChaosAgents::new(1 + set % 2, limit, "host");
+                let (disruption, mut rng) = (
+                    [Disruption::KillRank, Disruption::StopRank][set / 2],
+                    fastrand::Rng::with_seed(set as u64),
+                );
+                for _ in 0..rounds {
+                    chaos.round(disruption, rng.usize(..RANKS), Duration::from_micros(rng.u64(..20_000)));
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_is_killed_or_stopped_in_the_node_stage_harms_nobody() {
+    run_node_stage_rounds(1, Duration::from_secs(3));
+}
+
+#[test]
+#[ignore = "slow"]
+fn slow_500_jobs_with_a_node_stage_and_a_rank_killed_or_stopped() {
+    run_node_stage_rounds(125, Duration::from_millis(700));
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod faults;
 mod limits;
 mod memory;
 mod network;
+mod node_stage;
 
 use std::process::Command;
 

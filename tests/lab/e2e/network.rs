@@ -10,7 +10,7 @@ use super::{agent_with, agents, checks_sizes, reduces_until_it_fails};
 use crate::harness::{Agent, Job, MODES, OUTBOARD, Rank};
 
 /// An agent whose link and fabric are on `device`, unless `flags` say otherwise.
-fn agent_on(device: &str, name: &str, flags: &[&str]) -> Agent {
+pub fn agent_on(device: &str, name: &str, flags: &[&str]) -> Agent {
     let mut command = Command::new(OUTBOARD);
     command.env("OUTBOARD_RDMA_DEVICE", device);
     agent_with(command, name, flags)
