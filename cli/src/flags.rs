@@ -9,7 +9,7 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
-use outboard::Launch;
+use outboard::{Combine, ContextBuilder, Launch};
 use outboard_proto::format_bytes;
 
 use crate::local::{AgentArgs, LocalJob, MAX_AGENTS, MAX_RANKS};
@@ -25,6 +25,9 @@ pub struct JobArgs {
     /// How many agents to start [default: 2, or 1 for one rank].
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..=MAX_AGENTS))]
     agents: Option<u32>,
+    /// Who does the part of a collective that stays inside a node [default: OUTBOARD_COMBINE, or else agent].
+    #[arg(long, ignore_case = true, value_parser = one_of(&[Combine::Auto, Combine::Host, Combine::Agent]))]
+    combine: Option<Combine>,
     #[command(flatten)]
     pub agent: AgentArgs,
 }
@@ -32,6 +35,11 @@ pub struct JobArgs {
 impl JobArgs {
     pub fn ranks(&self) -> u32 {
         self.ranks.unwrap_or(2)
+    }
+
+    /// The settings of a rank's context that these flags give.
+    pub fn context(&self) -> ContextBuilder {
+        self.combine.into_iter().fold(outboard::Context::builder(), ContextBuilder::combine)
     }
 
     /// Runs this very command line as each rank of a local job.

@@ -176,13 +176,13 @@ pub(crate) fn form(
         Some(joined) => joined.as_ref().map(|team| node_stage.open(&team.0, offer_of)).map_err(String::clone),
     };
     let agreed = exchange(bootstrap, &own_result)
-        .and_then(|all| all.into_iter().collect::<RankResult<()>>().map_err(Error::Formation));
+        .and_then(|all| all.into_iter().collect::<RankResult<Vec<_>>>().map_err(Error::Formation));
     let team = joined.and_then(RankResult::ok);
     if let (Err(_), Some(team)) = (&agreed, &team) {
         team.abort();
     }
     if let (Ok(all), Some(team)) = (&agreed, &team) {
-        node_stage.finish(&team.0, |rank| all[rank as usize]);
+        node_stage.finish(&team.0, |rank| all[formation.members[rank as usize]]);
     }
     agreed.map(|_| team)
 }

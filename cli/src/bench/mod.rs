@@ -66,7 +66,7 @@ fn as_rank(args: &BenchArgs, launch: &Launch) -> Result<ExitCode> {
 fn join(args: &BenchArgs) -> Result<Vec<BenchGroup>> {
     let listen = own_address()?;
     let join = |progress: Progress, like: Option<&BenchGroup>| {
-        let builder = outboard::Context::builder().progress(progress).listen(listen);
+        let builder = args.job.context().progress(progress).listen(listen);
         let builder = args.link.iter().fold(builder, |builder, link| builder.link(link));
         let builder = args.fabric.iter().fold(builder, |builder, fabric| builder.fabric(fabric));
         BenchGroup::join(builder, like).with_context(|| format!("{progress} progress"))

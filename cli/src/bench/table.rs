@@ -34,7 +34,7 @@ fn number(value: f64) -> String {
 pub fn setup(rows: &[Row], one_machine: bool) -> String {
     let mut text = String::new();
     for row in rows {
-        let Row { progress, link, fabric, .. } = row;
+        let Row { progress, link, fabric, combine, .. } = row;
         let (ranks, agents) = (plural(row.ranks, "rank"), row.agents as usize);
         let driver = match progress.as_str() {
             "offload" => plural(agents, "agent"),
@@ -43,7 +43,7 @@ pub fn setup(rows: &[Row], one_machine: bool) -> String {
         };
         let _ = writeln!(
             text,
-            "{:9}{ranks} driven by {driver}; link {link}, fabric {fabric}",
+            "{:9}{ranks} driven by {driver}; link {link}, fabric {fabric}, combine {combine}",
             format!("{progress}:")
         );
     }

@@ -79,6 +79,7 @@ impl CompareArgs {
             modes: all.filter(|mode| self.progress.is_empty() || self.progress.contains(mode)).collect(),
             fabrics: distinct(self.fabric.iter().cloned()),
             link: self.link.as_deref(),
+            context: self.job.context(),
             agent_flags: self.job.agent.flags(),
             mpi: &self.mpi,
             plan: MeasurePlan {

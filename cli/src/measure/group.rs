@@ -45,6 +45,14 @@ impl BenchGroup {
         Ok(values)
     }
 
+    /// The greatest sum of `value` over the ranks of one node.
+    pub fn busiest_node(&self, value: u64) -> Result<u64> {
+        let mut by_node = vec![0; self.team.agents()];
+        by_node[self.team.layout().node_index_of(self.rank()) as usize] = value;
+        self.team.allreduce(&mut by_node, Op::Sum)?;
+        Ok(by_node.into_iter().max().unwrap_or(0))
+    }
+
     /// Every rank's value.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, mine: &T) -> Result<Vec<T>> {
         let mut mine = serde_json::to_vec(mine)?;

@@ -50,10 +50,14 @@ impl Default for MeasurePlan {
 pub struct Samples {
     /// The slowest rank's time to post and then wait at once.
     pub time: Vec<i64>,
+    /// The bytes that crossed the host link of the busiest node in the last of those iterations.
+    pub link_bytes: u64,
     /// The longest time that a rank spent outside the library between post and wait.
     pub away: Vec<i64>,
     /// The slowest rank's time inside post and wait in those iterations.
     pub exposed: Vec<i64>,
+    /// The longest time that a rank spent inside post in those iterations.
+    pub post: Vec<i64>,
     /// The busiest rank's CPU time in those iterations.
     pub host_cpu: Vec<i64>,
     /// The time of a step: post, compute, wait.
@@ -116,7 +120,8 @@ impl Method {
         run.iterations = self.plan.iterations.unwrap_or(fitting as u32);
 
         let [time] = run.phase(CaseRun::time)?;
-        let mut samples = Samples { time, ..Samples::default() };
+        let link_bytes = group.busiest_node(run.operation.link_bytes)?;
+        let mut samples = Samples { time, link_bytes, ..Samples::default() };
         if !self.plan.time_only {
             self.overlap_and_step(&mut run, case, &mut samples)?;
         }
@@ -126,7 +131,7 @@ impl Method {
 
     fn overlap_and_step(&mut self, run: &mut CaseRun, case: &BenchCase, samples: &mut Samples) -> Result<()> {
         let (group, time_ns) = (run.group, median(&samples.time));
-        [samples.away, samples.exposed, samples.host_cpu] =
+        [samples.away, samples.exposed, samples.post, samples.host_cpu] =
             run.overlap(Duration::from_nanos(time_ns as u64))?;
 
         // Ranks that share a core share its time.
@@ -196,24 +201,24 @@ impl CaseRun<'_> {
         Ok([now() - start])
     }
 
-    fn overlap(&mut self, absence: Duration) -> Result<[Vec<i64>; 3]> {
+    fn overlap(&mut self, absence: Duration) -> Result<[Vec<i64>; 4]> {
         let mut others = system::threads(getpid())?;
         others.retain(|&thread| thread != gettid());
         let others_cpu = || others.iter().filter_map(|&thread| system::thread_cpu_ns(thread)).sum::<i64>();
         // Reading a CPU clock is a system call, so each reading lies outside the timed intervals.
         self.phase(|run| {
-            let (mut away, mut away_cpu) = (0, 0);
+            let (mut post, mut away, mut away_cpu) = (0, 0, 0);
             let cpu_start = others_cpu() + ns(ClockId::ThreadCPUTime);
             let start = now();
             run.operation.run(|| {
                 let (left, left_cpu) = (now(), ns(ClockId::ThreadCPUTime));
                 thread::sleep(absence);
                 away_cpu = ns(ClockId::ThreadCPUTime) - left_cpu;
-                away = now() - left;
+                (post, away) = (left - start, now() - left);
             })?;
             let overall = now() - start;
             let cpu = ns(ClockId::ThreadCPUTime) + others_cpu() - cpu_start;
-            Ok([away, overall - away, cpu - away_cpu])
+            Ok([away, overall - away, post, cpu - away_cpu])
         })
     }
 

@@ -74,6 +74,8 @@ pub struct BenchOperation<'a> {
     /// The input and the output. Empty after a failure.
     memory: [CaseBuffer; 2],
     poison: u8,
+    /// How many of this rank's bytes the agent moved in the last run.
+    pub link_bytes: u64,
 }
 
 impl<'a> BenchOperation<'a> {
@@ -93,7 +95,7 @@ impl<'a> BenchOperation<'a> {
         } else {
             [elements.clone().collect(), elements.collect()]
         };
-        Ok(Self { group, call: case.call(), reference, counts, memory, poison: 0xa5 })
+        Ok(Self { group, call: case.call(), reference, counts, memory, poison: 0xa5, link_bytes: 0 })
     }
 
     /// Posts, calls `meanwhile`, and waits.
@@ -104,6 +106,7 @@ impl<'a> BenchOperation<'a> {
         let buffers = RawBuffers::Two(self.memory[0].raw(), self.memory[1].raw());
         // SAFETY: the memory is borrowed until the wait has succeeded, and otherwise it is leaked.
         let request = unsafe { self.group.team.post_raw(call, self.reference.signature.dtype, buffers) }?;
+        self.link_bytes = request.link_bytes();
         meanwhile();
         request.wait().map_err(|failed| {
             std::mem::forget(std::mem::replace(

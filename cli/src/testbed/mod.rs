@@ -33,6 +33,8 @@ pub struct Selection<'a> {
     /// The fabrics. If this is empty, every fabric that the agents offer is used.
     pub fabrics: Vec<FabricChoice>,
     pub link: Option<&'a str>,
+    /// What the context of every configuration starts from.
+    pub context: ContextBuilder,
     pub agent_flags: Vec<OsString>,
     pub mpi: &'a MpiArgs,
     pub plan: MeasurePlan,
@@ -86,7 +88,7 @@ impl Testbed {
             own_agents: HashMap::new(),
             children: Vec::new(),
         };
-        let builder = Context::builder().progress(Progress::Offload);
+        let builder = selection.context.clone().progress(Progress::Offload);
         let builder = selection.link.into_iter().fold(builder, ContextBuilder::link);
         let site = testbed.control.agree(builder.build().map_err(Into::into));
         let mut fabrics = selection.fabrics.clone();
@@ -129,7 +131,8 @@ impl Testbed {
         for (mode, progress) in [(BenchMode::Host, Progress::Host), (BenchMode::Thread, Progress::Thread)] {
             if selection.modes.contains(&mode) {
                 let group = fabric.kind().and_then(|kind| {
-                    let builder = Context::builder().progress(progress).fabric(kind).listen(self.listen);
+                    let builder =
+                        selection.context.clone().progress(progress).fabric(kind).listen(self.listen);
                     let (builder, options) = with_tuning_of(builder, model);
                     self.control.form(self.control.agree(builder.build().map_err(Into::into))?, &options)
                 });
@@ -194,7 +197,8 @@ impl Testbed {
         let child = self.control.agree(addresses.get(index).map(start).transpose())?;
         let own_agent = child.as_ref().map(ChildProcess::pid);
         self.children.extend(child);
-        let builder = Context::builder().progress(Progress::Offload).agent(addresses.join(",")).link("shm");
+        let builder =
+            selection.context.clone().progress(Progress::Offload).agent(addresses.join(",")).link("shm");
         let group = self.control.form(self.control.agree(builder.build().map_err(Into::into))?, &options)?;
         self.own_agents.insert(fabric.name.clone(), addresses.join(","));
         *note = Some(reason);

@@ -78,8 +78,15 @@ fn as_rank(args: &TuneArgs, launch: &Launch, cases: &[BenchCase]) -> Result<Exit
     modes.extend([BenchMode::Mpi, BenchMode::MpiLayer].into_iter().filter(|_| args.mpi.names_a_layer()));
     let plan = MeasurePlan { budget_ms: BUDGET_MS, iterations: args.iters, ..MeasurePlan::default() };
     let (fabrics, link) = (args.fabric.iter().cloned().collect(), args.link.as_deref());
-    let selection =
-        Selection { modes, fabrics, link, agent_flags: args.job.agent.flags(), mpi: &args.mpi, plan };
+    let selection = Selection {
+        modes,
+        fabrics,
+        link,
+        context: args.job.context(),
+        agent_flags: args.job.agent.flags(),
+        mpi: &args.mpi,
+        plan,
+    };
     let mut testbed = Testbed::new(launch, &selection)?;
     let first = |mode| testbed.configurations.iter().position(|configuration| configuration.progress == mode);
     let offload = first(BenchMode::Offload).expect("it was asked for");
