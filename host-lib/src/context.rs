@@ -12,6 +12,7 @@ use crate::control::Control;
 use crate::form::{self, DriverInfo, SplitKey};
 use crate::future::Wakers;
 use crate::local::LocalDriver;
+use crate::node_stage::PeerFiles;
 use crate::rendezvous::Rendezvous;
 use crate::request_state::CHECK_PERIOD;
 use crate::session::Session;
@@ -42,6 +43,7 @@ pub(crate) struct ContextState {
     pub settings: Settings,
     pub mode: Mode,
     pub wakers: Wakers,
+    pub peer_files: PeerFiles,
     /// This rank's own driver, which starts when the rank first becomes a leader. It is dropped after the sessions, and
     /// then finishes their teams.
     local: OnceLock<Result<LocalDriver>>,
@@ -94,7 +96,16 @@ impl Context {
         };
         let id = getrandom::u64().map_err(Error::system("draw a random number"))?;
         let (fork, wakers, local) = (ForkDetector::for_this_process(), Wakers::default(), OnceLock::new());
-        Ok(Self(Arc::new(ContextState { id, machine, fork, settings, mode, wakers, local })))
+        Ok(Self(Arc::new(ContextState {
+            id,
+            machine,
+            fork,
+            settings,
+            mode,
+            wakers,
+            peer_files: PeerFiles::default(),
+            local,
+        })))
     }
 
     /// The context's progress mode, which says who runs its collectives.

@@ -196,6 +196,13 @@ impl Session {
         self.with_room(|| self.blocks.register(span)).ok()?
     }
 
+    /// Notes that the node stage uses `span`, so that it gets huge pages as it would if the agent used it.
+    pub fn note_use(&self, span: Span) {
+        if self.block_handle(span).is_none() {
+            self.cache.record_use(span);
+        }
+    }
+
     /// Gives the agent access to the application's own memory.
     ///
     /// # Safety

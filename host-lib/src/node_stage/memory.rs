@@ -3,21 +3,24 @@
 //! Another rank may write to any of this memory but the private buffers, so no reference to it is ever formed.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use arrayvec::ArrayVec;
 use outboard_engine::LocalRank;
 use outboard_engine::node_stage::{
-    Area, LANES, Lane, Location, MemoryError, PRIVATE_BUFFERS, StageLimits, StageMemory,
+    Area, InputName, LANES, Lane, Location, MemoryError, PRIVATE_BUFFERS, StageLimits, StageMemory,
 };
 use outboard_kernels::{Isa, MAX_INPUTS, NON_TEMPORAL_BYTES, Reduction};
+use outboard_transport::allocator::{Allocator, FileWindows};
+use outboard_transport::link::MemoryQuota;
 use outboard_transport::local_peer::{PeerProcess, SparseFile};
 use outboard_transport::{Mapping, Span};
 use rustix::io::Errno;
 
-use crate::RawBuffer;
 use crate::team::TeamState;
+use crate::{RawBuffer, lock};
 
 /// The distance between two areas in the team's file. The board comes before the first.
 const AREA_STRIDE: u64 = 1 << 40;
@@ -25,6 +28,15 @@ const AREA_STRIDE: u64 = 1 << 40;
 const SMALLEST_WINDOW: usize = 2 << 20;
 /// The private buffers are a chunk long and a little more apart, so that they do not compete for the same cache sets.
 const PRIVATE_STRIDE: usize = StageLimits::DEFAULT.chunk_bytes as usize + 320;
+
+/// The windows on the library memory of other ranks, by the inode number of their file. The teams of a context share
+/// them, so that it holds one descriptor for each peer.
+pub(crate) type PeerFiles = Arc<Mutex<HashMap<u64, Weak<Mutex<FileWindows>>>>>;
+
+struct Peer {
+    process: PeerProcess,
+    file: Option<(u64, Arc<Mutex<FileWindows>>)>,
+}
 
 #[derive(Default)]
 struct Window {
@@ -37,7 +49,8 @@ struct Window {
 pub(super) struct TeamMemory {
     file: SparseFile,
     local: LocalRank,
-    peers: Vec<PeerProcess>,
+    peers: Vec<Peer>,
+    peer_files: PeerFiles,
     windows: Vec<Window>,
     /// The protocol's private buffers, and then one for each input of a kernel that has to be read from a peer first.
     private: Option<Arc<Mapping>>,
@@ -46,10 +59,20 @@ pub(super) struct TeamMemory {
 /// Some bytes that can be loaded and stored, and what keeps them mapped.
 type Mapped = (Span, Option<Arc<Mapping>>);
 
+/// How the other ranks find `input`, and whether they can map it.
+pub(super) fn name_of(input: Span) -> (InputName, bool) {
+    let address = input.start().addr() as u64;
+    match Allocator::global().locate(input) {
+        Some(at) => ([address, at.file_id, at.fd as u64, at.offset], true),
+        None => ([address, 0, 0, 0], false),
+    }
+}
+
 impl TeamMemory {
-    pub fn new(file: SparseFile, peers: Vec<PeerProcess>, local: LocalRank) -> Self {
+    pub fn new(file: SparseFile, peers: Vec<PeerProcess>, local: LocalRank, peer_files: PeerFiles) -> Self {
         let windows = std::iter::repeat_with(Window::default).take(LANES * (2 + 2 * peers.len())).collect();
-        Self { file, local, peers, windows, private: None }
+        let peers = peers.into_iter().map(|process| Peer { process, file: None }).collect();
+        Self { file, local, peers, peer_files, windows, private: None }
     }
 
     /// The window on an area, which it first grows to `bytes`.
@@ -102,6 +125,27 @@ impl TeamMemory {
             mapping.span().get(index * PRIVATE_STRIDE, PRIVATE_STRIDE).and_then(|all| all.get(0, bytes));
         Ok((buffer.expect("a step moves at most one chunk"), None))
     }
+
+    /// Maps some bytes of a peer's library memory.
+    fn map_peer(&mut self, owner: LocalRank, name: InputName, offset: u64, bytes: usize) -> Option<Mapped> {
+        let ([_, inode, fd, start], peer) = (name, &mut self.peers[owner.index()]);
+        if peer.file.as_ref().is_none_or(|(known, _)| *known != inode) {
+            let mut files = lock(&self.peer_files);
+            files.retain(|_, windows| windows.strong_count() > 0);
+            let windows = match files.get(&inode).and_then(Weak::upgrade) {
+                Some(windows) => windows,
+                None => {
+                    let file = peer.process.open_file(fd as i32, inode).ok()?;
+                    let unlimited = MemoryQuota { bytes: u64::MAX, regions: u32::MAX };
+                    Arc::new(Mutex::new(FileWindows::new(file, unlimited).ok()?))
+                }
+            };
+            files.insert(inode, Arc::downgrade(&windows));
+            peer.file = Some((inode, windows));
+        }
+        let (span, mapping) = lock(&peer.file.as_ref()?.1).span(start.checked_add(offset)?, bytes as u64)?;
+        Some((span, Some(mapping)))
+    }
 }
 
 /// The memory of one call.
@@ -141,8 +185,9 @@ impl CallMemory<'_> {
             Location::Input { owner, offset, .. } if owner == self.team.local => {
                 own(self.buffers.input, offset)
             }
-            Location::Input { owner, name: [address, ..], offset } => {
-                return Ok(Source::Peer(owner, address.wrapping_add(offset)));
+            Location::Input { owner, name: name @ [address, inode, ..], offset } => {
+                let mapped = (inode != 0).then(|| self.team.map_peer(owner, name, offset, bytes)).flatten();
+                return Ok(mapped.map_or(Source::Peer(owner, address.wrapping_add(offset)), Source::Mapped));
             }
             Location::Output { offset } => own(self.buffers.output, offset),
             Location::Scratch { area, offset } => {
@@ -166,7 +211,7 @@ impl CallMemory<'_> {
 
     fn read_peer(&self, owner: LocalRank, address: u64, into: &Mapped) -> Result<(), MemoryError> {
         // SAFETY: `into` is a destination or a private buffer, so it is mapped and writable.
-        unsafe { self.team.peers[owner.index()].read(address, into.0) }.map_err(|error| match error {
+        unsafe { self.team.peers[owner.index()].process.read(address, into.0) }.map_err(|error| match error {
             Errno::SRCH => MemoryError::Died(owner),
             _ => MemoryError::Unreachable(owner),
         })

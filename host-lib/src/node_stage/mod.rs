@@ -18,6 +18,7 @@ use outboard_transport::local_peer::SharedWords;
 
 pub use self::choice::Combine;
 use self::choice::{CallKind, Chooser};
+pub(crate) use self::memory::PeerFiles;
 use self::memory::TeamMemory;
 pub(crate) use self::request::StageRequest;
 use self::run::Run;

@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::NodeStage;
 use super::choice::{CallKind, Observer};
-use super::memory::CallBuffers;
+use super::memory::{CallBuffers, name_of};
 use super::run::{AgentPart, LaneHold, Run};
 use crate::call::ResolvedCall;
 use crate::session::RequestSlot;
@@ -157,12 +157,9 @@ impl StageRequest {
     ) -> Result<RequestSlot> {
         let (stage, call) = (&self.stage, self.rank_call(team));
         let (input, output) = (self.call.input.span, self.call.output.span);
-        let name = [input.start().addr() as u64, 0, 0, 0];
-        // Plain memory that comes back gets huge pages, from which a peer reads about twice as fast.
-        for buffer in
-            [&self.call.input, &self.call.output].into_iter().filter(|buffer| buffer.backing.is_none())
-        {
-            team.session.cache.record_use(buffer.span);
+        let (name, is_mappable) = name_of(input);
+        for span in [input, output].into_iter().filter(|span| !span.is_empty()) {
+            team.session.note_use(span);
         }
         let share =
             Share::new(&call, self.pattern, &team.layout, lane, name, stage.posted.load(Relaxed), LIMITS);
@@ -170,7 +167,7 @@ impl StageRequest {
         let run = Run::new(stage, share, unsafe { CallBuffers::new(input, output, call.in_place) });
         let run = Arc::new(Mutex::new(run));
         stage.add_run(&run);
-        let is_readable = stage.reads_plain_memory && PeerProcess::is_own_memory_open();
+        let is_readable = (is_mappable || stage.reads_plain_memory) && PeerProcess::is_own_memory_open();
         (self.run, self.last_step, self.is_staged_for_agent) = (Some(run.clone()), Step::Worked(0), false);
 
         let mut run = lock(&run);

@@ -102,7 +102,7 @@ impl Preparation {
         let (local, has_other_nodes) =
             (LocalRank(team.layout.local_of(team.rank)), team.layout.node_count() > 1);
         let reads_plain_memory = peers.iter().all(PeerProcess::is_readable);
-        let memory = TeamMemory::new(file, peers, local);
+        let memory = TeamMemory::new(file, peers, local, team.context.peer_files.clone());
         // Between nodes, the agent fetches from the scratch and stores to it.
         if has_other_nodes && team.session.link.plain_access().is_err() {
             return None;
