@@ -2,15 +2,17 @@
 filebeat.inputs:
   - type: journald
     id: outboard-agent
-    include_matches.match:
-      - _SYSTEMD_UNIT=outboard-agent.service
+    # This includes what systemd says about the agent: its crashes, its restarts and its watchdog.
+    units:
+      - outboard-agent.service
     parsers:
       - ndjson:
           # The fields are in Elastic Common Schema already, so they replace Filebeat's own.
           target: ""
           overwrite_keys: true
           expand_keys: true
-          add_error_key: true
+          # The lines of systemd, and those of a panic, are plain text. They are shipped as they are.
+          ignore_decoding_error: true
 
 processors:
   - add_host_metadata: {}

@@ -4,10 +4,23 @@ set -eu
 mkdir deb rpm tar
 for package in "$@"; do
     case $package in
-    *.deb) dpkg-deb --extract "$package" deb ;;
+    *.deb)
+        dpkg-deb --extract "$package" deb
+        dpkg-deb --field "$package" Maintainer | grep -q -x '[^<>]* <[^<> ]*@[^<> ]*>'
+        ;;
     *.rpm) rpm2cpio "$package" | cpio --quiet --extract --make-directories --directory rpm ;;
     *.tar.gz) tar --extract --file "$package" --strip-components 1 --directory tar ;;
     esac
+done
+
+# Debug information is in packages of its own, under each file's build id.
+for format in deb rpm; do
+    for file in "$format"/usr/bin/* $(find "$format" -name 'liboutboard*' -type f); do
+        [ "$(readelf --sections --wide "$file" | grep -c -F .debug_line)" = 0 ]
+        for id in $(readelf --notes "$file" | sed -n -E 's|.*Build ID: (..)|\1/|p'); do
+            [ -s "$format/usr/lib/debug/.build-id/$id.debug" ]
+        done
+    done
 done
 
 for format in deb rpm tar; do

@@ -53,7 +53,7 @@ const SLOW: &[Check] = &[
     ("slurm", crate::launchers::slurm),
     ("packages", || crate::package::Package::TRIED.run().map(drop)),
     ("from-git", crate::package::trials::from_git),
-    ("wheel", || crate::python::Wheel {}.run().map(drop)),
+    ("wheel", || crate::python::Wheel::default().run().map(drop)),
     ("pip-from-git", crate::python::from_git),
     ("torch-conformance", crate::python::conformance),
     ("lab-ddp", crate::python::in_the_lab),

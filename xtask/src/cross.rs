@@ -1,17 +1,17 @@
-//! `cargo xtask cross`: the build for a BlueField's Arm cores.
+//! `cargo xtask cross`, the build for a BlueField's Arm cores, and the toolchain that the packages and wheels share with
+//! it.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::debian::{Arch, Archive};
-use crate::tools::{self, cached, read, require, run, target_dir, workspace};
+use crate::debian::Arch;
+use crate::glibc;
+use crate::tools::{self, read, require, run, target_dir};
 
-const TARGET: &str = "aarch64-unknown-linux-gnu";
-
-/// EL9's, the oldest among the BlueField images that are supported.
-const NEWEST_GLIBC: (u32, u32) = (2, 34);
+/// Where Debian keeps the libraries with which the emulator runs programs for aarch64.
+const ARM_LIBRARIES: &str = "/usr/aarch64-linux-gnu";
 
 /// The toolchain for machines whose own has no standard library for the target.
 const CONDA_RUST: &str = "1.94.0";
@@ -46,8 +46,9 @@ impl Cross {
     }
 }
 
-/// A compiler for aarch64, and the libraries to link with.
+/// A compiler whose programs run on any processor of an architecture, and with [`glibc::OLDEST`].
 pub struct Toolchain {
+    arch: Arch,
     /// The folder of `cargo` and `rustc`, unless they are the ones in use.
     bin: Option<PathBuf>,
     sysroot: PathBuf,
@@ -55,66 +56,80 @@ pub struct Toolchain {
 }
 
 impl Toolchain {
-    /// Finds or downloads what the build needs.
+    /// Finds or downloads what the build for aarch64 needs.
     pub fn find(release: bool) -> Result<Self> {
-        require(&[
-            ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
-            ("/usr/aarch64-linux-gnu/include/stdio.h", "libc6-dev-arm64-cross"),
-            tools::LIBCLANG,
-        ])?;
-        let libraries = read(Command::new("rustc").args(["--print", "target-libdir", "--target", TARGET]))?;
-        let bin = if Path::new(libraries.trim()).exists() { None } else { Some(conda_rust()?.join("bin")) };
-        let packages: Vec<&str> = include_str!("../../cross/sysroot.txt").split_whitespace().collect();
-        let sysroot = cached("sysroot-arm64", &packages, |root| {
-            Archive::open(Arch::Arm64)?.unpack_with_dependencies(&packages, root)
-        })?;
-        Ok(Self { bin, sysroot, release })
+        Self::for_arch(Arch::Arm64, release)
+    }
+
+    /// Finds or downloads what the build for `arch` needs.
+    pub fn for_arch(arch: Arch, release: bool) -> Result<Self> {
+        require(&[tools::LIBCLANG])?;
+        if arch != Arch::NATIVE {
+            require(&[
+                ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+                ("/usr/aarch64-linux-gnu/include/stdio.h", "libc6-dev-arm64-cross"),
+            ])?;
+        }
+        let mut toolchain = Self { arch, bin: None, sysroot: glibc::sysroot(arch)?, release };
+        let target = toolchain.target();
+        let libraries = read(Command::new("rustc").args(["--print", "target-libdir", "--target", &target]))?;
+        if !Path::new(libraries.trim()).exists() {
+            toolchain.bin = Some(conda_rust(&target)?.join("bin"));
+        }
+        Ok(toolchain)
+    }
+
+    /// Rust's name for the target.
+    pub fn target(&self) -> String {
+        format!("{}-unknown-linux-gnu", self.arch.machine())
+    }
+
+    /// Makes every cargo that `command` runs build with this toolchain.
+    pub fn configure<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        let (target, sysroot) = (self.target(), self.sysroot.display());
+        // These replace any flags that are meant for this machine, such as its CPU. Rust's default for aarch64 is
+        // Armv8.0, and the Cortex-A72 of BlueField-1 and -2 has nothing newer. Frame pointers are for perf.
+        let flags = [
+            "-Cforce-frame-pointers=yes".into(),
+            format!("-Clink-arg=--sysroot={sysroot}"),
+            // Debian's gcc looks for start-up files and libraries in its own folders first, even with a sysroot.
+            format!("-Clink-arg=-B{sysroot}/usr/lib64"),
+            format!("-Clink-arg=-L{sysroot}/usr/lib64"),
+        ];
+        let prefix = format!("CARGO_TARGET_{}", target.to_uppercase().replace('-', "_"));
+        command
+            .env("CARGO_BUILD_TARGET", &target)
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+            .env(format!("BINDGEN_EXTRA_CLANG_ARGS_{target}"), format!("'--sysroot={sysroot}'"))
+            .env("STRIP", self.arch.tool("strip"));
+        if self.arch != Arch::NATIVE {
+            command
+                .env(format!("{prefix}_LINKER"), self.arch.tool("gcc"))
+                .env(format!("{prefix}_RUNNER"), "qemu-aarch64-static -cpu cortex-a72")
+                .env("QEMU_LD_PREFIX", ARM_LIBRARIES);
+        }
+        if let Some(bin) = &self.bin {
+            command.envs(["cargo", "rustc", "rustdoc"].map(|name| (name.to_uppercase(), bin.join(name))));
+        }
+        command
     }
 
     /// A cargo command for the target.
     pub fn cargo(&self, subcommand: &str) -> Command {
         let mut command = match &self.bin {
             None => tools::cargo(subcommand),
-            Some(bin) => {
-                let mut command = tools::cargo_at(&bin.join("cargo"), subcommand);
-                command.env("RUSTC", bin.join("rustc")).env("RUSTDOC", bin.join("rustdoc"));
-                command
-            }
+            Some(bin) => tools::cargo_at(&bin.join("cargo"), subcommand),
         };
-        let sysroot = format!("--sysroot={}", self.sysroot.display());
-        let flags = [
-            format!("-Clink-arg={sysroot}"),
-            format!("-L{}/usr/lib/aarch64-linux-gnu", self.sysroot.display()),
-        ];
-        command
-            .arg("--config")
-            .arg(workspace().join("cross/aarch64.toml"))
-            .args(["--config", &format!("target.{TARGET}.rustflags={flags:?}")])
-            .args(self.release.then_some("--release"))
-            // Flags meant for this machine, such as its CPU, would replace the target's.
-            .env_remove("RUSTFLAGS")
-            .env_remove("CARGO_ENCODED_RUSTFLAGS")
-            .env(format!("BINDGEN_EXTRA_CLANG_ARGS_{TARGET}"), format!("'{sysroot}'"))
-            .env("QEMU_LD_PREFIX", &self.sysroot);
+        self.configure(&mut command).args(self.release.then_some("--release"));
         command
     }
 
     /// Builds the product, checks it, and returns the folder that has it.
     pub fn build(&self) -> Result<PathBuf> {
         let packages = PRODUCT.iter().flat_map(|(package, _)| ["--package", package]);
-        run(self.cargo("build").args(packages).args(["--features", FEATURES]))?;
-        let folder = target_dir().join(TARGET).join(if self.release { "release" } else { "debug" });
-        for file in PRODUCT.map(|(_, file)| folder.join(file)) {
-            let needed = needed_glibc(&file)?;
-            let needs = format!("{} needs glibc {}.{}", file.display(), needed.0, needed.1);
-            ensure!(
-                needed <= NEWEST_GLIBC,
-                "{needs}, and some BlueField images have only {}.{}; build on Debian 12",
-                NEWEST_GLIBC.0,
-                NEWEST_GLIBC.1
-            );
-            println!("{needs}");
-        }
+        run(self.cargo("build").args(packages).args(["--locked", "--features", FEATURES]))?;
+        let folder = target_dir().join(self.target()).join(if self.release { "release" } else { "debug" });
+        PRODUCT.iter().try_for_each(|(_, file)| glibc::check(&folder.join(file)))?;
         Ok(folder)
     }
 
@@ -131,34 +146,8 @@ impl Toolchain {
     }
 }
 
-fn conda_rust() -> Result<PathBuf> {
-    let packages = [format!("rust={CONDA_RUST}"), format!("rust-std-{TARGET}={CONDA_RUST}")];
+fn conda_rust(target: &str) -> Result<PathBuf> {
+    let packages = [format!("rust={CONDA_RUST}"), format!("rust-std-{target}={CONDA_RUST}")];
     tools::conda("rust", &packages)
-        .with_context(|| format!("Rust has no library for aarch64; run `rustup target add {TARGET}`"))
-}
-
-/// The oldest glibc that can run a program or library, of any architecture.
-pub fn needed_glibc(file: &Path) -> Result<(u32, u32)> {
-    let versions = read(Command::new("readelf").arg("--version-info").arg(file))?;
-    newest_glibc(&versions).context("readelf lists no glibc version")
-}
-
-/// The highest `GLIBC_x.y` in the output of `readelf --version-info`.
-fn newest_glibc(versions: &str) -> Option<(u32, u32)> {
-    let version = |word: &str| {
-        let mut numbers = word.strip_prefix("GLIBC_")?.split('.').map(str::parse);
-        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
-    };
-    versions.split_whitespace().filter_map(version).max()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn glibc_versions_compare_as_numbers() {
-        let listing =
-            "Name: GLIBC_2.9  Flags: none\nName: GLIBC_2.34\nName: GLIBC_2.2.5 GLIBC_PRIVATE GCC_4.2.0";
-        assert_eq!(super::newest_glibc(listing), Some((2, 34)));
-        assert_eq!(super::newest_glibc("No version information found"), None);
-    }
+        .with_context(|| format!("Rust has no library for {target}; run `rustup target add {target}`"))
 }

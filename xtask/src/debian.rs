@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::tools::{read, require, run};
@@ -31,6 +31,27 @@ impl Arch {
             Self::Arm64 => "arm64",
         }
     }
+
+    /// The kernel's name for it.
+    pub fn machine(self) -> &'static str {
+        match self {
+            Self::Amd64 => "x86_64",
+            Self::Arm64 => "aarch64",
+        }
+    }
+
+    /// The name of a program of GCC or binutils for it, such as `strip`.
+    pub fn tool(self, name: &str) -> String {
+        format!("{}-linux-gnu-{name}", self.machine())
+    }
+
+    /// The architectures to build for: `only`, or else this machine's and the BlueField's.
+    pub fn wanted(only: Option<Self>) -> Result<Vec<Self>> {
+        ensure!(only != Some(Self::Amd64) || Self::NATIVE == Self::Amd64, "build for amd64 on amd64");
+        let mut all = only.map_or(vec![Self::NATIVE, Self::Arm64], |only| vec![only]);
+        all.dedup();
+        Ok(all)
+    }
 }
 
 /// The machine's package sources, seen through a private apt state in which nothing is installed.
@@ -43,7 +64,7 @@ impl Archive {
     /// Downloads the package lists for `arch`.
     pub fn open(arch: Arch) -> Result<Self> {
         require(&[("apt-get", "apt"), ("dpkg-deb", "dpkg")])
-            .context("the lab and the cross build take their files from Debian; use a Debian 12 container")?;
+            .context("the lab takes its files from Debian; use a Debian 12 container")?;
         let archive = Self { arch, state: TempDir::with_prefix("outboard-apt-")? };
         fs::create_dir_all(archive.state.path().join("lists/partial"))?;
         run(archive.apt("apt-get").args(["-qq", "update"]))?;

@@ -7,6 +7,7 @@ mod cross;
 mod debian;
 mod doca;
 mod fuzz;
+mod glibc;
 mod instructions;
 mod lab;
 mod launchers;

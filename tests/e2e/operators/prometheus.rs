@@ -145,4 +145,26 @@ fn every_query_of_the_dashboard_has_data_and_finds_the_slow_rank() {
     eventually("every rule has been evaluated", || {
         items(&api("rules")["groups"][0]["rules"]).iter().all(|rule| rule["health"] == "ok")
     });
+
+    drop(agents);
+    eventually("every agent is down", || query("up == 0").len() == 3);
+    for tile in items(&dashboard["panels"]).iter().filter(|panel| panel["type"] == "stat") {
+        let (title, target, style) = (&tile["title"], &tile["targets"][0], &tile["fieldConfig"]["defaults"]);
+        // With a range query, a tile would show the last value from before the agents went down.
+        assert_eq!(target["instant"], true, "{title}");
+        assert_eq!(
+            style["mappings"][0]["options"]["result"]["color"], "text",
+            "{title} is green without data"
+        );
+        if title == "Agents working" || title == "Agents down" {
+            let value: f64 =
+                query(target["expr"].as_str().unwrap())[0]["value"][1].as_str().unwrap().parse().unwrap();
+            let is_reached = |step: &&Value| step["value"].as_f64().is_none_or(|from| from <= value);
+            assert_eq!(
+                items(&style["thresholds"]["steps"]).iter().rfind(is_reached).unwrap()["color"],
+                "red",
+                "{title}"
+            );
+        }
+    }
 }

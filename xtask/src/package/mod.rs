@@ -2,6 +2,7 @@
 
 mod formats;
 mod notices;
+mod symbols;
 mod tree;
 pub mod trials;
 
@@ -14,9 +15,9 @@ use anyhow::{Result, ensure};
 use self::formats::Bundle;
 pub use self::notices::third_party_notices;
 use self::tree::{Built, Manual};
-use crate::cross::{FEATURES, PRODUCT, Toolchain};
+use crate::cross::{PRODUCT, Toolchain};
 use crate::debian::Arch;
-use crate::tools::{self, cargo, require, run, target_dir, workspace};
+use crate::tools::{cargo, require, run, target_dir, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PACKAGES: [&str; 2] = ["outboard", "outboard-agent"];
@@ -74,7 +75,8 @@ pub struct Package {
     /// Build without optimisation, which is quicker.
     #[arg(long)]
     dev: bool,
-    /// Then try them: this machine's outside the checkout, and the BlueField's in a guest with systemd.
+    /// Then try them: the .rpm files with the oldest glibc, this machine's outside the checkout, and the
+    /// BlueField's in a guest with systemd.
     #[arg(long)]
     test: bool,
 }
@@ -84,25 +86,23 @@ impl Package {
     pub const TRIED: Self = Self { arch: None, dev: false, test: true };
 
     pub fn run(self) -> Result<ExitCode> {
-        ensure!(self.arch != Some(Arch::Amd64) || Arch::NATIVE == Arch::Amd64, "build for amd64 on amd64");
-        require(&[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm"), tools::LIBCLANG])?;
-        let is_wanted = |arch: Arch| self.arch.is_none_or(|only| only == arch);
+        require(&[("dpkg-deb", "dpkg"), ("rpmbuild", "rpm")])?;
         let dist = &workspace().join("dist");
         fs::create_dir_all(dist)?;
-
-        // The manual comes from a program that runs here, whichever packages are wanted.
-        let (mut build, native) = native_build(self.dev || !is_wanted(Arch::NATIVE), FEATURES);
-        // Flags meant for this machine, such as its CPU, have no place in a package.
-        run(build.env_remove("RUSTFLAGS").env_remove("CARGO_ENCODED_RUSTFLAGS"))?;
-        let manual = &Manual::new(&native)?;
-        for arch in [Arch::Amd64, Arch::Arm64].into_iter().filter(|&arch| is_wanted(arch)) {
-            let folder = match arch {
-                _ if arch == Arch::NATIVE => native.clone(),
-                Arch::Arm64 => Toolchain::find(!self.dev)?.build()?,
-                Arch::Amd64 => continue,
+        let mut manual = None;
+        for arch in Arch::wanted(self.arch)? {
+            let folder = Toolchain::for_arch(arch, !self.dev)?.build()?;
+            // The manual comes from a program that runs here, whichever packages are wanted.
+            let manual = match &mut manual {
+                Some(manual) => manual,
+                none if arch == Arch::NATIVE => none.insert(Manual::new(&folder)?),
+                none => none.insert(Manual::new(&Toolchain::for_arch(Arch::NATIVE, false)?.build()?)?),
             };
             let built = &Built { folder, manual };
             let files = write_all(arch, built, dist)?;
+            if self.test {
+                trials::with_oldest_glibc(arch, &files)?;
+            }
             if self.test && arch == Arch::NATIVE {
                 trials::unpacked(&files)?;
             }
@@ -118,7 +118,8 @@ fn write_all(arch: Arch, built: &Built<'_>, dist: &Path) -> Result<Vec<PathBuf>>
     let mut files = Vec::new();
     for name in PACKAGES {
         let bundle = Bundle { name, arch, revision: "1", built };
-        files.extend([bundle.deb(dist)?, bundle.rpm(dist)?, bundle.tarball(dist)?]);
+        files.extend([bundle.debs(dist)?, bundle.rpms(dist)?].concat());
+        files.push(bundle.tarball(dist)?);
     }
     files.iter().for_each(|file| println!("{}", file.display()));
     Ok(files)

@@ -57,7 +57,7 @@ pub fn fill(from: impl AsRef<Path>, to: impl AsRef<Path>, mode: &str, values: &[
 }
 
 /// The files under a folder, by their paths from it.
-fn files(folder: &Path) -> Result<Vec<String>> {
+pub fn files(folder: &Path) -> Result<Vec<String>> {
     let found = read(Command::new("find").arg(folder).args(["-type", "f", "-printf", "%P\\n"]))?;
     Ok(found.lines().map(Into::into).collect())
 }

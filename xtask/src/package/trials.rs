@@ -12,8 +12,9 @@ use super::Install;
 use super::formats::Bundle;
 use super::tree::{Built, put};
 use crate::debian::{Arch, Archive};
+use crate::glibc;
 use crate::lab::{Guest, Plan};
-use crate::tools::{cached, require, run, target_dir, workspace};
+use crate::tools::{cached, on_loopback, require, run, target_dir, workspace};
 
 const INSTALLED_NEEDS: [(&str, &str); 5] = [
     ("pkg-config", "pkg-config"),
@@ -64,6 +65,16 @@ pub fn unpacked(packages: &[PathBuf]) -> Result<()> {
     script("unpacked.sh", |script| script.args(packages))
 }
 
+/// Installs the .rpm files of any architecture into a root with the oldest glibc, and runs the product there.
+pub fn with_oldest_glibc(arch: Arch, packages: &[PathBuf]) -> Result<()> {
+    require(&[("rpm", "rpm"), ("ip", "iproute2"), ("qemu-aarch64-static", "qemu-user-static")])?;
+    let folder = TempDir::with_prefix("outboard-trial-")?;
+    let mut unshare = on_loopback("unshare");
+    unshare.arg("--mount").arg(workspace().join("tests/packages/oldest-glibc.sh"));
+    unshare.arg(glibc::sysroot(arch)?).arg(arch.machine()).args(packages);
+    run(unshare.current_dir(&folder).env_remove("LD_LIBRARY_PATH"))
+}
+
 /// Installs the programs from the last commit by its URL, and builds a new crate on it.
 pub fn from_git() -> Result<()> {
     script("from-git.sh", |script| script.arg(workspace()).env("CARGO_TARGET_DIR", target_dir()))
@@ -84,7 +95,7 @@ pub(super) fn service(built: &Built<'_>, packages: &[PathBuf]) -> Result<()> {
     for deb in packages.iter().filter(|file| file.extension().is_some_and(|kind| kind == "deb")) {
         put(deb, folder.join("first").join(deb.file_name().unwrap_or_default()), "644")?;
     }
-    Bundle { name: "outboard-agent", arch: Arch::Arm64, revision: "2", built }.deb(folder)?;
+    Bundle { name: "outboard-agent", arch: Arch::Arm64, revision: "2", built }.debs(folder)?;
     put("tests/packages/service.sh", folder.join("service.sh"), "755")?;
     compile_rank(&built.folder, &folder.join("rank"))?;
 
