@@ -40,12 +40,13 @@ fn too_little_locked_memory_is_explained() {
     assert!(!ended_well && phrases.iter().all(|phrase| log.contains(phrase)), "{log}");
 }
 
-/// An RDMA cgroup stands for the device's limit. It counts queue pairs together with their queues and memory.
+/// An RDMA cgroup stands for the device's limit. It counts queue pairs together with their queues and memory: 7 objects
+/// for the agent itself, and 4 for each client, of which the queue pair is made last.
 #[test]
 #[ignore = "needs the lab"]
 fn a_device_with_few_queue_pairs_refuses_clearly_and_serves_on() {
     sh("mkdir -p /run/groups; mount -t cgroup2 none /run/groups; cd /run/groups
-        echo +rdma >cgroup.subtree_control; mkdir few; echo rxe0 hca_object=20 >few/rdma.max");
+        echo +rdma >cgroup.subtree_control; mkdir few; echo rxe0 hca_object=22 >few/rdma.max");
     let mut limited = Command::new("sh");
     limited.args(["-c", r#"echo $$ >/run/groups/few/cgroup.procs && exec "$@""#, "sh", OUTBOARD]);
     let agents = [agent_with(limited, "a0", &[]), agent_with(Command::new(OUTBOARD), "a1", &[])];
