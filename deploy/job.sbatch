@@ -4,7 +4,7 @@
 #     sbatch job.sbatch                  # the benchmark
 #     sbatch job.sbatch ./solver input   # a program that is linked with liboutboard
 #
-# For an unmodified MPI program, run it as `env LD_PRELOAD=.../liboutboard_mpi.so ./solver`; see mpi.md.
+# For an unmodified MPI program, run it as `outboard exec -- ./solver`; see mpi.md.
 #SBATCH --job-name=outboard
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=8

@@ -4,7 +4,9 @@ mod bench;
 mod compare;
 mod credentials;
 mod doctor;
+mod exec;
 mod flags;
+mod layer;
 mod local;
 mod manual;
 mod measure;
@@ -39,6 +41,8 @@ enum CliCommand {
     Tune(tune::TuneArgs),
     /// Start agents on this machine and run a command with them.
     Run(run::RunArgs),
+    /// Run one rank of an MPI program with the MPI layer, as in `srun outboard exec -- ./app`.
+    Exec(exec::ExecArgs),
     /// Show what each team of an agent waits in, for whom, and for how long.
     Status(operator::status::StatusArgs),
     /// Watch agents, teams, rates and stragglers.
@@ -68,6 +72,7 @@ fn main() -> ExitCode {
         CliCommand::Compare(args) => compare::main(&args),
         CliCommand::Tune(args) => tune::main(&args),
         CliCommand::Run(args) => run::main(&args),
+        CliCommand::Exec(args) => exec::main(&args),
         CliCommand::Status(args) => operator::status::main(&args),
         CliCommand::Top(args) => operator::top::main(&args),
         CliCommand::Trace(args) => operator::trace::main(&args),

@@ -20,6 +20,7 @@ cp -a "%{stage}"/. "%{buildroot}"
 /usr/bin/outboard
 /usr/include/outboard.h
 /usr/lib64/liboutboard.*
+/usr/lib64/liboutboard_mpi.so
 /usr/lib64/cmake/outboard
 /usr/lib64/pkgconfig/outboard.pc
 /usr/share/bash-completion/completions/*

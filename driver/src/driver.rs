@@ -3,7 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
@@ -160,7 +160,7 @@ impl Driver {
 
     /// Runs the driver on a thread of its own until it is [stopped](Self::stop).
     pub fn spawn(mut self) -> io::Result<JoinHandle<()>> {
-        thread::Builder::new().name("ob-progress".into()).spawn(move || {
+        outboard_transport::thread::builder("ob-progress").spawn(move || {
             affinity::pin(self.core);
             let mut backoff = Backoff::new(self.spin_time);
             while !self.is_stopping {

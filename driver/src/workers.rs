@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -66,7 +66,9 @@ impl Workers {
                     waker.wake();
                 }
             };
-            workers.threads.push(thread::Builder::new().name(format!("ob-worker-{index}")).spawn(work)?);
+            workers
+                .threads
+                .push(outboard_transport::thread::builder(format!("ob-worker-{index}")).spawn(work)?);
         }
         Ok(workers)
     }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_driver::Token;
-use outboard_proto::control::{Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest};
-use outboard_proto::{AgentId, PROTOCOL, TeamSpec};
+use outboard_proto::control::{
+    Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest, TeamsRequest,
+};
+use outboard_proto::{AgentId, PROTOCOL, TeamId, TeamSpec};
 use outboard_transport::link::doca::{self, DocaConfig};
 use outboard_transport::link::{self, AgentContact, LinkConfig};
 
@@ -67,7 +69,7 @@ impl Control {
         // `thread::scope` would leave an allocation in a C program's main thread, which valgrind calls a leak.
         // SAFETY: the thread is joined at once, so what it borrows outlives it.
         #[allow(unsafe_code)]
-        let thread = unsafe { std::thread::Builder::new().name("ob-control".into()).spawn_unchecked(run) };
+        let thread = unsafe { outboard_transport::thread::builder("ob-control").spawn_unchecked(run) };
         thread
             .map_err(Error::system("call the agent"))?
             .join()
@@ -128,6 +130,17 @@ impl Control {
                 name,
                 session,
             ))
+        })
+    }
+
+    /// Has the agent ask the team's other agents which ranks have not posted its oldest open operation.
+    pub fn late_ranks(&self, team: TeamId) -> Result<Vec<usize>> {
+        let request =
+            TeamsRequest { survey: vec![team.to_string()], wait_ms: 1000, ..TeamsRequest::default() };
+        self.call(async |mut client, _| {
+            let teams = client.teams(request).await.map_err(|status| self.failed(status))?.into_inner().teams;
+            let late = teams.into_iter().filter_map(|team| team.waiting).flat_map(|wait| wait.late_ranks);
+            Ok(late.map(|rank| rank as usize).collect())
         })
     }
 

@@ -72,7 +72,7 @@ fn register(
     let mut wakers = lock(&context.wakers);
     if !wakers.contains_key(&session.id) {
         let (context, session) = (context.clone(), session.clone());
-        let thread = std::thread::Builder::new().name("ob-waker".into());
+        let thread = outboard_transport::thread::builder("ob-waker");
         thread.spawn(move || wake_tasks(&context, &session)).map_err(Error::system("start a thread"))?;
     }
     let replaced = wakers.entry(session.id).or_default().insert(request_id.slot, (request_id, waker.clone()));

@@ -30,6 +30,7 @@ mod error;
 mod form;
 mod future;
 mod join;
+mod late_ranks;
 mod launcher;
 mod local;
 mod node_stage;

@@ -33,6 +33,8 @@ for format in deb rpm tar; do
         [ -s "$usr/$file" ]
     done
     grep -q '^====.* tokio v' "$usr/share/doc/outboard/third-party.txt"
+    # The command finds the MPI layer of its own tree.
+    "$usr/bin/outboard" exec -- cat /proc/self/maps | grep -q "$usr/.*liboutboard_mpi.so"
     # A profiler needs names.
     nm --demangle "$usr/bin/outboard-agent" | grep -q 'outboard_driver::'
     mkdir "$format.work"

@@ -10,6 +10,7 @@ mod handle;
 pub mod link;
 pub mod local_peer;
 mod memory;
+pub mod thread;
 pub mod verbs;
 
 pub use handle::{AccessGuard, KeyedRange, MemoryHandle, Permission};

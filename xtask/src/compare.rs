@@ -14,12 +14,12 @@ pub fn in_a_browser() -> Result<()> {
     run(&mut ignored_tests("compare::browser"))
 }
 
-/// With each of Debian's libraries, and the layer built for it.
+/// With each of Debian's libraries.
 pub fn with_mpi() -> Result<()> {
+    run(&mut build_with_layer())?;
     for (suffix, packages) in [("openmpi", "libopenmpi-dev openmpi-bin"), ("mpich", "libmpich-dev mpich")] {
         let [mpicc, mpirun] = ["mpicc", "mpirun"].map(|name| format!("{name}.{suffix}"));
         require(&[(&mpicc, packages), (&mpirun, packages)])?;
-        run(build_with_layer().env("MPICC", &mpicc))?;
         let mut test = ignored_tests("compare::mpi");
         test.envs([("MPICC", mpicc), ("MPIRUN", mpirun)])
             .env("MPI_LAYER", target_dir().join("debug/liboutboard_mpi.so"));

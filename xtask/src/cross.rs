@@ -17,8 +17,12 @@ const ARM_LIBRARIES: &str = "/usr/aarch64-linux-gnu";
 const CONDA_RUST: &str = "1.94.0";
 
 /// The programs and libraries of the product, by package.
-pub const PRODUCT: [(&str, &str); 3] =
-    [("outboard-cli", "outboard"), ("outboard-agent", "outboard-agent"), ("outboard-c", "liboutboard.so")];
+pub const PRODUCT: [(&str, &str); 4] = [
+    ("outboard-cli", "outboard"),
+    ("outboard-agent", "outboard-agent"),
+    ("outboard-c", "liboutboard.so"),
+    ("outboard-mpi", "liboutboard_mpi.so"),
+];
 
 /// The features of the packages.
 pub const FEATURES: &str = "verbs,doca";

@@ -13,7 +13,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use outboard::{Collective, Launch};
@@ -22,6 +22,7 @@ use tempfile::TempDir;
 
 use super::child::{ChildProcess, POLL, summarize_errors};
 use super::socket_name;
+use crate::layer::{LayerArgs, preload_list};
 use crate::measure::{BenchCase, BenchGroup, BufferKind, Figures, MeasurePlan};
 use crate::report::{BenchMode, Configuration};
 
@@ -33,7 +34,6 @@ const SOURCES: [(&str, &str); 5] = [
     ("operation.c", include_str!("../../mpi-bench/operation.c")),
 ];
 const PROGRAM: &str = "outboard-mpi-bench";
-const LAYER: &str = "liboutboard_mpi.so";
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const CASE_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Has Open MPI 4 and 5 start ranks as `outboard run` does: for any user, in any number, bound to no core.
@@ -51,9 +51,8 @@ pub struct MpiArgs {
     /// The compiler of the MPI library. With no launcher, the mpirun beside it is used too.
     #[arg(long, env = "MPICC", default_value = "mpicc", value_name = "PROGRAM")]
     mpicc: PathBuf,
-    /// The MPI layer, built for that library [default: liboutboard_mpi.so beside this program, or in ../lib].
-    #[arg(long, value_name = "FILE")]
-    mpi_layer: Option<PathBuf>,
+    #[command(flatten)]
+    pub layer: LayerArgs,
 }
 
 /// The MPI layer's file, and the environment that preloads it and makes it offload every call.
@@ -63,27 +62,18 @@ pub struct LayerPreload {
 }
 
 impl MpiArgs {
-    pub fn names_a_layer(&self) -> bool {
-        self.mpi_layer.is_some()
-    }
-
     pub fn layer(&self, variables: &[(&str, &str)]) -> Result<LayerPreload> {
-        let program = env::current_exe()?;
-        let usual = || [LAYER.into(), format!("../lib/{LAYER}")].map(|name| program.with_file_name(name));
-        let file = self.mpi_layer.clone().or_else(|| usual().into_iter().find(|file| file.exists()));
-        let file = file.with_context(|| {
-            format!("there is no {LAYER}; build it for this MPI and name it in --mpi-layer")
-        })?;
-        let file = file.canonicalize().with_context(|| format!("cannot use {}", file.display()))?;
+        let file = self.layer.file()?;
         let mut preload = OsString::from("LD_PRELOAD=");
-        preload.push(&file);
+        preload.push(preload_list(&file));
         let fixed = [
             ("OUTBOARD_MPI_MIN_BYTES", "0"),
+            ("OUTBOARD_MPI_RULES", ""),
             ("OUTBOARD_MPI_REQUIRE", "1"),
             ("OUTBOARD_PROGRESS", "offload"),
         ];
         let variables = fixed.iter().chain(variables).map(|(name, value)| format!("{name}={value}").into());
-        Ok(LayerPreload { file, variables: variables.chain([preload]).collect() })
+        Ok(LayerPreload { file: file.canonicalize()?, variables: variables.chain([preload]).collect() })
     }
 
     fn build(&self, folder: &Path) -> Result<Vec<u8>> {

@@ -75,7 +75,7 @@ fn as_rank(args: &TuneArgs, launch: &Launch, cases: &[BenchCase]) -> Result<Exit
     let mut modes = vec![BenchMode::Host, BenchMode::Offload];
     // MPI is measured only if `--mpi-layer` is given. A search for the layer could succeed on some ranks and fail on
     // others.
-    modes.extend([BenchMode::Mpi, BenchMode::MpiLayer].into_iter().filter(|_| args.mpi.names_a_layer()));
+    modes.extend([BenchMode::Mpi, BenchMode::MpiLayer].into_iter().filter(|_| args.mpi.layer.is_given()));
     let plan = MeasurePlan { budget_ms: BUDGET_MS, iterations: args.iters, ..MeasurePlan::default() };
     let (fabrics, link) = (args.fabric.iter().cloned().collect(), args.link.as_deref());
     let selection = Selection {

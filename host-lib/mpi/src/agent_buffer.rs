@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use outboard::{Blocks, DataType, RawBuffer};
 
-use crate::abi::{Comm, Datatype, MPI, SUCCESS, outboard_mpi_copy};
+use crate::abi::{Comm, Datatype, MPI, SUCCESS, copy_elements};
 use crate::arguments::{Block, Operand};
 use crate::datatype::Retained;
 use crate::pack_buffer::{PackBuffer, is_better_copied};
@@ -185,20 +185,10 @@ unsafe fn transfer(from: &Block, to: &Block, only_self: Comm) -> Result<(), Stri
     // Each copy has its own tag, so that threads do not receive each other's messages. Every MPI has tags up to 32767.
     static TAGS: AtomicU16 = AtomicU16::new(0);
     let tag = c_int::from(TAGS.fetch_add(1, Relaxed) & 0x7fff);
-    let (from_count, to_count) = (from.count as i64, to.count as i64);
+    let (from, to) =
+        ((from.start.cast_const(), from.count, from.datatype), (to.start, to.count, to.datatype));
     // SAFETY: the caller's promise.
-    match unsafe {
-        outboard_mpi_copy(
-            from.start,
-            from_count,
-            from.datatype,
-            to.start,
-            to_count,
-            to.datatype,
-            tag,
-            only_self,
-        )
-    } {
+    match unsafe { copy_elements(from, to, tag, only_self) } {
         SUCCESS => Ok(()),
         code => Err(format!("packing a datatype failed with MPI error {code}")),
     }

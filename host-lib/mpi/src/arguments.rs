@@ -4,8 +4,9 @@
 use std::ffi::c_int;
 
 use outboard::Collective;
+use outboard_mpi_formats::has_agreed_size;
 
-use crate::abi::{Datatype, MPI, Operator};
+use crate::abi::{Comm, Datatype, Handles, MPI, Operator};
 
 /// One of the caller's arrays, with an entry for each rank.
 #[derive(Clone, Copy)]
@@ -55,7 +56,7 @@ pub enum Shape {
     /// Each rank's count, and displacement in elements.
     Placed(Integers, Integers),
     /// Each rank's count, displacement in bytes, and type.
-    Typed(Integers, Integers, *const Datatype),
+    Typed(Integers, Integers, Handles<Datatype>),
 }
 
 /// A buffer as the caller describes it.
@@ -115,7 +116,7 @@ impl Side {
     }
 
     #[inline]
-    fn is_in_place(&self) -> bool {
+    pub fn is_in_place(&self) -> bool {
         self.base.addr() == MPI.in_place
     }
 }
@@ -161,7 +162,7 @@ impl Flow {
     pub fn agreed_bytes(&self, collective: Collective) -> Option<Option<u64>> {
         use Collective::*;
         let operand = match *self {
-            _ if matches!(collective, Gatherv | Scatterv | Alltoallv) => return Some(None),
+            _ if !has_agreed_size(collective) => return Some(None),
             Self::InPlace(operand) | Self::KeepsOwn(operand) => Some(operand),
             Self::Apart { input, output } if matches!(collective, Gather | Allgather | Allgatherv) => {
                 output.or(input)
@@ -173,13 +174,22 @@ impl Flow {
         operand.bytes()?.checked_mul(if is_one_of_many { operand.comm_rank.size as u64 } else { 1 }).map(Some)
     }
 
-    /// Whether all counts and types are such as MPI accepts.
-    pub fn is_valid(&self) -> bool {
+    fn operands(&self) -> impl Iterator<Item = Operand> {
         let operands = match *self {
             Self::Apart { input, output } => [input, output],
             Self::InPlace(operand) | Self::KeepsOwn(operand) => [Some(operand), None],
         };
-        operands.iter().flatten().all(Operand::is_valid)
+        operands.into_iter().flatten()
+    }
+
+    /// The bytes of this rank's longer buffer.
+    pub fn longest_bytes(&self) -> u64 {
+        self.operands().filter_map(|operand| operand.bytes()).max().unwrap_or(0)
+    }
+
+    /// Whether all counts and types are such as MPI accepts. `only_self` is the layer's own communicator.
+    pub fn is_valid(&self, only_self: Comm) -> bool {
+        self.operands().all(|operand| operand.is_valid(only_self))
     }
 }
 
@@ -214,7 +224,7 @@ impl Operand {
                 Shape::Even(count) => count.checked_mul(self.comm_rank.size as i64)?,
                 Shape::Packed(counts) | Shape::Placed(counts, _) => counts.get(index)?,
                 Shape::Typed(counts, _, types) => {
-                    datatype = (!types.is_null()).then(|| types.add(index).read())?;
+                    datatype = (!types.is_null()).then(|| types.get(index))?;
                     counts.get(index)?
                 }
             }
@@ -234,7 +244,7 @@ impl Operand {
         Some(sum)
     }
 
-    fn is_valid(&self) -> bool {
+    fn is_valid(&self, only_self: Comm) -> bool {
         let has_offsets = match self.side.shape {
             // SAFETY: as in `elements`.
             Shape::Placed(_, offsets) | Shape::Typed(_, offsets, _) => unsafe { offsets.get(0) }.is_some(),
@@ -242,7 +252,15 @@ impl Operand {
         };
         let is_at_null =
             |block: Block| block.start.is_null() && block.count != 0 && block.datatype.is_dense();
-        has_offsets && self.bytes().is_some() && !(self.side.base.is_null() && self.blocks().any(is_at_null))
+        let mut checked = MPI.byte;
+        let is_committed = |block: Block| {
+            std::mem::replace(&mut checked, block.datatype) == block.datatype
+                || block.datatype.is_committed(only_self)
+        };
+        has_offsets
+            && self.bytes().is_some()
+            && self.blocks().all(is_committed)
+            && !(self.side.base.is_null() && self.blocks().any(is_at_null))
     }
 
     /// Its blocks, if it is valid. One that holds no data has a count of 0.
@@ -264,6 +282,16 @@ impl Operand {
             next = next.wrapping_add(count as i64);
             Block { start: self.side.base.wrapping_offset(offset as isize), count, datatype }
         })
+    }
+
+    /// This rank's own block, which is the only one unless the operand is divided. The operand must be valid.
+    pub fn own_block(&self) -> Option<Block> {
+        let rank = self.comm_rank.rank;
+        let block = self.blocks().nth(if self.is_uneven() { rank } else { 0 })?;
+        let Shape::Even(count) = self.side.shape else { return Some(block) };
+        let offset = (rank as i64).wrapping_mul(count).wrapping_mul(block.datatype.extent());
+        let count = block.count / self.comm_rank.size as u64;
+        Some(Block { start: block.start.wrapping_offset(offset as isize), count, ..block })
     }
 
     /// The bytes of data in this rank's own block of a divided operand.

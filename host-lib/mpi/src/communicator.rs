@@ -7,14 +7,15 @@
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::abi::{self, Comm, MPI, SUCCESS};
 use crate::arguments::CommRank;
 use crate::handle_cache::HandleCache;
 use crate::lock;
+use crate::policy::{Policy, Thresholds};
 use crate::report::Reason;
-use crate::teams::{Need, TeamLease, Teams};
+use crate::teams::{Need, Origin, TeamLease, Teams};
 
 /// After a team has failed to form, the communicator skips this many opportunities before it tries again.
 const CHANCES_AFTER_REFUSAL: u32 = 1000;
@@ -26,6 +27,9 @@ static HANDLE_CACHE: HandleCache<Communicator> = HandleCache::new();
 
 pub struct Communicator {
     comm: Comm,
+    pub size: usize,
+    descends_from_world: AtomicBool,
+    thresholds: OnceLock<Box<Thresholds>>,
     /// This rank and the communicator's size, or the reason why no call on the communicator is ever offloaded.
     pub comm_rank: Result<CommRank, Reason>,
     /// Whether a call has been passed to MPI because there was no team. This and `team` change in the same way on every
@@ -49,13 +53,38 @@ pub struct Communicators {
 
 impl Communicator {
     fn new(comm: Comm) -> Arc<Self> {
-        let comm_rank = match comm.size() {
+        let size = comm.size();
+        let comm_rank = match size {
             _ if comm.is_inter() => Err(Reason::Inter),
             1 => Err(Reason::OneRank),
-            size => Ok(CommRank { rank: comm.rank(), size }),
+            _ => Ok(CommRank { rank: comm.rank(), size }),
         };
         let team = Mutex::new(TeamStatus::Absent { reason: Reason::NoTeam, chances_to_skip: 0 });
-        Arc::new(Self { comm, comm_rank, wants_team: false.into(), team, is_freed: false.into() })
+        Arc::new(Self {
+            comm,
+            size,
+            descends_from_world: (comm == MPI.world).into(),
+            thresholds: OnceLock::new(),
+            comm_rank,
+            wants_team: false.into(),
+            team,
+            is_freed: false.into(),
+        })
+    }
+
+    pub fn origin(&self) -> Origin {
+        if self.descends_from_world.load(Relaxed) { Origin::World } else { Origin::Unknown }
+    }
+
+    /// Records that this new communicator was made from `parent`.
+    pub fn inherit_origin(&self, parent: &Self) {
+        self.descends_from_world.store(parent.origin() == Origin::World, Relaxed);
+    }
+
+    /// The thresholds that apply to an intra-communicator, which depend on where its ranks are.
+    #[inline(always)]
+    pub fn thresholds(&self, policy: &Policy) -> &Thresholds {
+        self.thresholds.get_or_init(|| policy.thresholds(self.comm))
     }
 
     /// The communicator whose error handler gets the errors. Requests may outlive their own communicator.
@@ -142,7 +171,7 @@ impl Communicators {
             }
             TeamStatus::Formed(_) => return,
         }
-        let status = match teams.lease(communicator.comm, need) {
+        let status = match teams.lease(communicator.comm, communicator.origin(), need) {
             Ok(lease) => {
                 let mut with_team = lock(&self.with_team);
                 with_team.retain(|other| other.strong_count() != 0);

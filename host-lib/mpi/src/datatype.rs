@@ -2,73 +2,37 @@
 
 use outboard::{DataType, Op};
 
-use crate::abi::{self, Datatype, MPI, Operator};
+use crate::abi::{Datatype, MPI, Operator, TypeGroup};
 use crate::report::Reason;
-
-/// The standard's groups of datatypes for reductions. The values must match `enum group` in `abi.c`.
-#[derive(Clone, Copy, strum::FromRepr)]
-#[repr(i32)]
-enum TypeGroup {
-    Signed = 1,
-    Unsigned,
-    FortranInteger,
-    Float,
-    Complex,
-    Logical,
-    Byte,
-    IntPair,
-    FloatPair,
-}
-
-impl Datatype {
-    /// The bytes of data in one element.
-    #[inline]
-    pub fn size(self) -> Option<u64> {
-        let mut size = -1;
-        if self != MPI.no_datatype {
-            abi::PMPI_Type_size_x(self, &mut size);
-        }
-        size.try_into().ok()
-    }
-
-    /// The distance between elements.
-    pub fn extent(self) -> i64 {
-        let mut extent = 0;
-        abi::PMPI_Type_get_extent_x(self, &mut 0, &mut extent);
-        extent
-    }
-
-    /// Whether an array of this type is contiguous and in order, so that packing would not change it.
-    pub fn is_dense(self) -> bool {
-        abi::outboard_mpi_is_dense(self) != 0
-    }
-}
 
 /// A type that stays usable after the application has freed the one that it was made from.
 pub struct Retained(pub Datatype);
 
 impl Retained {
     pub fn new(original: Datatype) -> Self {
-        let mut copy = MPI.no_datatype;
-        abi::PMPI_Type_contiguous(1, original, &mut copy);
-        abi::PMPI_Type_commit(&mut copy);
-        Self(copy)
+        Self(original.contiguous(1))
     }
 }
 
 impl Drop for Retained {
     fn drop(&mut self) {
-        abi::PMPI_Type_free(&mut self.0);
+        self.0.free();
     }
+}
+
+/// Translates a predefined operator.
+pub fn predefined_op(operator: Operator) -> Option<Op> {
+    use Op::*;
+    let ops = [Sum, Prod, Min, Max, Land, Lor, Lxor, Band, Bor, Bxor, Minloc, Maxloc];
+    MPI.operators.iter().position(|&known| known == operator).map(|index| ops[index])
 }
 
 /// Translates a reduction to outboard's data type and operator. A pair that the standard does not define is passed to
 /// MPI, which may or may not accept it.
 pub fn reduction(datatype: Datatype, operator: Operator) -> Result<(DataType, Op), Reason> {
     use {DataType::*, Op::*, TypeGroup::*};
-    let ops = [Sum, Prod, Min, Max, Land, Lor, Lxor, Band, Bor, Bxor, Minloc, Maxloc];
-    let op = ops[MPI.operators.iter().position(|&known| known == operator).ok_or(Reason::Operator)?];
-    let group = TypeGroup::from_repr(abi::outboard_mpi_group(datatype)).ok_or(Reason::Datatype)?;
+    let op = predefined_op(operator).ok_or(Reason::Operator)?;
+    let &(_, group) = MPI.type_groups.iter().find(|(known, _)| *known == datatype).ok_or(Reason::Datatype)?;
     let dtype = match (group, datatype.size().unwrap_or(0)) {
         (Signed | FortranInteger, 1) => I8,
         (Signed | FortranInteger, 2) => I16,

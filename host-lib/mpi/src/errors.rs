@@ -9,7 +9,7 @@ use crate::abi::{
     Comm, MPI, PMPI_Add_error_class, PMPI_Add_error_code, PMPI_Add_error_string, PMPI_Comm_call_errhandler,
     SUCCESS,
 };
-use crate::{lock, print_message};
+use crate::{layer, lock, print_message};
 
 /// The longest error string that Open MPI accepts. MPICH accepts longer ones.
 const MESSAGE_BYTES: usize = 255;
@@ -44,6 +44,19 @@ pub fn code_for(message: &str) -> c_int {
     unsafe { PMPI_Add_error_string(code, text.as_ptr()) };
     lock(&CODES).push((message.into(), code));
     code
+}
+
+/// Fails a call that the layer defines and the MPI library cannot take. Only a program that looks for the call at run
+/// time can make it.
+#[cold]
+pub fn unavailable(name: &str) -> c_int {
+    let message = format!("the program called {name}, which its MPI library does not have");
+    if layer::running().is_some() {
+        return MpiError { comm: MPI.world, code: code_for(&message) }.raise();
+    }
+    print_message(message);
+    // No error code can be made yet, and in every known MPI this one is a predefined class.
+    16
 }
 
 /// An error on its way to a communicator's handler.

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use crate::abi::Comm;
+use crate::abi::{Comm, Handle};
 
 const INDEX_BITS: u32 = 10;
 /// No handle has this value.

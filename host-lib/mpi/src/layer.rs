@@ -2,16 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use outboard::{Context, Progress, TeamOptions};
+use outboard_mpi_formats::Placement;
 
 use crate::abi::{self, Comm, MPI, SUCCESS, Status};
 use crate::communicator::Communicators;
 use crate::policy::Policy;
 use crate::print_message;
+use crate::profile::Profiler;
 use crate::report::{Reason, Report};
 use crate::requests::RequestTable;
 use crate::settings::LayerSettings;
@@ -20,17 +22,26 @@ use crate::teams::{Need, Teams};
 pub struct Layer {
     /// This is `None` on every rank if any rank has no agent.
     pub teams: Option<Teams>,
+    /// Why `teams` is `None`, if it is: a rank has no agent, or else the agents have refused.
+    pub reason_for_no_teams: Reason,
+    /// The agents' reason for that refusal. Only rank 0 has it.
+    refusal: Option<String>,
     pub policy: Policy,
     pub communicators: Communicators,
     pub requests: RequestTable,
     /// This is `Some` only on the rank that prints the report.
     pub report: Option<Report>,
+    /// This is `Some` on every rank or on none.
+    pub profiler: Option<Profiler>,
     pub spin: Duration,
     pub empty_status: Status,
     /// The layer's own duplicates of `MPI_COMM_SELF` and `MPI_COMM_WORLD`. The layer probes the second to progress MPI,
     /// because probing the first would not make MPICH progress.
     pub only_self: Comm,
     world: Comm,
+    /// Held during a collective call on `only_self`, since threads may not make those at the same time. Such a call
+    /// waits for no other rank.
+    pub only_self_lock: Mutex<()>,
     has_ended: AtomicBool,
 }
 
@@ -52,7 +63,7 @@ fn exit_job() -> ! {
 /// Starts the layer, on all ranks together, just after MPI.
 pub fn start() {
     let (rank, size) = (MPI.world.rank(), MPI.world.size());
-    let settings = LayerSettings::from_env();
+    let settings = LayerSettings::from_env(rank);
     // A wait must keep progressing MPI, so the layer polls and the library does not.
     let context =
         Context::builder().cache_memory_by_default().progress(Progress::Offload).spin(Duration::ZERO).build();
@@ -64,12 +75,20 @@ pub fn start() {
 
     // Lower ranks have greater marks, so the maximum finds the lowest rank with each problem. Only that rank prints it.
     let mark = (size - rank) as i64;
-    let Some([misconfigured, agentless, require, min_bytes]) = MPI.world.allreduce_max([
-        if settings_error.is_some() { mark } else { 0 },
-        if context.is_err() { mark } else { 0 },
-        settings.require.into(),
-        settings.min_bytes.map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX)),
-    ]) else {
+    let Some([misconfigured, agentless, require, min_bytes, rules_bytes, profiles, link]) =
+        MPI.world.allreduce_max([
+            if settings_error.is_some() { mark } else { 0 },
+            if context.is_err() { mark } else { 0 },
+            settings.require.into(),
+            settings.min_bytes.map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX)),
+            settings.rules.len() as i64,
+            settings.profile.is_some().into(),
+            Placement::LINKS
+                .iter()
+                .position(|link| context.as_ref().is_ok_and(|own| own.link() == *link))
+                .unwrap_or(0) as i64,
+        ])
+    else {
         return;
     };
     if misconfigured != 0 {
@@ -101,6 +120,8 @@ pub fn start() {
         Err(Some(cause)) if require != 0 => {
             print_message(format!("error: OUTBOARD_MPI_REQUIRE is set, and {cause}"))
         }
+        // A profile is normally taken before there are any agents.
+        Err(_) if profiles != 0 && agentless != 0 && std::env::var_os("OUTBOARD_AGENT").is_none() => {}
         Err(Some(cause)) => print_message(format!("warning: the job runs on plain MPI, because {cause}")),
         _ => {}
     }
@@ -108,12 +129,24 @@ pub fn start() {
         exit_job();
     }
 
-    let tuned = communicators.world().team().ok().and_then(|lease| lease.team().offload_from_bytes());
+    let mut rules = settings.rules.into_bytes();
+    if rules_bytes != 0 {
+        rules.resize(rules_bytes as usize, 0);
+        MPI.world.broadcast(&mut rules);
+    }
+    let policy = Policy::new(
+        String::from_utf8_lossy(&rules).parse().expect("rank 0 has checked the rules"),
+        min_bytes.try_into().ok(),
+        Placement::LINKS[link as usize],
+        communicators.world().team().as_ref().ok().map(|lease| lease.team()),
+    );
     let only_self = MPI.only_self.dup();
     abi::PMPI_Comm_set_errhandler(only_self, MPI.errors_return);
     let layer = Layer {
+        reason_for_no_teams: if agentless != 0 { Reason::NoAgent } else { Reason::Refused },
+        refusal: teams.as_ref().err().cloned().flatten(),
         teams: teams.ok(),
-        policy: Policy::new(min_bytes.try_into().ok(), tuned),
+        policy,
         communicators,
         requests: RequestTable::default(),
         report: (settings.report && rank == 0).then(Report::default),
@@ -121,7 +154,9 @@ pub fn start() {
         empty_status: Status::empty(),
         only_self,
         world: MPI.world.dup(),
+        only_self_lock: Mutex::default(),
         has_ended: false.into(),
+        profiler: (profiles != 0).then(|| Profiler::new(settings.profile)),
     };
     if LAYER.set(layer).is_ok() {
         // `MPI_Finalize` starts by deleting the attributes of `MPI_COMM_SELF`, the oldest last. Other libraries make
@@ -135,15 +170,19 @@ pub fn start() {
 extern "C" fn end(_: Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     let Some(layer) = running() else { return SUCCESS };
     layer.has_ended.store(true, Relaxed);
+    if let Some(profiler) = &layer.profiler {
+        profiler.finish(layer.world, &layer.policy);
+    }
     if let Some(teams) = &layer.teams {
         teams.close();
         layer.requests.close();
         layer.communicators.close();
     }
     if let Some(report) = &layer.report {
-        print_message(
-            report.text(layer.policy.min_bytes(), layer.teams.as_ref().and_then(Teams::refusal).as_deref()),
-        );
+        print_message(report.text(
+            &layer.policy,
+            layer.teams.as_ref().and_then(Teams::refusal).or(layer.refusal.clone()).as_deref(),
+        ));
         if let Some(memory) = layer.teams.as_ref().and_then(|teams| teams.context.memory_report()) {
             print_message(format!("  {memory}"));
         }

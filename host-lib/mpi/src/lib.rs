@@ -8,6 +8,7 @@
 
 mod abi;
 mod agent_buffer;
+mod aliasing;
 mod arguments;
 mod communicator;
 mod datatype;
@@ -15,15 +16,19 @@ mod errors;
 mod exports;
 mod handle_cache;
 mod heap;
+mod idle;
 mod layer;
 mod library;
 mod memory;
 mod offloaded_call;
 mod pack_buffer;
 mod policy;
+mod profile;
 mod report;
 mod requests;
+mod sessions;
 mod settings;
+mod stall;
 mod teams;
 mod waiter;
 

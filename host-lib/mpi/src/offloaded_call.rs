@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outboard::{Call, Collective, DataType, Error, Op, Persistent, RawBuffers};
+use outboard_mpi_formats::{Form, Threshold};
 
 use crate::abi::{MPI, PMPI_Abort};
 use crate::agent_buffer::AgentBuffer;
@@ -14,6 +15,7 @@ use crate::communicator::Communicator;
 use crate::errors::{MpiError, code_for};
 use crate::layer::Layer;
 use crate::print_message;
+use crate::stall::StallWatch;
 use crate::teams::TeamLease;
 use crate::waiter::Waiter;
 
@@ -25,6 +27,9 @@ const SLOT_WARNING_DELAY: Duration = Duration::from_secs(10);
 /// A call that all ranks have chosen to offload.
 pub struct OffloadPlan {
     pub collective: Collective,
+    pub form: Form,
+    /// The size from which calls like this one are offloaded.
+    pub threshold: Threshold,
     pub flow: Flow,
     pub dtype: DataType,
     pub op: Op,
@@ -41,6 +46,8 @@ pub struct OffloadedCall {
     communicator: Arc<Communicator>,
     /// The result of the last start, once its output has been delivered.
     result: Option<Result<(), c_int>>,
+    pub collective: Collective,
+    stall_watch: StallWatch,
 }
 
 // SAFETY: its pointers are to memory that the application keeps valid for the request, whichever thread
@@ -104,6 +111,8 @@ impl OffloadedCall {
                 lease,
                 communicator: communicator.clone(),
                 result: Some(Ok(())),
+                collective: plan.collective,
+                stall_watch: StallWatch::new(plan),
             }),
             Err(message) => {
                 lease.fail();
@@ -128,6 +137,7 @@ impl OffloadedCall {
             };
             started.map_err(|error| error.to_string())
         });
+        self.stall_watch.restart();
         self.result = started.is_err().then_some(Ok(()));
         started.map_err(|message| self.refuse(&message))
     }
@@ -162,6 +172,11 @@ impl OffloadedCall {
         }
     }
 
+    /// Whether the last start has its result, so that the agent has finished with the call's memory.
+    pub fn has_result(&self) -> bool {
+        self.result.is_some()
+    }
+
     /// Frees the request's slot at the agent if the request has finished. It makes no call to MPI.
     pub fn collect(&mut self) {
         let _ = self.request.test();
@@ -172,7 +187,10 @@ impl OffloadedCall {
     pub fn poll(&mut self, layer: &Layer) -> Option<Result<(), MpiError>> {
         if self.result.is_none() {
             let outcome = match self.request.test() {
-                Ok(false) => return None,
+                Ok(false) => {
+                    self.stall_watch.note_poll(layer, self.lease.team(), self.lease.members());
+                    return None;
+                }
                 // SAFETY: the promise to `new`, and the agent has finished.
                 Ok(true) => unsafe { self.output.unpack(layer.only_self) },
                 Err(error) => Err(self.release_after(&error)),

@@ -1,49 +1,107 @@
-//! Decides which sizes are worth offloading. `cargo xtask mpi --bench sizes` measures the thresholds.
+//! Decides which calls are worth offloading. The decision never depends on timing, and is the same on every rank.
 
-use outboard::Collective;
+use std::collections::BTreeMap;
 
+use outboard::{Collective, Team};
+use outboard_mpi_formats::{Form, Placement, Rules, Threshold, has_agreed_size};
+
+use crate::abi::Comm;
 use crate::report::Reason;
 
-/// Non-blocking and persistent calls are offloaded from this size, unless the tuning file has another. Below it,
-/// MPI sends a message eagerly, and there is little to overlap.
-const MIN_BYTES: u64 = 32 << 10;
-/// A blocking call overlaps nothing, so it is offloaded only from this size, and only if it is one of
-/// [`FASTER_BLOCKING`]. Library buffers gain sooner, but a rank cannot know what memory the others have.
-const BLOCKING_MIN_BYTES: u64 = 32 << 20;
-const FASTER_BLOCKING: &[Collective] = &[Collective::Allreduce];
+/// The rules that apply where the user has given none. `cargo xtask mpi --bench grid` checks them against plain MPI.
+///
+/// They are set for `malloc` memory. Library buffers gain sooner, but a rank cannot know what memory the others have.
+const DEFAULT_RULES: &str = "
+    allreduce blocking        from 32M
+    nonblocking persistent    from 32K
+    never
+";
 
-/// The thresholds for offloading, which are the same on every rank.
+/// The sources of thresholds for a job, in the order in which they apply.
 pub struct Policy {
-    min_bytes: u64,
-    /// Whether the user gave the size, which then holds for blocking calls too.
-    is_explicit: bool,
+    user_rules: Rules,
+    /// `OUTBOARD_MPI_MIN_BYTES`.
+    min_bytes: Option<Threshold>,
+    /// The `offload_from` of the agents' tuning file.
+    tuned: Option<Threshold>,
+    default_rules: Rules,
+    link: &'static str,
+    /// The node of each rank of `MPI_COMM_WORLD`. It is empty in a job without agents.
+    nodes: Vec<u32>,
 }
 
+/// One communicator's threshold for each collective and form.
+pub struct Thresholds([[Threshold; Form::ALL.len()]; Collective::ALL.len()]);
+
 impl Policy {
-    pub fn new(from_variable: Option<u64>, from_tuning: Option<u64>) -> Self {
+    pub fn new(user_rules: Rules, min_bytes: Option<u64>, link: &'static str, world: Option<&Team>) -> Self {
+        let nodes =
+            |team: &Team| (0..team.size() as u32).map(|rank| team.layout().node_index_of(rank)).collect();
         Self {
-            min_bytes: from_variable.or(from_tuning).unwrap_or(MIN_BYTES),
-            is_explicit: from_variable.is_some(),
+            user_rules,
+            min_bytes: min_bytes.map(Threshold),
+            tuned: world.and_then(Team::offload_from_bytes).map(Threshold),
+            default_rules: DEFAULT_RULES.parse().expect("the default rules are valid"),
+            link,
+            nodes: world.map(nodes).unwrap_or_default(),
         }
     }
 
-    pub fn min_bytes(&self) -> u64 {
-        self.min_bytes
+    #[cold]
+    pub fn thresholds(&self, comm: Comm) -> Box<Thresholds> {
+        let mut ranks_by_node = BTreeMap::<u32, u32>::new();
+        for member in comm.members().unwrap_or_default() {
+            *ranks_by_node.entry(self.nodes.get(member as usize).copied().unwrap_or(0)).or_default() += 1;
+        }
+        let nodes = ranks_by_node.len() as u32;
+        let ranks_per_node = ranks_by_node.into_values().max().unwrap_or(0);
+        let placement = Placement { link: self.link, nodes, ranks_per_node };
+        let row =
+            |index: usize| Form::ALL.map(|form| self.threshold(Collective::ALL[index], form, placement));
+        Box::new(Thresholds(std::array::from_fn(row)))
     }
 
-    /// Succeeds if the call is worth offloading. `bytes` is `None` for gatherv, scatterv and alltoallv, where the ranks
-    /// do not all know the size of the whole call.
-    #[inline]
-    pub fn admit(&self, collective: Collective, bytes: Option<u64>, blocks: bool) -> Result<(), Reason> {
-        let pays = match bytes {
-            Some(bytes) if bytes < self.min_bytes => return Err(Reason::Small),
-            None if self.min_bytes == u64::MAX => return Err(Reason::Small),
-            _ if !blocks => true,
-            Some(bytes) => {
-                self.is_explicit || (bytes >= BLOCKING_MIN_BYTES && FASTER_BLOCKING.contains(&collective))
-            }
-            None => self.is_explicit && self.min_bytes == 0,
-        };
-        if pays { Ok(()) } else { Err(Reason::Blocking) }
+    fn threshold(&self, collective: Collective, form: Form, placement: Placement) -> Threshold {
+        if let Some(threshold) = self.user_rules.threshold(collective, form, placement) {
+            return threshold;
+        }
+        let default = self.default_rules.threshold(collective, form, placement).unwrap_or(Threshold::NEVER);
+        match (self.min_bytes, self.tuned) {
+            (Some(_), _) if form != Form::Blocking && !has_agreed_size(collective) => Threshold(0),
+            (Some(min_bytes), _) => min_bytes,
+            // `outboard tune` measures non-blocking calls, so it never lowers the threshold of a blocking one.
+            (None, Some(tuned)) if form == Form::Blocking => tuned.max(default),
+            (None, tuned) => tuned.unwrap_or(default),
+        }
+    }
+
+    /// The variable with which the user would change a threshold.
+    pub fn variable(&self) -> &'static str {
+        if self.user_rules.is_empty() { "OUTBOARD_MPI_MIN_BYTES" } else { "OUTBOARD_MPI_RULES" }
+    }
+
+    /// Whether the tuning file alone keeps every call from being offloaded.
+    pub fn is_tuned_off(&self) -> bool {
+        self.user_rules.is_empty() && self.min_bytes.is_none() && self.tuned == Some(Threshold::NEVER)
+    }
+}
+
+impl Thresholds {
+    #[inline(always)]
+    pub fn get(&self, collective: Collective, form: Form) -> Threshold {
+        self.0[collective as usize][form as usize]
+    }
+
+    /// Succeeds if the call is worth offloading. `bytes` is `None` where the ranks do not all know the size of the whole
+    /// call, and then only a threshold of 0 admits it.
+    #[inline(always)]
+    pub fn admit(&self, collective: Collective, form: Form, bytes: Option<u64>) -> Result<(), Reason> {
+        match (self.get(collective, form), bytes) {
+            (Threshold::NEVER, _) if form == Form::Blocking => Err(Reason::Blocking),
+            (Threshold::NEVER, _) => Err(Reason::Never),
+            (Threshold(1..), None) => Err(Reason::UnknownSize),
+            (Threshold(least), Some(bytes)) if bytes < least => Err(Reason::Small(least)),
+            _ => Ok(()),
+        }
     }
 }

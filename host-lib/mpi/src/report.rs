@@ -1,65 +1,91 @@
 //! Counts what was offloaded, and why the rest was not.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Mutex;
 
 use outboard_proto::format_bytes;
-use strum::VariantArray;
+
+use crate::lock;
+use crate::policy::Policy;
 
 /// Why a call goes to the MPI library.
-#[derive(Clone, Copy, PartialEq, Eq, VariantArray)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     NoAgent,
-    Small,
+    /// The team of `MPI_COMM_WORLD` could not form.
+    Refused,
+    /// It is smaller than this threshold.
+    Small(u64),
+    /// The rules never offload this blocking collective.
     Blocking,
+    /// The rules never offload this non-blocking or persistent collective.
+    Never,
+    UnknownSize,
     Operator,
     Datatype,
     OneRank,
     Inter,
     OtherWorld,
+    Session,
     NoTeam,
     Invalid,
 }
 
-#[derive(Default)]
-pub struct Report {
-    offloaded: AtomicU64,
-    passed: [AtomicU64; Reason::VARIANTS.len()],
+impl Reason {
+    /// Whether the call could be offloaded with other agents or other rules.
+    pub fn is_avoidable(self) -> bool {
+        use Reason::*;
+        matches!(self, NoAgent | Refused | Small(_) | Blocking | Never | UnknownSize | NoTeam)
+    }
+
+    pub fn describe(self, policy: &Policy) -> String {
+        match self {
+            Self::NoAgent => "a rank has no agent",
+            Self::Refused => "the agents refused the job",
+            Self::Small(bytes) => {
+                return format!("smaller than {} ({})", format_bytes(bytes), policy.variable());
+            }
+            Self::Blocking | Self::Never if policy.is_tuned_off() => {
+                "the tuning file says that offloading never pays"
+            }
+            Self::Blocking => "blocking, and not expected to be faster",
+            Self::Never => "the rules never offload it (OUTBOARD_MPI_RULES)",
+            Self::UnknownSize => {
+                "no rank knows its whole size, and its rule is not \"from 0\" (OUTBOARD_MPI_RULES)"
+            }
+            Self::Operator => "user-defined operator",
+            Self::Datatype => "no such reduction for the datatype",
+            Self::OneRank => "communicator of one rank",
+            Self::Inter => "inter-communicator",
+            Self::OtherWorld => "communicator that reaches beyond MPI_COMM_WORLD",
+            Self::Session => "communicator that may belong to a session",
+            Self::NoTeam => "communicator without a team",
+            Self::Invalid => "invalid arguments",
+        }
+        .into()
+    }
 }
 
+/// The number of calls with each outcome.
+#[derive(Default)]
+pub struct Report(Mutex<BTreeMap<Result<(), Reason>, u64>>);
+
 impl Report {
-    #[inline]
     pub fn count(&self, outcome: Result<(), Reason>) {
-        outcome
-            .map_or_else(|reason| &self.passed[reason as usize], |()| &self.offloaded)
-            .fetch_add(1, Relaxed);
+        *lock(&self.0).entry(outcome).or_default() += 1;
     }
 
     /// Formats the report. `refusal` is the reason why a team last failed to form.
-    pub fn text(&self, min_bytes: u64, refusal: Option<&str>) -> String {
-        let offloaded = self.offloaded.load(Relaxed);
-        let passed = self.passed.each_ref().map(|count| count.load(Relaxed));
-        let mut text =
-            format!("offloaded {offloaded} of {} collective calls", offloaded + passed.iter().sum::<u64>());
-        for (reason, count) in Reason::VARIANTS.iter().zip(passed).filter(|(_, count)| *count != 0) {
-            let why = match reason {
-                Reason::NoAgent => "a rank has no agent",
-                Reason::Small if min_bytes == u64::MAX => "the tuning file says that offloading never pays",
-                Reason::Small => {
-                    &format!("smaller than {} (OUTBOARD_MPI_MIN_BYTES)", format_bytes(min_bytes))
-                }
-                Reason::Blocking => "blocking, and not expected to be faster",
-                Reason::Operator => "user-defined operator",
-                Reason::Datatype => "no such reduction for the datatype",
-                Reason::OneRank => "communicator of one rank",
-                Reason::Inter => "inter-communicator",
-                Reason::OtherWorld => "communicator that reaches beyond MPI_COMM_WORLD",
-                Reason::NoTeam => {
-                    &format!("communicator without a team ({})", refusal.unwrap_or("none formed yet"))
-                }
-                Reason::Invalid => "invalid arguments",
-            };
-            let _ = write!(text, "\noutboard:   {count} passed to MPI: {why}");
+    pub fn text(&self, policy: &Policy, refusal: Option<&str>) -> String {
+        let counts = lock(&self.0);
+        let (offloaded, all) = (counts.get(&Ok(())).unwrap_or(&0), counts.values().sum::<u64>());
+        let mut text = format!("offloaded {offloaded} of {all} collective calls");
+        for (reason, count) in counts.iter().filter_map(|(outcome, count)| Some((outcome.err()?, count))) {
+            let _ = write!(text, "\noutboard:   {count} passed to MPI: {}", reason.describe(policy));
+            if matches!(reason, Reason::NoTeam | Reason::Refused) {
+                let _ = write!(text, " ({})", refusal.unwrap_or("none formed yet"));
+            }
         }
         text.extend(crate::heap::report().map(|line| format!("\noutboard:   {line}")));
         text

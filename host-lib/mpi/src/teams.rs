@@ -9,8 +9,8 @@ use outboard::{Context, Team, TeamOptions};
 use outboard_proto::MAX_RANKS;
 
 use crate::abi::{Comm, MPI};
-use crate::lock;
 use crate::report::Reason;
+use crate::{lock, sessions};
 
 /// A new communicator gets a team at once while fewer than this are in use. Each team reserves a part of the agent's
 /// pool, so the rest is kept for communicators that turn out to need one.
@@ -55,6 +55,15 @@ pub enum Need {
     Now,
 }
 
+/// What the layer knows of where a communicator comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// It descends from `MPI_COMM_WORLD`, and so ends with `MPI_Finalize`.
+    World,
+    /// It may belong to a [session](sessions).
+    Unknown,
+}
+
 impl Teams {
     pub fn new(context: Context, options: TeamOptions) -> Self {
         Self { context, options, cache: Arc::default() }
@@ -62,7 +71,10 @@ impl Teams {
 
     /// Returns a cached or new team of the ranks of an intra-communicator. This is a blocking collective call on
     /// `comm`, and has the same outcome on every rank.
-    pub fn lease(&self, mut comm: Comm, need: Need) -> Result<Arc<TeamLease>, Reason> {
+    pub fn lease(&self, mut comm: Comm, origin: Origin, need: Need) -> Result<Arc<TeamLease>, Reason> {
+        if origin == Origin::Unknown && comm.allreduce_max([sessions::any_was_opened().into()]) != Some([0]) {
+            return Err(Reason::Session);
+        }
         let members = comm.members().ok_or(Reason::OtherWorld)?;
         let world_rank = MPI.world.rank() as i64;
         let mut cache = lock(&self.cache);
@@ -110,6 +122,11 @@ impl TeamLease {
     #[inline]
     pub fn team(&self) -> &Team {
         &self.formed.as_ref().expect("it is taken only by drop").team
+    }
+
+    /// The members' ranks in `MPI_COMM_WORLD`.
+    pub fn members(&self) -> &[c_int] {
+        &self.formed.as_ref().expect("it is taken only by drop").members
     }
 
     /// Aborts the team, so that the other ranks fail too instead of waiting for this one.

@@ -1,6 +1,7 @@
 //! Keeps MPI progressing while a rank waits for the agent. Another rank may be unable to reach the collective until
 //! this rank has received a point-to-point message.
 
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use outboard_transport::backoff::{Backoff, SleepRange};
@@ -12,6 +13,14 @@ use crate::layer::Layer;
 const SLEEPS: SleepRange = SleepRange::new(Duration::from_micros(50), Duration::from_micros(500), 16);
 /// If progressing MPI once takes this much CPU time, MPI is moving data, and the wait goes back to polling.
 const BUSY_CPU_TIME: Duration = Duration::from_micros(20);
+
+/// How many windows this process has. Another rank's one-sided call on a window may need this rank to progress MPI, and
+/// nothing would end a sleep for it. So a wait never sleeps while there is a window.
+static WINDOWS: AtomicIsize = AtomicIsize::new(0);
+
+pub fn count_windows(change: isize) {
+    WINDOWS.fetch_add(change, Relaxed);
+}
 
 /// The state of one wait.
 pub struct Waiter<'a> {
@@ -33,6 +42,12 @@ impl<'a> Waiter<'a> {
     #[inline]
     pub fn progress_mpi(&mut self) -> Option<Duration> {
         if self.backoff.spin() {
+            self.layer.progress_mpi();
+            return None;
+        }
+        if WINDOWS.load(Relaxed) > 0 {
+            // The spin time may be zero, so the core is given up here too.
+            std::thread::yield_now();
             self.layer.progress_mpi();
             return None;
         }

@@ -1,7 +1,8 @@
-"""The build backend: maturin's, after a step that builds the `outboard` command and the agent for the wheel.
+"""The build backend: maturin's, after a step that builds the `outboard` command, the agent and the MPI layer.
 
 Maturin puts either an extension module or programs in a wheel. So this builds the programs into the folder that
-`tool.maturin.data` names, whose `scripts` pip installs on the PATH.
+`tool.maturin.data` names, whose `scripts` pip installs on the PATH. The layer goes to `data/lib` there, which pip
+installs beside that folder.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from typing import Any
 import maturin
 
 _PROGRAMS = {"outboard": "outboard-cli", "outboard-agent": "outboard-agent"}
+_LAYER = "liboutboard_mpi.so"
 
 
 def _scripts_folder() -> Path:
@@ -29,7 +31,7 @@ def _scripts_folder() -> Path:
 
 
 def _build_programs(settings: Mapping[str, Any] | None) -> None:
-    """Builds the programs with the profile, the target and the features that maturin will use."""
+    """Builds the programs and the layer with the profile, the target and the features that maturin will use."""
     config, scripts = maturin.get_config(), _scripts_folder()
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--profile", default="release")
@@ -37,14 +39,19 @@ def _build_programs(settings: Mapping[str, Any] | None) -> None:
     parser.add_argument("--target")
     chosen, _ = parser.parse_known_args(maturin.get_maturin_pep517_args(settings))
 
-    packages = _PROGRAMS.values()
-    command = ["cargo", "build", "--locked", "--message-format=json-render-diagnostics", "--bins"]
+    libraries = scripts.with_name("data") / "lib"
+    libraries.mkdir(parents=True, exist_ok=True)
+    packages = [*_PROGRAMS.values(), "outboard-mpi"]
+    command = ["cargo", "build", "--locked", "--message-format=json-render-diagnostics"]
     command += ["--profile", chosen.profile, "--features", chosen.features]
     command += [f"--package={package}" for package in packages] + (["--target", chosen.target] if chosen.target else [])
     built = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
     for message in map(json.loads, built.stdout.splitlines()):
+        copies = [shutil.copy(file, libraries) for file in message.get("filenames", []) if Path(file).name == _LAYER]
         if message.get("executable") and message["target"]["name"] in _PROGRAMS:
-            subprocess.run([os.environ.get("STRIP", "strip"), shutil.copy(message["executable"], scripts)], check=True)
+            copies.append(shutil.copy(message["executable"], scripts))
+        for copy in copies:
+            subprocess.run([os.environ.get("STRIP", "strip"), copy], check=True)
 
 
 def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: Mapping[str, Any] | None = None) -> str:

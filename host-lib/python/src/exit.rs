@@ -51,7 +51,7 @@ pub fn end_in_background(context: outboard::Context) {
         .fetch_update(SeqCst, SeqCst, |old| Some(u64::from(std::process::id()) << 32 | (own_count(old) + 1)));
     let ending = (context, Ending);
     // Without a thread the closure is dropped here, which ends the context too.
-    drop(std::thread::Builder::new().name("ob-close".into()).spawn(move || drop(ending)));
+    drop(outboard_transport::thread::builder("ob-close").spawn(move || drop(ending)));
 }
 
 /// Waits for at most `seconds` until the contexts that nothing holds any more have ended.

@@ -85,7 +85,7 @@ fn serve<T: Send + 'static>(
     call: impl FnOnce(Sender<Message<T>>) -> outboard::Result<T> + Send + 'static,
 ) -> PyResult<T> {
     let (sender, mut messages) = mpsc::channel();
-    let thread = std::thread::Builder::new().name("ob-call".into());
+    let thread = outboard_transport::thread::builder("ob-call");
     thread.spawn(move || drop(sender.send(Message::Done(call(sender.clone())))))?;
     loop {
         // A receiver is not `Sync`, so the closure takes it by a mutable reference.

@@ -64,7 +64,7 @@ impl Monitor {
         let slots = (0..MAX_WATCHES).map(|_| WatchSlot::default()).collect();
         let monitor =
             Arc::new(Self { events: Userfaultfd::open()?, slots, reads: 0.into(), is_running: false.into() });
-        let (own, builder) = (monitor.clone(), thread::Builder::new().name("outboard-unmap".into()));
+        let (own, builder) = (monitor.clone(), outboard_transport::thread::builder("outboard-unmap"));
         let thread = without_signals(|| builder.spawn(move || own.run()))
             .map_err(|error| format!("no thread can be started to watch for unmaps: {error}"))?;
         // Starting a thread allocates, so nothing may be watched before it is in its loop.

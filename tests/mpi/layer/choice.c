@@ -30,7 +30,21 @@ static void gather_unevenly(int blocks) {
 void test_defaults(void) {
     PASSED(sum(8, 0)), PASSED(sum(8, 1)), PASSED(MPI_Barrier(WORLD));
     OFFLOADED(sum(256 << 10, 0)), PASSED(sum(2 << 20, 1)), OFFLOADED(sum(32 << 20, 1));
-    OFFLOADED(gather_unevenly(0)), PASSED(gather_unevenly(1));
+    PASSED(gather_unevenly(0)), PASSED(gather_unevenly(1));
+}
+
+/* Three ranks on two agents, with the rules that `cargo xtask mpi rules` gives. */
+void test_rules(void) {
+    MPI_Comm pair;
+    OFFLOADED(sum(8, 0)), PASSED(sum(8, 1)), OFFLOADED(sum(1 << 20, 1)), OFFLOADED(gather_unevenly(1));
+    PASSED(MPI_Barrier(WORLD));
+    /* Rank 0 shares its agent with exactly one of the others. */
+    for (int other = 1; other < size; other++) {
+        MPI_Comm_split(WORLD, rank == 0 || rank == other ? 0 : MPI_UNDEFINED, 0, &pair);
+        if (pair != MPI_COMM_NULL) MPI_Barrier(pair), MPI_Comm_free(&pair);
+    }
+    offloaded++;
+    passed++;
 }
 
 /* Rank 1 alone has been given a threshold, of 1 KiB. */

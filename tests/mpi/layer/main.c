@@ -5,6 +5,8 @@
 _Atomic long offloaded, passed;
 int rank, size;
 char context[200];
+/* The C library takes this out of the stack of every thread, the layer's included. */
+__thread char thread_local_array[4000000];
 
 void fail(const char *file, int line, const char *condition) {
     fprintf(stderr, "%s:%d: rank %d: %s is false. %s\n", file, line, rank, condition, context);
@@ -36,12 +38,14 @@ static const struct {
     CASE(persistent),  CASE(many),       CASE(sleep),     CASE(constructors), CASE(reuse),      CASE(crowd),
     CASE(threads),     CASE(defaults),   CASE(threshold), CASE(fallback),     CASE(memory),     CASE(plain),
     CASE(mismatch),    CASE(invalid),    CASE(fatal),     CASE(timeout),      CASE(lost_agent),  CASE(refused),
-    CASE(files),       CASE(truncated),
+    CASE(files),       CASE(truncated),  CASE(rules),     CASE(direct_wait),  CASE(window),     CASE(erroneous),
+    CASE(straddle),
 };
 
 int main(int count, char **words) {
     int level;
-    if (count > 1 && !strcmp(words[1], "threads")) MPI_Init_thread(&count, &words, MPI_THREAD_MULTIPLE, &level);
+    if (count > 1 && (!strcmp(words[1], "threads") || !strcmp(words[1], "direct_wait")))
+        MPI_Init_thread(&count, &words, MPI_THREAD_MULTIPLE, &level);
     else MPI_Init(&count, &words);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);

@@ -34,6 +34,7 @@ void test_completion(void), test_progress(void), test_persistent(void), test_man
 void test_constructors(void), test_reuse(void), test_crowd(void), test_threads(void);
 void test_defaults(void), test_threshold(void), test_fallback(void), test_memory(void), test_plain(void);
 void test_mismatch(void), test_invalid(void), test_fatal(void), test_timeout(void), test_lost_agent(void);
-void test_refused(void), test_files(void), test_truncated(void);
+void test_refused(void), test_files(void), test_truncated(void), test_rules(void);
+void test_direct_wait(void), test_window(void), test_erroneous(void), test_straddle(void);
 
 #endif

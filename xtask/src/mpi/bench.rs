@@ -21,8 +21,9 @@ pub fn run(mpi: &Mpi, rounds: u32, filter: &str) -> Result<()> {
         super::heap::measure(mpi, rounds)?;
     }
     let mut programs = Program::all_for(mpi);
-    programs
-        .retain(|program| !matches!(program, Program::Fortran(77 | 90)) && program.name().contains(filter));
+    programs.retain(|program| {
+        !matches!(program, Program::Fortran(77 | 90) | Program::PipMpi4py) && program.name().contains(filter)
+    });
     if !programs.is_empty() {
         println!(
             "\nWhole jobs on {}: two ranks on core 0, the agent on core 1, medians of {rounds} runs.\n",
@@ -48,7 +49,7 @@ pub(super) fn verdict(is_met: bool) -> &'static str {
 fn calls(mpi: &Mpi) -> Result<()> {
     let program = mpi.compile_c("passthrough", &sources().join("passthrough.c"), &["-O2"])?;
     let job = Job::new(mpi, [program]).ranks(2).agents(Some("--agents 1")).core_for_each_rank();
-    let outcome = job.preload(mpi).set("OUTBOARD_MPI_REQUIRE=1").run()?;
+    let outcome = job.with_layer().set("OUTBOARD_MPI_REQUIRE=1").run()?;
     println!(
         "Calls that are passed to {}: two ranks, a core for each, medians of alternating batches.\n",
         mpi.name()
@@ -65,7 +66,7 @@ fn calls(mpi: &Mpi) -> Result<()> {
 
 fn sizes(mpi: &Mpi) -> Result<()> {
     let program = mpi.compile_c("sizes", &sources().join("sizes.c"), &["-O2"])?;
-    let job = beside_the_agent(Job::new(mpi, [program])).preload(mpi);
+    let job = beside_the_agent(Job::new(mpi, [program])).with_layer();
     let outcome = job.set("OUTBOARD_MPI_REQUIRE=1").set("OUTBOARD_MPI_MIN_BYTES=0").run()?;
     println!(
         "\nAn allreduce of malloc memory on {}, and the ratio when it is offloaded: two ranks on core 0, the agent on \
@@ -106,7 +107,7 @@ fn whole(mpi: &Mpi, program: Program, rounds: u32) -> Result<()> {
     let (mut times, mut share) = (Vec::new(), (0, 0));
     for round in 0..rounds {
         let early = (round % 2 == 0).then(|| job()?.run()).transpose()?;
-        let layered = job()?.preload(mpi).with_report().set("OUTBOARD_MPI_REQUIRE=1").run()?;
+        let layered = job()?.with_layer().with_report().set("OUTBOARD_MPI_REQUIRE=1").run()?;
         let plain = early.map_or_else(|| job()?.run(), Ok)?;
         plain.success()?;
         // Over a long run, molecular dynamics amplifies the last bit.

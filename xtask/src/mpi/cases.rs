@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use super::job::{Job, Outcome};
-use super::library::{Library, Mpi, sources};
-use super::programs::Program;
+use super::library::{Mpi, sources};
+use super::{loading, profile};
 
 type Case = fn(&Mpi) -> Result<()>;
 
@@ -40,7 +40,16 @@ pub const QUICK: &[(&str, Case)] = &[
     ("require", require),
     ("bad-setting", bad_setting),
     ("linked", linked),
+    ("rules", rules),
+    ("direct-wait", |mpi| quiet(offloading_all(mpi, "direct_wait window")?.ranks(2))),
+    ("erroneous", |mpi| passes(offloading_all(mpi, "erroneous")?.ranks(2)).map(drop)),
+    ("linked-profiler", loading::linked_profiler),
+    ("by-handle", loading::by_handle),
+    ("unknown-library", loading::unknown_library),
+    ("profile", profile::with_and_without_agents),
 ];
+
+pub const SLOW: &[(&str, Case)] = &[("huge", huge), ("straddle", straddle)];
 
 const FEW_TEAMS: &str = "--agents 2 --agent-set quota.teams=12";
 const LOSE_AGENT: &str = "export OUTBOARD_AGENT=$PWD/no-agent";
@@ -54,7 +63,7 @@ fn bare<'a>(mpi: &'a Mpi, cases: &str) -> Result<Job<'a>> {
 }
 
 fn job<'a>(mpi: &'a Mpi, cases: &str) -> Result<Job<'a>> {
-    Ok(bare(mpi, cases)?.preload(mpi).with_report())
+    Ok(bare(mpi, cases)?.with_layer().with_report())
 }
 
 fn offloading_all<'a>(mpi: &'a Mpi, cases: &str) -> Result<Job<'a>> {
@@ -81,7 +90,23 @@ fn quiet(job: Job<'_>) -> Result<()> {
     outcome.require(outcome.errors.lines().all(is_report), "nothing but the report").map(drop)
 }
 
-pub fn huge(mpi: &Mpi) -> Result<()> {
+fn straddle(mpi: &Mpi) -> Result<()> {
+    let outcome = job(mpi, "straddle")?.ranks(2).set("OUTBOARD_MPI_RULES=from 32K").run()?;
+    outcome.says_once("in an offloaded MPI_Ibcast for rank 0")?.says("less than 32 KiB goes to MPI").map(drop)
+}
+
+/// Rank 0's rules apply to all ranks, and come before `OUTBOARD_MPI_MIN_BYTES`.
+fn rules(mpi: &Mpi) -> Result<()> {
+    let file = mpi.folder.join("job.rules");
+    let rules = "allreduce nonblocking from 0\r\nbarrier nodes=1 from 0\r\ngatherv link=shm ranks-per-node=2 from 0\r\n";
+    std::fs::write(&file, rules)?;
+    let with_file = job(mpi, "rules")?.set(format!("OUTBOARD_MPI_RULES={}", file.display()));
+    quiet(with_file.set("OUTBOARD_MPI_MIN_BYTES=1M"))?;
+    let outcome = job(mpi, "plain")?.agents(None).set("OUTBOARD_MPI_RULES=alreduce from 1K").run()?;
+    outcome.failure()?.says_once("\"alreduce\" is not a collective").map(drop)
+}
+
+fn huge(mpi: &Mpi) -> Result<()> {
     quiet(offloading_all(mpi, "huge")?.ranks(2).agents(Some("--agents 1")))
 }
 
@@ -134,7 +159,7 @@ fn require(mpi: &Mpi) -> Result<()> {
     outcome.failure()?.says_once("OUTBOARD_MPI_REQUIRE is set, and rank 1 has no agent")?;
     outcome.require(!outcome.output.contains("offloaded"), "the program not to run")?;
     // With agents, and without the report, the layer is silent.
-    let outcome = bare(mpi, "defaults")?.preload(mpi).set("OUTBOARD_MPI_REQUIRE=1").run()?;
+    let outcome = bare(mpi, "defaults")?.with_layer().set("OUTBOARD_MPI_REQUIRE=1").run()?;
     outcome.success()?.require(outcome.errors.is_empty(), "silence").map(drop)
 }
 
@@ -144,19 +169,9 @@ fn bad_setting(mpi: &Mpi) -> Result<()> {
 }
 
 fn linked(mpi: &Mpi) -> Result<()> {
-    let folder = mpi.folder.display();
+    let layer = mpi.layer();
+    let folder = layer.parent().context("the layer is in a folder")?.display();
     let flags = [&format!("-L{folder}"), "-loutboard_mpi"];
     let program = mpi.compile_c("linked", &sources().join("layer"), &flags)?;
     quiet(Job::new(mpi, command(program, "defaults")).set(format!("LD_LIBRARY_PATH={folder}")).with_report())
-}
-
-/// A program of `mpi` under the layer of `other`.
-pub fn wrong_layer(mpi: &Mpi, other: &Mpi) -> Result<()> {
-    let complaint = format!("was built for {}", if other.is_open_mpi() { "Open MPI" } else { "MPICH" });
-    bare(mpi, "plain")?.preload(other).run()?.failure()?.says(&complaint)?;
-    if mpi.library == Library::Openmpi4 {
-        // Python loads its MPI long after the layer has loaded its own.
-        Program::Mpi4py.job(mpi, false)?.preload(other).run()?.failure()?.says(&complaint)?;
-    }
-    Ok(())
 }

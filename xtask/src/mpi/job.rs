@@ -91,9 +91,10 @@ impl<'a> Job<'a> {
         Self { at_rank_one: Some(shell), ..self }
     }
 
-    /// Preloads the layer that was built for `mpi`.
-    pub fn preload(self, mpi: &Mpi) -> Self {
-        self.set(format!("LD_PRELOAD={}", mpi.layer().display()))
+    /// Runs each rank through `outboard exec`.
+    pub fn with_layer(mut self) -> Self {
+        self.command.splice(..0, [self.mpi.outboard.clone().into(), "exec".into(), "--".into()]);
+        self
     }
 
     pub fn with_report(self) -> Self {

@@ -1,4 +1,4 @@
-//! An MPI library, with the layer and the test programs built for it.
+//! An MPI library, with the test programs built for it.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -20,6 +20,8 @@ pub enum Library {
     Openmpi5,
     /// conda-forge's.
     Mpich5,
+    /// conda-forge's MPICH, through the MPI 5 standard ABI.
+    StandardAbi,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,21 +62,17 @@ impl Mpi {
             Library::Openmpi4 => debian(".openmpi", ["openmpi-bin", "libopenmpi-dev"])?,
             Library::Mpich4 => debian(".mpich", ["mpich", "libmpich-dev"])?,
             Library::Openmpi5 => (conda("openmpi", &["openmpi=5", "ucc"])?.join("bin"), ""),
-            Library::Mpich5 => (conda("mpich", &["mpich=5"])?.join("bin"), ""),
+            Library::Mpich5 | Library::StandardAbi => (conda("mpich", &["mpich=5"])?.join("bin"), ""),
         };
         let built = target_dir().join(if profile == Profile::Release { "release" } else { "debug" });
         let mut mpi = Self { library, commands, folder: built.join("mpi"), outboard: built.join("outboard") };
         mpi.folder.push(mpi.name());
-        fs::create_dir_all(&mpi.folder)?;
-
-        run(build_with_layer()
-            .args((profile == Profile::Release).then_some("--release"))
-            .env("MPICC", mpi.command("mpicc")))?;
-        fs::copy(built.join("liboutboard_mpi.so"), mpi.layer())?;
         // An earlier run's programs may be out of date.
-        for entry in fs::read_dir(&mpi.folder)?.flatten().filter(|entry| entry.path() != mpi.layer()) {
-            fs::remove_file(entry.path())?;
+        if mpi.folder.exists() {
+            fs::remove_dir_all(&mpi.folder)?;
         }
+        fs::create_dir_all(&mpi.folder)?;
+        run(build_with_layer().args((profile == Profile::Release).then_some("--release")))?;
         Ok(mpi)
     }
 
@@ -87,11 +85,24 @@ impl Mpi {
     }
 
     pub fn command(&self, name: &str) -> PathBuf {
-        self.commands.0.join(format!("{name}{}", self.commands.1))
+        let suffix =
+            if self.library == Library::StandardAbi && name == "mpicc" { "_abi" } else { self.commands.1 };
+        self.commands.0.join(format!("{name}{suffix}"))
     }
 
     pub fn layer(&self) -> PathBuf {
-        self.folder.join("liboutboard_mpi.so")
+        self.outboard.with_file_name("liboutboard_mpi.so")
+    }
+
+    /// The MPI library's own file, as `dlopen` takes it.
+    pub fn shared_library(&self) -> PathBuf {
+        let in_conda = |name: &str| self.commands.0.with_file_name("lib").join(name);
+        match self.library {
+            Library::Openmpi4 => "libmpi.so.40".into(),
+            Library::Mpich4 => "libmpich.so.12".into(),
+            Library::Openmpi5 | Library::Mpich5 => in_conda("libmpi.so"),
+            Library::StandardAbi => in_conda("libmpi_abi.so"),
+        }
     }
 
     /// Compiles a program, the first time that it is asked for.
@@ -100,7 +111,7 @@ impl Mpi {
         if !program.exists() {
             let mut command = Command::new(self.command(compiler));
             command.envs(SYSTEM_COMPILERS);
-            if self.library == Library::Mpich5 {
+            if matches!(self.library, Library::Mpich5 | Library::StandardAbi) {
                 // Its wrappers do not record where the library is.
                 command.arg(format!("-Wl,-rpath,{}/../lib", self.commands.0.display()));
                 if compiler == "mpifort" {

@@ -5,6 +5,8 @@ mod cases;
 mod heap;
 mod job;
 mod library;
+mod loading;
+mod profile;
 mod programs;
 
 use std::process::{Command, ExitCode};
@@ -57,9 +59,9 @@ pub fn slow() -> Result<()> {
     test(&[Library::Openmpi4, Library::Mpich4], |_, is_slow| is_slow)
 }
 
-/// conda-forge's two libraries.
+/// conda-forge's two libraries, and the standard ABI.
 pub fn newest() -> Result<()> {
-    test(&[Library::Openmpi5, Library::Mpich5], |_, is_slow| !is_slow)
+    test(&[Library::Openmpi5, Library::Mpich5, Library::StandardAbi], |_, is_slow| !is_slow)
 }
 
 /// Checks the types of the Python programs. The check `python-lint` lints them.
@@ -97,12 +99,14 @@ fn test(libraries: &[Library], is_wanted: impl Fn(&str, bool) -> bool) -> Result
             attempt(mpi, "heap-aside", false, &|| heap::stands_aside(mpi));
             attempt(mpi, "heap-workers", false, &|| heap::workers(mpi));
         }
-        attempt(mpi, "huge", true, &|| cases::huge(mpi));
-        for other in all.iter().filter(|other| other.is_open_mpi() != mpi.is_open_mpi()) {
-            attempt(mpi, &format!("wrong-layer-{}", other.name()), false, &|| cases::wrong_layer(mpi, other));
+        for (name, case) in cases::SLOW {
+            attempt(mpi, name, true, &|| case(mpi));
+        }
+        if !matches!(mpi.library, Library::Openmpi4 | Library::Mpich4) {
+            attempt(mpi, "session", false, &|| loading::session(mpi));
         }
         for program in Program::all_for(mpi) {
-            attempt(mpi, program.name(), program.is_slow(), &|| program.compare(mpi));
+            attempt(mpi, program.name(), program.is_slow(mpi), &|| program.compare(mpi));
             if !matches!(program, Program::Fortran(77 | 90)) {
                 attempt(mpi, &format!("heap-{}", program.name()), true, &|| heap::compare(mpi, program));
             }

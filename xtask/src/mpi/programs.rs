@@ -1,13 +1,14 @@
 //! Programs that know nothing of the layer, and must give the same answers under it.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 
 use super::job::{Job, Outcome};
 use super::library::{Library, Mpi, sources};
-use crate::tools::{read, require};
+use crate::tools::{cached, read, require, run};
 
 /// The relative difference allowed in a result. The order of a sum differs from MPI's.
 const TOLERANCE: f64 = 1e-9;
@@ -18,6 +19,8 @@ pub enum Program {
     /// With `mpif.h` (77), `mpi` (90) or `mpi_f08` (2008).
     Fortran(u32),
     Mpi4py,
+    /// The same program with the mpi4py of PyPI, which is built for every MPI at once.
+    PipMpi4py,
     Petsc,
     Hdf5,
     Lammps,
@@ -26,7 +29,11 @@ pub enum Program {
 impl Program {
     /// Debian's programs are linked to its Open MPI.
     pub fn all_for(mpi: &Mpi) -> Vec<Self> {
-        let mut all = vec![Self::Fortran(77), Self::Fortran(90), Self::Fortran(2008)];
+        // Neither mpi4py's wheel nor MPICH's Fortran bindings are built for the standard ABI.
+        if mpi.library == Library::StandardAbi {
+            return Vec::new();
+        }
+        let mut all = vec![Self::Fortran(77), Self::Fortran(90), Self::Fortran(2008), Self::PipMpi4py];
         if mpi.library == Library::Openmpi4 {
             all.extend([Self::Mpi4py, Self::Petsc, Self::Hdf5, Self::Lammps]);
         }
@@ -39,13 +46,20 @@ impl Program {
             Self::Fortran(90) => "fortran-mpi",
             Self::Fortran(_) => "fortran-mpi_f08",
             Self::Mpi4py => "mpi4py",
+            Self::PipMpi4py => "pip-mpi4py",
             Self::Petsc => "petsc",
             Self::Hdf5 => "hdf5",
             Self::Lammps => "lammps",
         }
     }
 
-    pub fn is_slow(self) -> bool {
+    /// Whether the quick check leaves it out. That check uses only Debian's packages.
+    pub fn is_slow(self, mpi: &Mpi) -> bool {
+        let is_debians = matches!(mpi.library, Library::Openmpi4 | Library::Mpich4);
+        self.is_application() || (self == Self::PipMpi4py && is_debians)
+    }
+
+    fn is_application(self) -> bool {
         matches!(self, Self::Petsc | Self::Hdf5 | Self::Lammps)
     }
 
@@ -73,6 +87,11 @@ impl Program {
                 Job::new(mpi, [mpi.compile("mpifort", self.name(), &words)?.into(), amount("6", "600")])
             }
             Self::Mpi4py => python("python3-numpy", "arrays.py", amount("3", "200"))?,
+            Self::PipMpi4py => {
+                Job::new(mpi, [python_with_pip_mpi4py()?.into(), source("arrays.py"), amount("3", "200")])
+                    .set(format!("MPI4PY_LIBMPI={}", mpi.shared_library().display()))
+                    .set(format!("LD_LIBRARY_PATH={}", mpi.shared_library().with_file_name("").display()))
+            }
             Self::Petsc => python("python3-petsc4py-real", "pipecg.py", amount("24", "300"))?
                 .set(format!("PYTHONPATH={}/lib/python3/dist-packages", petsc()?.trim())),
             Self::Hdf5 => python("python3-h5py-mpi", "hdf5.py", amount("2", "20"))?,
@@ -91,13 +110,13 @@ impl Program {
     pub fn compare(self, mpi: &Mpi) -> Result<()> {
         let job = || anyhow::Ok(self.job(mpi, false)?.ranks(4));
         let plain = job()?.run()?;
-        let by_default = job()?.preload(mpi).with_report().run()?;
+        let by_default = job()?.with_layer().with_report().run()?;
         same_results(&plain, &by_default)?;
-        let has_large_calls = !self.is_slow();
+        let has_large_calls = !self.is_application();
         by_default
             .require(by_default.offloaded()?.0 > 0 || !has_large_calls, "the large calls to be offloaded")?;
 
-        let all = job()?.preload(mpi).with_report().set("OUTBOARD_MPI_MIN_BYTES=0").run()?;
+        let all = job()?.with_layer().with_report().set("OUTBOARD_MPI_MIN_BYTES=0").run()?;
         same_results(&plain, &all)?;
         let (offloaded, calls) = all.offloaded()?;
         eprintln!(
@@ -108,6 +127,17 @@ impl Program {
         let is_enough = if has_large_calls { offloaded == calls } else { offloaded * 2 > calls };
         all.require(offloaded > 0 && is_enough, "more calls to be offloaded").map(drop)
     }
+}
+
+fn python_with_pip_mpi4py() -> Result<PathBuf> {
+    const PACKAGES: [&str; 2] = ["mpi4py>=4.1", "numpy"];
+    let prefix = cached("mpi4py-pypi", PACKAGES, |prefix| {
+        run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
+        run(Command::new(prefix.join("bin/pip"))
+            .args(["install", "--quiet", "--only-binary=:all:"])
+            .args(PACKAGES))
+    })?;
+    Ok(prefix.join("bin/python"))
 }
 
 /// Debian keeps each release of PETSc in a folder of its own, which Python does not search.

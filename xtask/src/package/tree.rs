@@ -80,7 +80,7 @@ impl Built<'_> {
         Ok(())
     }
 
-    /// The C library, with all that a build system needs. The tree can be moved afterwards.
+    /// The MPI layer, and the C library with all that a build system needs. The tree can be moved afterwards.
     pub fn library(&self, prefix: &Path, libdir: &Path) -> Result<()> {
         let (shared, lib) = (self.folder.join("liboutboard.so"), prefix.join(libdir));
         let dynamic = read(Command::new("readelf").arg("--dynamic").arg(&shared).env("LC_ALL", "C"))?;
@@ -92,6 +92,7 @@ impl Built<'_> {
             run(Command::new("ln").args(["-sfn", target]).arg(lib.join(link)))?;
         }
         put(self.folder.join("liboutboard.a"), lib.join("liboutboard.a"), "644")?;
+        put(self.folder.join("liboutboard_mpi.so"), lib.join("liboutboard_mpi.so"), "755")?;
         put("host-lib/c/include/outboard.h", prefix.join("include/outboard.h"), "644")?;
 
         let depth = libdir.components().filter(|part| matches!(part, Component::Normal(_))).count();

@@ -71,7 +71,7 @@ impl Programs {
     pub fn build() -> Result<Self> {
         let built = target_dir().join("release");
         let open_mpi = Mpi::build("openmpi", &["openmpi=5", "ucc"])?;
-        run(build_with_layer().arg("--release").env("MPICC", open_mpi.compiler()).envs(SYSTEM_COMPILER))?;
+        run(build_with_layer().arg("--release"))?;
         Ok(Self { open_mpi, mpich: Mpi::build("mpich", &["mpich=5"])?, built })
     }
 

@@ -4,24 +4,51 @@ use std::ffi::c_int;
 
 use outboard::Collective::{self, *};
 
-use super::dispatch::{Form, dispatch};
-use crate::abi::{Comm, Datatype, Info, MPI, Operator, Request, persistent_name};
+use super::dispatch::{CallForm, dispatch};
+use crate::abi::{Comm, Datatype, Handles, Info, MPI, Operator, Request};
 use crate::arguments::Shape::{Even, Own, Packed, Placed, Single, Typed};
 use crate::arguments::{Arguments, Side};
 
-/// Defines the three forms of a collective, whose arguments are listed up to the communicator.
+/// Defines the three forms of a collective with `int` counts. Its arguments are listed up to the communicator.
 macro_rules! forms {
-    ($name:literal $immediate:literal $suffix:literal ($($argument:ident: $type:ty),*) $call:expr) => {
-        interpose!(concat!("MPI_", $name, $suffix), ($($argument: $type,)* comm: Comm), |native| {
-            dispatch(move || $call, comm, Form::Blocking, native)
+    ($name:literal $immediate:literal ($($argument:ident: $type:ty),*) $call:expr) => {
+        interpose!(concat!("MPI_", $name), ($($argument: $type,)* comm: Comm), |native| {
+            dispatch(move || $call, comm, CallForm::Blocking, native)
         });
-        interpose!(concat!("MPI_", $immediate, $suffix), ($($argument: $type,)* comm: Comm, request: *mut Request), |native| {
-            dispatch(move || $call, comm, Form::Immediate(request), native)
+        interpose!(concat!("MPI_", $immediate), ($($argument: $type,)* comm: Comm, request: Handles<Request>), |native| {
+            dispatch(move || $call, comm, CallForm::Immediate(request), native)
         });
         interpose!(
-            persistent_name!($name, $suffix),
-            ($($argument: $type,)* comm: Comm, info: Info, request: *mut Request),
-            |native| dispatch(move || $call, comm, Form::Persistent(request), native)
+            concat!("MPI_", $name, "_init"),
+            ($($argument: $type,)* comm: Comm, info: Info, request: Handles<Request>),
+            |native| dispatch(move || $call, comm, CallForm::Persistent(request), native)
+        );
+        // Open MPI 4 has the persistent collectives as an extension.
+        interpose!(
+            concat!("MPIX_", $name, "_init"),
+            ($($argument: $type,)* comm: Comm, info: Info, request: Handles<Request>),
+            |native| dispatch(move || $call, comm, CallForm::Persistent(request), native)
+        );
+    };
+}
+
+/// The same with large counts.
+macro_rules! large_forms {
+    ($name:literal $immediate:literal ($($argument:ident: $type:ty),*) $call:expr) => {
+        interpose_large!(concat!("MPI_", $name), ($($argument: $type,)* comm: Comm), comm, |native| {
+            dispatch(move || $call, comm, CallForm::Blocking, native)
+        });
+        interpose_large!(
+            concat!("MPI_", $immediate),
+            ($($argument: $type,)* comm: Comm, request: Handles<Request>),
+            comm,
+            |native| dispatch(move || $call, comm, CallForm::Immediate(request), native)
+        );
+        interpose_large!(
+            concat!("MPI_", $name, "_init"),
+            ($($argument: $type,)* comm: Comm, info: Info, request: Handles<Request>),
+            comm,
+            |native| dispatch(move || $call, comm, CallForm::Persistent(request), native)
         );
     };
 }
@@ -31,12 +58,11 @@ macro_rules! collectives {
     ($($name:literal $immediate:literal $arguments:tt $call:expr;)*) => {
         const _: () = {
             type Count = c_int;
-            $(forms!($name $immediate "" $arguments $call);)*
+            $(forms!($name $immediate $arguments $call);)*
         };
-        #[cfg(large_counts)]
         const _: () = {
             type Count = i64;
-            $(forms!($name $immediate "_c" $arguments $call);)*
+            $(large_forms!($name $immediate $arguments $call);)*
         };
     };
 }
@@ -69,7 +95,7 @@ fn barrier() -> Arguments {
     moving(Barrier, nothing, nothing, 0)
 }
 
-forms!("Barrier" "Ibarrier" "" () barrier());
+forms!("Barrier" "Ibarrier" () barrier());
 
 // `s` is the send side and `r` the receive side; `n` is a count, `d` displacements and `t` a type.
 collectives! {
@@ -120,8 +146,8 @@ collectives! {
         );
     "Alltoallw" "Ialltoallw"
         (
-            s: Data, sn: *const Count, sd: *const Count, st: *const Datatype,
-            r: Data, rn: *const Count, rd: *const Count, rt: *const Datatype
+            s: Data, sn: *const Count, sd: *const Count, st: Handles<Datatype>,
+            r: Data, rn: *const Count, rd: *const Count, rt: Handles<Datatype>
         )
         moving(
             Alltoallv,

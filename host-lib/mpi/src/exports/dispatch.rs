@@ -2,25 +2,40 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::time::Instant;
 
 use outboard::{DataType, Op};
+use outboard_mpi_formats::Form;
 
-use crate::abi::{Comm, MPI, Request, SUCCESS};
+use crate::abi::{Comm, Handles, MPI, Request, SUCCESS};
+use crate::aliasing::is_refused_alias;
 use crate::arguments::{Arguments, Flow};
 use crate::communicator::Communicator;
 use crate::datatype::reduction;
 use crate::errors::{MpiError, finish};
 use crate::layer::{self, Layer};
 use crate::offloaded_call::{OffloadPlan, OffloadedCall};
+use crate::profile::{CallKind, Profiler};
 use crate::report::Reason;
 use crate::teams::{Need, TeamLease, Teams};
 
 /// How a collective was called, and where its request goes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
+#[derive(Clone, Copy)]
+pub enum CallForm {
     Blocking,
-    Immediate(*mut Request),
-    Persistent(*mut Request),
+    Immediate(Handles<Request>),
+    Persistent(Handles<Request>),
+}
+
+impl CallForm {
+    #[inline(always)]
+    fn form(self) -> Form {
+        match self {
+            Self::Blocking => Form::Blocking,
+            Self::Immediate(_) => Form::Nonblocking,
+            Self::Persistent(_) => Form::Persistent,
+        }
+    }
 }
 
 /// Offloads a collective call, or passes it to MPI through `native`. Most calls that go to MPI do so because of their
@@ -33,18 +48,51 @@ pub enum Form {
 pub unsafe fn dispatch(
     arguments: impl Fn() -> Arguments,
     comm: Comm,
-    form: Form,
+    form: CallForm,
     native: impl Fn() -> c_int + Copy,
 ) -> c_int {
-    if let Some(layer) = layer::running() {
+    let Some(layer) = layer::running() else { return native() };
+    if let Some(profiler) = &layer.profiler {
         // SAFETY: the caller's promise.
-        match unsafe { screen(layer, &arguments(), comm, form) } {
-            Some(reason) => layer.count(Err(reason)),
-            // SAFETY: the caller's promise.
-            None => return unsafe { decide(layer, &arguments(), comm, form, &{ native }) },
-        }
+        return unsafe { decide_and_record(layer, profiler, &arguments(), comm, form, &{ native }) };
+    }
+    // SAFETY: the caller's promise.
+    match unsafe { screen(layer, &arguments(), comm, form) } {
+        Some(reason) => layer.count(Err(reason)),
+        // SAFETY: the caller's promise.
+        None => return unsafe { decide(layer, &arguments(), comm, form, &{ native }).0 },
     }
     native()
+}
+
+/// # Safety
+/// As for `dispatch`.
+#[inline(never)]
+unsafe fn decide_and_record(
+    layer: &Layer,
+    profiler: &Profiler,
+    arguments: &Arguments,
+    comm: Comm,
+    form: CallForm,
+    native: &dyn Fn() -> c_int,
+) -> c_int {
+    let start = Instant::now();
+    // SAFETY: the caller's promise.
+    let (code, outcome) = unsafe { decide(layer, arguments, comm, form, native) };
+    let end = Instant::now();
+    let Some(communicator) = (code == SUCCESS).then(|| layer.communicators.find(comm)).flatten() else {
+        return code;
+    };
+    // SAFETY: the caller's promise, and the call has succeeded, so it has written its request.
+    unsafe {
+        let kind = CallKind::new(arguments, &communicator, form.form(), outcome);
+        match form {
+            CallForm::Blocking => profiler.record_blocking(kind, end - start),
+            CallForm::Immediate(request) => profiler.record_post(request.get(0), kind, end - start, end),
+            CallForm::Persistent(request) => profiler.note_persistent(request.get(0), kind),
+        }
+    }
+    code
 }
 
 /// Returns why a call goes to MPI, if that can be decided quickly and the layer has nothing else to do for the call.
@@ -52,20 +100,22 @@ pub unsafe fn dispatch(
 /// # Safety
 /// As for `dispatch`.
 #[inline(always)]
-unsafe fn screen(layer: &Layer, arguments: &Arguments, comm: Comm, form: Form) -> Option<Reason> {
-    if matches!(form, Form::Persistent(_)) {
+unsafe fn screen(layer: &Layer, arguments: &Arguments, comm: Comm, form: CallForm) -> Option<Reason> {
+    if matches!(form, CallForm::Persistent(_)) {
         return None;
     } else if layer.teams.is_none() {
-        return Some(Reason::NoAgent);
+        return Some(layer.reason_for_no_teams);
     }
     let communicator = layer.communicators.find(comm)?;
-    if form == Form::Blocking && communicator.wants_team() {
+    if matches!(form, CallForm::Blocking) && communicator.wants_team() {
         return None;
     }
     // SAFETY: the caller's promise.
     unsafe { admit(layer, arguments, &communicator, form) }.err()
 }
 
+/// Makes the call. Returns its code, and the reason if it went to MPI.
+///
 /// # Safety
 /// As for `dispatch`.
 #[inline(never)]
@@ -73,22 +123,22 @@ unsafe fn decide(
     layer: &Layer,
     arguments: &Arguments,
     comm: Comm,
-    form: Form,
+    form: CallForm,
     native: &dyn Fn() -> c_int,
-) -> c_int {
-    let outcome = layer.teams.as_ref().ok_or(Reason::NoAgent).and_then(|teams| {
+) -> (c_int, Result<(), Reason>) {
+    let outcome = layer.teams.as_ref().ok_or(layer.reason_for_no_teams).and_then(|teams| {
         let communicator = layer.communicators.find(comm).ok_or(Reason::Invalid)?;
         // SAFETY: the caller's promise.
         unsafe { offload(layer, teams, arguments, comm, &communicator, form) }
     });
-    match (outcome, form) {
+    let code = match (outcome, form) {
         // A persistent call is counted each time that it is started.
-        (Ok(result), Form::Persistent(_)) => finish(result),
-        (Err(reason), Form::Persistent(request)) => {
+        (Ok(result), CallForm::Persistent(_)) => finish(result),
+        (Err(reason), CallForm::Persistent(request)) => {
             let code = native();
-            if code == SUCCESS && layer.report.is_some() {
+            if code == SUCCESS && (layer.report.is_some() || layer.profiler.is_some()) {
                 // SAFETY: MPI has just written it.
-                layer.requests.note_passed(unsafe { *request }, reason);
+                layer.requests.note_passed(unsafe { request.get(0) }, reason);
             }
             code
         }
@@ -96,7 +146,8 @@ unsafe fn decide(
             layer.count(outcome.map(drop));
             outcome.map_or_else(|_| native(), finish)
         }
-    }
+    };
+    (code, outcome.map(drop))
 }
 
 /// Returns the result of the offloaded call, or the reason why the call goes to MPI.
@@ -110,19 +161,19 @@ unsafe fn offload(
     arguments: &Arguments,
     comm: Comm,
     communicator: &Arc<Communicator>,
-    form: Form,
+    form: CallForm,
 ) -> Result<Result<(), MpiError>, Reason> {
     // SAFETY: the caller's promise.
     let plan = unsafe { plan(layer, arguments, communicator, form) };
     let is_worth_a_team =
         plan.is_ok() || (communicator.wants_team() && !matches!(plan, Err(Reason::Invalid)));
-    if form == Form::Blocking && is_worth_a_team {
+    if matches!(form, CallForm::Blocking) && is_worth_a_team {
         layer.communicators.create_team(communicator, teams, Need::Now);
     }
     let plan = plan?;
     let lease = match form {
         // Ranks may start their persistent requests in different orders, so each needs a team of its own.
-        Form::Persistent(_) => teams.lease(comm, Need::Now)?,
+        CallForm::Persistent(_) => teams.lease(comm, communicator.origin(), Need::Now)?,
         _ => communicator.team()?,
     };
     // SAFETY: the caller's promise.
@@ -138,13 +189,13 @@ unsafe fn admit(
     layer: &Layer,
     arguments: &Arguments,
     communicator: &Communicator,
-    form: Form,
+    form: CallForm,
 ) -> Result<Flow, Reason> {
     let collective = arguments.collective;
     // SAFETY: the caller's promise, and only an intra-communicator has a `CommRank`.
     let flow = unsafe { arguments.flow(communicator.comm_rank?) }.ok_or(Reason::Invalid)?;
     let bytes = flow.agreed_bytes(collective).ok_or(Reason::Invalid)?;
-    layer.policy.admit(collective, bytes, form == Form::Blocking)?;
+    communicator.thresholds(&layer.policy).admit(collective, form.form(), bytes)?;
     Ok(flow)
 }
 
@@ -155,7 +206,7 @@ unsafe fn plan(
     layer: &Layer,
     arguments: &Arguments,
     communicator: &Communicator,
-    form: Form,
+    form: CallForm,
 ) -> Result<OffloadPlan, Reason> {
     // SAFETY: the caller's promise.
     let flow = unsafe { admit(layer, arguments, communicator, form) }?;
@@ -164,11 +215,13 @@ unsafe fn plan(
         None => (DataType::U8, Op::Sum),
     };
     let lacks_request =
-        matches!(form, Form::Immediate(request) | Form::Persistent(request) if request.is_null());
-    if lacks_request || !flow.is_valid() {
+        matches!(form, CallForm::Immediate(request) | CallForm::Persistent(request) if request.is_null());
+    if lacks_request || !flow.is_valid(layer.only_self) || is_refused_alias(layer, arguments, &flow) {
         return Err(Reason::Invalid);
     }
-    Ok(OffloadPlan { collective: arguments.collective, flow, dtype, op, root: arguments.root as usize })
+    let (collective, form) = (arguments.collective, form.form());
+    let threshold = communicator.thresholds(&layer.policy).get(collective, form);
+    Ok(OffloadPlan { collective, form, threshold, flow, dtype, op, root: arguments.root as usize })
 }
 
 /// # Safety
@@ -179,19 +232,19 @@ unsafe fn run(
     plan: &OffloadPlan,
     lease: Arc<TeamLease>,
     communicator: &Arc<Communicator>,
-    form: Form,
+    form: CallForm,
 ) -> Result<(), MpiError> {
     // SAFETY: the application keeps the memory valid until the call or its request is complete. The layer does not
     // report completion, or drop the offloaded call, before that call has its result.
     let offloaded = unsafe { OffloadedCall::new(plan, lease, communicator) };
-    let (Form::Immediate(request) | Form::Persistent(request)) = form else {
+    let (CallForm::Immediate(request) | CallForm::Persistent(request)) = form else {
         let mut offloaded = offloaded?;
         offloaded.start(layer)?;
         return offloaded.wait(layer);
     };
-    let is_persistent = matches!(form, Form::Persistent(_));
+    let is_persistent = matches!(form, CallForm::Persistent(_));
     let handle = offloaded.and_then(|offloaded| layer.requests.add(layer, offloaded, is_persistent));
     // SAFETY: it is not null, and is where the application wants the request.
-    unsafe { *request = handle.unwrap_or(MPI.no_request) };
+    unsafe { request.set(0, handle.unwrap_or(MPI.no_request)) };
     handle.map(drop)
 }

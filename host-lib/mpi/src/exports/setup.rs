@@ -1,16 +1,16 @@
-//! The calls that start MPI, make communicators and allocate memory.
+//! The calls that start MPI, make communicators and windows, and allocate memory.
 
 use std::ffi::{c_int, c_void};
 
-use crate::abi::{Comm, Group, Info, MPI, PMPI_Info_get_valuelen, SUCCESS};
+use crate::abi::{Comm, Group, Handles, Info, MPI, PMPI_Info_get_valuelen, SUCCESS};
 use crate::teams::Need;
-use crate::{layer, library, memory};
+use crate::{idle, layer, library, memory, sessions, waiter};
 
 fn init(native: impl FnOnce() -> c_int) -> c_int {
-    library::refuse_another_mpi();
+    idle::note_init();
     let code = native();
     if code == SUCCESS {
-        layer::start();
+        library::abi().map_or_else(idle::stand_aside, |_| layer::start());
     }
     code
 }
@@ -18,22 +18,34 @@ fn init(native: impl FnOnce() -> c_int) -> c_int {
 interpose!("MPI_Init", (argc: *mut c_int, argv: *mut c_void), |native| init(native));
 interpose!("MPI_Init_thread", (argc: *mut c_int, argv: *mut c_void, wanted: c_int, given: *mut c_int), |native| init(native));
 
-fn create_team(comm: Comm) {
+interpose!("MPI_Session_init", (info: Info, handler: crate::abi::Errhandler, session: *mut c_void), |native| {
+    let code = native();
+    if code == SUCCESS {
+        sessions::note_opened();
+    }
+    code
+});
+
+/// # Safety
+/// `new` must hold the communicator that MPI has just made from `parent`.
+unsafe fn create_team(parent: Comm, new: Handles<Comm>) {
     if let Some(layer) = layer::running()
         && let Some(teams) = &layer.teams
-        && let Some(new) = layer.communicators.register_new(comm)
+        // SAFETY: the caller's promise.
+        && let Some(new) = layer.communicators.register_new(unsafe { new.get(0) })
     {
+        layer.communicators.find(parent).into_iter().for_each(|parent| new.inherit_origin(&parent));
         layer.communicators.create_team(&new, teams, Need::Speculative);
     }
 }
 
 /// Defines blocking calls whose last argument receives a new communicator.
 macro_rules! constructors {
-    ($($name:literal ($($argument:ident: $type:ty),*);)*) => {$(
-        interpose!($name, ($($argument: $type,)* new: *mut Comm), |native| {
+    ($($name:literal ($parent:ident: Comm $(, $argument:ident: $type:ty)*);)*) => {$(
+        interpose!($name, ($parent: Comm, $($argument: $type,)* new: Handles<Comm>), |native| {
             let code = native();
             if code == SUCCESS {
-                create_team(*new);
+                create_team($parent, new);
             }
             code
         });
@@ -62,6 +74,39 @@ constructors! {
         info: Info, reorder: c_int
     );
 }
+
+/// Runs a call that makes or frees a window, and adds `change` to the number of windows if it succeeds.
+fn count_window(change: isize, native: impl FnOnce() -> c_int) -> c_int {
+    let code = native();
+    if code == SUCCESS {
+        waiter::count_windows(change);
+    }
+    code
+}
+
+/// Defines the calls that make a window, which differ in the width of `unit`.
+macro_rules! window_constructors {
+    ($($name:literal $arguments:tt $comm:ident;)*) => {
+        const _: () = {
+            type Unit = c_int;
+            $(interpose!($name, $arguments, |native| count_window(1, native));)*
+        };
+        const _: () = {
+            type Unit = i64;
+            $(interpose_large!($name, $arguments, $comm, |native| count_window(1, native));)*
+        };
+    };
+}
+
+type Address = *mut u8;
+
+window_constructors! {
+    "MPI_Win_create" (base: Address, bytes: isize, unit: Unit, info: Info, comm: Comm, new: Address) comm;
+    "MPI_Win_allocate" (bytes: isize, unit: Unit, info: Info, comm: Comm, base: Address, new: Address) comm;
+    "MPI_Win_allocate_shared" (bytes: isize, unit: Unit, info: Info, comm: Comm, base: Address, new: Address) comm;
+}
+interpose!("MPI_Win_create_dynamic", (info: Info, comm: Comm, new: Address), |native| count_window(1, native));
+interpose!("MPI_Win_free", (window: Address), |native| count_window(-1, native));
 
 /// A library buffer, unless the caller asks for memory of a special kind.
 fn allocate(bytes: isize, info: Info) -> Option<*mut u8> {

@@ -49,7 +49,7 @@ impl Connector {
                 && progress(&mut channel, &mut relays, &mut drop).is_ok()
             {}
         };
-        self.threads.push((stream.try_clone()?, thread::Builder::new().name("ob-comch".into()).spawn(run)?));
+        self.threads.push((stream.try_clone()?, crate::thread::builder("ob-comch").spawn(run)?));
         Ok(stream)
     }
 }
@@ -92,7 +92,7 @@ pub fn listen(
             thread::sleep(RESTART_PAUSE);
         }
     };
-    thread::Builder::new().name("ob-comch".into()).spawn(restart).map(drop)
+    crate::thread::builder("ob-comch").spawn(restart).map(drop)
 }
 
 /// Moves data between the sockets and their Comch connections, or sleeps if none can move.

@@ -141,7 +141,7 @@ impl Windows {
     pub fn release(self) {
         const SMALL_BYTES: i64 = 16 << 20;
         if rustix::fs::fstat(&self.file).is_ok_and(|stat| stat.st_blocks * 512 > SMALL_BYTES) {
-            let _ = std::thread::Builder::new().name("outboard-free".into()).spawn(move || drop(self));
+            let _ = crate::thread::builder("outboard-free").spawn(move || drop(self));
         }
     }
 }

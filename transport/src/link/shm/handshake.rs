@@ -103,7 +103,7 @@ pub(super) fn connect(name: [u64; 2], host: Option<&Process>) -> io::Result<Owne
     let from_inside = |host: &Process| {
         let enter = || rustix::thread::move_into_thread_name_spaces(host.fd(), ThreadNameSpaceType::NETWORK);
         std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new()
+            let thread = crate::thread::builder("ob-connect")
                 .spawn_scoped(scope, || enter().ok().and_then(|()| attempt().ok()));
             thread.ok()?.join().ok()?
         })

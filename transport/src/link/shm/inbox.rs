@@ -113,7 +113,7 @@ impl Drop for Inbox {
         // If no thread can be started, the files are leaked.
         let (held, user) = (ManuallyDrop::new(held), self.user);
         *closing().entry(user).or_default() += 1;
-        let _ = std::thread::Builder::new().name("outboard-free".into()).spawn(move || {
+        let _ = crate::thread::builder("outboard-free").spawn(move || {
             let Held { socket, refused, windows } = ManuallyDrop::into_inner(held);
             drop((socket, refused));
             *closing().entry(user).or_default() -= 1;

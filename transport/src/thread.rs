@@ -1,0 +1,34 @@
+//! Starts the threads that outboard runs inside other people's programs.
+
+use std::ffi::{c_int, c_void};
+use std::thread::Builder;
+
+/// The stack that a thread has for its own use.
+const STACK_BYTES: usize = 2 << 20;
+
+/// A builder for a thread with this name.
+///
+/// The C library takes a thread's thread-local variables out of its stack. A program may have megabytes of them, as
+/// Fortran programs with OpenMP often do, so the stack is made larger by that much.
+pub fn builder(name: impl Into<String>) -> Builder {
+    Builder::new().name(name.into()).stack_size(STACK_BYTES + thread_local_bytes())
+}
+
+/// The size of the thread-local variables of the program and of all its libraries.
+#[allow(unsafe_code)]
+fn thread_local_bytes() -> usize {
+    unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _: usize, total: *mut c_void) -> c_int {
+        // SAFETY: the loader describes one object with that many headers, and `total` is the variable below.
+        unsafe {
+            let headers = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            for header in headers.iter().filter(|header| header.p_type == libc::PT_TLS) {
+                *total.cast::<usize>() += (header.p_memsz + header.p_align) as usize;
+            }
+        }
+        0
+    }
+    let mut total = 0usize;
+    // SAFETY: `add` expects this argument.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut total).cast()) };
+    total
+}
