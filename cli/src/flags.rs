@@ -50,8 +50,26 @@ impl JobArgs {
             agents <= ranks,
             "{agents} agents would not all have a rank; use -n {agents} or fewer agents"
         );
-        let command = [env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)).collect();
+        if let Some(address) = env::var_os("OUTBOARD_AGENT").filter(|address| !address.is_empty()) {
+            eprintln!(
+                "outboard: OUTBOARD_AGENT ({}) is not used, because without a launcher this command starts agents of \
+                 its own; to measure that agent, run the command under mpirun or srun",
+                address.display()
+            );
+        }
+        let command = own_command()?;
         LocalJob { agents, agent_flags, pins_agents: self.agent.agent_config.is_none(), ranks, command }.run()
+    }
+
+    /// Whether a flag speaks of agents to start.
+    pub fn asks_for_agents(&self) -> bool {
+        self.agents.is_some() || !self.agent.flags().is_empty()
+    }
+
+    /// Runs this very command line once, with local agents that offer `link`.
+    pub fn start_agents_only(&self, link: Option<&str>) -> Result<ExitCode> {
+        let (agents, agent_flags) = (self.agents.unwrap_or(1), self.agent.flags_offering(link, None));
+        LocalJob { agents, agent_flags, pins_agents: false, ranks: 1, command: own_command()? }.run()
     }
 
     /// The number of ranks under a launcher, which the flags must not contradict.
@@ -81,6 +99,10 @@ pub fn rank_count(text: &str) -> Result<u32, String> {
     }
     let count = text.parse().ok().filter(|&count| (1..=MAX_RANKS).contains(&i64::from(count)));
     count.ok_or_else(|| format!("it must be a number in 1..={MAX_RANKS}"))
+}
+
+fn own_command() -> Result<Vec<OsString>> {
+    Ok([env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)).collect())
 }
 
 /// Parses the name of one of `values`, or one of `others` as `None`.

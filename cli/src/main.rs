@@ -1,5 +1,6 @@
 //! The `outboard` command. Each subcommand has a file; `local` and `measure` are what they share.
 
+mod advise;
 mod bench;
 mod compare;
 mod credentials;
@@ -35,7 +36,7 @@ struct Cli {
 enum CliCommand {
     /// Measure and verify a collective.
     Bench(bench::BenchArgs),
-    /// Compare host with offloaded progress and with MPI, on each fabric, and write a report.
+    /// Compare host with offloaded progress and with MPI, on each fabric, and write a report; or time a whole job.
     Compare(compare::CompareArgs),
     /// Find the fastest algorithms and chunk sizes, and write a tuning file.
     Tune(tune::TuneArgs),
@@ -43,6 +44,8 @@ enum CliCommand {
     Run(run::RunArgs),
     /// Run one rank of an MPI program with the MPI layer, as in `srun outboard exec -- ./app`.
     Exec(exec::ExecArgs),
+    /// Say from a job's profile what offload would gain.
+    Advise(advise::AdviseArgs),
     /// Show what each team of an agent waits in, for whom, and for how long.
     Status(operator::status::StatusArgs),
     /// Watch agents, teams, rates and stragglers.
@@ -73,6 +76,7 @@ fn main() -> ExitCode {
         CliCommand::Tune(args) => tune::main(&args),
         CliCommand::Run(args) => run::main(&args),
         CliCommand::Exec(args) => exec::main(&args),
+        CliCommand::Advise(args) => advise::main(&args),
         CliCommand::Status(args) => operator::status::main(&args),
         CliCommand::Top(args) => operator::top::main(&args),
         CliCommand::Trace(args) => operator::trace::main(&args),

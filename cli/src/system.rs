@@ -38,6 +38,17 @@ pub fn thread_cpu_ns(thread: Pid) -> Option<i64> {
     found.then_some(time.tv_sec * 1_000_000_000 + time.tv_nsec)
 }
 
+/// The load average of the last minute, divided by the number of cores.
+pub fn load_per_core() -> f64 {
+    let mut load = 0.0;
+    // SAFETY: the first call writes at most one number, and the second only reads a setting.
+    let cores = unsafe {
+        libc::getloadavg(&raw mut load, 1);
+        libc::sysconf(libc::_SC_NPROCESSORS_ONLN)
+    };
+    load / cores.max(1) as f64
+}
+
 /// The size of this machine's memory.
 pub fn memory_bytes() -> u64 {
     // SAFETY: it only reads a setting.

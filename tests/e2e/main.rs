@@ -1,6 +1,7 @@
 //! Tests with real processes and sockets.
 #![allow(unsafe_code)]
 
+mod advise;
 mod buffers;
 mod c;
 mod cli;

@@ -1,5 +1,6 @@
 //! The flags of `outboard compare`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::value_parser;
@@ -42,11 +43,11 @@ pub struct CompareArgs {
     fabric: Vec<FabricChoice>,
     /// The host link: shm, rdma or doca [default: the agent's choice].
     #[arg(long)]
-    link: Option<String>,
-    /// The kind of memory. MPI gets MPI_Alloc_mem for library, and malloc for the others.
-    #[arg(long, default_value = "library", ignore_case = true)]
-    pub buffers: BufferKind,
-    /// How often to repeat the sweep; a verdict needs 3 [default: 3, and up to 5 while there is time].
+    pub link: Option<String>,
+    /// The kinds of memory: a list. MPI gets MPI_Alloc_mem for library, and malloc for the others.
+    #[arg(long, default_value = "library,plain", value_delimiter = ',', ignore_case = true)]
+    buffers: Vec<BufferKind>,
+    /// How often to repeat the sweep; a verdict needs 3 [default: 3, and up to 5 while there is time; 11 for a job].
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
     pub repeats: Option<u32>,
     /// Iterations for each figure [default: 9 to 400, by the time that one takes].
@@ -63,14 +64,29 @@ pub struct CompareArgs {
     #[arg(long, value_name = "PERCENT", default_value_t = 10, requires = "baseline")]
     pub tolerance: u32,
     #[command(flatten)]
-    mpi: MpiArgs,
+    pub mpi: MpiArgs,
     #[command(flatten)]
     pub job: JobArgs,
+    /// Print the result of a whole job as one JSON object.
+    #[arg(long, requires = "command")]
+    pub json: bool,
+    /// A whole job, with its launcher. It is run with and without offload in turn.
+    #[arg(value_name = "JOB", last = true)]
+    #[arg(conflicts_with_all = ["collectives", "out", "label", "sizes", "progress", "fabric", "buffers", "iters", "ranks", "merge", "baseline"])]
+    pub command: Vec<OsString>,
 }
 
 impl CompareArgs {
     pub fn cases(&self, ranks: u32) -> Vec<BenchCase> {
-        BenchCase::sweep(&expand(&self.collectives, Collective::ALL), &self.sizes.0, self.buffers, ranks)
+        let collectives = expand(&self.collectives, Collective::ALL);
+        self.buffers()
+            .into_iter()
+            .flat_map(|kind| BenchCase::sweep(&collectives, &self.sizes.0, kind, ranks))
+            .collect()
+    }
+
+    pub fn buffers(&self) -> Vec<BufferKind> {
+        distinct(self.buffers.iter().copied())
     }
 
     pub fn selection(&self) -> Selection<'_> {

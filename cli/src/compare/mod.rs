@@ -2,6 +2,7 @@
 
 mod args;
 mod hosts;
+mod job;
 
 use std::env;
 use std::io::{self, Write};
@@ -16,7 +17,7 @@ use outboard_proto::format_bytes;
 pub use args::CompareArgs;
 
 use crate::flags::check_memory;
-use crate::measure::{BenchCase, progress_bar};
+use crate::measure::{BenchCase, BufferKind, progress_bar};
 use crate::report::{self, Folder, Measurement, SavedRun, regression};
 use crate::testbed::Testbed;
 use crate::words::plural;
@@ -28,6 +29,9 @@ const USUAL_TIME: Duration = Duration::from_secs(140);
 const USUAL_REPEATS: [u32; 2] = [3, 5];
 
 pub fn main(args: &CompareArgs) -> Result<ExitCode> {
+    if !args.command.is_empty() {
+        return job::main(args);
+    }
     let launch = Launch::detect()?;
     let is_first = launch.as_ref().is_none_or(|launch| launch.rank == 0);
     // The baseline is read before anything is written, because it may be in the output folder.
@@ -72,27 +76,28 @@ fn as_rank(args: &CompareArgs, launch: &Launch, baseline: Result<Option<Vec<Save
         Ok(prepared) => prepared,
         Err(error) => return testbed.give_up(error),
     };
-    let run = describe(args, launch, &testbed)?;
+    let runs = describe(args, launch, &testbed)?;
     let [fewest_repeats, most_repeats] = args.repeats.map_or(USUAL_REPEATS, |repeats| [repeats; 2]);
     let mut sweep = Sweep {
         bar: progress_bar(&testbed.control, cases.len() * most_repeats as usize),
         testbed: &mut testbed,
-        run,
+        runs,
         folder,
         reported_missing: Vec::new(),
     };
     sweep.all([fewest_repeats, most_repeats], &cases, started)?;
 
-    let Sweep { run, folder, bar, .. } = sweep;
+    let Sweep { runs, folder, bar, .. } = sweep;
     drop(bar);
     testbed.close()?;
-    folder.map_or(Ok(ExitCode::SUCCESS), |folder| print_verdict(args, &[run], &folder, baseline))
+    folder.map_or(Ok(ExitCode::SUCCESS), |folder| print_verdict(args, &runs, &folder, baseline))
 }
 
-fn describe(args: &CompareArgs, launch: &Launch, testbed: &Testbed) -> Result<SavedRun> {
+/// An empty run for each kind of memory.
+fn describe(args: &CompareArgs, launch: &Launch, testbed: &Testbed) -> Result<Vec<SavedRun>> {
     let hosts = hosts::gather(&testbed.control)?;
     let job = ["OUTBOARD_JOB", "SLURM_JOB_NAME"].into_iter().find_map(|name| env::var(name).ok());
-    Ok(SavedRun {
+    let run = SavedRun {
         label: args.label.clone().or(job).unwrap_or_default(),
         started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         release: env!("CARGO_PKG_VERSION").into(),
@@ -105,18 +110,20 @@ fn describe(args: &CompareArgs, launch: &Launch, testbed: &Testbed) -> Result<Sa
         ranks: testbed.control.ranks(),
         emulated: hosts::emulation(&hosts, testbed.uses_rdma),
         hosts,
-        buffers: args.buffers,
+        load_per_core: testbed.load_per_core,
+        buffers: BufferKind::Library,
         step_cores: testbed.method.cores.clone(),
         configurations: testbed.configurations.clone(),
         complete: false,
         measurements: Vec::new(),
-    })
+    };
+    Ok(args.buffers().into_iter().map(|buffers| SavedRun { buffers, ..run.clone() }).collect())
 }
 
 /// A run under way.
 struct Sweep<'a> {
     testbed: &'a mut Testbed,
-    run: SavedRun,
+    runs: Vec<SavedRun>,
     /// The output folder. Only rank 0 has one.
     folder: Option<Folder>,
     bar: ProgressBar,
@@ -144,19 +151,20 @@ impl Sweep<'_> {
             }
             cases.iter().try_for_each(|case| self.one(case, repeat))?;
         }
-        self.run.complete = true;
+        self.runs.iter_mut().for_each(|run| run.complete = true);
         self.save()
     }
 
     /// Each repeat starts with another configuration, so that none always follows the same one.
     fn one(&mut self, case: &BenchCase, repeat: u32) -> Result<()> {
         let (collective, bytes, count) =
-            (case.signature.collective, case.signature.bytes, self.run.configurations.len());
+            (case.signature.collective, case.signature.bytes, self.testbed.configurations.len());
         for configuration in (0..count).map(|turn| (turn + repeat as usize) % count) {
-            let name = self.run.configurations[configuration].name();
+            let name = self.testbed.configurations[configuration].name();
             self.bar.set_message(format!("{collective} of {}, {name}", format_bytes(bytes)));
             if let Some((figures, algorithm)) = self.testbed.measure(configuration, case) {
-                self.run.measurements.push(Measurement {
+                let run = self.runs.iter_mut().find(|run| run.buffers == case.buffers);
+                run.expect("each kind of memory has a run").measurements.push(Measurement {
                     configuration,
                     collective,
                     bytes,
@@ -171,9 +179,9 @@ impl Sweep<'_> {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.run.configurations.clone_from(&self.testbed.configurations);
+        self.runs.iter_mut().for_each(|run| run.configurations.clone_from(&self.testbed.configurations));
         for (index, configuration) in
-            self.run.configurations.iter().enumerate().filter(|_| self.folder.is_some())
+            self.testbed.configurations.iter().enumerate().filter(|_| self.folder.is_some())
         {
             if let Some(reason) =
                 configuration.missing.as_ref().filter(|_| !self.reported_missing.contains(&index))
@@ -182,8 +190,7 @@ impl Sweep<'_> {
                 self.reported_missing.push(index);
             }
         }
-        let saved =
-            self.folder.as_ref().map_or(Ok(()), |folder| folder.save(std::slice::from_ref(&self.run)));
+        let saved = self.folder.as_ref().map_or(Ok(()), |folder| folder.save(&self.runs));
         self.testbed.control.agree(saved)
     }
 }

@@ -20,6 +20,16 @@ pub enum BufferKind {
     Plain,
 }
 
+impl BufferKind {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Library => "library buffers",
+            Self::Registered => "registered memory",
+            Self::Plain => "malloc memory",
+        }
+    }
+}
+
 /// What one row measures, on a group that gives the progress mode and the fabric.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BenchCase {

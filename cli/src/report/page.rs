@@ -1,9 +1,10 @@
 //! `report.html`. It has no script and loads nothing, and the template escapes all text.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 use outboard_proto::{Collective, format_bytes};
 
 use super::chart::{self, Pen};
+use super::results::{by_memory, first_of_each_job};
 use super::series::{
     self, BANDWIDTH, HOST_CPU, LATE_STEP, LATENCY, Metric, OVERLAP, STEP, STEP_OVER_WORK, TAIL,
 };
@@ -17,8 +18,59 @@ pub const CHARTS: [&Metric; 8] =
 
 pub fn html(runs: &[SavedRun]) -> String {
     let (collectives, verdicts) = (series::collectives(runs), verdicts(runs));
+    let (jobs, groups) = (first_of_each_job(runs), by_memory(runs));
     let labels =
         distinct(runs.iter().map(|run| run.label.as_str()).filter(|label| !label.is_empty())).join(", ");
+    let body = html! {
+        header {
+            div {
+                h1 { "Does offload pay?" }
+                @for run in &jobs {
+                    p.outline { @if !run.label.is_empty() { b { (run.label) } " · " } (setup::outline(run)) }
+                }
+            }
+            nav {
+                @for collective in &collectives { a href={ "#" (collective) } { (collective) } }
+                a href="#setup" { "set-up" }
+                a href="#method" { "method" }
+            }
+        }
+        main {
+            section #verdict aria-label="Verdict" {
+                ul.caveats {
+                    @for caveat in setup::caveats(runs) {
+                        li.grave[caveat.is_grave] { b { (caveat.label) "." } " " (caveat.text) }
+                    }
+                }
+                div.pairs { @for verdict in &verdicts { (card(verdict)) } }
+                @if verdicts.is_empty() {
+                    p.card { "There is no verdict, since offload was not measured beside another configuration." }
+                } @else {
+                    p.key {
+                        span.win { "2.0×" } " twice as good " span.loss { "0.50×" } " half as good "
+                        span.noise { "≈" } " within noise"
+                    }
+                }
+            }
+            @for &collective in &collectives {
+                section id=(collective) { @for runs in &groups { (charts(runs, collective)) } }
+            }
+            section #setup {
+                h2 { "Set-up" }
+                @for index in 0..jobs.len() { (setup::section(&jobs, index, runs)) }
+            }
+            (method())
+        }
+    };
+    document(
+        &format!("outboard compare{}{labels}", if labels.is_empty() { "" } else { ": " }),
+        html! {},
+        body,
+    )
+}
+
+/// A whole page in the style of the report, with `more_style` added to it.
+pub fn document(title: &str, more_style: impl Render, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -26,48 +78,10 @@ pub fn html(runs: &[SavedRun]) -> String {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                title { "outboard compare" @if !labels.is_empty() { ": " (labels) } }
-                style { (PreEscaped(include_str!("page.css"))) }
+                title { (title) }
+                style { (PreEscaped(include_str!("page.css"))) (more_style) }
             }
-            body {
-                header {
-                    div {
-                        h1 { "Does offload pay?" }
-                        @for run in runs {
-                            p.outline { @if !run.label.is_empty() { b { (run.label) } " · " } (setup::outline(run)) }
-                        }
-                    }
-                    nav {
-                        @for collective in &collectives { a href={ "#" (collective) } { (collective) } }
-                        a href="#setup" { "set-up" }
-                        a href="#method" { "method" }
-                    }
-                }
-                main {
-                    section #verdict aria-label="Verdict" {
-                        ul.caveats {
-                            @for caveat in setup::caveats(runs) {
-                                li.grave[caveat.is_grave] { b { (caveat.label) "." } " " (caveat.text) }
-                            }
-                        }
-                        div.pairs { @for verdict in &verdicts { (card(verdict)) } }
-                        @if verdicts.is_empty() {
-                            p.card { "There is no verdict, since offload was not measured beside another configuration." }
-                        } @else {
-                            p.key {
-                                span.win { "2.0×" } " twice as good " span.loss { "0.50×" } " half as good "
-                                span.noise { "≈" } " within noise"
-                            }
-                        }
-                    }
-                    @for &collective in &collectives { (charts(runs, collective)) }
-                    section #setup {
-                        h2 { "Set-up" }
-                        @for index in 0..runs.len() { (setup::section(runs, index)) }
-                    }
-                    (method())
-                }
-            }
+            body { (body) }
         }
     };
     page.into_string()
@@ -123,6 +137,9 @@ fn name(runs: &[SavedRun], series: &Series, says_place: bool) -> Markup {
 
 fn charts(runs: &[SavedRun], collective: Collective) -> Markup {
     let all = Series::all(runs, collective);
+    if all.is_empty() {
+        return html! {};
+    }
     let settings = distinct(all.iter().map(Series::setting).filter(|(_, fabric)| fabric.is_some()));
     let pen = |series: &Series| {
         // An MPI library uses none of outboard's fabrics, so its line gets the dashes of the first fabric of its run.
@@ -136,9 +153,9 @@ fn charts(runs: &[SavedRun], collective: Collective) -> Markup {
         .into_iter()
         .filter(|metric| BenchCase::moves_data(collective) || metric.name != BANDWIDTH.name);
     html! {
-        section id=(collective) {
+        section {
             div.heading {
-                h2 { (collective) @if runs.iter().any(|run| run.emulated.is_some()) { " " span.missing { "emulated" } } }
+                h2 { (collective) span.faint { " in " (runs[0].buffers.describe()) } @if runs.iter().any(|run| run.emulated.is_some()) { " " span.missing { "emulated" } } }
                 ul.legend {
                     @for (pen, series) in &lines { li { (PreEscaped(pen.swatch())) span { (name(runs, series, says_place)) } } }
                 }

@@ -40,9 +40,11 @@ pub fn check(runs: &[SavedRun], baseline: &[SavedRun], tolerance_pct: u32) -> Re
                     let [old, new] = [old, new].map(|spread| metric.unit.format(spread.median));
                     let case =
                         format!("{collective} of {}, {}", format_bytes(bytes), now.configuration.name());
-                    found
-                        .regressions
-                        .push(format!("{case}: {} rose {rise_pct:.0}%, from {old} to {new}", metric.name));
+                    let memory = now.run.buffers.describe();
+                    found.regressions.push(format!(
+                        "{case}: {} rose {rise_pct:.0}%, from {old} to {new}, in {memory}",
+                        metric.name
+                    ));
                 }
             }
         }
@@ -57,6 +59,7 @@ pub fn check(runs: &[SavedRun], baseline: &[SavedRun], tolerance_pct: u32) -> Re
             found.regressions.push(format!("{} no longer runs: {reason}", now.1.name()));
         }
     }
+    found.regressions = crate::flags::distinct(found.regressions);
     ensure!(
         found.compared > 0 || !found.regressions.is_empty(),
         "the baseline has no case in common with this run; use the same ranks, agents, fabrics, buffers and sizes"

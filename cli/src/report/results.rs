@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::measure::{BufferKind, CoreSplit, Figures};
 
-/// One use of `outboard compare`.
+/// What one use of `outboard compare` measured on one kind of memory.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedRun {
     /// What the user, or else the launcher, called it. It may be empty.
@@ -21,6 +21,9 @@ pub struct SavedRun {
     pub hosts: Vec<HostInfo>,
     /// What was emulated, if anything.
     pub emulated: Option<String>,
+    /// The load average for each core of the busiest host, when the run started.
+    #[serde(default)]
+    pub load_per_core: f64,
     pub buffers: BufferKind,
     pub step_cores: Option<CoreSplit>,
     #[serde(rename = "variants")]
@@ -100,6 +103,9 @@ pub struct Configuration {
     pub agent_on_host: bool,
     /// The MPI library.
     pub library: Option<String>,
+    /// Whether the MPI library was made to use TCP, like the agents beside it.
+    #[serde(default)]
+    pub mpi_over_tcp: bool,
     /// The tuning file in force, unless that is the built-in table.
     pub tuning: Option<String>,
     /// Whether ranks were kept to `SavedRun::step_cores` in the step.
@@ -119,6 +125,7 @@ impl Configuration {
             agents: None,
             agent_on_host: false,
             library: None,
+            mpi_over_tcp: false,
             tuning: None,
             pinned: false,
             note: None,
@@ -147,7 +154,27 @@ pub struct Measurement {
     pub figures: Figures,
 }
 
+/// The runs in groups, one for each kind of memory. Figures are compared only within a group.
+pub fn by_memory(runs: &[SavedRun]) -> Vec<Vec<SavedRun>> {
+    let kinds = crate::flags::distinct(runs.iter().map(|run| run.buffers));
+    kinds.into_iter().map(|kind| runs.iter().filter(|run| run.buffers == kind).cloned().collect()).collect()
+}
+
+/// The first run of each use of `outboard compare`.
+pub fn first_of_each_job(runs: &[SavedRun]) -> Vec<SavedRun> {
+    let is_first =
+        |&(index, run): &(usize, &SavedRun)| !runs[..index].iter().any(|other| other.is_sibling_of(run));
+    runs.iter().enumerate().filter(is_first).map(|(_, run)| run.clone()).collect()
+}
+
 impl SavedRun {
+    /// Whether one job measured both, on different kinds of memory.
+    pub fn is_sibling_of(&self, other: &Self) -> bool {
+        self.buffers != other.buffers
+            && (&self.started, &self.label, &self.command, &self.hosts)
+                == (&other.started, &other.label, &other.command, &other.hosts)
+    }
+
     /// Its label, or else when it started.
     pub fn title(&self) -> String {
         if self.label.is_empty() { self.when() } else { self.label.clone() }

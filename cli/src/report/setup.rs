@@ -3,6 +3,7 @@
 use maud::{Markup, html};
 use outboard_proto::format_bytes;
 
+use super::results::by_memory;
 use super::series::run_name;
 use super::{BenchMode, Configuration, HostInfo, SavedRun};
 use crate::flags::distinct;
@@ -20,7 +21,18 @@ fn list(names: impl Iterator<Item = String>) -> Option<String> {
     Some(distinct(names).join(", ")).filter(|list| !list.is_empty())
 }
 
+/// The warning for a machine whose load average for each core was this high before the measuring began.
+pub fn load_warning(load_per_core: f64) -> Option<String> {
+    (load_per_core >= 0.5).then(|| {
+        format!("The load average was {load_per_core:.1} for each core at the start, and other work distorts the times.")
+    })
+}
+
 pub fn caveats(runs: &[SavedRun]) -> Vec<Caveat> {
+    distinct(by_memory(runs).iter().flat_map(|runs| caveats_on_one_memory(runs)))
+}
+
+fn caveats_on_one_memory(runs: &[SavedRun]) -> Vec<Caveat> {
     let mut caveats = Vec::new();
     for (index, run) in runs.iter().enumerate() {
         let whose = if runs.len() > 1 { format!("{}: ", run_name(runs, index)) } else { String::new() };
@@ -47,11 +59,11 @@ pub fn caveats(runs: &[SavedRun]) -> Vec<Caveat> {
             true,
             run.debug_build.then(|| "Its times mean little. Build with --release.".into()),
         );
-        let taken = plural(run.measurements.len(), "measurement");
+        add("Loaded machine", false, load_warning(run.load_per_core));
         add(
             "Unfinished",
             false,
-            (!run.complete).then(|| format!("The run had taken {taken} when this was saved.")),
+            (!run.complete).then(|| "This was saved before the last repeat had ended.".into()),
         );
         let on_host = run.configurations.iter().filter(|configuration| configuration.agent_on_host);
         let no_dpu =
@@ -64,7 +76,8 @@ pub fn caveats(runs: &[SavedRun]) -> Vec<Caveat> {
         let has_mpi = run
             .measurements
             .iter()
-            .any(|one| run.configurations[one.configuration].progress == BenchMode::Mpi);
+            .map(|one| &run.configurations[one.configuration])
+            .any(|configuration| configuration.progress == BenchMode::Mpi && !configuration.mpi_over_tcp);
         let has_wire = run.configurations.iter().any(|configuration| configuration.agents > Some(1));
         let shared = "MPI is free to use shared memory, while outboard sends every byte through its fabric.";
         add("One machine", false, (has_mpi && has_wire && run.hosts.len() == 1).then(|| shared.into()));
@@ -144,8 +157,11 @@ fn step(run: &SavedRun) -> String {
     text
 }
 
-pub fn section(runs: &[SavedRun], index: usize) -> Markup {
+/// The set-up of `runs[index]`. Its siblings are among `all_runs`.
+pub fn section(runs: &[SavedRun], index: usize, all_runs: &[SavedRun]) -> Markup {
     let run = &runs[index];
+    let siblings = all_runs.iter().filter(|other| other.is_sibling_of(run));
+    let memory: Vec<_> = [run].into_iter().chain(siblings).map(|run| run.buffers.describe()).collect();
     let tunings =
         distinct(run.configurations.iter().filter_map(|configuration| {
             Some((configuration.fabric.as_ref()?, configuration.tuning.as_ref()?))
@@ -164,7 +180,7 @@ pub fn section(runs: &[SavedRun], index: usize) -> Markup {
                     }
                 }
                 dt { "Data" }
-                dd { "f32, summed where it is reduced, out of place, in " (run.buffers) " buffers" }
+                dd { "f32, summed where it is reduced, out of place, in " (memory.join(" and ")) }
                 dt { "Step" }
                 dd { (step(run)) }
                 dt { "Tuning" }
@@ -181,7 +197,7 @@ pub fn section(runs: &[SavedRun], index: usize) -> Markup {
                     @for configuration in &run.configurations {
                         tr {
                             th scope="row" { (configuration.progress.describe()) }
-                            td { (configuration.fabric.as_deref().unwrap_or("its own choice")) }
+                            td { (configuration.fabric.as_deref().unwrap_or(if configuration.mpi_over_tcp { "tcp" } else { "its own choice" })) }
                             td {
                                 @if let Some(reason) = &configuration.missing { span.missing { "Missing" } " " (reason) }
                                 @else { (driver(configuration)) }

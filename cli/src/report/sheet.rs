@@ -4,6 +4,7 @@ use outboard_proto::Collective;
 use serde::Serialize;
 
 use super::{BenchMode, SavedRun};
+use crate::measure::BufferKind;
 
 #[derive(Serialize)]
 struct Keys {
@@ -23,6 +24,12 @@ struct Keys {
     bytes: u64,
     algorithm: Option<String>,
     repeat: u32,
+}
+
+/// The columns that were added after the first release. They come last, so that the others keep their positions.
+#[derive(Serialize)]
+struct LaterKeys {
+    buffers: BufferKind,
 }
 
 /// Keeps a spreadsheet from taking text for a formula.
@@ -54,7 +61,7 @@ pub fn csv(runs: &[SavedRun]) -> anyhow::Result<Vec<u8>> {
                 algorithm: measurement.algorithm.as_deref().map(text),
                 repeat: measurement.repeat,
             };
-            sheet.serialize((keys, &measurement.figures))?;
+            sheet.serialize((keys, &measurement.figures, LaterKeys { buffers: run.buffers }))?;
         }
     }
     Ok(sheet.into_inner()?)

@@ -28,6 +28,7 @@ fn run(steps: &[&[f64]]) -> SavedRun {
         ranks: 2,
         hosts: Vec::new(),
         emulated: None,
+        load_per_core: 0.0,
         buffers: BufferKind::Library,
         step_cores: None,
         configurations: [BenchMode::Host, BenchMode::Offload]
@@ -63,7 +64,7 @@ fn the_verdict_says_where_offload_wins_loses_and_ties() {
 
 #[test]
 fn repeats_that_overlap_or_are_too_few_give_no_win() {
-    let noisy = "Offload wins at no size that was measured. The difference is within noise at 1 KiB.";
+    let noisy = "The result is inconclusive. The difference is within noise at 1 KiB.";
     assert_eq!(verdict(run(&[&[50.0, 51.0, 100.5]])), noisy);
     assert!(verdict(run(&[&FAST[..2]])).starts_with("There are too few repeats"));
     let mut wrong = run(&[FAST]);
@@ -82,6 +83,24 @@ fn fabrics_of_different_runs_are_set_against_each_other() {
         "{text}"
     );
     assert!(!summary(&[roce, SavedRun { ranks: 4, ..ib }]).contains("against roce"));
+}
+
+#[test]
+fn each_kind_of_memory_has_its_own_verdict_and_a_loaded_machine_is_named() {
+    let runs = [run(&[FAST]), SavedRun { buffers: BufferKind::Plain, ..run(&[SLOW]) }]
+        .map(|run| SavedRun { load_per_core: 1.5, ..run });
+    let text = summary(&runs);
+    for expected in [
+        "on roce, in library buffers\n  Offload wins at 1 KiB",
+        "on roce, in malloc memory\n  Offload wins at no size",
+        "Loaded machine.",
+    ] {
+        assert_eq!(text.matches(expected).count(), 1, "{text}");
+    }
+    assert!(
+        !text.contains("Fabric") && page::html(&runs).contains("library buffers and malloc memory"),
+        "{text}"
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::fmt::Write;
 
 use outboard_proto::{Collective, format_bytes};
 
+use super::results::by_memory;
 use super::series::{self, HOST_CPU, LATE_STEP, LATENCY, Metric, STEP, TAIL};
 use super::{BenchMode, Comparison, SavedRun, Series, setup};
 use crate::words::printable;
@@ -44,6 +45,10 @@ fn cells(subject: &Series, rivals: &[&Series], metric: &Metric) -> BTreeMap<u64,
 }
 
 pub fn verdicts(runs: &[SavedRun]) -> Vec<Verdict> {
+    by_memory(runs).iter().flat_map(|runs| verdicts_on_one_memory(runs)).collect()
+}
+
+fn verdicts_on_one_memory(runs: &[SavedRun]) -> Vec<Verdict> {
     let mut verdicts = Vec::new();
     for collective in series::collectives(runs) {
         let all = Series::all(runs, collective);
@@ -54,6 +59,7 @@ pub fn verdicts(runs: &[SavedRun]) -> Vec<Verdict> {
                     metrics.iter().map(|&metric| (metric, cells(subject, rivals, metric))).collect();
                 figures.retain(|(_, cells)| !cells.is_empty());
                 if !figures.is_empty() {
+                    let title = format!("{title}, in {}", runs[0].buffers.describe());
                     verdicts.push(Verdict { collective, title, subject: name.into(), figures });
                 }
             };
@@ -143,6 +149,7 @@ impl Verdict {
         }
         let headline = match self.wherever(Comparison::Win) {
             Some((sizes, ratio)) => format!("{subject} wins {sizes}: {what} is {ratio} times as fast."),
+            None if self.wherever(Comparison::Loss).is_none() => "The result is inconclusive.".into(),
             None => format!("{subject} wins at no size that was measured."),
         };
         let loss = |(sizes, ratio)| format!("It loses {sizes}, where {what} takes {ratio} times as long.");

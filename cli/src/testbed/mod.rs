@@ -49,6 +49,8 @@ pub struct Testbed {
     /// moving while a rank blocks elsewhere.
     pub control: BenchGroup,
     pub method: Method,
+    /// The load average for each core of the busiest host, before anything was set up.
+    pub load_per_core: f64,
     /// How much a rank computes in a step, by collective and size. The first configuration to measure a case fixes it
     /// for the others.
     sweeps: HashMap<(Collective, u64), u64>,
@@ -75,7 +77,9 @@ impl Testbed {
             Context::builder().progress(Progress::Thread).fabric("tcp").listen(listen),
             None,
         )?;
+        let [load_percent] = control.max([(100.0 * crate::system::load_per_core()) as i64])?;
         let mut testbed = Self {
+            load_per_core: load_percent as f64 / 100.0,
             method: Method::new(&control, selection.plan)?,
             control,
             launch: launch.clone(),
@@ -230,7 +234,21 @@ impl Testbed {
             }
             selection.mpi.layer(&variables)
         };
-        let mpi = MpiBench::start(selection.mpi, &self.control, &self.launch, self.control.agree(layer()));
+        // On one machine MPI would use shared memory. If every rank has its own agent on TCP, MPI gets that wire too.
+        let on_tcp = |one: &Configuration| {
+            one.missing.is_none()
+                && one.fabric.as_deref() == Some("tcp")
+                && one.agents == Some(self.control.ranks())
+        };
+        let over_tcp =
+            self.method.one_clock && offload.as_ref().or(self.configurations.first()).is_some_and(on_tcp);
+        let mpi = MpiBench::start(
+            selection.mpi,
+            &self.control,
+            &self.launch,
+            self.control.agree(layer()),
+            over_tcp,
+        );
         // MPI's ranks spin, so sharing a core would be unfair to them.
         let pinned = self.method.cores.is_some() && self.method.sharing(self.control.ranks()) == 1;
         for mode in modes {
@@ -248,6 +266,7 @@ impl Testbed {
                 progress: mode,
                 library,
                 missing,
+                mpi_over_tcp: over_tcp,
                 pinned,
                 note: None,
                 ..model
@@ -255,6 +274,11 @@ impl Testbed {
             self.groups.push(None);
         }
         self.mpi = mpi.ok();
+    }
+
+    /// Whether MPI has the collective.
+    pub fn mpi_has(collective: Collective) -> bool {
+        MpiBench::has(collective)
     }
 
     pub fn group(&self, configuration: usize) -> Option<&BenchGroup> {

@@ -46,6 +46,18 @@ const LIKE_OUTBOARD_RUN: [(&str, &str); 6] = [
     ("PRTE_MCA_hwloc_default_binding_policy", "none"),
 ];
 
+/// Has Open MPI and MPICH send between the ranks of one machine by TCP on loopback.
+const OVER_TCP: [&str; 8] = [
+    "OMPI_MCA_pml=ob1",
+    "OMPI_MCA_btl=self,tcp",
+    "OMPI_MCA_btl_tcp_if_include=lo",
+    "MPIR_CVAR_NOLOCAL=1",
+    "UCX_TLS=tcp,self",
+    "UCX_NET_DEVICES=lo",
+    "FI_PROVIDER=tcp",
+    "FI_TCP_IFACE=lo",
+];
+
 #[derive(clap::Args)]
 pub struct MpiArgs {
     /// The compiler of the MPI library. With no launcher, the mpirun beside it is used too.
@@ -120,6 +132,7 @@ impl MpiBench {
         control: &BenchGroup,
         launch: &Launch,
         layer: Result<LayerPreload>,
+        over_tcp: bool,
     ) -> Result<Self> {
         ensure!(launch.launcher != "torchrun", "torchrun cannot start an MPI job; use mpirun or srun");
         // The folder is removed once the program is running. Compute nodes may have no compiler, so only rank 0 builds.
@@ -133,7 +146,7 @@ impl MpiBench {
         control.agree(saved.with_context(|| format!("cannot write {}", program.display())))?;
 
         let mpirun = (launch.launcher == "outboard run").then(|| args.mpirun());
-        let run = |layer| Self::run(control, mpirun.as_deref(), &program, layer);
+        let run = |layer| Self::run(control, mpirun.as_deref(), &program, layer, over_tcp);
         let no_layer = match layer.as_ref().map(|layer| run(Some(layer))) {
             Ok(Err(error)) if mpirun.is_some() => format!("{error:#}"),
             Ok(started) => return started,
@@ -147,6 +160,7 @@ impl MpiBench {
         mpirun: Option<&Path>,
         program: &Path,
         layer: Option<&LayerPreload>,
+        over_tcp: bool,
     ) -> Result<Self> {
         let name = socket_name(control)?;
         let listen = || {
@@ -161,6 +175,7 @@ impl MpiBench {
             command.args(["-np", &control.ranks().to_string(), "env"]).envs(LIKE_OUTBOARD_RUN);
             command.env_remove("OUTBOARD_RANK").env_remove("OUTBOARD_SIZE").env_remove("OUTBOARD_LOCAL_RANK");
         }
+        command.args(OVER_TCP.iter().filter(|_| over_tcp));
         command.args(layer.iter().flat_map(|layer| &layer.variables)).arg(program).args(["--serve", &name]);
         command.stdin(Stdio::null()).stdout(Stdio::null());
         let starts = mpirun.is_none() || control.rank() == 0;

@@ -1,5 +1,6 @@
 //! `outboard tune`: finds the fastest way to run each case on the job's agents, and writes a tuning file.
 
+mod layer_rules;
 mod rules;
 mod search;
 
@@ -17,7 +18,7 @@ use outboard_proto::{Collective, Tuning, format_bytes};
 use self::search::{BestChoice, Search};
 use crate::flags::{JobArgs, check_memory, expand, names};
 use crate::measure::{BenchCase, BufferKind, MeasurePlan, Sizes, progress_bar};
-use crate::report::{BenchMode, Spread};
+use crate::report::{BenchMode, load_warning};
 use crate::testbed::{FabricChoice, MpiArgs, Selection, Testbed};
 
 const BUDGET_MS: u32 = 15;
@@ -34,6 +35,9 @@ pub struct TuneArgs {
     /// The tuning file. One that is there already is kept, as FILE.old.
     #[arg(long, value_name = "FILE", default_value = "tuning.toml")]
     out: PathBuf,
+    /// Also judge each collective through the MPI layer, and write its rules, for `outboard exec --rules`.
+    #[arg(long, value_name = "FILE")]
+    rules: Option<PathBuf>,
     /// The lengths of a rank's longest buffer: A,B,C, or MIN:MAX by doubling.
     #[arg(long, default_value = "8,1K,16K,128K,1M,8M")]
     sizes: Sizes,
@@ -72,10 +76,7 @@ pub fn main(args: &TuneArgs) -> Result<ExitCode> {
 }
 
 fn as_rank(args: &TuneArgs, launch: &Launch, cases: &[BenchCase]) -> Result<ExitCode> {
-    let mut modes = vec![BenchMode::Host, BenchMode::Offload];
-    // MPI is measured only if `--mpi-layer` is given. A search for the layer could succeed on some ranks and fail on
-    // others.
-    modes.extend([BenchMode::Mpi, BenchMode::MpiLayer].into_iter().filter(|_| args.mpi.layer.is_given()));
+    let modes = vec![BenchMode::Offload, BenchMode::Mpi, BenchMode::MpiLayer];
     let plan = MeasurePlan { budget_ms: BUDGET_MS, iterations: args.iters, ..MeasurePlan::default() };
     let (fabrics, link) = (args.fabric.iter().cloned().collect(), args.link.as_deref());
     let selection = Selection {
@@ -90,28 +91,36 @@ fn as_rank(args: &TuneArgs, launch: &Launch, cases: &[BenchCase]) -> Result<Exit
     let mut testbed = Testbed::new(launch, &selection)?;
     let first = |mode| testbed.configurations.iter().position(|configuration| configuration.progress == mode);
     let offload = first(BenchMode::Offload).expect("it was asked for");
-    let pair = first(BenchMode::MpiLayer)
-        .zip(first(BenchMode::Mpi))
-        .or(first(BenchMode::Host).map(|host| (offload, host)));
-    let pair = <[usize; 2]>::from(pair.expect("they were asked for"));
+    let pair = [BenchMode::MpiLayer, BenchMode::Mpi].map(|mode| first(mode).expect("it was asked for"));
+    let not_judged = pair.iter().find_map(|&index| testbed.configurations[index].missing.clone());
+    let must_judge = args.rules.is_some() || args.mpi.layer.is_given();
     let prepare = || {
         args.job.check_agents(launch, testbed.control.team.agents())?;
-        for configuration in [offload, pair[0], pair[1]].map(|index| &testbed.configurations[index]) {
+        let needed = [offload].into_iter().chain(pair.into_iter().filter(|_| must_judge));
+        for configuration in needed.map(|index| &testbed.configurations[index]) {
             if let Some(reason) = &configuration.missing {
                 bail!("{} cannot run: {reason}", configuration.name());
             }
         }
-        if launch.rank == 0 { check_place(&args.out) } else { Ok(()) }
+        [&args.out]
+            .into_iter()
+            .chain(&args.rules)
+            .filter(|_| launch.rank == 0)
+            .try_for_each(|file| check_place(file))
     };
     if let Err(error) = testbed.control.agree(prepare()) {
         return testbed.give_up(error);
     }
 
     let ranks = testbed.control.ranks();
-    let steps = args.cases(&[Collective::Allreduce], BufferKind::Plain, ranks);
+    let mut judged = vec![Collective::Allreduce];
+    judged.extend(cases.iter().map(|case| case.signature.collective).filter(|_| args.rules.is_some()));
+    judged.retain(|&collective| not_judged.is_none() && Testbed::mpi_has(collective));
+    let steps = args.cases(&judged, BufferKind::Plain, ranks);
     let bar = progress_bar(&testbed.control, cases.len() + steps.len());
     let print =
         |text: String| drop((launch.rank == 0).then(|| bar.suspend(|| writeln!(io::stdout(), "{text}"))));
+    load_warning(testbed.load_per_core).into_iter().for_each(print);
     let mut search = Search::new(&testbed, offload, plan)?;
     let mut findings: Vec<BestChoice> = Vec::new();
     for case in cases {
@@ -127,30 +136,42 @@ fn as_rank(args: &TuneArgs, launch: &Launch, cases: &[BenchCase]) -> Result<Exit
     bar.set_message("the size from which offload pays");
     let mut outcomes = Vec::new();
     for case in &steps {
-        let [offloaded, plain] = step_times(&mut testbed, pair, case)?;
-        outcomes.push((case.signature.bytes, offloaded.against(&plain)));
+        outcomes.push(layer_rules::judge(&mut testbed, pair, case)?);
         bar.inc(1);
     }
-    let tuning =
-        Tuning { rules: rules::rules(&findings, agents), offload_from_bytes: rules::threshold(&outcomes) };
-    let [subject, rival] = pair.map(|index| testbed.configurations[index].name());
+    let tuning = Tuning {
+        rules: rules::rules(&findings, agents),
+        offload_from_bytes: layer_rules::threshold(&outcomes, Collective::Allreduce),
+    };
     let header = format!(
-        "# Written by outboard tune at {}, for {ranks} ranks on {agents} agents{}.\n\
-         # offload_from is where an allreduce step by {subject:?} starts to beat one by {rival:?}.\n",
+        "# Written by outboard tune at {}, for {ranks} ranks on {agents} agents{}.\n",
         humantime::format_rfc3339_seconds(SystemTime::now()),
         if testbed.configurations[offload].agent_on_host { " that ran on host cores" } else { "" },
     );
     testbed.close()?;
     if launch.rank == 0 {
+        if let Some(file) = &args.rules {
+            save(file, &(header.clone() + &layer_rules::text(&outcomes)))?;
+            print(format!(
+                "{} has the MPI layer's rules. Use them with: outboard exec --rules {0}",
+                file.display()
+            ));
+        }
         save(&args.out, &(header + &outboard_driver::tuning::format(&tuning)))?;
         print(match tuning.offload_from_bytes {
+            _ if not_judged.is_some() => {
+                format!(
+                    "MPI could not be measured, so the MPI layer keeps its own rules: {}",
+                    not_judged.unwrap_or_default()
+                )
+            }
             Some(u64::MAX) => {
-                "Offload loses at the largest size, so the MPI layer is told never to offload.".into()
+                "Offload loses to MPI at the largest size, so the MPI layer is told never to offload.".into()
             }
             Some(bytes) => {
-                format!("Offload pays from {}, so the MPI layer starts there.", format_bytes(bytes))
+                format!("Offload beats MPI from {}, so the MPI layer starts there.", format_bytes(bytes))
             }
-            None => "Offload has no clear gain, so the MPI layer keeps its own threshold.".into(),
+            None => "Offload has no clear gain over MPI, so the MPI layer keeps its own rules.".into(),
         });
         print(format!(
             "{} has {}. Name it in `tuning` in each agent's config.",
@@ -159,19 +180,6 @@ fn as_rank(args: &TuneArgs, launch: &Launch, cases: &[BenchCase]) -> Result<Exit
         ));
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn step_times(testbed: &mut Testbed, pair: [usize; 2], case: &BenchCase) -> Result<[Spread; 2]> {
-    let mut times = [Vec::new(), Vec::new()];
-    // The baseline is measured first, so it fixes how much the ranks compute in a step.
-    for side in [1, 0].repeat(REPEATS) {
-        let Some((figures, _)) = testbed.measure(pair[side], case) else {
-            bail!("{}", testbed.configurations[pair[side]].missing.as_deref().unwrap_or_default());
-        };
-        ensure!(figures.verified, "{} gave a wrong result", testbed.configurations[pair[side]].name());
-        times[side].extend(figures.step_us);
-    }
-    Ok(times.map(|times| Spread::of(times).expect("steps were measured")))
 }
 
 /// Finds out now, and not after the measuring, that the file cannot be written.
@@ -183,7 +191,7 @@ fn check_place(file: &Path) -> Result<()> {
 
 fn save(file: &Path, text: &str) -> Result<()> {
     if file.is_file() {
-        fs::copy(file, file.with_added_extension("old")).context("cannot keep the old tuning file")?;
+        fs::copy(file, file.with_added_extension("old")).context("cannot keep the old file")?;
     }
     fs::write(file, text).with_context(|| format!("cannot write {}", file.display()))
 }

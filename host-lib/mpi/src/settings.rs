@@ -95,7 +95,11 @@ impl LayerSettings {
         let size = |text: &str| outboard_proto::parse_bytes(text).ok();
         Ok(Self {
             min_bytes: variable("OUTBOARD_MPI_MIN_BYTES", "write a size, such as 0, 64K or 16MiB", size)?,
-            rules: if rank == 0 { rules()? } else { String::new() },
+            rules: match rank {
+                0 if switch("OUTBOARD_MPI_OFF")? => "never".into(),
+                0 => rules()?,
+                _ => String::new(),
+            },
             profile: if rank == 0 { profile()? } else { None },
             require: switch("OUTBOARD_MPI_REQUIRE")?,
             report: switch("OUTBOARD_MPI_REPORT")?,

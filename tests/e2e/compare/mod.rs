@@ -15,8 +15,8 @@ use tempfile::TempDir;
 use crate::harness::{OUTBOARD, eventually};
 
 /// A real run that release 0.1.0 saved. It is never made again, since users keep such files.
-const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/e2e/compare/results-v1.json");
-const HOSTILE: &str = "=1+1,\"</title><img src=x onerror=alert(1)>&amp;";
+pub const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/e2e/compare/results-v1.json");
+pub const HOSTILE: &str = "=1+1,\"</title><img src=x onerror=alert(1)>&amp;";
 
 /// A folder to work in.
 pub struct WorkFolder(TempDir);
@@ -40,6 +40,10 @@ impl WorkFolder {
 
     pub fn read(&self, file: &str) -> String {
         fs::read_to_string(self.0.path().join(file)).unwrap()
+    }
+
+    pub fn write(&self, file: &str, text: &str) {
+        fs::write(self.0.path().join(file), text).unwrap();
     }
 
     /// The first run in a folder.
@@ -91,7 +95,7 @@ fn make_hostile(run: &mut Value) {
 fn configurations_take_turns_and_what_cannot_run_is_missing() {
     let folder = WorkFolder::new();
     let words = "compare allreduce --out r --sizes 4k --iters 1 --repeats 2 --progress host,offload,mpi \
-                 --fabric TCP,second=tcp,pigeon --mpicc no-such-mpicc";
+                 --fabric TCP,second=tcp,pigeon --mpicc no-such-mpicc --buffers library";
     let text = finish(folder.outboard(words).env("SLURM_JOB_NAME", HOSTILE), 0);
     assert!(text.contains("too few repeats") && text.contains("r/report.html"), "{text}");
 
@@ -133,7 +137,18 @@ fn with_no_agent_at_all_it_starts_its_own() {
         .arg(OUTBOARD)
         .args("compare bcast --out r --sizes 8 --iters 1 --repeats 1 --progress offload".split(' '));
     assert!(finish(&mut command, 0).contains("No DPU"));
-    assert_eq!(verified_counts(&folder.run("r")), ["offload/tcp 1"]);
+    let runs = serde_json::from_str::<Value>(&folder.read("r/results.json")).unwrap()["runs"].take();
+    assert_eq!([&runs[0]["buffers"], &runs[1]["buffers"]], ["library", "plain"]);
+    assert_eq!([verified_counts(&runs[0]), verified_counts(&runs[1])], [["offload/tcp 1"]; 2]);
+}
+
+#[test]
+fn without_a_launcher_it_says_that_the_named_agent_is_not_used() {
+    let folder = WorkFolder::new();
+    let mut command = folder.outboard("compare bcast --sizes 8 --iters 1 --repeats 1 --progress offload");
+    assert!(
+        finish(command.env("OUTBOARD_AGENT", "./card"), 0).contains("OUTBOARD_AGENT (./card) is not used")
+    );
 }
 
 #[test]
@@ -235,11 +250,12 @@ fn bad_arguments_and_files_name_the_cause() {
 fn tune_writes_a_file_that_agents_read() {
     let folder = WorkFolder::new();
     fs::write(folder.0.path().join("tuning.toml"), "edited by hand").unwrap();
-    let text = finish(&mut folder.outboard("tune allgather --sizes 8,64K --iters 1"), 0);
-    assert!(text.contains("allgather of 64 KiB: ") && text.contains("so the MPI layer"), "{text}");
+    let text =
+        finish(&mut folder.outboard("tune allgather --sizes 8,64K --iters 1 --mpicc no-such-mpicc"), 0);
+    assert!(text.contains("allgather of 64 KiB: ") && text.contains("MPI could not be measured"), "{text}");
     assert_eq!(folder.read("tuning.toml.old"), "edited by hand");
     let tuning = outboard_driver::tuning::parse(&folder.read("tuning.toml")).unwrap();
-    assert_eq!(tuning.offload_from_bytes.is_none(), text.contains("no clear gain"));
+    assert_eq!(tuning.offload_from_bytes, None);
     assert_eq!(tuning.rules.is_empty(), !text.contains("times as fast"), "{text}");
     finish(
         &mut folder

@@ -1,5 +1,5 @@
 //! The MPI baseline. `cargo xtask ci compare-mpi` runs this with each of Debian's libraries, and names its commands
-//! and the layer that was built for it.
+//! and the layer.
 
 use std::env;
 use std::process::Command;
@@ -10,7 +10,8 @@ use serde_json::Value;
 use super::{WorkFolder, finish, verified_counts};
 use crate::harness::{OUTBOARD, agents, unique_address};
 
-const WORDS: &str = "--out r --iters 1 --repeats 1 --sizes 6000 --progress mpi,mpi-blocking,mpi-layer";
+const WORDS: &str =
+    "--out r --iters 1 --repeats 1 --sizes 6000 --buffers library --progress mpi,mpi-blocking,mpi-layer";
 
 fn setting(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run `cargo xtask ci compare-mpi`"))
@@ -59,6 +60,7 @@ fn alone_it_starts_mpi_and_a_bad_layer_leaves_the_baseline() {
         verified_counts(&folder.run("r")),
         ["offload/tcp 2", "mpi/null 1", "mpi-blocking/null 1", "mpi-layer/tcp 1"]
     );
+    assert_eq!(folder.run("r")["variants"][1]["mpi_over_tcp"], true);
     let text = finish(&mut folder.outboard(&format!("compare bcast {WORDS} --mpi-layer r/results.csv")), 0);
     assert!(text.contains("cannot be preloaded"), "{text}");
     assert_eq!(
@@ -75,7 +77,7 @@ fn under_mpirun_only_the_layers_configuration_reaches_the_agents() {
         let before = agents[0].figures().bytes_sent;
         let mut command = mpirun(&folder, 2);
         command.args([OUTBOARD, "compare", "--mpi-layer", &setting("MPI_LAYER"), "--progress", modes]);
-        command.args("allreduce --out r --iters 1 --repeats 1 --sizes 1M".split(' '));
+        command.args("allreduce --out r --iters 1 --repeats 1 --sizes 1M --buffers library".split(' '));
         command.env("OUTBOARD_AGENT", format!("{},{}", agents[0].address, agents[1].address));
         finish(command.env("OUTBOARD_RENDEZVOUS", unique_address()), 0);
         assert!(
@@ -87,4 +89,33 @@ fn under_mpirun_only_the_layers_configuration_reaches_the_agents() {
     };
     // Asking for the MPI layer also measures plain offload, and each of the two runs the collective eight times.
     assert_eq!(mebibytes_sent("mpi,mpi-blocking,mpi-layer"), 16);
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_whole_job_is_run_with_and_without_offload() {
+    let folder = WorkFolder::new();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/mpi/loading/one_sum.c");
+    finish(folder.program(&setting("MPICC"), "-o sum").arg(source), 0);
+    let compare = |flags: &str, program: &str, status| {
+        let (mut command, job) =
+            (folder.outboard(&format!("compare --repeats 1 {flags} --")), mpirun(&folder, 2));
+        command.arg(job.get_program()).args(job.get_args()).arg(program).env("OUTBOARD_MPI_RULES", "from 0");
+        finish(command.envs(job.get_envs().filter_map(|(name, value)| Some((name, value?)))), status)
+    };
+    let text = compare("--json", "./sum", 0);
+    let result: Value = serde_json::from_str(text.lines().next().unwrap()).unwrap();
+    assert!(result["offloaded_calls"] == 1 && result["ratio"].as_f64() > Some(0.0), "{text}");
+    assert!(compare("", "true", 1).contains("no report of the MPI layer"));
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn tune_judges_the_layer_against_mpi() {
+    let folder = WorkFolder::new();
+    let text = finish(&mut folder.outboard("tune barrier --sizes 8 --iters 1 --rules layer.rules"), 0);
+    assert!(text.contains("MPI") && !text.contains("could not be measured"), "{text}");
+    let rules = folder.read("layer.rules");
+    assert!(rules.contains("\nallreduce nonblocking") && rules.contains("\nbarrier nonblocking"), "{rules}");
+    rules.parse::<outboard_mpi_formats::Rules>().unwrap();
 }

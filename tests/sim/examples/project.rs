@@ -8,23 +8,18 @@ use outboard_sim::{Machine, TeamSetup, placement};
 const NODES: u32 = 60;
 const SIZES: [u64; 4] = [8, 64 << 10, 1 << 20, 16 << 20];
 
-/// The memory rates and the numbers of cores are published. The rest is assumed.
+/// The host's figures are assumed.
 fn machines(gigabits: f64, ranks: u32) -> [(&'static str, Machine); 3] {
-    let link_rate = gigabits / 8.0;
-    let machine = |host_link_rate, memory_rate, cores, core_rate, step_ns| Machine {
-        link_rate,
-        latency_ns: 2000,
-        host_link_rate,
-        memory_rate,
-        cores,
-        core_rate,
-        step_ns,
+    let card = Machine::bluefield_3(gigabits);
+    let host = Machine {
+        host_link_rate: None,
+        memory_rate: 200.0,
+        cores: ranks,
+        core_rate: 25.0,
+        step_ns: 100,
+        ..card
     };
-    [
-        ("BlueField-2", machine(Some(link_rate), 25.6, 7, 8.0, 400)),
-        ("BlueField-3", machine(Some(link_rate), 83.0, 15, 16.0, 200)),
-        ("Host", machine(None, 200.0, ranks, 25.0, 100)),
-    ]
+    [("BlueField-2", Machine::bluefield_2(gigabits)), ("BlueField-3", card), ("Host", host)]
 }
 
 fn setup(ranks: u32) -> TeamSetup {

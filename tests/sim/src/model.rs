@@ -30,6 +30,26 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// A BlueField-2 on a network of so many Gb/s. Its memory rate and its number of cores are published, and the rest is
+    /// assumed.
+    pub fn bluefield_2(gigabits: f64) -> Self {
+        let link_rate = gigabits / 8.0;
+        Self {
+            link_rate,
+            latency_ns: 2000,
+            host_link_rate: Some(link_rate),
+            memory_rate: 25.6,
+            cores: 7,
+            core_rate: 8.0,
+            step_ns: 400,
+        }
+    }
+
+    /// The same for a BlueField-3.
+    pub fn bluefield_3(gigabits: f64) -> Self {
+        Self { memory_rate: 83.0, cores: 15, core_rate: 16.0, step_ns: 200, ..Self::bluefield_2(gigabits) }
+    }
+
     /// The time from when all ranks of `setup` post `signature` until the last has its result.
     ///
     /// A first run, which is not timed, opens the channels.

@@ -1,39 +1,39 @@
-//! What the layer costs with its default settings: for one call, and for whole programs. And what offloading gains
-//! at each size, which those settings rest on.
+//! What the layer costs for one call, and what `outboard advise` predicts and `outboard compare` finds for whole programs.
 
-use anyhow::Result;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
 
 use super::job::Job;
 use super::library::{Mpi, sources};
-use super::programs::{Program, same_results};
+use super::programs::Program;
+use crate::tools::{on_loopback, read};
 
 const CALL_LIMIT_NS: f64 = 100.0;
-const PROGRAM_LIMIT: f64 = 1.05;
 
 pub fn run(mpi: &Mpi, rounds: u32, filter: &str) -> Result<()> {
     if "calls".contains(filter) {
         calls(mpi)?;
     }
-    if "sizes".contains(filter) {
-        sizes(mpi)?;
-    }
     if "heap".contains(filter) {
         super::heap::measure(mpi, rounds)?;
     }
     let mut programs = Program::all_for(mpi);
-    programs.retain(|program| {
-        !matches!(program, Program::Fortran(77 | 90) | Program::PipMpi4py) && program.name().contains(filter)
-    });
-    if !programs.is_empty() {
-        println!(
-            "\nWhole jobs on {}: two ranks on core 0, the agent on core 1, medians of {rounds} runs.\n",
-            mpi.name()
-        );
-        println!(
-            "| Program | Plain, s | With the layer, s | Ratio | 90% interval | Calls offloaded | At most {PROGRAM_LIMIT} |"
-        );
-        println!("|---|--:|--:|--:|--:|--:|---|");
+    programs.retain(|program| !matches!(program, Program::Fortran(77 | 90) | Program::PipMpi4py));
+    programs.retain(|program| "programs".contains(filter) || program.name().contains(filter));
+    if programs.is_empty() {
+        return Ok(());
     }
+    measure_this_machine(mpi)?;
+    println!(
+        "\nWhole jobs on {}: two ranks on core 0, the agent on core 1, {rounds} pairs of runs.\n",
+        mpi.name()
+    );
+    println!(
+        "| Program | Plain, s | Could save at most | Predicted ratio | Measured ratio | 90% interval | Calls offloaded |"
+    );
+    println!("|---|--:|--:|--:|--:|--:|--:|");
     programs.into_iter().try_for_each(|program| whole(mpi, program, rounds))
 }
 
@@ -64,19 +64,15 @@ fn calls(mpi: &Mpi) -> Result<()> {
     Ok(())
 }
 
-fn sizes(mpi: &Mpi) -> Result<()> {
-    let program = mpi.compile_c("sizes", &sources().join("sizes.c"), &["-O2"])?;
-    let job = beside_the_agent(Job::new(mpi, [program])).with_layer();
-    let outcome = job.set("OUTBOARD_MPI_REQUIRE=1").set("OUTBOARD_MPI_MIN_BYTES=0").run()?;
-    println!(
-        "\nAn allreduce of malloc memory on {}, and the ratio when it is offloaded: two ranks on core 0, the agent on \
-         core 1, medians of alternating batches.\n",
-        mpi.name()
+/// Saves what an offloaded call costs here, from which `advise` then predicts.
+fn measure_this_machine(mpi: &Mpi) -> Result<()> {
+    let mut compare = on_loopback(&mpi.outboard);
+    compare.args("compare barrier,allreduce,bcast,reduce,allgather,alltoall,gather,scatter,scan".split(' '));
+    compare.args(
+        "--agents 1 --buffers plain --progress mpi-layer --sizes 8,16K,128K,2M --repeats 3 --mpicc"
+            .split(' '),
     );
-    println!("| Size | Blocking, µs | Ratio | Non-blocking, µs | Ratio | The same with work, µs | Ratio |");
-    println!("|--:|--:|--:|--:|--:|--:|--:|");
-    outcome.success()?.output.lines().for_each(|line| println!("| {} |", line.replace('\t', " | ")));
-    Ok(())
+    read(compare.arg(mpi.command("mpicc")).arg("--out").arg(mpi.folder.join("results"))).map(drop)
 }
 
 /// Two of the samples between which the true median lies with a chance of 90% or more, by the sign test. `None` if
@@ -101,44 +97,51 @@ pub(super) fn median(mut samples: Vec<f64>) -> f64 {
     samples[samples.len() / 2]
 }
 
-/// The ratio is the median over pairs of runs, which follow each other in alternating order.
+/// Profiles a program with no agent, has `advise` write its rules, and then has `compare` time it under those.
 fn whole(mpi: &Mpi, program: Program, rounds: u32) -> Result<()> {
     let job = || program.job(mpi, true).map(beside_the_agent);
-    let (mut times, mut share) = (Vec::new(), (0, 0));
-    for round in 0..rounds {
-        let early = (round % 2 == 0).then(|| job()?.run()).transpose()?;
-        let layered = job()?.with_layer().with_report().set("OUTBOARD_MPI_REQUIRE=1").run()?;
-        let plain = early.map_or_else(|| job()?.run(), Ok)?;
-        plain.success()?;
-        // Over a long run, molecular dynamics amplifies the last bit.
-        if program != Program::Lammps {
-            same_results(&plain, &layered)?;
-        }
-        share = layered.success()?.offloaded()?;
-        times.push([plain.time, layered.time].map(|time| time.as_secs_f64()));
-    }
-    let column = |pick: fn(&[f64; 2]) -> f64| median(times.iter().map(pick).collect());
-    let (plain, layered, ratio) =
-        (column(|pair| pair[0]), column(|pair| pair[1]), column(|pair| pair[1] / pair[0]));
-    let interval = interval(times.iter().map(|pair| pair[1] / pair[0]).collect());
-    let is_certain = interval.is_some_and(|(low, high)| high <= PROGRAM_LIMIT || low > PROGRAM_LIMIT);
-    let interval = interval.map_or(String::new(), |(low, high)| format!("{low:.3} to {high:.3}"));
-    let (name, (some, all)) = (program.name(), share);
+    let [profile, rules] =
+        ["json", "rules"].map(|kind| mpi.folder.join(format!("{}.{kind}", program.name())));
+    job()?
+        .agents(None)
+        .with_layer()
+        .set(format!("OUTBOARD_MPI_PROFILE={}", profile.display()))
+        .run()?
+        .success()?;
+    let mut advise = Command::new(&mpi.outboard);
+    advise
+        .arg("advise")
+        .arg(&profile)
+        .arg("--results")
+        .arg(mpi.folder.join("results"))
+        .arg("--rules")
+        .arg(&rules);
+    let rows: Vec<Value> =
+        read(advise.arg("--json"))?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+
+    let subcommand = format!("compare --json --repeats {rounds}");
+    let compared = job()?
+        .under(&subcommand)
+        .limit_seconds(3600)
+        .set(format!("OUTBOARD_MPI_RULES={}", rules.display()))
+        .run()?;
+    let result: Value = serde_json::from_str(&compared.success()?.output)?;
+    let number = |value: &Value| value.as_f64().unwrap_or(0.0);
+    let plain_seconds = result["plain_seconds"].as_f64().context("compare printed no time")?;
+    // The profile leaves out the job's start and end, so savings are set against the whole time of its two ranks.
+    let share = |seconds: &dyn Fn(&Value) -> f64| {
+        rows.iter().filter(|row| row["route"] == "passed").map(seconds).sum::<f64>() / (2.0 * plain_seconds)
+    };
     println!(
-        "| {name} | {plain:.2} | {layered:.2} | {ratio:.3} | {interval} | {some} of {all} | {}{} |",
-        verdict(ratio <= PROGRAM_LIMIT),
-        if is_certain { "" } else { ", within the noise" }
+        "| {} | {plain_seconds:.2} | {:.1}% | {:.3} | {:.3} | {:.3} to {:.3} | {} of {} |",
+        program.name(),
+        100.0 * share(&|row| number(&row["seconds"]) - number(&row["late_seconds"])),
+        1.0 - share(&|row| number(&row["saved_seconds"]["measured"])),
+        number(&result["ratio"]),
+        number(&result["interval"][0]),
+        number(&result["interval"][1]),
+        result["offloaded_calls"],
+        result["calls"],
     );
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_interval_is_the_sign_tests() {
-        let of = |count: u32| interval((1..=count).rev().map(f64::from).collect());
-        assert_eq!([of(4), of(5), of(21)], [None, Some((1.0, 5.0)), Some((7.0, 15.0))]);
-    }
 }

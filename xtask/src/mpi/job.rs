@@ -9,9 +9,6 @@ use anyhow::{Context, Result, ensure};
 use super::library::Mpi;
 use crate::tools::on_loopback;
 
-/// A hung job is ended after this many seconds.
-const LIMIT: &str = "300";
-
 /// Keeps every library to shared memory, and lets it have more ranks than cores.
 const SETTINGS: [(&str, &str); 9] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
@@ -38,6 +35,10 @@ pub struct Job<'a> {
     /// Run by the shell of rank 1 alone.
     at_rank_one: Option<&'a str>,
     command: Vec<OsString>,
+    /// A hung job is ended after this time.
+    limit_seconds: u64,
+    /// Words for `outboard` that take the place of `run`.
+    subcommand: &'a str,
 }
 
 pub struct Outcome {
@@ -58,6 +59,8 @@ impl<'a> Job<'a> {
             launcher_flags: if mpi.is_open_mpi() { &["--bind-to", "none"] } else { &[] },
             variables: Vec::new(),
             at_rank_one: None,
+            limit_seconds: 300,
+            subcommand: "run",
             command: command.into_iter().map(Into::into).collect(),
         }
     }
@@ -91,10 +94,31 @@ impl<'a> Job<'a> {
         Self { at_rank_one: Some(shell), ..self }
     }
 
+    /// Names the layer in `LD_PRELOAD`, as a user may do without `outboard exec`.
+    pub fn preload(self, mpi: &Mpi) -> Self {
+        self.set(format!("LD_PRELOAD={}", mpi.layer().display()))
+    }
+
     /// Runs each rank through `outboard exec`.
     pub fn with_layer(mut self) -> Self {
         self.command.splice(..0, [self.mpi.outboard.clone().into(), "exec".into(), "--".into()]);
         self
+    }
+
+    pub fn limit_seconds(self, limit_seconds: u64) -> Self {
+        Self { limit_seconds, ..self }
+    }
+
+    /// Starts the agents and the job with another subcommand than `run`.
+    pub fn under(self, subcommand: &'a str) -> Self {
+        Self { subcommand, ..self }
+    }
+
+    /// Has the MPI library use TCP on loopback, and not shared memory.
+    pub fn over_tcp(self) -> Self {
+        let open_mpi = ["OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl_tcp_if_include=lo"];
+        let mpich = ["MPIR_CVAR_NOLOCAL=1", "UCX_TLS=tcp,self", "UCX_NET_DEVICES=lo"];
+        open_mpi.into_iter().chain(mpich).fold(self, Self::set)
     }
 
     pub fn with_report(self) -> Self {
@@ -105,7 +129,7 @@ impl<'a> Job<'a> {
         let folder = tempfile::tempdir()?;
         let mut command = on_loopback("timeout");
         command
-            .args(["--kill-after", "10", LIMIT])
+            .args(["--kill-after", "10", &self.limit_seconds.to_string()])
             .current_dir(folder.path())
             .stdin(Stdio::null())
             .envs(SETTINGS);
@@ -115,7 +139,11 @@ impl<'a> Job<'a> {
             command.env_remove(name);
         }
         match &self.agents {
-            Some(flags) => command.arg(&self.mpi.outboard).arg("run").args(flags.split(' ')).arg("--"),
+            Some(flags) => command
+                .arg(&self.mpi.outboard)
+                .args(self.subcommand.split(' '))
+                .args(flags.split(' '))
+                .arg("--"),
             None => command.env("OUTBOARD_AGENT", folder.path().join("no-agent")),
         };
         command.args(self.wrapper).arg(self.mpi.command("mpiexec")).args(self.launcher_flags);
@@ -131,7 +159,7 @@ impl<'a> Job<'a> {
         let (ended, time) = (ended.context("cannot start the job")?, started.elapsed());
         let [output, errors] =
             [ended.stdout, ended.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        ensure!(time.as_secs() < LIMIT.parse()?, "the job hung:\n{output}{errors}");
+        ensure!(time.as_secs() < self.limit_seconds, "the job hung:\n{output}{errors}");
         Ok(Outcome { succeeded: ended.status.success(), output, errors, time })
     }
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cases;
+mod grid;
 mod heap;
 mod job;
 mod library;
@@ -31,8 +32,14 @@ pub struct Task {
     #[arg(long)]
     bench: bool,
     /// How often the measurement runs each program, with the layer and without.
-    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(5..=1000))]
     rounds: u32,
+    /// The collectives of the measurement `grid`, by their MPI names [default: all].
+    #[arg(long, value_delimiter = ',')]
+    collectives: Vec<String>,
+    /// The rules for the measurement `grid`. With "from 0" it shows where offload wins [default: the layer's own].
+    #[arg(long)]
+    rules: Option<String>,
     /// Only the tests or programs whose names contain this.
     #[arg(default_value = "")]
     filter: String,
@@ -41,7 +48,11 @@ pub struct Task {
 impl Task {
     pub fn run(&self) -> Result<ExitCode> {
         if self.bench {
-            bench::run(&Mpi::build(self.with[0], Profile::Release)?, self.rounds, &self.filter)?;
+            let mpi = Mpi::build(self.with[0], Profile::Release)?;
+            if "grid".contains(&self.filter) {
+                grid::run(&mpi, &self.collectives, self.rules.as_deref())?;
+            }
+            bench::run(&mpi, self.rounds, &self.filter)?;
         } else {
             test(&self.with, |name, is_slow| (self.slow || !is_slow) && name.contains(&self.filter))?;
         }

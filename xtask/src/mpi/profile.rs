@@ -1,12 +1,14 @@
 //! The profile of a program whose calls are known.
 
 use std::fs;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::job::Job;
 use super::library::{Mpi, sources};
+use crate::tools::read;
 
 pub fn with_and_without_agents(mpi: &Mpi) -> Result<()> {
     let program = mpi.compile_c("profiled", &sources().join("profiled.c"), &["-g"])?;
@@ -21,6 +23,11 @@ pub fn with_and_without_agents(mpi: &Mpi) -> Result<()> {
         let profile: Value = serde_json::from_str(&fs::read_to_string(&file)?)?;
         check(&profile, route).with_context(|| format!("in the profile {profile:#}"))?;
     }
+    let advice = read(Command::new(&mpi.outboard).arg("advise").arg(&file))?;
+    ensure!(
+        advice.contains("at wait_for_rank_one (profiled.c:17)"),
+        "the advice lacks the barrier's line:\n{advice}"
+    );
     job(&file.join("no-folder"))
         .agents(None)
         .run()?

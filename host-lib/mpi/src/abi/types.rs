@@ -68,8 +68,15 @@ impl Datatype {
 
     fn combiner(self) -> c_int {
         let mut combiner = -1;
-        match function!("PMPI_Type_get_envelope_c", Datatype, &mut i64, &mut i64, &mut i64, &mut i64, &mut c_int)
-        {
+        match function!(
+            "PMPI_Type_get_envelope_c",
+            Datatype,
+            &mut i64,
+            &mut i64,
+            &mut i64,
+            &mut i64,
+            &mut c_int
+        ) {
             // SAFETY: it takes only a handle and references.
             Some(envelope) => unsafe { envelope(self, &mut 0, &mut 0, &mut 0, &mut 0, &mut combiner) },
             None => PMPI_Type_get_envelope(self, &mut 0, &mut 0, &mut 0, &mut combiner),

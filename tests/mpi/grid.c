@@ -1,0 +1,139 @@
+/* Every collective in every form and at every size, on malloc memory, through the layer and past it in alternating
+ * batches. Rank 0 prints a line for each point: the collective, the form, the bytes, and the medians of the time past the
+ * layer, of the ratio of the two times, and of their difference. Times are in nanoseconds. The arguments name the
+ * collectives to measure, which are all by default. With GRID_FORMS="with work" it measures only the steps that compute
+ * between post and wait, and otherwise only the other forms. */
+#include "timing.h"
+
+#include <string.h>
+
+enum { BATCHES = 7, MOST_BYTES = 64 << 20, MOST_RANKS = 64 };
+enum form { BLOCKING, NONBLOCKING, PERSISTENT, WITH_WORK };
+static const char *const form_names[] = {"blocking", "nonblocking", "persistent", "with work"};
+
+#define WORLD MPI_COMM_WORLD
+#define DOUBLE MPI_DOUBLE
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION == 4
+#define NATIVE_INIT(name) ((__typeof__(&INIT(name)))native("PMPIX_" #name "_init"))
+#else
+#define NATIVE_INIT(name) NATIVE(name##_init)
+#endif
+
+static double *in, *out;
+/* The elements of the whole vector and of one rank's block, and the blocks as arrays. */
+static int whole, block, counts[MOST_RANKS], offsets[MOST_RANKS];
+
+/* Defines a function that makes one call. For the persistent form that is the call that makes the request. */
+#define COLLECTIVE(name, immediate, ...)                                                                        \
+    static void call_##name(int through, enum form form, MPI_Request *request) {                               \
+        if (form == BLOCKING) CALL(name)(__VA_ARGS__);                                                          \
+        else if (form != PERSISTENT) CALL(immediate)(__VA_ARGS__, request);                                     \
+        else (through ? INIT(name) : NATIVE_INIT(name))(__VA_ARGS__, MPI_INFO_NULL, request);                   \
+    }
+COLLECTIVE(Barrier, Ibarrier, WORLD)
+COLLECTIVE(Allreduce, Iallreduce, in, out, whole, DOUBLE, MPI_SUM, WORLD)
+COLLECTIVE(Bcast, Ibcast, out, whole, DOUBLE, 0, WORLD)
+COLLECTIVE(Reduce, Ireduce, in, out, whole, DOUBLE, MPI_SUM, 0, WORLD)
+COLLECTIVE(Scan, Iscan, in, out, whole, DOUBLE, MPI_SUM, WORLD)
+COLLECTIVE(Exscan, Iexscan, in, out, whole, DOUBLE, MPI_SUM, WORLD)
+COLLECTIVE(Reduce_scatter_block, Ireduce_scatter_block, in, out, block, DOUBLE, MPI_SUM, WORLD)
+COLLECTIVE(Reduce_scatter, Ireduce_scatter, in, out, counts, DOUBLE, MPI_SUM, WORLD)
+COLLECTIVE(Gather, Igather, in, block, DOUBLE, out, block, DOUBLE, 0, WORLD)
+COLLECTIVE(Gatherv, Igatherv, in, block, DOUBLE, out, counts, offsets, DOUBLE, 0, WORLD)
+COLLECTIVE(Scatter, Iscatter, in, block, DOUBLE, out, block, DOUBLE, 0, WORLD)
+COLLECTIVE(Scatterv, Iscatterv, in, counts, offsets, DOUBLE, out, block, DOUBLE, 0, WORLD)
+COLLECTIVE(Allgather, Iallgather, in, block, DOUBLE, out, block, DOUBLE, WORLD)
+COLLECTIVE(Allgatherv, Iallgatherv, in, block, DOUBLE, out, counts, offsets, DOUBLE, WORLD)
+COLLECTIVE(Alltoall, Ialltoall, in, block, DOUBLE, out, block, DOUBLE, WORLD)
+COLLECTIVE(Alltoallv, Ialltoallv, in, counts, offsets, DOUBLE, out, counts, offsets, DOUBLE, WORLD)
+
+typedef void call_fn(int through, enum form form, MPI_Request *request);
+#define ENTRY(name) {#name, call_##name}
+static const struct {
+    const char *name;
+    call_fn *call;
+} collectives[] = {
+    ENTRY(Barrier), ENTRY(Allreduce), ENTRY(Bcast), ENTRY(Reduce), ENTRY(Scan), ENTRY(Exscan),
+    ENTRY(Reduce_scatter_block), ENTRY(Reduce_scatter), ENTRY(Gather), ENTRY(Gatherv), ENTRY(Scatter), ENTRY(Scatterv),
+    ENTRY(Allgather), ENTRY(Allgatherv), ENTRY(Alltoall), ENTRY(Alltoallv),
+};
+
+static void work(long turns) {
+    double value = 1;
+    while (turns--) value = value * 0.999 + 0.5;
+    volatile double kept = value;
+    (void)kept;
+}
+
+/* The nanoseconds of one step, on the slowest rank. */
+static double batch(call_fn *call, int through, enum form form, MPI_Request *request, int steps, long turns) {
+    NATIVE(Barrier)(WORLD);
+    double time = -MPI_Wtime();
+    for (int step = 0; step < steps; step++) {
+        if (form == PERSISTENT) CALL(Start)(request);
+        else call(through, form, request);
+        if (form == WITH_WORK) work(turns);
+        if (form != BLOCKING) CALL(Wait)(request, MPI_STATUS_IGNORE);
+    }
+    time += MPI_Wtime();
+    NATIVE(Allreduce)(MPI_IN_PLACE, &time, 1, DOUBLE, MPI_MAX, WORLD);
+    return time * 1e9 / steps;
+}
+
+/* How much work takes as long as MPI's own non-blocking call, while all ranks do it. */
+static long turns_like(call_fn *call) {
+    enum { TURNS = 1 << 21 };
+    MPI_Request request;
+    double time = batch(call, 0, NONBLOCKING, &request, 2, 0), start = MPI_Wtime();
+    work(TURNS);
+    NATIVE(Barrier)(WORLD);
+    long turns = (long)(TURNS * time * 1e-9 / (MPI_Wtime() - start));
+    NATIVE(Bcast)(&turns, 1, MPI_LONG, 0, WORLD);
+    return turns;
+}
+
+static void measure(const char *name, call_fn *call, enum form form, int bytes, int rank) {
+    MPI_Request requests[2];
+    double plain[BATCHES], ratios[BATCHES], differences[BATCHES], times[2];
+    long turns = form == WITH_WORK ? turns_like(call) : 0;
+    for (int through = 0; through < 2; through++) {
+        if (form == PERSISTENT) call(through, form, requests + through);
+        times[through] = batch(call, through, form, requests + through, bytes < 1 << 20 ? 8 : 1, turns);
+    }
+    /* A batch lasts about 3 ms. */
+    int steps = 1 + (int)(3e6 / (times[0] + 1000));
+    for (int i = 0; i < BATCHES; i++) {
+        for (int turn = 0, through = i % 2; turn < 2; turn++, through = !through)
+            times[through] = batch(call, through, form, requests + through, steps, turns);
+        plain[i] = times[0], ratios[i] = times[1] / times[0], differences[i] = times[1] - times[0];
+    }
+    for (int through = 0; through < 2 && form == PERSISTENT; through++) CALL(Request_free)(requests + through);
+    if (rank == 0)
+        printf("%s\t%s\t%d\t%.0f\t%.3f\t%.0f\n", name, form_names[form], bytes, median(plain, BATCHES),
+               median(ratios, BATCHES), median(differences, BATCHES));
+}
+
+int main(int count, char **words) {
+    static const int sizes[] = {8, 1 << 10, 32 << 10, 256 << 10, 1 << 20, 8 << 20, MOST_BYTES};
+    const char *forms = getenv("GRID_FORMS");
+    int rank, size, with_work = forms && !strcmp(forms, form_names[WITH_WORK]);
+    MPI_Init(&count, &words);
+    MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
+    if (size > MOST_RANKS) MPI_Abort(WORLD, 2);
+    in = malloc(MOST_BYTES), out = malloc(MOST_BYTES);
+    for (size_t i = 0; i < MOST_BYTES / sizeof(double); i++) in[i] = out[i] = rank + 1;
+    for (size_t c = 0; c < sizeof collectives / sizeof *collectives; c++) {
+        int is_wanted = count == 1, has_data = collectives[c].call != call_Barrier;
+        for (int word = 1; word < count; word++) is_wanted |= !strcasecmp(words[word], collectives[c].name);
+        for (enum form form = BLOCKING; is_wanted && form <= WITH_WORK; form++) {
+            for (size_t s = 0; s < (has_data ? sizeof sizes / sizeof *sizes : 1); s++) {
+                whole = sizes[s] / (int)sizeof(double), block = whole < size ? 1 : whole / size;
+                for (int other = 0; other < size; other++) counts[other] = block, offsets[other] = other * block;
+                if (with_work ? form == WITH_WORK && sizes[s] >= 1 << 20 : form != WITH_WORK)
+                    measure(collectives[c].name, collectives[c].call, form, sizes[s], rank);
+            }
+        }
+    }
+    free(in), free(out);
+    return MPI_Finalize();
+}
