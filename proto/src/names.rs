@@ -101,6 +101,10 @@ named! {
         F32Index,
         /// An `f64` value, an `i32` index, then four bytes of padding.
         F64Index,
+        /// An `f32` value, then an `f32` index, as in Fortran.
+        F32Pair,
+        /// An `f64` value, then an `f64` index, as in Fortran.
+        F64Pair,
     }
 }
 
@@ -112,8 +116,8 @@ impl DataType {
             I8 | U8 => 1,
             I16 | U16 | F16 | Bf16 => 2,
             I32 | U32 | F32 => 4,
-            I64 | U64 | F64 | ComplexF32 | I32Index | F32Index => 8,
-            ComplexF64 | I64Index | F64Index => 16,
+            I64 | U64 | F64 | ComplexF32 | I32Index | F32Index | F32Pair => 8,
+            ComplexF64 | I64Index | F64Index | F64Pair => 16,
         }
     }
 
@@ -124,7 +128,7 @@ impl DataType {
             I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 => !matches!(op, Minloc | Maxloc),
             F16 | Bf16 | F32 | F64 => matches!(op, Sum | Prod | Min | Max | Avg),
             ComplexF32 | ComplexF64 => matches!(op, Sum | Prod | Avg),
-            I32Index | I64Index | F32Index | F64Index => matches!(op, Minloc | Maxloc),
+            I32Index | I64Index | F32Index | F64Index | F32Pair | F64Pair => matches!(op, Minloc | Maxloc),
         }
     }
 }

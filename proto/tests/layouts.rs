@@ -140,7 +140,8 @@ fn codes() {
     );
     starts(
         DataType::ALL,
-        "i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64 complex-f32 complex-f64 i32-index i64-index f32-index f64-index",
+        "i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64 complex-f32 complex-f64 i32-index i64-index f32-index \
+         f64-index f32-pair f64-pair",
     );
     starts(Op::ALL, "sum prod min max avg land lor lxor band bor bxor minloc maxloc");
     starts(

@@ -61,10 +61,10 @@ pub(crate) fn kernel(dtype: DataType, op: Op) -> (&'static Kernel, usize) {
         };
     }
     macro_rules! indexed {
-        ($operator:ident, $is_float:literal) => {
+        ($operator:ident, $is_float:literal, $has_float_index:literal) => {
             match op {
-                Op::Minloc => of!($operator<$is_float, false>),
-                Op::Maxloc => of!($operator<$is_float, true>),
+                Op::Minloc => of!($operator<$is_float, false, $has_float_index>),
+                Op::Maxloc => of!($operator<$is_float, true, $has_float_index>),
                 _ => unsupported(dtype, op),
             }
         };
@@ -84,10 +84,12 @@ pub(crate) fn kernel(dtype: DataType, op: Op) -> (&'static Kernel, usize) {
         DataType::F64 => float!(f64),
         DataType::ComplexF32 => complex!(f32),
         DataType::ComplexF64 => complex!(f64),
-        DataType::I32Index => indexed!(Loc32, false),
-        DataType::F32Index => indexed!(Loc32, true),
-        DataType::I64Index => indexed!(Loc64, false),
-        DataType::F64Index => indexed!(Loc64, true),
+        DataType::I32Index => indexed!(Loc32, false, false),
+        DataType::F32Index => indexed!(Loc32, true, false),
+        DataType::I64Index => indexed!(Loc64, false, false),
+        DataType::F64Index => indexed!(Loc64, true, false),
+        DataType::F32Pair => indexed!(Loc32, true, true),
+        DataType::F64Pair => indexed!(Loc64, true, true),
         _ => unsupported(dtype, op),
     };
     (kernel, 1)

@@ -59,8 +59,8 @@ fn extremes(dtype: DataType) -> Vec<Vec<u8>> {
         Bf16 => float(2, 7),
         F32 => float(4, 23),
         F64 => float(8, 52),
-        ComplexF32 => join(extremes(F32), &some(extremes(F32))),
-        ComplexF64 => join(extremes(F64), &some(extremes(F64))),
+        ComplexF32 | F32Pair => join(extremes(F32), &some(extremes(F32))),
+        ComplexF64 | F64Pair => join(extremes(F64), &some(extremes(F64))),
         I32Index => join(extremes(I32), &indexes(&[])),
         F32Index => join(extremes(F32), &indexes(&[])),
         I64Index => join(extremes(I64), &indexes(&[0xff, 1, 2, 0x80])),
@@ -321,6 +321,8 @@ fn locations_prefer_nan_then_the_lowest_index() {
     known(F64Index, Op::Minloc, &[at(1.0, 7, 9), at(1.0, -3, 9), at(2.0, -9, 9)], at(1.0, -3, 0));
     known(F64Index, Op::Maxloc, &[at(2.0, 7, 9), at(2.0, 3, 9), at(1.0, 0, 9)], at(2.0, 3, 0));
     known(F64Index, Op::Maxloc, &[at(f64::INFINITY, 0, 9), at(nan, 5, 9), at(-nan, 4, 9)], at(nan, 4, 0));
+    let pair = |value: f64, index: f64| [value.to_le_bytes(), index.to_le_bytes()].concat();
+    known(F64Pair, Op::Maxloc, &[pair(2.0, -0.5), pair(2.0, -1e300), pair(1.0, -2e300)], pair(2.0, -1e300));
 }
 
 #[test]

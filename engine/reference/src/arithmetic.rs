@@ -77,10 +77,16 @@ pub fn reduce(dtype: DataType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
     }
     macro_rules! indexed {
         ($type:ty, $bytes:literal, $is_nan:expr, $compare:expr, $write:expr) => {
+            indexed!($type, $bytes, $is_nan, $compare, $write, i32, i32::cmp)
+        };
+        ($type:ty, $bytes:literal, $is_nan:expr, $compare:expr, $write:expr, $index:ty, $compare_indices:expr) => {
             fold::<$bytes, _>(
                 inputs,
                 |bytes| {
-                    (<$type>::from_le_bytes(part(&bytes, 0)), i32::from_le_bytes(part(&bytes, $bytes / 2)))
+                    (
+                        <$type>::from_le_bytes(part(&bytes, 0)),
+                        <$index>::from_le_bytes(part(&bytes, $bytes / 2)),
+                    )
                 },
                 |a, b| {
                     let by_value = match ($is_nan(a.0), $is_nan(b.0)) {
@@ -88,7 +94,7 @@ pub fn reduce(dtype: DataType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
                         (false, false) => $compare(&b.0, &a.0),
                         (a_is_nan, b_is_nan) => bool::cmp(&b_is_nan, &a_is_nan),
                     };
-                    if by_value.then(a.1.cmp(&b.1)).is_le() { a } else { b }
+                    if by_value.then($compare_indices(&a.1, &b.1)).is_le() { a } else { b }
                 },
                 |(value, index)| pair(&$write(value), &index.to_le_bytes()),
             )
@@ -114,6 +120,8 @@ pub fn reduce(dtype: DataType, op: Op, inputs: &[&[u8]]) -> Vec<u8> {
         DataType::I64Index => indexed!(i64, 16, |_| false, i64::cmp, i64::to_le_bytes),
         DataType::F32Index => indexed!(f32, 8, f32::is_nan, f32::total_cmp, write_f32),
         DataType::F64Index => indexed!(f64, 16, f64::is_nan, f64::total_cmp, write_f64),
+        DataType::F32Pair => indexed!(f32, 8, f32::is_nan, f32::total_cmp, write_f32, f32, f32::total_cmp),
+        DataType::F64Pair => indexed!(f64, 16, f64::is_nan, f64::total_cmp, write_f64, f64, f64::total_cmp),
         _ => unimplemented!("{dtype}"),
     }
 }

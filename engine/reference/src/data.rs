@@ -60,6 +60,12 @@ pub fn fill_at(dtype: DataType, op: Op, rank: u32, ranks: u32, seed: u64, offset
         I64Index => each::<16>(first, out, |at| pair(&i64::from(s.tied(at)).to_le_bytes(), &s.index(at))),
         F32Index => each::<8>(first, out, |at| pair(&(s.tied(at) as f32).to_le_bytes(), &s.index(at))),
         F64Index => each::<16>(first, out, |at| pair(&f64::from(s.tied(at)).to_le_bytes(), &s.index(at))),
+        F32Pair => each::<8>(first, out, |at| {
+            pair(&(s.tied(at) as f32).to_le_bytes(), &(s.own(at) as i32 as f32).to_le_bytes())
+        }),
+        F64Pair => each::<16>(first, out, |at| {
+            pair(&f64::from(s.tied(at)).to_le_bytes(), &f64::from(s.own(at) as i32).to_le_bytes())
+        }),
         _ => unimplemented!("{dtype}"),
     }
 }

@@ -124,7 +124,7 @@ typedef struct outboard_quiesced {
 // What a team does together: OUTBOARD_BARRIER to OUTBOARD_EXSCAN.
 typedef int32_t outboard_collective;
 
-// The type of an element: OUTBOARD_I8 to OUTBOARD_F64_INDEX.
+// The type of an element: OUTBOARD_I8 to OUTBOARD_F64_PAIR.
 typedef int32_t outboard_dtype;
 
 // A reduction operator: OUTBOARD_SUM to OUTBOARD_MAXLOC.
@@ -341,6 +341,12 @@ typedef struct outboard_call {
 
 // struct { double value; int32_t index; }
 #define OUTBOARD_F64_INDEX 18
+
+// struct { float value; float index; }
+#define OUTBOARD_F32_PAIR 19
+
+// struct { double value; double index; }
+#define OUTBOARD_F64_PAIR 20
 
 // The sum. Integers wrap.
 #define OUTBOARD_SUM 1

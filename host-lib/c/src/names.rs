@@ -47,7 +47,7 @@ pub const OUTBOARD_SCAN: outboard_collective = 17;
 /// Rank i gets the reduction of ranks 0 to i - 1; rank 0's output is left alone.
 pub const OUTBOARD_EXSCAN: outboard_collective = 18;
 
-/// The type of an element: OUTBOARD_I8 to OUTBOARD_F64_INDEX.
+/// The type of an element: OUTBOARD_I8 to OUTBOARD_F64_PAIR.
 pub type outboard_dtype = i32;
 
 /// int8_t.
@@ -86,6 +86,10 @@ pub const OUTBOARD_I64_INDEX: outboard_dtype = 16;
 pub const OUTBOARD_F32_INDEX: outboard_dtype = 17;
 /// struct { double value; int32_t index; }
 pub const OUTBOARD_F64_INDEX: outboard_dtype = 18;
+/// struct { float value; float index; }
+pub const OUTBOARD_F32_PAIR: outboard_dtype = 19;
+/// struct { double value; double index; }
+pub const OUTBOARD_F64_PAIR: outboard_dtype = 20;
 
 /// A reduction operator: OUTBOARD_SUM to OUTBOARD_MAXLOC.
 pub type outboard_op = i32;

@@ -50,6 +50,8 @@ pub fn reduction(datatype: Datatype, operator: Operator) -> Result<(DataType, Op
         (IntPair, 12) => I64Index,
         (FloatPair, 8) => F32Index,
         (FloatPair, 12) => F64Index,
+        (FortranPair, 8) => F32Pair,
+        (FortranPair, 16) => F64Pair,
         _ => return Err(Reason::Datatype),
     };
     let is_defined = match group {

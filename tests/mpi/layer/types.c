@@ -36,6 +36,8 @@ static void reduce(const char *name, void *input, size_t bytes, MPI_Datatype typ
 #define COMPLEX(C, type) WITH(C, type, ops, 2, x[i] = (C)(value(i) + 1 + (value(i + 1) + 5) * I))
 /* The padding of a pair is not the layer's to write. */
 #define PAIR(C, type) WITH(struct { C v; int at; }, type, places, 2, (x[i].v = (C)value(i), x[i].at = size - rank))
+#define FORTRAN_PAIR(C, type) \
+    WITH(struct { C v; C at; }, type, places, 2, (x[i].v = (C)value(i), x[i].at = (C)(3 - 5 * ((rank + i) % size)) / 2))
 
 void test_reductions(void) {
     const MPI_Op ops[] = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR};
@@ -49,6 +51,7 @@ void test_reductions(void) {
     FLOAT(float, MPI_FLOAT); FLOAT(double, MPI_DOUBLE); FLOAT(float, MPI_REAL); FLOAT(double, MPI_REAL8);
     COMPLEX(float complex, MPI_C_FLOAT_COMPLEX); COMPLEX(double complex, MPI_C_DOUBLE_COMPLEX);
     PAIR(int, MPI_2INT); PAIR(long, MPI_LONG_INT); PAIR(float, MPI_FLOAT_INT); PAIR(double, MPI_DOUBLE_INT);
+    FORTRAN_PAIR(int, MPI_2INTEGER); FORTRAN_PAIR(float, MPI_2REAL); FORTRAN_PAIR(double, MPI_2DOUBLE_PRECISION);
     WITH(bool, MPI_C_BOOL, ops + 7, 3, x[i] = value(i));
     WITH(unsigned char, MPI_BYTE, ops + 4, 3, x[i] = (unsigned char)value(i));
 

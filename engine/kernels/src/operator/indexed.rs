@@ -5,10 +5,10 @@ use std::hint::select_unpredictable;
 use super::{NAN_32, NAN_64, Operator};
 use crate::isa::{Block, Vector};
 
-/// A 32-bit value, then its index.
-pub(crate) struct Loc32<const FLOAT: bool, const MAX: bool>;
-/// A 64-bit value, then a word whose low half is its index.
-pub(crate) struct Loc64<const FLOAT: bool, const MAX: bool>;
+/// A 32-bit value, then its index, which is an `i32` or an `f32`.
+pub(crate) struct Loc32<const FLOAT: bool, const MAX: bool, const FLOAT_INDEX: bool>;
+/// A 64-bit value, then a word whose low half is its index, or which is an `f64` index.
+pub(crate) struct Loc64<const FLOAT: bool, const MAX: bool, const FLOAT_INDEX: bool>;
 
 macro_rules! key {
     ($name:ident, $bits:ty, $signed:ty, $float:ty) => {
@@ -38,14 +38,21 @@ fn pick<const MAX: bool>(a: u64, b: u64) -> u64 {
 
 macro_rules! locate {
     ($name:ident, $bits:ty, $signed:ty, $float:ty, $nan:expr, $key:ident) => {
-        impl<const FLOAT: bool, const MAX: bool> Operator for $name<FLOAT, MAX> {
+        impl<const FLOAT: bool, const MAX: bool, const FLOAT_INDEX: bool> Operator
+            for $name<FLOAT, MAX, FLOAT_INDEX>
+        {
             type Lane = [$bits; 2];
 
             #[inline(always)]
             fn combine(a: Self::Lane, b: Self::Lane) -> Self::Lane {
                 const PADDING: u32 = <$bits>::BITS - 32;
                 let (rank_a, rank_b) = ($key::<FLOAT, MAX>(a[0]), $key::<FLOAT, MAX>(b[0]));
-                let lower_index = ((b[1] << PADDING) as $signed) < (a[1] << PADDING) as $signed;
+                let index_key = |bits: $bits| match FLOAT_INDEX {
+                    // This is IEEE 754's total order, in which no two different indices tie.
+                    true => (bits ^ ((bits as $signed >> (<$bits>::BITS - 1)) as $bits >> 1)) as $signed,
+                    false => (bits << PADDING) as $signed,
+                };
+                let lower_index = index_key(b[1]) < index_key(a[1]);
                 let second = (rank_b < rank_a) | (rank_b == rank_a) & lower_index;
                 [select_unpredictable(second, b[0], a[0]), select_unpredictable(second, b[1], a[1])]
             }
@@ -53,7 +60,8 @@ macro_rules! locate {
             #[inline(always)]
             fn canonical([value, index]: Self::Lane) -> Self::Lane {
                 let is_nan = FLOAT && <$float>::from_bits(value).is_nan();
-                [if is_nan { $nan } else { value }, index & <$bits>::from(u32::MAX)]
+                let index = if FLOAT_INDEX { index } else { index & <$bits>::from(u32::MAX) };
+                [if is_nan { $nan } else { value }, index]
             }
 
             #[inline(always)]

@@ -59,6 +59,8 @@ pub enum TypeGroup {
     Byte,
     IntPair,
     FloatPair,
+    /// Two floats of one type, of which the second is the index.
+    FortranPair,
 }
 
 /// A predefined handle: the object whose address it is in Open MPI, its value in MPICH, and its value in the standard
@@ -135,6 +137,8 @@ const DATATYPES: &[(TypeGroup, Predefined)] = &[
     (IntPair, (c"ompi_mpi_2integer", 0x4c00_0820, 0x232)),
     (FloatPair, (c"ompi_mpi_float_int", 0x8c00_0000, 0x228)),
     (FloatPair, (c"ompi_mpi_double_int", 0x8c00_0001, 0x229)),
+    (FortranPair, (c"ompi_mpi_2real", 0x4c00_0821, 0x230)),
+    (FortranPair, (c"ompi_mpi_2dblprec", 0x4c00_1023, 0x231)),
 ];
 
 impl Abi {
