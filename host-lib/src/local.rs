@@ -1,6 +1,7 @@
 //! The driver inside a rank, for the `host` and `thread` modes.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -32,6 +33,9 @@ pub(crate) struct LocalDriver {
     /// The names and addresses of the fabrics that teams have asked for so far.
     fabrics: Mutex<Vec<(String, String)>>,
     spin: Duration,
+    /// Whether the last wait found its core shared. A poll of the driver makes system calls, so the tight polls of a new
+    /// back-off would keep the other rank off the core for many times a small collective's latency.
+    shares_core: AtomicBool,
     /// How long dropping the driver waits for the other ranks to close their teams.
     close_timeout: Duration,
 }
@@ -81,6 +85,7 @@ impl LocalDriver {
         Ok(Self {
             handle,
             runner,
+            shares_core: false.into(),
             listen: settings.listen,
             fabrics: Mutex::default(),
             group: settings.group.clone(),
@@ -160,14 +165,15 @@ impl LocalDriver {
         spin_first: bool,
     ) {
         let started = Instant::now();
-        let mut backoff = Backoff::new(if spin_first { self.spin } else { Duration::ZERO });
+        let mut backoff = Backoff::new(if spin_first { self.spin } else { Duration::ZERO })
+            .on_shared_core(self.shares_core.load(Relaxed));
         loop {
             let busy = self.progress();
             let left = timeout.saturating_sub(started.elapsed());
             if done() || left.is_zero() {
-                return;
+                return self.shares_core.store(backoff.shares_core(), Relaxed);
             } else if busy {
-                backoff = Backoff::new(self.spin);
+                backoff = Backoff::new(self.spin).on_shared_core(backoff.shares_core());
             } else if !backoff.spin() {
                 // Another thread may have completed the request since `done` was last called.
                 let sleep = |driver: &mut Driver| (!done()).then(|| driver.sleep(left));

@@ -74,6 +74,18 @@ impl Backoff {
         Self { spin_time, tight_polls: 0, shares_core: false, yielding_since: None, sleeping_since: None }
     }
 
+    /// Starts from what an earlier wait has learnt. On a shared core, the back-off then yields after its very first poll.
+    #[inline]
+    pub const fn on_shared_core(self, shares_core: bool) -> Self {
+        Self { shares_core, ..self }
+    }
+
+    /// Whether the last yield let another thread run.
+    #[inline]
+    pub const fn shares_core(&self) -> bool {
+        self.shares_core
+    }
+
     /// Records that the loop found work: it spins again, and its next sleep is the shortest.
     #[inline]
     pub fn reset(&mut self) {
