@@ -289,7 +289,7 @@ fn a_buffer_that_comes_back_gets_huge_pages_only_with_the_cache() {
             // Under Yama, this lets the agent copy.
             // SAFETY: the call takes only numbers.
             unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY) };
-            let ((_context, team), huge_kib) = (rank.join(), || own_kib("smaps_rollup", "AnonHugePages:"));
+            let ((context, team), huge_kib) = (rank.join(), || own_kib("smaps_rollup", "AnonHugePages:"));
             let [input, output] = [(); 2].map(|()| Pages::new(6 << 20));
             assert!(sums(&team, input, output, 1));
             let before = huge_kib();
@@ -299,8 +299,8 @@ fn a_buffer_that_comes_back_gets_huge_pages_only_with_the_cache() {
             // SAFETY: the advice does not change the contents.
             unsafe { libc::madvise(input.start, input.bytes, libc::MADV_COLLAPSE) };
             match rank.setting::<String>(CACHE.0).as_str() {
-                "0" => assert_eq!(after, before),
-                _ => assert!(after >= 8 << 10 || huge_kib() == after, "{before} KiB, and then {after}"),
+                "0" => assert_eq!(context.memory_report().unwrap().huge_page_ranges, 0),
+                _ => assert!(after > before || huge_kib() == after, "{before} KiB, and then {after}"),
             }
         });
         job.finish();

@@ -13,7 +13,7 @@ use linux_raw_sys::general::{
     UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_EVENT_UNMAP, UFFD_FEATURE_EXACT_ADDRESS, UFFD_USER_MODE_ONLY,
     UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
 };
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use outboard_transport::Mapping;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -26,8 +26,7 @@ const OLDEST_KERNEL: [u32; 2] = [5, 15];
 
 pub(super) struct Userfaultfd {
     fd: OwnedFd,
-    /// A registered page on which [`is_quiet`](Self::is_quiet) makes its call. It is dropped after the file, because
-    /// unmapping it would otherwise wait for a reader.
+    /// A registered page on which [`is_quiet`](Self::is_quiet) makes its call.
     probe: Mapping,
 }
 
@@ -112,6 +111,14 @@ impl Userfaultfd {
             UFFD_EVENT_REMAP => Ok(Some(remap.from as usize..(remap.from + remap.len) as usize)),
             _ => Err(Errno::IO),
         }
+    }
+}
+
+impl Drop for Userfaultfd {
+    /// Unmapping a registered page waits for a reader for as long as the file is open, which it may be in a forked child.
+    fn drop(&mut self) {
+        // SAFETY: the argument has the request's type.
+        let _ = unsafe { self.ioctl(UFFDIO_UNREGISTER, &mut to_range(addresses(self.probe.span()))) };
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::MutexGuard;
 
 use rustix::fs::MemfdFlags;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
@@ -13,12 +14,19 @@ const BYTES: usize = 1 << 20;
 const PART: usize = BYTES / 4;
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
+/// The tests take turns, because a late event of one could end a watch of another on the same addresses.
+fn monitor() -> (Arc<Monitor>, MutexGuard<'static, ()>) {
+    static TURN: Mutex<()> = Mutex::new(());
+    (Monitor::get().unwrap(), lock(&TURN))
+}
+
 fn map(at: *mut c_void, bytes: usize, flags: MapFlags) -> *mut c_void {
     // SAFETY: the tests replace only their own mappings.
     unsafe { mm::mmap_anonymous(at, bytes, ACCESS, flags) }.unwrap()
 }
 
 fn watch(monitor: &Arc<Monitor>, start: *mut c_void, bytes: usize) -> Option<Watch> {
+    while !monitor.catch_up() {}
     monitor.watch(start.addr()..start.addr() + bytes)
 }
 
@@ -29,7 +37,7 @@ fn is_intact(monitor: &Monitor, watch: &Watch) -> bool {
 
 #[test]
 fn every_way_of_losing_a_page_ends_only_the_watch_of_that_page() {
-    let monitor = Monitor::get().unwrap();
+    let (monitor, _alone) = monitor();
     for change in ["munmap", "mmap", "dontneed", "free", "shrink", "move", "dontunmap"] {
         let start = map(ptr::null_mut(), BYTES, MapFlags::PRIVATE);
         let last = start.wrapping_byte_add(BYTES - PART);
@@ -59,7 +67,7 @@ fn every_way_of_losing_a_page_ends_only_the_watch_of_that_page() {
 
 #[test]
 fn a_mapping_with_a_watched_part_can_still_grow_and_fault() {
-    let (monitor, start) = (Monitor::get().unwrap(), map(ptr::null_mut(), BYTES, MapFlags::PRIVATE));
+    let ((monitor, _alone), start) = (monitor(), map(ptr::null_mut(), BYTES, MapFlags::PRIVATE));
     let _watch = watch(&monitor, start.wrapping_byte_add(PART), PART).unwrap();
     // SAFETY: the mapping is the test's own.
     let grown = unsafe {
@@ -72,7 +80,7 @@ fn a_mapping_with_a_watched_part_can_still_grow_and_fault() {
 
 #[test]
 fn files_and_shared_memory_are_not_watched() {
-    let monitor = Monitor::get().unwrap();
+    let (monitor, _alone) = monitor();
     assert!(watch(&monitor, map(ptr::null_mut(), BYTES, MapFlags::SHARED), BYTES).is_none());
     let file = rustix::fs::memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&file, BYTES as u64).unwrap();
@@ -86,7 +94,7 @@ fn files_and_shared_memory_are_not_watched() {
 /// The other thread is still inside its `mmap` when this one sees the new page.
 #[test]
 fn a_change_is_known_as_soon_as_another_thread_can_see_it() {
-    let monitor = Monitor::get().unwrap();
+    let (monitor, _alone) = monitor();
     let start = map(ptr::null_mut(), PART, MapFlags::PRIVATE);
     // SAFETY: the address stays mapped, and is only accessed atomically.
     let (address, byte) = (start.expose_provenance(), unsafe { AtomicU8::from_ptr(start.cast()) });
