@@ -39,7 +39,8 @@ const MAX_ENTRIES: usize = 256;
 pub(crate) fn default_limit_bytes() -> u64 {
     let machine = rustix::system::sysinfo();
     let lockable = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
-    (machine.totalram * u64::from(machine.mem_unit) / 16).min(lockable / 4).min(1 << 30)
+    let bytes = (machine.totalram * u64::from(machine.mem_unit) / 16).min(lockable / 4).min(1 << 30);
+    bytes - bytes % (1 << 20)
 }
 
 /// How a call uses a range of plain memory.
