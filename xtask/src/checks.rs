@@ -57,6 +57,7 @@ const SLOW: &[Check] = &[
     ("pip-from-git", crate::python::from_git),
     ("torch-conformance", crate::python::conformance),
     ("lab-ddp", crate::python::in_the_lab),
+    ("lab-mpi", crate::mpi::in_the_lab),
     ("telemetry-cost", crate::instructions::telemetry_cost),
     ("aarch64-simulator", || Toolchain::find(false)?.test(true)),
     ("lab-long", || Suite::only_long().run()),

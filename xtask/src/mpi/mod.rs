@@ -5,6 +5,7 @@ mod cases;
 mod grid;
 mod heap;
 mod job;
+mod lab;
 mod library;
 mod loading;
 mod profile;
@@ -15,6 +16,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
+pub use self::lab::in_the_lab;
 use self::library::{Library, Mpi, Profile};
 use self::programs::Program;
 use crate::tools::run;
