@@ -33,7 +33,11 @@ impl Program {
         if mpi.library == Library::StandardAbi {
             return Vec::new();
         }
-        let mut all = vec![Self::Fortran(77), Self::Fortran(90), Self::Fortran(2008), Self::PipMpi4py];
+        let mut all = vec![Self::Fortran(77), Self::Fortran(90), Self::Fortran(2008)];
+        // The wheel needs libmpi.so.12, and Debian's MPICH has another name.
+        if mpi.library != Library::Mpich4 {
+            all.push(Self::PipMpi4py);
+        }
         if mpi.library == Library::Openmpi4 {
             all.extend([Self::Mpi4py, Self::Petsc, Self::Hdf5, Self::Lammps]);
         }
