@@ -108,6 +108,11 @@ impl Fabrics for FabricSet {
         fabric.send(peer, header, payload);
     }
 
+    fn check(&mut self, connection: ConnectionId) {
+        let (fabric, peer) = self.endpoint(connection);
+        fabric.check(peer);
+    }
+
     fn disconnect(&mut self, connection: ConnectionId) {
         let (fabric, peer) = self.endpoint(connection);
         fabric.disconnect(peer);
@@ -167,6 +172,7 @@ impl Driver {
                 connections::on_put_received(engine, io, connection(peer), header);
             }
             Event::Sent { work_id } => connections::on_put_sent(engine, io, work_id),
+            Event::CheckAnswered { peer } => io.connections.on_check_answered(connection(peer)),
             Event::Lost { peer, loss } => {
                 connections::on_connection_lost(engine, io, connection(peer), loss == Loss::Dead);
             }

@@ -14,8 +14,17 @@ use outboard_proto::TeamId;
 
 use crate::{Node, Peer, TeamKey};
 
-/// A connection is closed when more heartbeat periods than this have ended since anything arrived on it.
-pub(super) const MAX_SILENT_PERIODS: u32 = 8;
+/// The heartbeat period is the silence limit divided by this number.
+pub const HEARTBEAT_PERIODS: u32 = 16;
+
+/// A connection is closed when this many periods have ended since anything arrived on it.
+///
+/// The first of them may have been almost over, and an idle connection is pinged only every second period. So an outage
+/// that is shorter than the limit ends at least one period before this, which leaves the peer time to answer.
+pub const MAX_SILENT_PERIODS: u32 = HEARTBEAT_PERIODS + 4;
+
+/// The number of silent periods from which on the peer is checked.
+const FIRST_CHECK: u32 = HEARTBEAT_PERIODS + 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum MonitorState {
@@ -26,6 +35,8 @@ enum MonitorState {
     Monitored {
         /// How many heartbeat periods have ended since anything arrived.
         silent_periods: u32,
+        /// Whether the count has started again because the peer answered a check. That happens once in each silence.
+        is_extended: bool,
     },
     /// The fabric has been told to close the connection, and has not yet reported the loss.
     Disconnecting,
@@ -37,6 +48,8 @@ enum MonitorState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum HeartbeatAction {
     Ping,
+    /// Ping, and also check the peer in a way that does not depend on the connection.
+    Check,
     Disconnect,
 }
 
@@ -90,18 +103,28 @@ impl SharedConnection {
 
     #[inline]
     pub fn on_traffic(&mut self) {
-        if let MonitorState::Monitored { silent_periods } = &mut self.state {
-            *silent_periods = 0;
+        if let MonitorState::Monitored { silent_periods, is_extended } = &mut self.state {
+            (*silent_periods, *is_extended) = (0, false);
+        }
+    }
+
+    /// The peer can be reached again, but the connection may be waiting to retransmit. TCP doubles that wait after each
+    /// loss, so it is no longer than the outage was.
+    pub fn on_check_answered(&mut self) {
+        if let MonitorState::Monitored { silent_periods: FIRST_CHECK.., is_extended: false } = self.state {
+            self.state = MonitorState::Monitored { silent_periods: 0, is_extended: true };
         }
     }
 
     pub fn on_heartbeat_period(&mut self) -> Option<HeartbeatAction> {
-        let MonitorState::Monitored { silent_periods } = &mut self.state else { return None };
+        let MonitorState::Monitored { silent_periods, is_extended } = &mut self.state else { return None };
         *silent_periods += 1;
         match *silent_periods {
             // Something arrived during the period that has just ended, so a busy connection is never pinged.
             1 => None,
-            ..=MAX_SILENT_PERIODS => Some(HeartbeatAction::Ping),
+            // The check is made late, so that the extension that it earns outlasts the retransmission.
+            FIRST_CHECK..MAX_SILENT_PERIODS if !*is_extended => Some(HeartbeatAction::Check),
+            ..MAX_SILENT_PERIODS => Some(HeartbeatAction::Ping),
             _ => {
                 self.state = MonitorState::Disconnecting;
                 Some(HeartbeatAction::Disconnect)
@@ -119,7 +142,7 @@ impl SharedConnection {
 
     fn monitor(&mut self) {
         if matches!(self.state, MonitorState::Unused | MonitorState::Lost) {
-            self.state = MonitorState::Monitored { silent_periods: 0 };
+            self.state = MonitorState::Monitored { silent_periods: 0, is_extended: false };
         }
     }
 

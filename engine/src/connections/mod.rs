@@ -6,7 +6,7 @@
 //!
 //! | In | Through |
 //! |---|---|
-//! | What a fabric reports | [`on_message`], [`on_put_received`], [`on_put_sent`], [`on_connection_lost`] |
+//! | What a fabric reports | [`on_message`], [`on_put_received`], [`on_put_sent`], [`on_connection_lost`], [`ConnectionTable::on_check_answered`] |
 //! | The time | [`ConnectionTable::on_time`] |
 //! | Teams, and the engine's sends | The other methods of [`ConnectionTable`] |
 //!
@@ -22,18 +22,13 @@ use std::collections::BTreeMap;
 
 use outboard_proto::{FrameKind, Header, NodeSpec, TeamId};
 
-use self::connection::{HeartbeatAction, MAX_SILENT_PERIODS, SharedConnection};
+pub use self::connection::{HEARTBEAT_PERIODS, MAX_SILENT_PERIODS};
+use self::connection::{HeartbeatAction, SharedConnection};
 pub use self::events::{
     ConnectedEffects, Received, on_connection_lost, on_message, on_put_received, on_put_sent,
 };
 use self::routes::TeamRoutes;
 use crate::{Nanos, Peer, TeamKey, WorkRequestId};
-
-/// The heartbeat period is the silence limit divided by this number.
-///
-/// An agent is given up in the last period before it has been silent for the limit. An idle connection is pinged every
-/// second period, so an outage that lasts for the limit less two periods can already be noticed.
-pub const HEARTBEAT_PERIODS: u32 = MAX_SILENT_PERIODS + 1;
 
 /// The tags of a `FrameKind::Heartbeat`. A pong repeats the `team` field of its ping.
 const PING: u64 = 0;
@@ -69,6 +64,10 @@ pub trait Fabrics {
     /// Queues a message, and opens the connection if that is needed.
     fn send(&mut self, connection: ConnectionId, header: &Header, payload: &[u8]);
 
+    /// Asks whether the agent at the other end answers on a new connection, and reports it through
+    /// [`ConnectionTable::on_check_answered`] if it does. A fabric that recovers from an outage at once need not.
+    fn check(&mut self, _connection: ConnectionId) {}
+
     /// Closes the connection. The fabric must then report it through [`on_connection_lost`].
     fn disconnect(&mut self, connection: ConnectionId);
 
@@ -96,7 +95,8 @@ pub struct ConnectionTable {
 }
 
 impl ConnectionTable {
-    /// Starts at time 0 with no teams. An agent that is silent for `silence` is unreachable. With `None` no heartbeats
+    /// Starts at time 0 with no teams. An outage shorter than `silence` is survived, and an agent that stays silent
+    /// is given up within 5/4 of it. With `None` no heartbeats
     /// are sent, and only a fabric can find that a connection is lost.
     pub fn new(silence: Option<Nanos>) -> Self {
         let heartbeat_period = silence.map_or(Nanos::MAX, |silence| silence / Nanos::from(HEARTBEAT_PERIODS));
@@ -131,11 +131,20 @@ impl ConnectionTable {
                 let id = ConnectionId { fabric, endpoint };
                 match connection.on_heartbeat_period() {
                     Some(HeartbeatAction::Ping) => fabrics.send(id, &ping(0), &[]),
+                    Some(HeartbeatAction::Check) => {
+                        fabrics.send(id, &ping(0), &[]);
+                        fabrics.check(id);
+                    }
                     Some(HeartbeatAction::Disconnect) => fabrics.disconnect(id),
                     None => {}
                 }
             }
         }
+    }
+
+    /// Handles a peer's answer to [`Fabrics::check`].
+    pub fn on_check_answered(&mut self, id: ConnectionId) {
+        self.connection(id).on_check_answered();
     }
 
     /// Whether heartbeats are monitoring any connection.

@@ -16,6 +16,7 @@ enum Logged {
     Pong { endpoint: u32, team: u64 },
     Send(u32),
     Release(u32),
+    Check(u32),
     Disconnect(u32),
     Cancel(WorkRequestId),
     ProbeFinished(u64),
@@ -53,6 +54,10 @@ impl Fabrics for ActionLog {
             (Some(FrameKind::Heartbeat), _) => Logged::Pong { endpoint, team: header.team },
             _ => Logged::Send(endpoint),
         });
+    }
+
+    fn check(&mut self, connection: ConnectionId) {
+        self.actions.push(Logged::Check(connection.endpoint));
     }
 
     fn disconnect(&mut self, connection: ConnectionId) {
@@ -110,14 +115,29 @@ fn a_silent_connection_is_pinged_and_then_disconnected_once() {
     let (mut connections, mut log) = two_teams();
     connections.route(peer(0, 1), &mut log);
     assert_eq!(run_periods(&mut connections, &mut log, 1), []);
-    assert_eq!(run_periods(&mut connections, &mut log, 7), [PING_1; 7]);
-    assert_eq!(connections.deadline(), 9 * PERIOD);
+    assert_eq!(run_periods(&mut connections, &mut log, 15), [PING_1; 15]);
+    assert_eq!(run_periods(&mut connections, &mut log, 3), [[PING_1, Logged::Check(1)]; 3].concat());
+    assert_eq!(connections.deadline(), 20 * PERIOD);
     assert_eq!(run_periods(&mut connections, &mut log, 1), [Logged::Disconnect(1)]);
     // The fabric owes a report of the loss, whatever happens before that.
     connections.on_traffic(to(1));
     connections.route(peer(1, 1), &mut log);
     assert_eq!(run_periods(&mut connections, &mut log, 20), []);
     assert_eq!(connections.on_lost(to(1), &mut log), [peer(0, 1), peer(1, 1)]);
+}
+
+#[test]
+fn an_answered_check_extends_each_silence_once() {
+    let (mut connections, mut log) = two_teams();
+    connections.route(peer(0, 1), &mut log);
+    for _ in 0..2 {
+        connections.on_traffic(to(1));
+        assert_eq!(run_periods(&mut connections, &mut log, 17).last(), Some(&Logged::Check(1)));
+        connections.on_check_answered(to(1));
+        assert_eq!(run_periods(&mut connections, &mut log, 19), [PING_1; 18]);
+    }
+    connections.on_check_answered(to(1));
+    assert_eq!(run_periods(&mut connections, &mut log, 1), [Logged::Disconnect(1)]);
 }
 
 #[test]
@@ -211,7 +231,7 @@ fn a_probe_ends_when_each_open_connection_has_answered_or_is_lost() {
     assert_eq!(log.take(), [], "the answer to an earlier heartbeat proves nothing");
     connections.on_heartbeat(to(1), &pong(10), &mut log);
     assert_eq!(log.take(), [Logged::Release(1)]);
-    let actions = run_periods(&mut connections, &mut log, HEARTBEAT_PERIODS);
+    let actions = run_periods(&mut connections, &mut log, MAX_SILENT_PERIODS);
     assert_eq!(actions.last(), Some(&Logged::Disconnect(2)));
     assert_eq!(connections.on_lost(to(2), &mut log), []);
     assert_eq!(log.take(), [Logged::ProbeFinished(10), Logged::Release(2)]);

@@ -1,6 +1,7 @@
 //! Every request ends, with the right result or with an error that says who and why.
 
 mod chaos;
+mod hosts;
 mod partition;
 mod quiesce;
 mod shrink;

@@ -1,69 +1,17 @@
-//! Partitions between hosts, which are network namespaces on a bridge. Moving some to another bridge drops their
-//! packets silently.
+//! Partitions between hosts, and shorter outages.
 
 use std::env::current_exe;
-use std::ffi::OsStr;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use outboard::{Call, Op};
 use rustix::process::Signal;
 
 use super::chaos::{bystander, survivor};
+use super::hosts::BridgedHosts;
 use super::{checked_sum, wait_until_empty};
-use crate::harness::{Agent, Job, OUTBOARD, Rank, TestProcess, eventually};
-
-/// A network namespace, which ends with the process that holds it.
-struct Namespace(TestProcess);
-
-impl Namespace {
-    fn new() -> Self {
-        let mut holder = Command::new("unshare");
-        let holder =
-            TestProcess::start("namespace".into(), holder.args(["--net", "sh", "-c", "echo; exec cat"]));
-        holder.read_line();
-        Self(holder)
-    }
-
-    fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new("nsenter");
-        command.arg(format!("--net=/proc/{}/ns/net", self.0.pid())).arg(program);
-        command
-    }
-
-    fn ip(&self, arguments: &str) {
-        assert!(self.command("ip").args(arguments.split(' ')).status().unwrap().success(), "ip {arguments}");
-    }
-}
-
-struct BridgedHosts {
-    agents: Vec<Agent>,
-    hosts: Vec<Namespace>,
-    switch: Namespace,
-    folder: tempfile::TempDir,
-}
+use crate::harness::{Job, Rank, eventually};
 
 impl BridgedHosts {
-    fn new(size: usize) -> Self {
-        let (switch, folder) = (Namespace::new(), tempfile::tempdir().unwrap());
-        switch.ip("link add main up type bridge");
-        switch.ip("link add island up type bridge");
-        let hosts: Vec<Namespace> = (0..size).map(|_| Namespace::new()).collect();
-        let start = |(index, host): (usize, &Namespace)| {
-            switch.ip(&format!("link add port{index} type veth peer name eth0 netns {}", host.0.pid()));
-            switch.ip(&format!("link set port{index} up master main"));
-            host.ip(&format!("address add 10.0.0.{}/24 dev eth0", index + 1));
-            host.ip("link set eth0 up");
-            host.ip("link set lo up");
-            let fabric = format!("tcp@10.0.0.{}:0", index + 1);
-            let socket = format!("{}/a{index}", folder.path().display());
-            let flags =
-                ["--listen", &socket, "--fabric", &fabric, "--set", "insecure=true", "--set", "silence=3s"];
-            Agent::start_with(host.command(OUTBOARD), &format!("a{index}"), &flags)
-        };
-        Self { agents: hosts.iter().enumerate().map(start).collect(), hosts, switch, folder }
-    }
-
     /// One rank on each of `hosts`.
     fn start(&self, name: &str, hosts: &[usize], body: fn(&Rank)) -> Job {
         let job = Job::start_with(hosts.len(), body, |rank| {
@@ -90,15 +38,11 @@ impl BridgedHosts {
         all.iter().filter(|host| !first.contains(host)).for_each(|&host| job.ranks[host].write_line("go"));
         job.finish();
     }
-
-    fn connect(&self, hosts: &[usize], bridge: &str) {
-        hosts.iter().for_each(|host| self.switch.ip(&format!("link set port{host} master {bridge}")));
-    }
 }
 
 /// Cuts `island`, at most half of the hosts, off in the middle of collectives.
 fn check_partition(size: usize, island: &[usize]) {
-    let (cluster, all) = (BridgedHosts::new(size), (0..size).collect::<Vec<_>>());
+    let (cluster, all) = (BridgedHosts::new(size, &["silence=3s"]), (0..size).collect::<Vec<_>>());
     let rest: Vec<usize> = all.iter().copied().filter(|host| !island.contains(host)).collect();
     let other = cluster.start("other", &rest[..2], bystander);
     let job = cluster.start("job", &all, survivor);
@@ -110,7 +54,7 @@ fn check_partition(size: usize, island: &[usize]) {
             |host: &usize| error == format!("agent a{host}, which serves rank {host}, is unreachable");
         assert!(beyond.iter().any(names), "rank {rank}: {error}");
     }
-    assert!(cut.elapsed() < Duration::from_secs(5), "{:?}", cut.elapsed());
+    assert!(cut.elapsed() < Duration::from_secs(6), "{:?}", cut.elapsed());
     for (rank, outcome) in job.read_line().into_iter().enumerate() {
         if rest.len() > island.len() && rest.contains(&rank) {
             assert_eq!(outcome, format!("{rest:?}"));
@@ -127,6 +71,27 @@ fn check_partition(size: usize, island: &[usize]) {
     cluster.computes(island);
 }
 
+/// TCP retransmits 0.2, 0.6, 1.4, 3 and 6.2 s after a loss, so these connections carry nothing for longer than `silence`.
+#[test]
+#[ignore = "needs root, ip and nsenter"]
+fn idle_and_busy_teams_survive_an_outage_shorter_than_the_silence() {
+    let cluster = BridgedHosts::new(3, &["silence=4500ms"]);
+    let idle = cluster.start("idle", &[0, 1], |rank| {
+        let (_, team) = rank.join();
+        team.barrier().unwrap();
+        rank.pause();
+        team.close().unwrap();
+    });
+    let busy = cluster.start("busy", &[0, 2], bystander);
+    cluster.connect(&[0], "island");
+    std::thread::sleep(Duration::from_millis(3800));
+    cluster.connect(&[0], "main");
+    busy.ranks[0].write_line("stop");
+    busy.finish();
+    idle.proceed();
+    idle.finish();
+}
+
 fn sum_once(rank: &Rank) {
     let (_, team) = rank.join();
     rank.pause();
@@ -138,7 +103,7 @@ fn sum_once(rank: &Rank) {
 #[test]
 #[ignore = "needs root, ip and nsenter"]
 fn a_new_team_does_not_fail_on_a_connection_that_one_end_has_given_up() {
-    let cluster = BridgedHosts::new(2);
+    let cluster = BridgedHosts::new(2, &["silence=3s"]);
     let job = cluster.start("job", &[0, 1], |rank| {
         let (_, team) = rank.join();
         team.barrier().unwrap();

@@ -21,6 +21,6 @@ pub use node_stage::{Behaviour, CallResult, StageJob};
 pub use operation::{RankPart, TeamOperation};
 pub use timing::{RandomTiming, Timing, Transit, Work, WorkTimes};
 pub use world::{
-    AgentSetup, BufferLayout, Counters, HEARTBEAT_PERIOD, RankCall, RequestIndex, SILENCE, SimRequest,
-    TeamIndex, TeamReply, World,
+    AgentSetup, BufferLayout, Counters, HEARTBEAT_PERIOD, LONGEST_SILENCE, RankCall, RequestIndex, SILENCE,
+    SimRequest, TeamIndex, TeamReply, World,
 };

@@ -128,6 +128,11 @@ pub enum Event {
         /// As given to [`Fabric::put`].
         work_id: WorkRequestId,
     },
+    /// The peer has answered a [`Fabric::check`].
+    CheckAnswered {
+        /// The other end.
+        peer: EndpointId,
+    },
     /// The connection ended, or could not be made. What was queued for the peer is dropped, and every transfer with
     /// the peer is over: the fabric no longer touches its buffer, and no event will name its id. A later send makes
     /// a new connection.
@@ -215,6 +220,10 @@ pub trait Fabric: Send {
     /// Whether everything queued has reached the peers' machines, so that this process may exit.
     fn is_drained(&mut self) -> bool;
 
+    /// Asks on a new TCP stream whether `peer` answers, without disturbing its connection. After an outage this succeeds
+    /// at once, while the connection still waits to retransmit. A dial that has not got through starts again instead.
+    fn check(&mut self, peer: EndpointId);
+
     /// Closes the connection to `peer`. The next poll reports it lost as unreachable.
     fn disconnect(&mut self, peer: EndpointId);
 
@@ -301,6 +310,15 @@ impl<B: Backend> Fabric for Connections<B> {
             B::request_acknowledgements(self);
         }
         is_drained
+    }
+
+    fn check(&mut self, peer: EndpointId) {
+        let peer = &self.peers[peer];
+        if let (ConnectionState::Connecting(_) | ConnectionState::Open(..), Some(address)) =
+            (&peer.state, peer.address)
+        {
+            self.setup.check(peer.agent, address);
+        }
     }
 
     fn disconnect(&mut self, peer: EndpointId) {

@@ -6,7 +6,7 @@
 //! finds a silent peer as soon as a real driver would, and it runs for long enough to give up a healthy peer if pings
 //! were not answered. To the connection table, which counts periods, a skip looks like a pause of its own process.
 
-use outboard_engine::connections::HEARTBEAT_PERIODS;
+use outboard_engine::connections::{HEARTBEAT_PERIODS, MAX_SILENT_PERIODS};
 use outboard_engine::{Engine, Nanos};
 
 use super::agent::SimAgent;
@@ -16,8 +16,10 @@ use super::{Environment, SimEvent};
 pub const SILENCE: Nanos = 4_000_000_000;
 /// The time between two heartbeats of one agent.
 pub const HEARTBEAT_PERIOD: Nanos = SILENCE / HEARTBEAT_PERIODS as Nanos;
+/// An agent that stays silent is given up within this time.
+pub const LONGEST_SILENCE: Nanos = HEARTBEAT_PERIOD * MAX_SILENT_PERIODS as Nanos;
 
-const ACTIVE_PERIODS: u32 = HEARTBEAT_PERIODS + 1;
+const ACTIVE_PERIODS: u32 = MAX_SILENT_PERIODS + 1;
 
 #[derive(Default)]
 pub(super) struct HeartbeatTimer {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use agent::{DriverState, SimAgent};
 use effects::PendingWork;
 use faults::Faults;
-pub use heartbeats::{HEARTBEAT_PERIOD, SILENCE};
+pub use heartbeats::{HEARTBEAT_PERIOD, LONGEST_SILENCE, SILENCE};
 use memory::SimMemory;
 pub use memory::{BufferLayout, RankCall, RequestIndex, SimRequest, TeamReply};
 use network::Network;

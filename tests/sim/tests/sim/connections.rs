@@ -2,9 +2,9 @@
 
 use outboard_engine::Nanos;
 use outboard_proto::Fault;
-use outboard_sim::{HEARTBEAT_PERIOD, SILENCE, SimJob, TeamSetup, World, placement};
+use outboard_sim::{HEARTBEAT_PERIOD, LONGEST_SILENCE, SILENCE, SimJob, TeamSetup, World, placement};
 
-use crate::faults::{SECOND, SHORTEST_NOTICED_OUTAGE, sum};
+use crate::faults::{SECOND, sum};
 
 /// More than any delay that a world draws.
 const MILLISECOND: Nanos = 1_000_000;
@@ -26,7 +26,7 @@ fn outage_starts() -> impl Iterator<Item = (u64, Nanos)> {
 }
 
 #[test]
-fn a_silent_agent_is_given_up_within_the_silence_limit() {
+fn a_silent_agent_is_given_up_soon_after_the_silence_limit() {
     for (seed, start) in outage_starts() {
         let (_, mut world, mut job) = connected_pair(seed);
         world.stall(start..1000 * SECOND, 1);
@@ -36,15 +36,15 @@ fn a_silent_agent_is_given_up_within_the_silence_limit() {
         let (time, result) = world.request(posted.requests[0]).ended.clone().unwrap();
         assert!(matches!(result, Err(Fault::AgentUnreachable { .. })), "seed {seed}: {result:?}");
         let waited = time - start;
-        assert!((SHORTEST_NOTICED_OUTAGE..SILENCE + MILLISECOND).contains(&waited), "seed {seed}: {waited}");
+        assert!((SILENCE..LONGEST_SILENCE + MILLISECOND).contains(&waited), "seed {seed}: {waited}");
     }
 }
 
 #[test]
-fn a_team_outlives_a_short_partition_and_a_long_idle_time() {
+fn a_team_outlives_a_partition_as_long_as_the_limit_and_a_long_idle_time() {
     for (seed, start) in outage_starts() {
         let (_, mut world, mut job) = connected_pair(seed);
-        world.partition(start..start + SHORTEST_NOTICED_OUTAGE, [0]);
+        world.partition(start..start + SILENCE, [0]);
         job.clocks.fill(1000 * SECOND);
         let posted = job.post(&mut world, &sum(2));
         assert_eq!(job.close(&mut world), None, "seed {seed}");
@@ -76,7 +76,7 @@ fn a_probe_waits_for_an_old_connection_and_its_loss_does_not_fail_the_new_team()
         world.probe_connections(job.team);
         world.run();
         let expected = match is_partitioned {
-            true => SILENCE - HEARTBEAT_PERIOD - MILLISECOND..SILENCE + MILLISECOND,
+            true => LONGEST_SILENCE - HEARTBEAT_PERIOD - MILLISECOND..LONGEST_SILENCE + MILLISECOND,
             false => 0..MILLISECOND,
         };
         for agent in 0..2 {

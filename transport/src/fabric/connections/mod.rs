@@ -190,6 +190,12 @@ impl<B: Backend> Connections<B> {
                     self.report_loss(self.peers.id_of(agent), loss, inbox);
                     continue;
                 }
+                SetupEvent::Checked { agent, has_answered } => {
+                    inbox
+                        .events
+                        .extend(has_answered.then(|| Event::CheckAnswered { peer: self.peers.id_of(agent) }));
+                    continue;
+                }
                 SetupEvent::Accepted { agent, stream, private_data } => {
                     let id = self.peers.id_of(agent);
                     let ConnectionState::Connecting(mut connection) = self.take_state(id) else {

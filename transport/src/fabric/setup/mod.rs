@@ -54,6 +54,8 @@ pub(crate) enum SetupEvent {
     Requested(ConnectRequest),
     /// The peer has accepted a dial.
     Accepted { agent: AgentId, stream: TcpStream, private_data: Vec<u8> },
+    /// A [`Setup::check`] has ended.
+    Checked { agent: AgentId, has_answered: bool },
     /// A dial failed, or a [`Setup::probe`] has ended.
     Failed { agent: AgentId, loss: Loss },
 }
@@ -84,6 +86,8 @@ struct Dial {
     address: SocketAddr,
     /// `None` for a probe.
     private_data: Option<Vec<u8>>,
+    /// Whether it is the probe of a [check](Setup::check), whose end says nothing about the connection.
+    is_check: bool,
     /// The epoll token of the attempt under way, or `None` during a pause.
     token: Option<u64>,
     retries: u32,
@@ -170,6 +174,21 @@ impl Setup {
         self.start(agent, address, None);
     }
 
+    /// Probes `agent` while a connection with it is open. If a dial or a probe is under way instead, and is waiting
+    /// for the kernel to send its SYN again, this starts its next attempt now.
+    pub fn check(&mut self, agent: AgentId, address: SocketAddr) {
+        let Some(dial) = self.dials.get_mut(&agent) else {
+            self.start(agent, address, None);
+            self.dials.get_mut(&agent).expect("it has just started").is_check = true;
+            return;
+        };
+        if let Some(token) = dial.token.take_if(|token| self.attempts[token].1.sent.is_none()) {
+            dial.due = Some(Instant::now());
+            self.take(token);
+            self.set_timer();
+        }
+    }
+
     /// Stops any dial or probe of `agent`.
     pub fn cancel(&mut self, agent: AgentId) {
         if let Some(token) = self.dials.remove(&agent).and_then(|dial| dial.token) {
@@ -206,7 +225,14 @@ impl Setup {
         self.cancel(agent);
         self.dials.insert(
             agent,
-            Dial { address, private_data, token: None, retries: 0, due: Some(Instant::now()) },
+            Dial {
+                address,
+                private_data,
+                is_check: false,
+                token: None,
+                retries: 0,
+                due: Some(Instant::now()),
+            },
         );
         // If the attempt fails, the timer repeats it at once and reports the error.
         let _ = self.attempt(agent);
@@ -332,6 +358,10 @@ impl Setup {
                     return self.fail(agent, Loss::Unreachable);
                 }
                 Ok((_, hello)) if hello.from != agent.0 => return self.fail(agent, Loss::Dead),
+                Ok(_) if dial.is_check => {
+                    self.cancel(agent);
+                    return Some(SetupEvent::Checked { agent, has_answered: true });
+                }
                 Ok(_) if dial.private_data.is_none() => return self.fail(agent, Loss::Unreachable),
                 Ok((Ok(HelloKind::Accept), hello)) => {
                     self.dials.remove(&agent);
@@ -371,8 +401,13 @@ impl Setup {
     }
 
     fn fail(&mut self, agent: AgentId, loss: Loss) -> Option<SetupEvent> {
+        let is_check = self.dials.get(&agent).is_some_and(|dial| dial.is_check);
         self.cancel(agent);
-        Some(SetupEvent::Failed { agent, loss })
+        Some(if is_check {
+            SetupEvent::Checked { agent, has_answered: false }
+        } else {
+            SetupEvent::Failed { agent, loss }
+        })
     }
 
     fn expire(&mut self) -> Option<SetupEvent> {

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use outboard_proto::{Collective, Fault, Opcode, Signature};
 use outboard_sim::{SimJob, TeamOperation, TeamReply, TeamSetup, placement};
 use schedule::{FaultSchedule, InjectedFault};
-pub use schedule::{SECOND, SHORTEST_NOTICED_OUTAGE, draw_operation, sum};
+pub use schedule::{SECOND, draw_operation, sum};
 
 pub fn draw_setup(rng: &mut Rng) -> TeamSetup {
     let agents = if rng.u8(..8) == 0 { rng.u32(8..=26) } else { rng.u32(1..=7) };
@@ -160,7 +160,9 @@ fn ranks_that_shrink(agents: u32, dead: &[u32], side: &[u32]) -> Vec<u32> {
     let calls: Vec<_> =
         (0..agents).map(|rank| world.post_control(SECOND, team, rank, Opcode::Shrink, 0)).collect();
     world.run();
-    assert!(calls.iter().all(|&id| world.request(id).ended.as_ref().is_some_and(|end| end.0 < 60 * SECOND)));
+    assert!(calls.iter().all(|&id| {
+        world.request(id).ended.as_ref().is_some_and(|end| end.0 < 15 * outboard_sim::LONGEST_SILENCE)
+    }));
     let has_shrunk =
         |rank: &u32| matches!(world.request(calls[*rank as usize]).reply, Some(TeamReply::Shrunk { .. }));
     (0..agents).filter(has_shrunk).collect()

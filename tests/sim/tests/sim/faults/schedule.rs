@@ -9,16 +9,13 @@ use fastrand::Rng;
 use outboard_engine::{Access, Nanos};
 use outboard_proto::{Collective, DataType, Fault, Opcode, Signature};
 use outboard_sim::{
-    HEARTBEAT_PERIOD, Posted, RankPart, RequestIndex, SILENCE, SimJob, TeamIndex, TeamOperation, TeamReply,
+    LONGEST_SILENCE, Posted, RankPart, RequestIndex, SILENCE, SimJob, TeamIndex, TeamOperation, TeamReply,
     TeamSetup, World,
 };
 
 use crate::common::{draw_signature, each_algorithm, operation};
 
 pub const SECOND: Nanos = 1_000_000_000;
-/// An idle connection is pinged every second heartbeat period, so it may have been silent for two periods when an
-/// outage starts. A millisecond more is allowed for the delays of the last ping and its pong.
-pub const SHORTEST_NOTICED_OUTAGE: Nanos = SILENCE - 2 * HEARTBEAT_PERIOD - 1_000_000;
 const TIMEOUT_MS: u32 = 20_000;
 const SHRINK_TIMEOUT_MS: u32 = 10_000;
 /// Later than any shrink ends.
@@ -48,7 +45,7 @@ impl InjectedFault {
         // The root of the control tree is the most interesting victim.
         let agent = if rng.u8(..4) == 0 { 0 } else { agent };
         // In an outage of about the silence limit, some agents give up on a peer and others do not.
-        let borderline = rng.u64(SHORTEST_NOTICED_OUTAGE..SILENCE + (1 << 25));
+        let borderline = rng.u64(SILENCE - (1 << 25)..LONGEST_SILENCE + (1 << 25));
         let lasts = [SILENCE / 2, borderline, rng.u64(..8 * SILENCE), LONG_AFTER, LONG_AFTER];
         let lasts = lasts[rng.usize(..lasts.len())];
         match rng.u8(..if is_first { 10 } else { 6 }) {
@@ -270,21 +267,22 @@ impl FaultSchedule {
             let (time, result) = outcome.barrier.as_ref().unwrap();
             let Err(fault) = result else {
                 // A late join does no harm if it comes before the first message to its agent.
-                let is_harmless = self.is_late_join() || outage.is_some_and(|lasts| lasts < SILENCE + SECOND);
+                let is_harmless =
+                    self.is_late_join() || outage.is_some_and(|lasts| lasts < LONGEST_SILENCE + SECOND);
                 assert!(is_harmless || self.setup.ranks() == 1, "rank {rank} noticed nothing");
                 continue;
             };
             assert!(
-                outage.is_none_or(|lasts| lasts >= SHORTEST_NOTICED_OUTAGE),
+                outage.is_none_or(|lasts| lasts >= SILENCE),
                 "rank {rank} failed on a short outage: {fault}"
             );
             // An agent that returns just as it is given up may accuse another first, and the ranks may be told that.
-            if outage.is_some_and(|lasts| lasts < SILENCE + SECOND) || self.second.is_some() {
+            if outage.is_some_and(|lasts| lasts < LONGEST_SILENCE + SECOND) || self.second.is_some() {
                 continue;
             }
             assert!(self.first.is_named_by(fault), "rank {rank} was told: {fault}");
             let limit = match fault {
-                Fault::AgentUnreachable { .. } => 5 * SECOND,
+                Fault::AgentUnreachable { .. } => LONGEST_SILENCE + SECOND,
                 Fault::Timeout { .. } => Nanos::from(TIMEOUT_MS) * 1_000_000 + SECOND,
                 _ => SECOND,
             };
