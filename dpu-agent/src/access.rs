@@ -2,10 +2,13 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use outboard_proto::{Credentials, Role};
+use outboard_transport::fabric::FabricKey;
 use outboard_transport::link::Caller;
+use tokio::sync::watch;
 use tonic::Status;
 
 /// Who is at the other end of a control connection.
@@ -41,9 +44,43 @@ impl Identity {
 /// Reads the agent's own credentials.
 pub fn load_credentials(file: &Path) -> Result<Credentials> {
     let (credentials, name) = (Credentials::load(file)?, file.display());
-    let is_an_agent_s = credentials.role() == Role::Agent && credentials.fabric_key().is_some();
+    let is_an_agent_s = credentials.role() == Role::Agent && !credentials.fabric_keys().is_empty();
     ensure!(is_an_agent_s, "{name} does not hold an agent's credentials; use agent.pem");
     let is_private = file.metadata()?.permissions().mode() & 0o007 == 0;
     ensure!(is_private, "every user can use {name} and so pose as an agent; run `chmod o= {name}`");
     Ok(credentials)
+}
+
+/// The agent's credentials, which a reload replaces for every clone. Connections that are open are not affected.
+#[derive(Clone)]
+pub struct AgentCredentials {
+    current: watch::Sender<Credentials>,
+    fabric_key: FabricKey,
+}
+
+impl AgentCredentials {
+    pub fn new(credentials: Credentials) -> Self {
+        let fabric_key = FabricKey::new(&credentials.fabric_keys()[0]);
+        fabric_key.replace(credentials.fabric_keys());
+        Self { current: watch::Sender::new(credentials), fabric_key }
+    }
+
+    pub fn replace(&self, credentials: Credentials) {
+        self.fabric_key.replace(credentials.fabric_keys());
+        self.current.send_replace(credentials);
+    }
+
+    pub fn current(&self) -> Credentials {
+        self.current.borrow().clone()
+    }
+
+    /// The key for the fabrics, which follows each replacement.
+    pub fn fabric_key(&self) -> FabricKey {
+        self.fabric_key.clone()
+    }
+
+    /// When the certificate expires, in seconds since 1970, if it does.
+    pub fn expiry_unix_s(&self) -> Option<u64> {
+        Some(self.current.borrow().expiry()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_secs())
+    }
 }

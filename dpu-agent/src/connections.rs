@@ -1,7 +1,8 @@
 //! The control connections of one listener. Their number is bounded, so that no caller can crowd out the others.
 //!
-//! A rank connects only for the length of a call. So when there are too many connections, the origin that holds the
-//! most loses its oldest one.
+//! A rank connects only for the length of a call. A listener has room for all the ranks that the agent allows to call at
+//! once, however slowly, as when a large job starts on a busy machine. Beyond that, the origin that holds the most
+//! connections loses its oldest one.
 
 use std::collections::HashMap;
 use std::io;
@@ -21,11 +22,12 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::access::Identity;
 use crate::service::Service;
 
-const MAX_CONNECTIONS: usize = 256;
+/// The connections that a listener holds in addition to one for each client that the agent allows.
+const SPARE_CONNECTIONS: usize = 256;
 const MAX_CALLS_EACH: u32 = 2;
 /// This is enough for the description of the largest team.
 const MAX_MESSAGE_BYTES: usize = 2 << 20;
-/// A connection is not dropped before it is this old, even if many others are waiting, as when a large job starts.
+/// A connection is not dropped before it is this old, even if many others are waiting.
 const GRACE: Duration = Duration::from_millis(500);
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -41,6 +43,7 @@ pub enum Origin {
 /// The open connections. Dropping this closes them all.
 pub struct Connections {
     service: Service,
+    max_connections: usize,
     tasks: JoinSet<()>,
     /// Oldest first.
     open: Vec<(Origin, Instant, AbortHandle)>,
@@ -48,7 +51,8 @@ pub struct Connections {
 
 impl Connections {
     pub fn new(service: Service) -> Self {
-        Self { service, tasks: JoinSet::new(), open: Vec::new() }
+        let max_connections = service.driver().max_clients() as usize + SPARE_CONNECTIONS;
+        Self { service, max_connections, tasks: JoinSet::new(), open: Vec::new() }
     }
 
     /// Drops an old connection if the limit is reached, and starts to serve the stream that `opening` gives.
@@ -84,7 +88,7 @@ impl Connections {
         loop {
             while self.tasks.try_join_next().is_some() {}
             self.open.retain(|(.., task)| !task.is_finished());
-            if self.open.len() < MAX_CONNECTIONS {
+            if self.open.len() < self.max_connections {
                 return;
             }
             let mut held: HashMap<Origin, usize> = HashMap::new();

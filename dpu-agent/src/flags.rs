@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use toml::{Table, Value};
 
+use crate::config::AgentConfig;
+
 /// What `--version` prints after the name of either program.
 pub const VERSION: &str = if outboard_engine::CHECKS_ENABLED {
     env!("CARGO_PKG_VERSION")
@@ -19,7 +21,7 @@ pub struct Flags {
     /// The config file.
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
-    /// Check this config file and exit.
+    /// Check that the agent could start on this machine with this config file, and exit.
     #[arg(long, value_name = "FILE", conflicts_with = "config")]
     pub(crate) check_config: Option<PathBuf>,
     /// Where ranks connect: a socket's path, @NAME, IP:PORT or doca:NAME. May be repeated.
@@ -50,6 +52,11 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// Reads the config file, if one is named, and lays the flags over it.
+    pub(crate) fn load_config(&self) -> Result<AgentConfig> {
+        AgentConfig::load(self.check_config.as_deref().or(self.config.as_deref()), &self.settings()?)
+    }
+
     /// The keys of the config that the flags set, in dotted form, with their values.
     pub(crate) fn settings(&self) -> Result<Vec<(String, Value)>> {
         let fabrics: Vec<Table> = self.fabric.iter().map(|text| fabric(text)).collect();

@@ -14,48 +14,57 @@ mod listen;
 mod logs;
 mod monitor;
 mod operator;
+mod reload;
 mod service;
 mod systemd;
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::{self, ExitCode};
+use std::time::Duration;
 use std::{panic, thread};
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use outboard_driver::Driver;
-use outboard_proto::Credentials;
-use outboard_transport::fabric::FabricKey;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
+use self::access::AgentCredentials;
 use self::config::AgentConfig;
 pub use self::flags::{Flags, VERSION};
 use self::listen::Listeners;
+use self::logs::LogFilter;
 use self::monitor::{Monitor, STUCK_AFTER};
+use self::reload::Reloader;
 use self::service::Service;
 
 /// Runs the agent with a command line, the program's name first.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     match run(&Flags::parse_from(args)) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => {
+            logs::flush();
+            ExitCode::SUCCESS
+        }
         Err(error) => {
-            eprintln!("outboard-agent: {}", format!("{error:#}").trim_end());
+            logs::write_fatal(&format!("{error:#}"));
             ExitCode::FAILURE
         }
     }
 }
 
 fn run(flags: &Flags) -> Result<()> {
-    let config =
-        AgentConfig::load(flags.check_config.as_deref().or(flags.config.as_deref()), &flags.settings()?)?;
-    let credentials = config.credentials.as_deref().map(access::load_credentials).transpose()?;
+    let config = flags.load_config()?;
+    let credentials = config.load_credentials()?.map(AgentCredentials::new);
     if let Some(file) = &flags.check_config {
+        let refusal =
+            || format!("{} is well-formed, but the agent cannot start with it here", file.display());
+        config.check_machine().with_context(refusal)?;
         return Ok(writeln!(io::stdout(), "{} is valid", file.display())?);
     }
-    logs::start(&config);
+    let log_filter = logs::start(&config);
     abort_on_panic();
     // Each client and each peer takes a file, and the usual soft limit is 1,024.
     let files = getrlimit(Resource::Nofile);
@@ -64,29 +73,38 @@ fn run(flags: &Flags) -> Result<()> {
         flags,
         &config,
         credentials,
+        log_filter,
     ))
 }
 
 /// Makes a panic on any thread end the process. If only the progress thread died, the ranks would hang, whereas they
 /// notice an agent's exit at once.
 fn abort_on_panic() {
-    let report = panic::take_hook();
-    panic::set_hook(Box::new(move |info| {
-        report(info);
+    panic::set_hook(Box::new(|info| {
+        let (thread, trace) = (thread::current(), Backtrace::capture());
+        let trace =
+            if trace.status() == BacktraceStatus::Captured { trace.to_string() } else { String::new() };
+        logs::write_fatal(&format!("thread {} {info}\n{trace}", thread.name().unwrap_or("without a name")));
         process::abort();
     }));
 }
 
-async fn serve(flags: &Flags, config: &AgentConfig, credentials: Option<Credentials>) -> Result<()> {
+async fn serve(
+    flags: &Flags,
+    config: &AgentConfig,
+    credentials: Option<AgentCredentials>,
+    log_filter: LogFilter,
+) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hang_up = signal(SignalKind::hangup())?;
     let mut driver = config.driver();
-    let key = credentials.as_ref().and_then(Credentials::fabric_key).map(FabricKey::new);
+    let key = credentials.as_ref().map(AgentCredentials::fabric_key);
     driver.fabrics.iter_mut().for_each(|fabric| fabric.key = key.clone());
     let driver = Driver::new(&driver)?;
     let handle = driver.handle().clone();
     let listeners = Listeners::bind(&config.listen, &config.doca).await?;
     let addresses = listeners.addresses().join(" ");
-    let service = Service::new(handle.clone(), config);
+    let service = Service::new(handle.clone(), config, credentials);
     let metrics = Monitor::start(config, &service).await?;
     let progress = driver.spawn().context("cannot start the progress thread")?;
     for fabric in handle.fabrics() {
@@ -107,18 +125,21 @@ async fn serve(flags: &Flags, config: &AgentConfig, credentials: Option<Credenti
         }
     };
     tokio::select! {
-        () = listeners.serve(service.clone(), credentials) => {}
+        () = listeners.serve(service.clone()) => {}
+        () = Reloader { flags, started_with: config, service: &service, log_filter }.run(hang_up) => {}
         () = drained => {}
         error = card::device_failure() => return Err(error),
         _ = interrupt.recv() => {}
         () = end_of_input(), if flags.exit_with_stdin => {}
     }
     tracing::info!("stopping");
-    timeout(STUCK_AFTER, service.call_driver(Driver::stop))
-        .await
-        .context("the progress thread is stuck")??;
-    progress.join().expect("a panic aborts");
-    Ok(())
+    handle.call(Driver::stop);
+    let stopped = async {
+        while !progress.is_finished() {
+            sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(STUCK_AFTER, stopped).await.context("the progress thread is stuck")
 }
 
 async fn end_of_input() {

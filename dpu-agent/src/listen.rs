@@ -9,14 +9,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use outboard_proto::Credentials;
 use outboard_proto::control::Address;
 use outboard_transport::link::doca::{self, DocaConfig};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::access::Identity;
+use crate::access::{AgentCredentials, Identity};
 use crate::connections::{Connections, Origin};
 use crate::service::Service;
 
@@ -73,14 +72,14 @@ impl Listeners {
     }
 
     /// Serves until it is dropped. With credentials, every TCP connection is mutual TLS.
-    pub async fn serve(mut self, service: Service, credentials: Option<Credentials>) {
+    pub async fn serve(mut self, service: Service) {
         let mut servers = JoinSet::new();
         for (_, mut listener) in self.sockets.drain(..) {
-            let (service, credentials) = (service.clone(), credentials.clone());
+            let (service, credentials) = (service.clone(), service.credentials().cloned());
             servers.spawn(async move {
                 let mut connections = Connections::new(service);
                 loop {
-                    if let Err(error) = listener.accept(&mut connections, credentials.clone()).await {
+                    if let Err(error) = listener.accept(&mut connections, credentials.as_ref()).await {
                         tracing::warn!(%error, "cannot accept a connection");
                         // Wait before the next accept, which would fail at once for as long as no file descriptor is
                         // free.
@@ -97,7 +96,7 @@ impl ControlListener {
     async fn accept(
         &mut self,
         connections: &mut Connections,
-        credentials: Option<Credentials>,
+        credentials: Option<&AgentCredentials>,
     ) -> io::Result<()> {
         match self {
             Self::Unix(listener) => {
@@ -116,7 +115,7 @@ impl ControlListener {
                 let origin = Origin::Machine(address.ip());
                 stream.set_nodelay(true)?;
                 let socket = Some(stream.as_fd().try_clone_to_owned()?);
-                let Some(credentials) = credentials else {
+                let Some(credentials) = credentials.map(AgentCredentials::current) else {
                     connections.serve(origin, socket, ready(Ok((stream, Identity::ANONYMOUS)))).await;
                     return Ok(());
                 };

@@ -10,15 +10,17 @@ use outboard_proto::control::{
     JoinTeamReply, JoinTeamRequest, StatusReply, StatusRequest, TeamsReply, TeamsRequest, TraceReply,
     TraceRequest,
 };
-use outboard_proto::{OLDEST_PROTOCOL, PROTOCOL, TeamSpec};
-use tokio::sync::oneshot;
+use outboard_proto::{OLDEST_PROTOCOL, PROTOCOL, TeamSpec, Tuning};
+use tokio::sync::{oneshot, watch};
 use tonic::{Request, Response, Status};
 
-use crate::access::Identity;
+use crate::access::{AgentCredentials, Identity};
 use crate::config::AgentConfig;
 use crate::operator;
 
 type RpcResult<T> = Result<Response<T>, Status>;
+
+const MAX_JOB_TOKEN_BYTES: usize = 256;
 
 /// The gRPC service. Each connection has a copy, with the identity of its caller.
 #[derive(Clone)]
@@ -28,10 +30,13 @@ pub struct Service {
     pub socket: Option<Arc<OwnedFd>>,
     driver: Handle,
     description: Arc<DescribeReply>,
+    /// The encoded tuning table, which a reload replaces.
+    tuning: watch::Sender<Vec<u8>>,
+    credentials: Option<AgentCredentials>,
 }
 
 impl Service {
-    pub fn new(driver: Handle, config: &AgentConfig) -> Self {
+    pub fn new(driver: Handle, config: &AgentConfig, credentials: Option<AgentCredentials>) -> Self {
         let fabrics = driver.fabrics().iter().map(|offer| FabricOffer {
             name: offer.name.clone(),
             kind: offer.kind.into(),
@@ -47,11 +52,27 @@ impl Service {
             fabrics: fabrics.collect(),
             group: config.group.clone(),
             chunk_bytes: driver.chunk_bytes(),
-            tuning: config.tuning.encode(),
-            link_hints: Default::default(),
             last_opcode: outboard_proto::Opcode::LAST as u32,
+            ..DescribeReply::default()
         };
-        Self { identity: Identity::ANONYMOUS, socket: None, driver, description: Arc::new(description) }
+        let tuning = watch::Sender::new(config.tuning.encode());
+        Self {
+            identity: Identity::ANONYMOUS,
+            socket: None,
+            driver,
+            description: Arc::new(description),
+            tuning,
+            credentials,
+        }
+    }
+
+    pub fn credentials(&self) -> Option<&AgentCredentials> {
+        self.credentials.as_ref()
+    }
+
+    /// Gives this table to the clients that attach from now on.
+    pub fn set_tuning(&self, tuning: &Tuning) {
+        self.tuning.send_replace(tuning.encode());
     }
 
     pub fn driver(&self) -> &Handle {
@@ -79,12 +100,19 @@ fn refusal(error: impl ToString) -> Status {
 #[tonic::async_trait]
 impl Control for Service {
     async fn describe(&self, _: Request<DescribeRequest>) -> RpcResult<DescribeReply> {
-        let link_hints = self.driver.link_hints().collect();
-        Ok(Response::new(DescribeReply { link_hints, ..(*self.description).clone() }))
+        Ok(Response::new(DescribeReply {
+            link_hints: self.driver.link_hints().collect(),
+            tuning: self.tuning.borrow().clone(),
+            credentials_expiry_unix_s: self.credentials().and_then(AgentCredentials::expiry_unix_s),
+            ..(*self.description).clone()
+        }))
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> RpcResult<AttachReply> {
-        let AttachRequest { protocol, link, offer, job } = request.into_inner();
+        let AttachRequest { protocol, link, offer, job, job_token } = request.into_inner();
+        if job_token.len() > MAX_JOB_TOKEN_BYTES {
+            return Err(refusal(format!("OUTBOARD_JOB_TOKEN may have at most {MAX_JOB_TOKEN_BYTES} bytes")));
+        }
         if !self.description.supports_protocol(protocol) {
             let DescribeReply { oldest_protocol, newest_protocol, .. } = *self.description;
             return Err(refusal(format!(
@@ -98,6 +126,9 @@ impl Control for Service {
             self.driver.attach(&link, &offer, self.identity.caller, &job).map_err(refusal)?;
         if let Some(socket) = socket {
             self.driver.watch_for_exit(token, socket);
+        }
+        if !job_token.is_empty() {
+            self.call_driver(move |driver| driver.set_job_token(&token, job_token)).await?;
         }
         metrics::counter!("outboard_attaches_total").increment(1);
         Ok(Response::new(AttachReply { token: token.into(), answer }))
@@ -147,11 +178,11 @@ mod tests {
     #[tokio::test]
     async fn attach_accepts_exactly_the_advertised_protocol_versions() {
         let driver = Driver::new(&outboard_driver::Config::default()).unwrap();
-        let mut service = Service::new(driver.handle().clone(), &AgentConfig::default());
+        let mut service = Service::new(driver.handle().clone(), &AgentConfig::default(), None);
         Arc::make_mut(&mut service.description).newest_protocol += 2;
         for protocol in OLDEST_PROTOCOL - 1..=PROTOCOL + 3 {
             let (offer, _dialing) = link::dial(&LinkConfig::Shm).unwrap();
-            let request = AttachRequest { protocol, link: "shm".into(), offer, job: String::new() };
+            let request = AttachRequest { protocol, link: "shm".into(), offer, ..AttachRequest::default() };
             let reply = service.attach(Request::new(request)).await;
             if (OLDEST_PROTOCOL..=PROTOCOL + 2).contains(&protocol) {
                 reply.unwrap();

@@ -1,6 +1,10 @@
 //! The I/O with the ranks: polls each client's link, sends its completions, and handles its disconnection.
+//!
+//! A client that has been idle for a while is *parked*: its link is armed, as if the driver slept, and is no longer
+//! polled. Its next post makes the link's file descriptor readable, and the driver then polls it again.
 
-use outboard_engine::{Outcome, WorkRequestId};
+use outboard_engine::recorder::Label;
+use outboard_engine::{Outcome, RequestId, WorkRequestId};
 use outboard_proto::{Completion, REQUEST_SLOTS};
 use outboard_transport::link::{AgentEnd, LinkError};
 use slab::Slab;
@@ -17,12 +21,14 @@ pub type Token = [u8; 16];
 /// The most descriptors that are taken from one client before the next client is polled.
 const DESCRIPTORS_PER_POLL: usize = 64;
 
+/// Stands for the slot of a detached close, which has given its own slot back.
+pub(crate) const NO_SLOT: u16 = u16::MAX;
+
 /// A context of the library that is attached to this driver through a host link.
 pub(crate) struct AttachedClient {
     pub token: Token,
-    pub job: String,
-    /// The client's user id, if it is on this machine.
-    pub user: Option<u32>,
+    /// The job and the user, for the teams that this client is the first to join.
+    pub label: Label,
     pub permit: ClientPermit,
     /// This is `None` if the client disconnected with device copies open, which only dropping the link can stop.
     link: Option<Box<dyn AgentEnd>>,
@@ -31,11 +37,17 @@ pub(crate) struct AttachedClient {
     pub is_disconnected: bool,
     /// Indexed by the handle that the client's descriptors give for the team.
     pub memberships: Slab<Membership>,
-    /// The memberships whose close is under way, each with the request slot of that close.
-    pub closing: Vec<(u16, Membership)>,
+    /// The memberships whose close is under way, each with the request of that close.
+    pub closing: Vec<(RequestId, Membership)>,
+    /// The requests that hold one of the client's slots.
     pub open_requests: u32,
     /// The parts of a team's description that have come for the client's next join.
     pub description: Vec<u8>,
+    /// The closes that are under way, and whose result the client does not want.
+    pub detached_closes: u32,
+    is_parked: bool,
+    /// Whether a request has completed since the driver last looked for idle clients.
+    was_active: bool,
     /// The copies that the link's device is making.
     open_copies: Vec<WorkRequestId>,
     needs_flush: bool,
@@ -57,10 +69,14 @@ impl AttachedClient {
     }
 
     #[inline]
-    pub fn complete(&mut self, completion: &Completion<'_>) {
+    pub fn complete(&mut self, request_id: RequestId, completion: &Completion<'_>) {
+        self.closing.retain(|&(close, _)| close != request_id);
+        (self.needs_flush, self.was_active) = (true, true);
+        if completion.slot == NO_SLOT {
+            self.detached_closes -= 1;
+            return;
+        }
         self.open_requests -= 1;
-        self.closing.retain(|&(slot, _)| slot != completion.slot);
-        self.needs_flush = true;
         if let Some(link) = self.live_link() {
             link.complete(completion);
         }
@@ -92,10 +108,10 @@ impl Driver {
             return tracing::error!(%error, job, "cannot watch a new client");
         }
         tracing::debug!(client = entry.key(), job, "client attached");
+        self.polled_clients.push(entry.key());
         entry.insert(AttachedClient {
             token,
-            job,
-            user,
+            label: Label { job, user, ..Label::default() },
             permit,
             link: Some(link),
             is_disconnected: false,
@@ -103,23 +119,61 @@ impl Driver {
             closing: Vec::new(),
             open_requests: 0,
             description: Vec::new(),
+            detached_closes: 0,
+            is_parked: false,
+            was_active: true,
             open_copies: Vec::new(),
             needs_flush: false,
         });
-        self.refresh_client_keys();
     }
 
-    fn refresh_client_keys(&mut self) {
-        self.client_keys.clear();
-        self.client_keys.extend(self.io.clients.iter().map(|(key, _)| key));
+    /// Lets whoever shows `job_token` see the teams that the client with `token` joins from now on.
+    pub fn set_job_token(&mut self, token: &Token, job_token: String) {
+        if let Some((_, client)) = self.io.clients.iter_mut().find(|(_, client)| client.token == *token) {
+            client.label.job_token = Some(job_token);
+        }
+    }
+
+    /// Parks the clients that have had no request since the last call.
+    pub(crate) fn park_idle_clients(&mut self) {
+        self.polled_clients.retain(|&key| {
+            let client = &mut self.io.clients[key];
+            let is_idle = !std::mem::take(&mut client.was_active) && client.open_requests == 0;
+            if is_idle && client.live_link().is_some_and(|link| link.wakes_alone()) {
+                client.is_parked = client.arm();
+                if !client.is_parked {
+                    client.disarm();
+                }
+            }
+            !client.is_parked
+        });
+    }
+
+    /// Looks at the parked clients in turn, one in each call. This finds a client that has written to its ring without
+    /// waking the driver, because it was stopped in the middle of a post or has overwritten the link's memory.
+    pub(crate) fn check_one_parked_client(&mut self) {
+        let first = std::mem::take(&mut self.next_parked_check);
+        let mut parked = self.io.clients.iter_mut().filter(|(_, client)| client.is_parked);
+        let Some((key, client)) = parked.find(|(key, _)| *key >= first) else { return };
+        self.next_parked_check = key + 1;
+        if !client.arm() {
+            self.unpark(key);
+        }
+    }
+
+    fn unpark(&mut self, key: usize) {
+        let client = &mut self.io.clients[key];
+        client.disarm();
+        (client.is_parked, client.was_active) = (false, true);
+        self.polled_clients.push(key);
     }
 
     /// Takes descriptors and finished copies from every link. Returns whether there were any.
     #[inline]
     pub(crate) fn poll_clients(&mut self) -> bool {
         let mut found = false;
-        for index in 0..self.client_keys.len() {
-            let key = self.client_keys[index];
+        for index in 0..self.polled_clients.len() {
+            let key = self.polled_clients[index];
             match self
                 .take_copies(key)
                 .and_then(|copies| Ok(self.take_descriptors(key, DESCRIPTORS_PER_POLL)? | copies))
@@ -164,7 +218,13 @@ impl Driver {
     /// Handles a link whose file descriptor is readable.
     pub(crate) fn on_link_readable(&mut self, key: usize) {
         let Some(link) = self.io.clients.get_mut(key).and_then(AttachedClient::live_link) else { return };
-        if let Err(error) = link.service() {
+        let serviced = link.service();
+        let client = &mut self.io.clients[key];
+        // A link may also wake the driver only for its own keepalives, and then the client stays parked.
+        if client.is_parked && (serviced.is_err() || !client.arm()) {
+            self.unpark(key);
+        }
+        if let Err(error) = serviced {
             // The client may have closed its teams just before it exited.
             let _ = self.take_descriptors(key, REQUEST_SLOTS);
             self.disconnect_client(key, &error);
@@ -175,8 +235,8 @@ impl Driver {
     fn disconnect_client(&mut self, key: usize, error: &LinkError) {
         let client = &mut self.io.clients[key];
         match error {
-            LinkError::Closed => tracing::debug!(client = key, job = client.job, "client left"),
-            _ => tracing::warn!(client = key, job = client.job, %error, "client dropped"),
+            LinkError::Closed => tracing::debug!(client = key, job = client.label.job, "client left"),
+            _ => tracing::warn!(client = key, job = client.label.job, %error, "client dropped"),
         }
         if let Some(link) = &client.link {
             self.poller.deregister(link.fd());
@@ -202,17 +262,17 @@ impl Driver {
     #[inline]
     pub(crate) fn flush_clients(&mut self) {
         let before = self.io.clients.len();
-        for &key in &self.client_keys {
+        for &key in &self.polled_clients {
             let client = &mut self.io.clients[key];
             if !std::mem::take(&mut client.needs_flush) {
             } else if let Some(link) = client.live_link() {
                 link.flush();
-            } else if client.open_requests == 0 {
+            } else if client.open_requests == 0 && client.detached_closes == 0 {
                 self.io.clients.remove(key);
             }
         }
         if self.io.clients.len() != before {
-            self.refresh_client_keys();
+            self.polled_clients.retain(|&key| self.io.clients.contains(key));
         }
     }
 }

@@ -63,6 +63,9 @@ pub struct Config {
     pub quota: Quota,
     /// Whether the engine records operations and waiting times. Only an agent can export them.
     pub telemetry: bool,
+    /// Whether the driver serves many jobs, and keeps their clients from delaying each other. It then stops polling
+    /// idle clients and, once [spawned](crate::Driver::spawn), moves those whose memory is slow to other threads.
+    pub isolates_clients: bool,
 }
 
 impl Default for Config {
@@ -77,6 +80,7 @@ impl Default for Config {
             links: vec![LinkConfig::Shm],
             workers: 0,
             telemetry: false,
+            isolates_clients: false,
             cores: Vec::new(),
             spin: Duration::from_millis(1),
             silence: Some(outboard_transport::verbs::DEFAULT_SILENCE),
@@ -100,6 +104,8 @@ pub enum SetupError {
     Chunk(u64),
     #[error("a pool of {} cannot hold one team; it needs at least {}", format_bytes(*.has), format_bytes(*.needs))]
     Pool { has: u64, needs: u64 },
+    #[error("cannot reserve a pool of {} ({cause}); set a smaller `pool`, which fits this machine's memory", format_bytes(*.bytes))]
+    PoolMemory { bytes: u64, cause: io::Error },
     #[error("cannot open fabric {name}: {cause}")]
     Fabric { name: String, cause: io::Error },
     #[error("cannot offer host link {name}: {cause}")]

@@ -5,10 +5,12 @@ use outboard_kernels::NON_TEMPORAL_BYTES;
 use outboard_proto::{
     BufferRef, Collective, Descriptor, Fault, INLINE_BYTES, MemoryKind, Misuse, Opcode, REQUEST_SLOTS,
 };
+use outboard_proto::{Completion, CompletionStatus, DETACHED_CLOSE};
 use outboard_transport::link::LinkError;
 use zerocopy::FromBytes;
 
 use crate::Driver;
+use crate::clients::NO_SLOT;
 use crate::teams::Membership;
 
 impl Driver {
@@ -37,7 +39,13 @@ impl Driver {
         self.io.requests_on_fabric += usize::from(uses_fabric);
         let post = match Opcode::from_repr(head.opcode) {
             Some(Opcode::Close) => {
-                client.closing.push((head.slot, client.memberships.remove(head.team as usize)));
+                if self.descriptor.body() == DETACHED_CLOSE {
+                    let (slot, generation, status) = (head.slot, head.generation, CompletionStatus::Done);
+                    client.complete(request_id, &Completion { slot, generation, status, body: &[] });
+                    client.detached_closes += 1;
+                    request.head.slot = NO_SLOT;
+                }
+                client.closing.push((request_id, client.memberships.remove(head.team as usize)));
                 self.engine.close(team, local, request_id, head.timeout_ms, &mut self.io);
                 return Ok(());
             }
@@ -46,7 +54,12 @@ impl Driver {
                     Some(
                         fault @ (Fault::Mismatch { .. } | Fault::Memory { .. } | Fault::RankDied { .. }),
                     ) => self.engine.fail(team, fault, &mut self.io),
-                    _ => self.engine.abort(team, rank, &mut self.io),
+                    _ => {
+                        if let reason @ [_, ..] = self.descriptor.body() {
+                            self.engine.set_abort_reason(team, String::from_utf8_lossy(reason).into());
+                        }
+                        self.engine.abort(team, rank, &mut self.io);
+                    }
                 }
                 self.io.complete(request_id, Ok(()));
                 return Ok(());

@@ -21,15 +21,20 @@ use crate::handle::{DriverCommand, HandleState};
 use crate::io::Io;
 use crate::memory::DriverMemory;
 use crate::poller::{EventSource, LONGEST_SLEEP, Poller, ProgressWaker};
+use crate::process_copies::ProcessCopies;
 use crate::quota::ClientCounts;
 use crate::survey::SurveyListener;
 use crate::teams::TeamTable;
 use crate::workers::Workers;
-use crate::{Config, Handle, Quota, SetupError, Stats, affinity};
+use crate::{Config, Handle, Quota, SetupError, Stats, affinity, watchdog};
 
 /// How often a busy driver asks the kernel for what polling does not show: the death of a client, a new connection, or
 /// a message for a team that has no open request here.
 const EPOLL_PERIOD: Nanos = 500_000;
+/// The same, while it has parked clients, whose posts only the kernel shows. The call takes about a hundredth of this.
+const PARKED_EPOLL_PERIOD: Nanos = 25_000;
+/// A client that has had no request for one such period is parked at the end of it.
+const PARKING_PERIOD: Nanos = 10_000_000;
 /// How often a busy driver looks for commands, which takes no system call.
 const COMMAND_PERIOD: Nanos = 50_000;
 
@@ -46,16 +51,21 @@ pub struct Driver {
     /// The surveys that this driver has started, by their ids.
     pub(crate) survey_listeners: Vec<(u64, SurveyListener)>,
     commands: Receiver<DriverCommand>,
-    core: Option<usize>,
-    spin_time: Duration,
-    is_stopping: bool,
+    pub(crate) core: Option<usize>,
+    pub(crate) spin_time: Duration,
+    pub(crate) is_stopping: bool,
+    isolates_clients: bool,
 
     started: Instant,
     epoll_due: Nanos,
+    parked_epoll_due: Nanos,
+    parking_due: Nanos,
     commands_due: Nanos,
 
-    /// The keys of `io.clients`, which are quicker to walk than a slab with holes.
-    pub(crate) client_keys: Vec<usize>,
+    /// The keys of those of `io.clients` that are not parked. Only they cost a turn anything.
+    pub(crate) polled_clients: Vec<usize>,
+    /// The key from which the search for the next parked client to check starts.
+    pub(crate) next_parked_check: usize,
     /// This field and the next two are scratch space, which each turn reuses.
     pub(crate) descriptor: Descriptor,
     pub(crate) finished_copies: Vec<WorkRequestId>,
@@ -70,7 +80,9 @@ impl Driver {
             return Err(SetupError::Core(core));
         }
         let agent = AgentId(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
-        let pool = Arc::new(Mapping::private(limits.pool_bytes() as usize)?);
+        let bytes = config.pool_bytes.unwrap_or(limits.pool_bytes());
+        let pool = Mapping::private(limits.pool_bytes() as usize);
+        let pool = Arc::new(pool.map_err(|cause| SetupError::PoolMemory { bytes, cause })?);
         let poller = Poller::new()?;
         let waker = Arc::new(ProgressWaker::new()?);
         poller.register(waker.fd(), EventSource::Waker)?;
@@ -89,6 +101,7 @@ impl Driver {
 
         let io = Io {
             workers: Workers::start(config, &waker)?,
+            process_copies: ProcessCopies::new(),
             fabrics,
             connections: ConnectionTable::new(config.silence.map(saturating_nanos)),
             clients: Slab::new(),
@@ -127,10 +140,14 @@ impl Driver {
             core: config.cores.first().copied(),
             spin_time: config.spin,
             is_stopping: false,
+            isolates_clients: config.isolates_clients,
             started: Instant::now(),
             epoll_due: 0,
+            parked_epoll_due: 0,
+            parking_due: if config.isolates_clients { 0 } else { Nanos::MAX },
             commands_due: 0,
-            client_keys: Vec::new(),
+            polled_clients: Vec::new(),
+            next_parked_check: 0,
             descriptor: Descriptor::new_zeroed(),
             finished_copies: Vec::new(),
             inbox: Inbox::default(),
@@ -145,7 +162,13 @@ impl Driver {
     /// The driver's statistics at this moment.
     pub fn stats(&self) -> Stats {
         let (clients, teams) = (self.io.clients.len() as u64, self.io.teams.len() as u64);
-        Stats { clients, teams, slots_in_use: self.engine.slots_in_use().into(), ..self.io.stats.clone() }
+        Stats {
+            clients,
+            polled_clients: self.polled_clients.len() as u64,
+            teams,
+            slots_in_use: self.engine.slots_in_use().into(),
+            ..self.io.stats.clone()
+        }
     }
 
     /// Whether the driver has no team, and all that it sent has arrived, so that its process may exit.
@@ -160,17 +183,26 @@ impl Driver {
 
     /// Runs the driver on a thread of its own until it is [stopped](Self::stop).
     pub fn spawn(mut self) -> io::Result<JoinHandle<()>> {
+        if self.isolates_clients {
+            return watchdog::spawn(Box::new(self));
+        }
         outboard_transport::thread::builder("ob-progress").spawn(move || {
             affinity::pin(self.core);
             let mut backoff = Backoff::new(self.spin_time);
             while !self.is_stopping {
-                if self.progress() {
-                    backoff.reset();
-                } else if !backoff.spin() {
-                    self.sleep(LONGEST_SLEEP);
-                }
+                self.progress_or_wait(&mut backoff);
             }
         })
+    }
+
+    /// One iteration of a progress thread's loop.
+    #[inline]
+    pub(crate) fn progress_or_wait(&mut self, backoff: &mut Backoff) {
+        if self.progress() || self.io.process_copies.has_queued_jobs() {
+            backoff.reset();
+        } else if !backoff.spin() {
+            self.sleep(LONGEST_SLEEP);
+        }
     }
 
     /// Reads the clock, and sets the engine's time to it.
@@ -184,12 +216,20 @@ impl Driver {
     /// never blocks, and returns whether there was any work.
     pub fn progress(&mut self) -> bool {
         let now = self.read_clock();
+        if now >= self.parked_epoll_due {
+            self.parked_epoll_due = now + PARKED_EPOLL_PERIOD;
+            if self.polled_clients.len() < self.io.clients.len() && now < self.epoll_due {
+                self.wait_for_events(Duration::ZERO);
+            }
+        }
         let mut busy = self.poll_clients();
         if busy {
             // A new post's first messages are sent before the fabrics are polled, which shortens its latency.
             self.advance();
         }
-        while let Some((work_id, outcome)) = self.io.workers.take_result() {
+        while let Some((work_id, outcome)) =
+            self.io.workers.take_result().or_else(|| self.io.process_copies.take_result())
+        {
             self.engine.finished(work_id, outcome, &mut self.io);
             busy = true;
         }
@@ -197,6 +237,14 @@ impl Driver {
             self.epoll_due = now + EPOLL_PERIOD;
             self.wait_for_events(Duration::ZERO);
             busy |= self.poll_fabrics();
+            if self.io.workers.are_stalled() {
+                busy |= self.io.workers.run_queued_job(&mut self.io.process_copies);
+            }
+            if now >= self.parking_due {
+                self.parking_due = now + PARKING_PERIOD;
+                self.park_idle_clients();
+                self.check_one_parked_client();
+            }
             if self.engine.has_notices() {
                 self.log_notices();
             }
@@ -209,7 +257,7 @@ impl Driver {
             self.commands_due = now + COMMAND_PERIOD;
             busy |= self.run_commands();
         }
-        self.advance() | busy || self.io.workers.run_queued_job()
+        self.advance() | busy || self.io.workers.run_queued_job(&mut self.io.process_copies)
     }
 
     #[inline]
@@ -256,7 +304,8 @@ impl Driver {
         let idle = !self.engine.has_work()
             && self.commands.is_empty()
             && !self.io.workers.has_results()
-            && self.io.clients.iter_mut().all(|(_, client)| client.arm())
+            && !self.io.process_copies.has_results()
+            && self.polled_clients.iter().all(|&key| self.io.clients[key].arm())
             && self.io.fabrics.arm();
         if idle {
             let due = self.engine.deadline().unwrap_or(Nanos::MAX).min(self.io.connections.deadline());
@@ -266,7 +315,7 @@ impl Driver {
         }
         self.epoll_due = 0;
         self.handle.0.waker.set_sleeping(false);
-        self.io.clients.iter_mut().for_each(|(_, client)| client.disarm());
+        self.polled_clients.iter().for_each(|&key| self.io.clients[key].disarm());
     }
 }
 

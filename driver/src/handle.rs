@@ -75,6 +75,11 @@ impl Handle {
         self.0.chunk_bytes
     }
 
+    /// The most clients that may be attached at once.
+    pub fn max_clients(&self) -> u32 {
+        self.0.client_counts.limits().0
+    }
+
     /// The driver's fabrics, the preferred one first.
     pub fn fabrics(&self) -> &[FabricOffer] {
         &self.0.fabrics

@@ -17,6 +17,7 @@ use crate::Stats;
 use crate::clients::AttachedClient;
 use crate::fabrics::FabricSet;
 use crate::memory::{CopyPlan, DriverMemory};
+use crate::process_copies::ProcessCopies;
 use crate::teams::TeamTable;
 use crate::workers::Workers;
 
@@ -26,6 +27,7 @@ use crate::workers::Workers;
 /// dropped before it.
 pub(crate) struct Io {
     pub workers: Workers,
+    pub process_copies: ProcessCopies,
     pub fabrics: FabricSet,
     pub clients: Slab<AttachedClient>,
     pub memory: DriverMemory,
@@ -59,6 +61,15 @@ impl Effects for Io {
     #[inline]
     fn copy(&mut self, work_id: WorkRequestId, from: Place, to: Place, bytes: u32) -> Outcome {
         match self.memory.plan_copy(from, to, bytes as usize) {
+            CopyPlan::Cpu(job) if job.may_block() && self.process_copies.is_enabled => {
+                let client = self.memory.remote_client(from).or_else(|| self.memory.remote_client(to));
+                job.defer(
+                    work_id,
+                    client.expect("one side is remote"),
+                    &mut self.workers,
+                    &mut self.process_copies,
+                )
+            }
             CopyPlan::Cpu(job) => job.start(work_id, &mut self.workers),
             CopyPlan::Device(copy) => self.clients[copy.client].start_copy(work_id, copy),
         }
@@ -151,12 +162,8 @@ impl Effects for Io {
                 (CompletionStatus::Failed, fault.encode(&mut encoded))
             }
         };
-        self.clients[client].complete(&Completion {
-            slot: head.slot,
-            generation: head.generation,
-            status,
-            body,
-        });
+        self.clients[client]
+            .complete(request_id, &Completion { slot: head.slot, generation: head.generation, status, body });
         self.memory.close(request_id);
     }
 

@@ -21,11 +21,13 @@ mod joining;
 mod memory;
 mod operator;
 mod poller;
+mod process_copies;
 mod quota;
 mod stats;
 mod survey;
 mod teams;
 pub mod tuning;
+mod watchdog;
 mod workers;
 
 pub use clients::Token;

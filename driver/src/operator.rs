@@ -48,13 +48,12 @@ impl Driver {
                 continue;
             };
             // The error may hold names that a client chose, so it is logged as a string, which gets quoted.
-            let (fault, error): (&str, _) = (cause.into(), cause.to_string());
+            let (fault, error): (&str, _) = (cause.into(), view.label.explain(cause));
             if let Some(pending) = &report.pending {
                 let (operation, collective) = (pending.number, operation_name(&pending.signature));
                 tracing::warn!(job, %team, ?rank, operation, collective, fault, error, "team failed");
             } else {
-                // No operation was pending, as when a program exits without closing its team, so this is no warning.
-                tracing::info!(job, %team, ?rank, fault, error, "team failed");
+                tracing::warn!(job, %team, ?rank, fault, error, "team failed");
             }
         }
     }

@@ -69,13 +69,18 @@ impl ClientCounts {
         Self { quota, counts: CountsByOwner::default() }
     }
 
+    /// The most clients of all users together, and the limit on open files from which that may follow.
+    pub fn limits(&self) -> (u32, u64) {
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        ((files / FILES_FOR_EACH_CLIENT).min(self.quota.clients.into()) as u32, files)
+    }
+
     pub fn admit(&self, caller: Caller, job: &str) -> Result<ClientPermit, AttachError> {
         let owner = match caller {
             Caller::Local { uid, .. } => QuotaOwner::User(uid),
             Caller::Remote => QuotaOwner::Job(job.into()),
         };
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let most = (files / FILES_FOR_EACH_CLIENT).min(self.quota.clients.into()) as u32;
+        let (most, files) = self.limits();
         let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
         let held = counts.get(&owner).copied().unwrap_or(0);
         if counts.values().sum::<u32>() >= most {

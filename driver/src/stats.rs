@@ -18,6 +18,8 @@ pub struct Stats {
     pub sleeps: u64,
     /// Clients attached now.
     pub clients: u64,
+    /// Those of them that each turn polls now. The others are idle, and cost a turn nothing.
+    pub polled_clients: u64,
     /// Teams that exist now.
     pub teams: u64,
     /// Pool slots that hold data now.

@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use outboard_engine::recorder::Label;
 use outboard_engine::{Layout, LocalRank, Node, Rank, TeamKey};
 use outboard_proto::{TeamId, TeamSpec};
 use thiserror::Error;
@@ -124,13 +123,13 @@ impl Driver {
             None => {
                 let team = self.add_team(spec, Node(node), self.io.clients[client].permit.owner.clone())?;
                 let client = &self.io.clients[client];
-                self.engine.label(team, Label { job: client.job.clone(), user: client.user });
+                self.engine.label(team, client.label.clone());
                 team
             }
         };
         let local = self.engine.join(team, Rank(rank))?;
         let client = &mut self.io.clients[client];
-        tracing::info!(job = client.job, team = %TeamId(id), rank, ranks, agents, "rank joined");
+        tracing::info!(job = client.label.job, team = %TeamId(id), rank, ranks, agents, "rank joined");
         Ok(client.memberships.insert(self.io.teams.membership(team, Rank(rank), local)) as u32)
     }
 

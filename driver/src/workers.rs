@@ -12,6 +12,7 @@ use outboard_transport::backoff::Backoff;
 
 use crate::memory::QueuedJob;
 use crate::poller::ProgressWaker;
+use crate::process_copies::ProcessCopies;
 use crate::{Config, affinity};
 
 /// A smaller job takes less time to run than to hand to another thread.
@@ -46,6 +47,8 @@ pub(crate) struct Workers {
     /// The jobs whose results have not been taken.
     open_jobs: usize,
     max_open_jobs: usize,
+    /// Whether a result has been taken since [`are_stalled`](Self::are_stalled) was last called.
+    has_finished_job: bool,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -54,8 +57,14 @@ impl Workers {
         let max_open_jobs = config.workers * JOBS_PER_WORKER;
         let (sender, jobs) = crossbeam_channel::bounded(max_open_jobs);
         let runner = JobRunner { jobs, results: Arc::new(ArrayQueue::new(max_open_jobs.max(1))) };
-        let mut workers =
-            Self { jobs: Some(sender), runner, open_jobs: 0, max_open_jobs, threads: Vec::new() };
+        let mut workers = Self {
+            jobs: Some(sender),
+            runner,
+            open_jobs: 0,
+            max_open_jobs,
+            has_finished_job: false,
+            threads: Vec::new(),
+        };
         for index in 0..config.workers {
             let (runner, waker) = (workers.runner.clone(), waker.clone());
             let (core, spin_time) = (config.cores.get(index + 1).copied(), config.spin);
@@ -86,16 +95,33 @@ impl Workers {
         self.jobs.as_ref().and_then(|jobs| jobs.send(job).ok()).expect("the channel is open until the drop");
     }
 
-    /// Runs one job that no worker has taken yet on the calling thread. Returns false if there was none.
+    /// Runs one job that no worker has taken yet on the calling thread, or moves it to `copies` if it may block.
+    /// Returns false if there was none.
     #[inline]
-    pub fn run_queued_job(&self) -> bool {
-        self.open_jobs > 0 && self.runner.jobs.try_recv().map(|job| self.runner.run(job)).is_ok()
+    pub fn run_queued_job(&mut self, copies: &mut ProcessCopies) -> bool {
+        let Some(job) = (self.open_jobs > 0).then(|| self.runner.jobs.try_recv().ok()).flatten() else {
+            return false;
+        };
+        if job.blocks_on.is_some() {
+            self.open_jobs -= 1;
+            copies.push(job);
+        } else {
+            self.runner.run(job);
+        }
+        true
+    }
+
+    /// Whether no job has finished since the last call, as when every worker is blocked on a client's memory.
+    pub fn are_stalled(&mut self) -> bool {
+        !std::mem::take(&mut self.has_finished_job)
     }
 
     /// Takes the result of a finished job, if there is one.
     #[inline]
     pub fn take_result(&mut self) -> Option<(WorkRequestId, Outcome)> {
-        (self.open_jobs > 0).then(|| self.runner.results.pop()).flatten().inspect(|_| self.open_jobs -= 1)
+        let result = (self.open_jobs > 0).then(|| self.runner.results.pop())??;
+        (self.open_jobs, self.has_finished_job) = (self.open_jobs - 1, true);
+        Some(result)
     }
 
     pub fn has_results(&self) -> bool {

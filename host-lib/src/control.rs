@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use outboard_driver::Token;
 use outboard_proto::control::{
-    Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest, TeamsRequest,
+    Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest, TeamsRequest, job_token,
 };
 use outboard_proto::{AgentId, PROTOCOL, TeamId, TeamSpec};
 use outboard_transport::link::doca::{self, DocaConfig};
@@ -109,8 +109,13 @@ impl Control {
                 AgentContact { hint: about.link_hints.get(&name).cloned().unwrap_or_default(), socket };
             let (offer, dialing) = link::dial_with(&link_config(&name)?, contact)
                 .map_err(Error::system("start the host link"))?;
-            let request =
-                AttachRequest { protocol: PROTOCOL, link: name.clone(), offer, job: settings.job.clone() };
+            let request = AttachRequest {
+                protocol: PROTOCOL,
+                link: name.clone(),
+                offer,
+                job: settings.job.clone(),
+                job_token: job_token(),
+            };
             let reply = client.attach(request).await.map_err(|status| self.failed(status))?.into_inner();
             let link = dialing.finish(&reply.answer).map_err(Error::system("finish the host link"))?;
             let token = Token::try_from(reply.token).map_err(|_| self.refused("its token is malformed"))?;
@@ -135,8 +140,12 @@ impl Control {
 
     /// Has the agent ask the team's other agents which ranks have not posted its oldest open operation.
     pub fn late_ranks(&self, team: TeamId) -> Result<Vec<usize>> {
-        let request =
-            TeamsRequest { survey: vec![team.to_string()], wait_ms: 1000, ..TeamsRequest::default() };
+        let request = TeamsRequest {
+            survey: vec![team.to_string()],
+            wait_ms: 1000,
+            job_token: job_token(),
+            ..TeamsRequest::default()
+        };
         self.call(async |mut client, _| {
             let teams = client.teams(request).await.map_err(|status| self.failed(status))?.into_inner().teams;
             let late = teams.into_iter().filter_map(|team| team.waiting).flat_map(|wait| wait.late_ranks);

@@ -178,8 +178,8 @@ pub(crate) fn form(
     let agreed = exchange(bootstrap, &own_result)
         .and_then(|all| all.into_iter().collect::<RankResult<Vec<_>>>().map_err(Error::Formation));
     let team = joined.and_then(RankResult::ok);
-    if let (Err(_), Some(team)) = (&agreed, &team) {
-        team.abort();
+    if let (Err(error), Some(team)) = (&agreed, &team) {
+        team.0.abort(&error.to_string());
     }
     if let (Ok(all), Some(team)) = (&agreed, &team) {
         node_stage.finish(&team.0, |rank| all[formation.members[rank as usize]]);

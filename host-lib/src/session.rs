@@ -4,7 +4,7 @@
 use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outboard_driver::Token;
 use outboard_proto::{Descriptor, Misuse, Opcode, REQUEST_SLOTS};
@@ -20,6 +20,9 @@ use crate::{Error, Result, lock};
 /// The number of request slots that collectives leave free, so that teams can still be aborted and closed.
 const RESERVED_SLOTS: usize = 64;
 const TOO_MANY_REQUESTS: Error = Error::TooManyRequests { limit: REQUEST_SLOTS - RESERVED_SLOTS };
+
+/// How often a close or an abort that has found no free slot looks for one again.
+const SLOT_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// Identifies a posted request by its slot in the completion table, and by which use of that slot it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +141,34 @@ impl Session {
     #[inline]
     pub fn is_complete(&self, request_id: RequestSlot) -> bool {
         self.link.is_complete(request_id.slot, request_id.generation)
+    }
+
+    /// Posts an abort or a detached close, whose result nobody waits for. The agent completes these as it reads them,
+    /// so if earlier ones hold all the reserved slots, this waits for the agent alone. If the agent reads none within
+    /// `timeout`, the link is ended, which fails the team too. `make_progress` runs a driver inside this rank.
+    pub fn post_detached(
+        &self,
+        mut descriptor: Descriptor,
+        closed: &AtomicBool,
+        timeout: Duration,
+        make_progress: impl Fn(),
+    ) {
+        let started = Instant::now();
+        let request_id = loop {
+            match self.post(&mut descriptor, closed) {
+                Ok(request_id) => break request_id,
+                Err(Error::TooManyRequests { .. }) if started.elapsed() >= timeout => {
+                    self.link.disconnect();
+                    return;
+                }
+                Err(Error::TooManyRequests { .. }) if self.link.check().is_ok() => make_progress(),
+                // The team has been closed, or has ended with the link.
+                Err(_) => return,
+            }
+            std::thread::sleep(SLOT_POLL_INTERVAL);
+        };
+        self.detach(DetachedRequest { request_id, pinned: Default::default(), owned: None, deadline: None });
+        make_progress();
     }
 
     /// Frees the slot of a request that is complete.

@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use outboard_engine::{Layout, schedule};
-use outboard_proto::{Descriptor, Fault, Head, INLINE_BYTES, Opcode, TeamSpec};
+use outboard_proto::{DETACHED_CLOSE, Descriptor, Fault, Head, INLINE_BYTES, Opcode, TeamSpec};
 
 use crate::context::ContextState;
 use crate::form::{self, SplitKey};
 use crate::node_stage::NodeStage;
 use crate::request_state::{RequestState, to_timeout_ms};
-use crate::session::{DetachedRequest, Session};
+use crate::session::Session;
 use crate::staging::BufferLifetime;
 use crate::{
     Algorithm, Bootstrap, Buffers, Call, Collective, Context, DataType, Element, Failed, Op, Persistent,
@@ -69,28 +69,27 @@ impl TeamState {
         self.post_detached(Opcode::Abort, fault.encode(&mut [0; INLINE_BYTES]));
     }
 
-    /// Posts a close or an abort without waiting for it. A failure to post is ignored: if the link has ended, so has
-    /// the team.
+    /// Posts a close or an abort without waiting for it.
     fn post_detached(&self, opcode: Opcode, body: &[u8]) {
-        let mut descriptor =
+        let descriptor =
             Descriptor::new(Head { opcode: opcode as u8, team: self.handle, ..Head::default() }, body);
-        if !self.context.fork.is_forked_child()
-            && let Ok(request_id) = self.session.post(&mut descriptor, &self.closed)
-        {
-            self.session.detach(DetachedRequest {
-                request_id,
-                pinned: Default::default(),
-                owned: None,
-                deadline: None,
-            });
-            self.context.make_progress();
+        if !self.context.fork.is_forked_child() {
+            let timeout = self.options.timeout.unwrap_or(self.context.settings.timeout);
+            self.session.post_detached(descriptor, &self.closed, timeout, || self.context.make_progress());
+        }
+    }
+
+    /// Aborts the team. Operators see `reason` in place of the fault, unless it is empty.
+    pub fn abort(&self, reason: &str) {
+        if self.aborted.set(Instant::now()).is_ok() {
+            self.post_detached(Opcode::Abort, &reason.as_bytes()[..reason.floor_char_boundary(INLINE_BYTES)]);
         }
     }
 }
 
 impl Drop for TeamState {
     fn drop(&mut self) {
-        self.post_detached(Opcode::Close, &[]);
+        self.post_detached(Opcode::Close, DETACHED_CLOSE);
     }
 }
 
@@ -291,9 +290,7 @@ impl Team {
     /// Fails the team on every rank. It returns at once, and this rank's requests fail promptly even if its agent
     /// does not answer.
     pub fn abort(&self) {
-        if self.0.aborted.set(Instant::now()).is_ok() {
-            self.0.post_detached(Opcode::Abort, &[]);
-        }
+        self.0.abort("");
     }
 
     /// Waits until every rank has closed the team, and returns an error if the team has failed. A rank whose own

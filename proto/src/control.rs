@@ -1,5 +1,6 @@
 //! The gRPC control API, and how to reach an agent that serves it.
 
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::{fmt, io};
@@ -19,6 +20,14 @@ mod generated {
 
 /// Where an agent listens unless it is told otherwise.
 pub const DEFAULT_ADDRESS: &str = "/run/outboard/agent.sock";
+
+/// The port of an address that names a machine and no port.
+pub const DEFAULT_PORT: u16 = 7470;
+
+/// The secret in `OUTBOARD_JOB_TOKEN`, with which a job's owner can see its teams. It is empty if there is none.
+pub fn job_token() -> String {
+    std::env::var_os("OUTBOARD_JOB_TOKEN").unwrap_or_default().to_string_lossy().trim().into()
+}
 
 /// The longest trace.
 pub const MAX_TRACE_MS: u32 = 600_000;
@@ -42,7 +51,7 @@ pub enum Address {
     Path(PathBuf),
     /// `@name`: a Unix socket with no file.
     Abstract(String),
-    /// `HOST:PORT`.
+    /// `HOST:PORT`. It may be written with `tcp://` in front, and an IP address or `localhost` needs no port.
     Tcp(String),
     /// `doca:NAME`: a Comch service on this host's BlueField.
     Doca(String),
@@ -50,14 +59,39 @@ pub enum Address {
 
 impl From<&str> for Address {
     fn from(text: &str) -> Self {
-        if let Some((_, name)) = text.split_once(':').filter(|(kind, _)| kind.eq_ignore_ascii_case("doca")) {
-            return Self::Doca(name.into());
+        let text = text.trim();
+        let after = |prefix: &str| {
+            let (start, rest) = text.split_at_checked(prefix.len())?;
+            start.eq_ignore_ascii_case(prefix).then_some(rest)
+        };
+        if let Some(name) = after("doca:") {
+            Self::Doca(name.into())
+        } else if let Some(name) = after("@") {
+            Self::Abstract(name.into())
+        } else if let Some(path) = after("unix://") {
+            Self::Path(path.into())
+        } else if let Some(machine) = after("tcp://") {
+            Self::tcp(machine.trim_end_matches('/'))
+        } else if !text.contains('/')
+            && (text.contains(':')
+                || text.parse::<IpAddr>().is_ok()
+                || text.eq_ignore_ascii_case("localhost"))
+        {
+            Self::tcp(text)
+        } else {
+            Self::Path(text.into())
         }
-        match text.strip_prefix('@') {
-            Some(name) => Self::Abstract(name.into()),
-            None if text.contains('/') || !text.contains(':') => Self::Path(text.into()),
-            None => Self::Tcp(text.into()),
-        }
+    }
+}
+
+impl Address {
+    /// The address of a machine, with the default port unless `text` has one.
+    fn tcp(text: &str) -> Self {
+        Self::Tcp(match text.trim_start_matches('[').trim_end_matches(']').parse() {
+            Ok(ip) => SocketAddr::new(ip, DEFAULT_PORT).to_string(),
+            Err(_) if text.contains(':') => text.into(),
+            Err(_) => format!("{text}:{DEFAULT_PORT}"),
+        })
     }
 }
 
@@ -82,7 +116,11 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 impl Address {
     async fn open(&self, comch: impl Comch) -> io::Result<(Box<dyn Stream>, Option<OwnedFd>)> {
         let stream = match self {
-            Self::Path(path) => UnixStream::connect(path).await?,
+            Self::Path(path) => UnixStream::connect(path).await.map_err(|error| {
+                let name = path.display().to_string();
+                let hint = format!("{error}; if that is a machine, write {name}:{DEFAULT_PORT}");
+                if name.contains('/') { error } else { io::Error::new(error.kind(), hint) }
+            })?,
             Self::Abstract(name) => UnixStream::connect(format!("\0{name}")).await?,
             Self::Doca(name) => return Ok((Box::new(UnixStream::from_std(comch(name)?)?), None)),
             Self::Tcp(address) => {
@@ -133,5 +171,31 @@ impl Address {
         });
         let channel = Endpoint::from_static("http://agent").connect_with_connector(connector).await;
         Ok((AgentClient::new(channel.map_err(|error| io::Error::other(self.explain(error)))?), socket))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Address;
+
+    #[test]
+    fn addresses_are_read_as_people_type_them() {
+        for (text, meaning) in [
+            ("127.0.0.1", Address::Tcp("127.0.0.1:7470".into())),
+            (" localhost", Address::Tcp("localhost:7470".into())),
+            ("::1", Address::Tcp("[::1]:7470".into())),
+            ("[::1]", Address::Tcp("[::1]:7470".into())),
+            ("[::1]:9", Address::Tcp("[::1]:9".into())),
+            ("TCP://dpu1:9/", Address::Tcp("dpu1:9".into())),
+            ("tcp://dpu1", Address::Tcp("dpu1:7470".into())),
+            ("unix:///run/a.sock", Address::Path("/run/a.sock".into())),
+            ("agent.sock", Address::Path("agent.sock".into())),
+            ("./a:1", Address::Path("./a:1".into())),
+            ("@a:1", Address::Abstract("a:1".into())),
+            ("DOCA:é", Address::Doca("é".into())),
+            ("ééé", Address::Path("ééé".into())),
+        ] {
+            assert_eq!(Address::from(text), meaning);
+        }
     }
 }

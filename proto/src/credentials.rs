@@ -1,25 +1,28 @@
 //! Mutual TLS for the control API.
 //!
 //! A credentials file is PEM: the holder's certificate and key, then the authorities that it trusts. An agent's also
-//! has the fabric's key. A certificate gives its holder's role as a DNS name.
+//! has the fabric's key, or two while the key is being replaced. A certificate gives its holder's role as a DNS name.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::rustls::client::verify_server_name;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{self, CertificateError, ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 /// The label of the PEM block that holds the fabric's key.
 pub const FABRIC_KEY_LABEL: &str = "OUTBOARD FABRIC KEY";
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// About the year 4000. A certificate that is valid until then is one that does not expire.
+const END_OF_TIME: Duration = Duration::from_secs(2030 * 365 * 24 * 3600);
 /// Replaces the PEM parsers' own error messages, which would quote the file and so its keys.
 const BAD_PEM: &str = "it is not well-formed PEM (were its line breaks changed?)";
 
@@ -61,7 +64,8 @@ pub struct Credentials {
     role: Role,
     connector: TlsConnector,
     acceptor: TlsAcceptor,
-    fabric_key: Option<Vec<u8>>,
+    fabric_keys: Vec<Vec<u8>>,
+    expiry: Option<SystemTime>,
 }
 
 impl Credentials {
@@ -98,6 +102,12 @@ impl Credentials {
         let authorities = Arc::new(authorities);
         let verifier =
             WebPkiClientVerifier::builder_with_provider(authorities.clone(), provider.clone()).build()?;
+        let expiry = match verifier.verify_client_cert(&own, &[], UnixTime::since_unix_epoch(END_OF_TIME)) {
+            Err(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext {
+                not_after, ..
+            })) => Some(SystemTime::UNIX_EPOCH + Duration::from_secs(not_after.as_secs())),
+            _ => None,
+        };
         let mut server = ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
@@ -108,9 +118,15 @@ impl Credentials {
             .with_client_auth_cert(vec![own], key)?;
         (server.alpn_protocols, client.alpn_protocols) = (vec![b"h2".into()], vec![b"h2".into()]);
         let blocks = pem::parse_many(text).map_err(|_| BAD_PEM)?;
-        let fabric_key = blocks.into_iter().find(|block| block.tag() == FABRIC_KEY_LABEL);
+        let keys = blocks.into_iter().filter(|block| block.tag() == FABRIC_KEY_LABEL);
         let (connector, acceptor) = (Arc::new(client).into(), Arc::new(server).into());
-        Ok(Self { role, connector, acceptor, fabric_key: fabric_key.map(pem::Pem::into_contents) })
+        Ok(Self {
+            role,
+            connector,
+            acceptor,
+            fabric_keys: keys.map(pem::Pem::into_contents).collect(),
+            expiry,
+        })
     }
 
     /// What their holder may do.
@@ -118,9 +134,14 @@ impl Credentials {
         self.role
     }
 
-    /// The secret that the cluster's agents share.
-    pub fn fabric_key(&self) -> Option<&[u8]> {
-        self.fabric_key.as_deref()
+    /// When the holder's certificate expires, if it does.
+    pub fn expiry(&self) -> Option<SystemTime> {
+        self.expiry
+    }
+
+    /// The secrets that the cluster's agents share. An agent signs with the first, and accepts any of them.
+    pub fn fabric_keys(&self) -> &[Vec<u8>] {
+        &self.fabric_keys
     }
 
     /// Secures a connection to an agent of the same cluster.
@@ -129,7 +150,12 @@ impl Credentials {
         stream: S,
     ) -> io::Result<client::TlsStream<S>> {
         self.connector.connect(Role::Agent.server_name(), stream).await.map_err(|error| {
-            let remedy = "the agent and OUTBOARD_CREDENTIALS need files of the same set";
+            let remedy = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { .. })) => {
+                    "the agent's credentials have expired, so replace them, or correct this machine's clock"
+                }
+                _ => "the agent and OUTBOARD_CREDENTIALS need files of the same set",
+            };
             io::Error::new(error.kind(), format!("TLS failed ({error}); {remedy}"))
         })
     }

@@ -18,6 +18,10 @@ pub const INLINE_BYTES: usize = 208;
 /// takes half of the request slots that collectives leave free.
 pub const MAX_JOIN_BYTES: usize = 32 * INLINE_BYTES;
 
+/// The body of a close whose result the rank does not want. The agent completes it at once, and closes the team in its
+/// own time, so that the close holds no request slot while it waits for the other ranks.
+pub const DETACHED_CLOSE: &[u8] = &[1];
+
 /// What a descriptor asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
@@ -30,7 +34,7 @@ pub enum Opcode {
     /// Leave the team, once the rank's earlier operations have ended and their signatures are checked.
     Close,
     /// Fail the team on every rank. The body is empty, or is the [`Fault`](crate::Fault) that the rank has met in the
-    /// node stage.
+    /// node stage, or is text that tells operators why.
     Abort,
     /// Finish what every rank has posted, and hold the rest. The reply is a `QuiesceReport`.
     Quiesce,

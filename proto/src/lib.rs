@@ -25,8 +25,8 @@ pub use completion::{Completion, CompletionStatus, QuiesceReport, ShrinkReport};
 #[cfg(feature = "control")]
 pub use credentials::{Credentials, FABRIC_KEY_LABEL, Role};
 pub use descriptor::{
-    Access, BufferRef, Descriptor, Extent, Head, INLINE_BYTES, MAX_JOIN_BYTES, MemoryKind, Opcode,
-    REQUEST_SLOTS,
+    Access, BufferRef, DETACHED_CLOSE, Descriptor, Extent, Head, INLINE_BYTES, MAX_JOIN_BYTES, MemoryKind,
+    Opcode, REQUEST_SLOTS,
 };
 pub use fabric::{FrameKind, Header, MESSAGE_BYTES, RemoteDescriptor, Seq, WorkRequestId};
 pub use fault::{Fault, Field, Misuse, Ranks};

@@ -22,8 +22,18 @@ pub fn uncomment_settings(config: &str, folder: &Path) -> String {
     lines.collect::<Vec<_>>().join("\n").replace("/etc/outboard", folder.to_str().unwrap())
 }
 
+/// The verdict on a config that has no mistake but the address of the examples.
+pub const NOT_THIS_MACHINE: &str =
+    "is well-formed, but the agent cannot start with it here: listen: 192.0.2.11";
+
+/// What `agent` says of a config file.
+pub fn check_config(agent: &mut Command, file: &Path) -> String {
+    let output = agent.arg("--check-config").arg(file).output().unwrap();
+    String::from_utf8(if output.status.success() { output.stdout } else { output.stderr }).unwrap()
+}
+
 #[test]
-fn the_config_is_valid_as_shipped_and_with_every_setting_switched_on() {
+fn the_config_is_valid_as_shipped_and_well_formed_with_every_setting_switched_on() {
     let folder = TempDir::new().unwrap();
     printed(Command::new(OUTBOARD).arg("credentials").arg(folder.path().join("keys")));
     fs::write(folder.path().join("keys/tuning.toml"), "version = 1").unwrap();
@@ -33,10 +43,8 @@ fn the_config_is_valid_as_shipped_and_with_every_setting_switched_on() {
     for text in [shipped, &switched_on] {
         let file = folder.path().join("agent.toml");
         fs::write(&file, text).unwrap();
-        assert!(
-            printed(Command::new(OUTBOARD).args(["agent", "--check-config"]).arg(&file))
-                .ends_with("is valid\n")
-        );
+        let verdict = check_config(Command::new(OUTBOARD).arg("agent"), &file);
+        assert!(verdict.contains(if text == shipped { "is valid" } else { NOT_THIS_MACHINE }), "{verdict}");
     }
 }
 

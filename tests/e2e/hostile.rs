@@ -126,8 +126,13 @@ impl Bare {
             _ => LinkConfig::Shm,
         };
         let (offer, dialing) = link::dial(&config).unwrap();
-        let request =
-            AttachRequest { protocol: PROTOCOL, link: config.name().into(), offer, job: job.into() };
+        let request = AttachRequest {
+            protocol: PROTOCOL,
+            link: config.name().into(),
+            offer,
+            job: job.into(),
+            ..Default::default()
+        };
         let reply = agent.call(async |mut client| client.attach(request).await);
         let reply = reply.map_err(|status| status.message().to_owned())?.into_inner();
         Ok(Self { link: dialing.finish(&reply.answer).unwrap(), token: reply.token })

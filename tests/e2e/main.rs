@@ -28,6 +28,7 @@ mod quotas;
 mod release;
 mod requests;
 mod security;
+mod service;
 mod soak;
 mod teams;
 mod tuning;

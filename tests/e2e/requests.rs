@@ -35,6 +35,37 @@ fn hundreds_in_flight_are_waited_for_in_any_order() {
 }
 
 #[test]
+fn every_close_and_abort_is_delivered_beside_a_full_load_of_requests() {
+    let agents = crate::harness::agents(1, &[]);
+    for mode in ["offload", "host"] {
+        let variables = [("OUTBOARD_PROGRESS", mode), ("OUTBOARD_POOL", "1G")];
+        let job = crate::harness::Job::start(&agents, 2, &variables, |rank| {
+            let (_, world) = rank.join();
+            let mut teams: Vec<_> = (0..72).map(|_| world.dup().unwrap()).collect();
+            let aborted = teams.split_off(70);
+            let post =
+                || (0..960).map(|index| world.iallreduce(vec![index], Op::Sum).unwrap()).collect::<Vec<_>>();
+            let requests = if rank.rank == 0 {
+                // None of these can end until the other rank has heard of the last close and the aborts.
+                let requests = post();
+                drop(teams);
+                aborted.iter().for_each(outboard::Team::abort);
+                requests
+            } else {
+                for team in &aborted {
+                    assert_eq!(team.barrier(), Err(outboard::Fault::Aborted { rank: 0 }.into()));
+                }
+                teams.into_iter().rev().for_each(|team| team.close().unwrap());
+                post()
+            };
+            assert!(requests.into_iter().map(|request| request.wait().unwrap()[0] / 2).eq(0..960));
+            world.close().unwrap();
+        });
+        job.finish();
+    }
+}
+
+#[test]
 fn one_request_too_many_is_refused_and_harms_nothing() {
     run(1, 1, |rank| {
         let (_, team) = rank.join();

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use outboard::{Bootstrap, Context, Error, Fault, Op, TeamOptions};
-use outboard_proto::control::{AttachRequest, DescribeRequest, JoinTeamRequest};
+use outboard_proto::control::{Address, AttachRequest, DescribeRequest, JoinTeamRequest};
 use outboard_proto::{AgentId, NodeSpec, PROTOCOL, TeamId, TeamSpec};
 use outboard_transport::link::{self, LinkConfig};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -15,12 +15,16 @@ use tempfile::TempDir;
 
 use crate::harness::{Agent, Job, OUTBOARD, Rank, agents, printed};
 
-pub struct CredentialSet(TempDir);
+pub struct CredentialSet(pub TempDir);
 
 impl CredentialSet {
     pub fn new() -> Self {
+        Self::with(&[])
+    }
+
+    pub fn with(flags: &[&str]) -> Self {
         let folder = TempDir::new().unwrap();
-        printed(Command::new(OUTBOARD).arg("credentials").arg(folder.path()));
+        printed(Command::new(OUTBOARD).arg("credentials").arg(folder.path()).args(flags));
         Self(folder)
     }
 
@@ -34,7 +38,7 @@ impl CredentialSet {
     }
 }
 
-fn sums(rank: &Rank) {
+pub fn sums(rank: &Rank) {
     let (_, team) = rank.join();
     let mut ones = vec![1; 50_000];
     team.allreduce(&mut ones, Op::Sum).unwrap();
@@ -163,7 +167,7 @@ fn idle_and_oversized_connections_do_not_starve_real_clients() {
     // With what other tests have open, the usual limit of 1,024 files may be too few.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-    let agents = agents(2, &["--listen", "127.0.0.1:0"]);
+    let agents = agents(2, &["--listen", "127.0.0.1:0", "--set", "quota.clients=8"]);
     let fabric = agents[0].call(async |mut client| {
         let huge = AttachRequest { offer: vec![0; 8 << 20], ..Default::default() };
         assert!(client.attach(huge).await.is_err());
@@ -180,6 +184,28 @@ fn idle_and_oversized_connections_do_not_starve_real_clients() {
         // It was dropped to make room, so this returns.
         idle[oldest].read_to_end(&mut Vec::new()).ok();
     }
+}
+
+/// On a busy machine, the ranks of a large job all hold their connections for a long time.
+#[test]
+fn every_rank_that_the_agent_allows_may_be_slow_to_attach() {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let agent = Agent::start("a0", &["--set", "quota.clients=300"]);
+    agent.call(async |first| {
+        let mut ranks = vec![first];
+        while ranks.len() < 300 {
+            ranks.push(Address::from(agent.address.as_str()).connect().await.unwrap());
+        }
+        // A listener that is full drops connections of this age.
+        tokio::time::sleep(std::time::Duration::from_millis(600)).await;
+        for rank in &mut ranks {
+            let (offer, dialing) = link::dial(&LinkConfig::Shm).unwrap();
+            let attach =
+                AttachRequest { protocol: PROTOCOL, link: "shm".into(), offer, ..Default::default() };
+            dialing.finish(&rank.attach(attach).await.unwrap().get_ref().answer).unwrap();
+        }
+    });
 }
 
 struct SingleRank;

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{current_build, released};
-use crate::deploy::uncomment_settings;
+use crate::deploy::{self, NOT_THIS_MACHINE, uncomment_settings};
 use crate::harness::{Agent, Job, OUTBOARD, printed};
 
 /// Runs the release's `outboard` command in `folder`.
@@ -17,13 +17,12 @@ fn run_released(folder: &TempDir, arguments: &str) {
     printed(Command::new(released("bin/outboard")).args(arguments.split(' ')).current_dir(folder));
 }
 
-/// Writes a config file into `folder`, and requires today's agent to accept it.
-fn check_config(folder: &TempDir, text: &str) {
+/// Writes a config file into `folder`, and requires today's agent to give this verdict on it.
+fn check_config(folder: &TempDir, text: &str, verdict: &str) {
     let file = folder.path().join("agent.toml");
     fs::write(&file, text).unwrap();
-    let output =
-        printed(Command::new(current_build().join("outboard-agent")).arg("--check-config").arg(file));
-    assert!(output.ends_with("is valid\n"), "{output}");
+    let output = deploy::check_config(&mut Command::new(current_build().join("outboard-agent")), &file);
+    assert!(output.contains(verdict), "{output}");
 }
 
 #[test]
@@ -33,10 +32,10 @@ fn the_config_opens_as_shipped_and_with_every_setting_and_the_files_that_it_name
     run_released(&folder, "credentials .");
     run_released(&folder, "tune allreduce --sizes 8,64K --iters 1 --out tuning.toml");
     let shipped = fs::read_to_string(released("source/deploy/agent.toml")).unwrap();
-    check_config(&folder, &shipped);
+    check_config(&folder, &shipped, "is valid");
     let complete = uncomment_settings(&shipped, folder.path());
     assert!(complete.contains("\ntuning = ") && complete.contains("\ncredentials = "), "{complete}");
-    check_config(&folder, &complete);
+    check_config(&folder, &complete, NOT_THIS_MACHINE);
 }
 
 /// A short `outboard tune` may find no rule to write, so this takes the file in the release's manual.

@@ -143,11 +143,18 @@ fn partitions() -> Result<()> {
     run(ignored_tests("failures::partition").env("PATH", path_with_sbin()))
 }
 
-/// Starting an agent as another user takes root.
+/// Starting an agent as another user or in its own PID namespace takes root, and so does holding its page faults up.
 fn other_user() -> Result<()> {
     let mut test = cargo("test");
     if !is_root()? {
         test.args(["--config", "target.'cfg(unix)'.runner='sudo'"]);
     }
-    run(test.args(["--test", "e2e", "--", "--ignored", "when_the_agent_is_another_user"]))
+    run(test.args([
+        "--test",
+        "e2e",
+        "--",
+        "--ignored",
+        "when_the_agent_is_another_user",
+        "service::isolation",
+    ]))
 }

@@ -1,14 +1,16 @@
 //! The checks of an agent: what it offers, and whether each of its links and fabrics carries data.
 
+use std::time::{Duration, SystemTime};
+
 use anyhow::{Context as _, anyhow};
 use outboard::{Context, Progress};
 use outboard_proto::PROTOCOL;
-use outboard_proto::control::{Address, DescribeReply, DescribeRequest};
+use outboard_proto::control::{Address, DescribeReply, DescribeRequest, StatusRequest};
 use outboard_transport::link::doca::{self, DocaConfig};
 use tokio::time::timeout;
 
 use super::report::Checklist;
-use super::{DoctorArgs, hardware, transfer};
+use super::{DoctorArgs, credentials, hardware, transfer};
 use crate::operator::block_on;
 
 pub struct DescribedAgent {
@@ -38,20 +40,22 @@ impl DescribedAgent {
     }
 }
 
-fn call_describe(address: &Address, args: &DoctorArgs) -> anyhow::Result<DescribeReply> {
+/// Returns the agent's description, and whether it is draining.
+fn call_describe(address: &Address, args: &DoctorArgs) -> anyhow::Result<(DescribeReply, bool)> {
     let mut connector = doca::Connector::new(DocaConfig::from_env());
     let call = async {
         let mut client = address.connect_with(|name: &str| connector.connect(name)).await?;
-        let reply = client.describe(DescribeRequest {}).await;
-        Ok(reply.map_err(|status| anyhow!(address.explain(status.message())))?.into_inner())
+        let explain = |status: tonic::Status| anyhow!(address.explain(status.message()));
+        let about = client.describe(DescribeRequest {}).await.map_err(explain)?.into_inner();
+        Ok((about, client.status(StatusRequest {}).await.map_err(explain)?.get_ref().draining))
     };
     block_on(async {
         timeout(args.timeout, call).await.ok().with_context(|| format!("no answer in {:?}", args.timeout))?
     })
 }
 
-/// Asks the agent to describe itself. Returns `None` if it cannot be reached, or does not speak this release's
-/// protocol.
+/// Asks the agent to describe itself. Returns `None` if it cannot be reached, does not speak this release's
+/// protocol, or is draining.
 pub fn describe(
     report: &mut Checklist,
     check: &str,
@@ -60,7 +64,7 @@ pub fn describe(
 ) -> Option<DescribedAgent> {
     let remedy =
         "start it (`systemctl status outboard-agent` on its machine), and give an address from its `listen`";
-    let about = call_describe(&address.into(), args)
+    let (about, is_draining) = call_describe(&address.into(), args)
         .inspect_err(|error| report.fail(check, format!("cannot reach {address}: {error:#}"), remedy))
         .ok()?;
     let fabrics =
@@ -78,6 +82,16 @@ pub fn describe(
         report.ok(check, detail);
     } else {
         report.warn(check, detail, upgrade);
+    }
+    // Dates end with the year 9999.
+    if let Some(seconds @ ..253_402_300_800) = about.credentials_expiry_unix_s {
+        let expiry = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+        credentials::check_expiry(report, &format!("those of agent {}", about.name), expiry);
+    }
+    if is_draining {
+        let remedy = "wait until it has restarted, or run `outboard drain --cancel`";
+        report.fail(check, format!("{} is draining, so it takes no new job", about.name), remedy);
+        return None;
     }
     Some(DescribedAgent { address: address.into(), about })
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Instant;
 use std::{env, fs};
 
-use outboard_proto::{Credentials, PROTOCOL, format_bytes};
+use outboard_proto::{PROTOCOL, format_bytes};
 use outboard_transport::link::doca;
 use outboard_transport::verbs::{self, LinkLayer, MTU_REMEDY, RdmaConfig};
 use rustix::process::{Resource, getrlimit};
@@ -46,15 +46,7 @@ pub fn check(report: &mut Checklist, root: &Path, args: &DoctorArgs) -> MachineR
         card::check_comch_server(report, args.service_user.as_deref().unwrap_or(SERVICE_USER));
     }
     check_locked_memory(report, has_rdma || has_doca);
-    match Credentials::from_env() {
-        Ok(Some(credentials)) => {
-            report.ok("credentials", format!("those of the role {}", credentials.role()))
-        }
-        Ok(None) => report.note("credentials", "none; a secured agent's IP:PORT needs OUTBOARD_CREDENTIALS"),
-        Err(error) => {
-            report.fail("credentials", error, "set OUTBOARD_CREDENTIALS to the cluster's client.pem")
-        }
-    }
+    super::credentials::check_own(report);
     check_config(report, args.config.as_deref());
     side
 }

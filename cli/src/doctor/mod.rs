@@ -2,6 +2,7 @@
 
 mod agent;
 mod card;
+mod credentials;
 mod hardware;
 mod machine;
 mod report;

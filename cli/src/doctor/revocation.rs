@@ -57,8 +57,13 @@ fn attach(agent: &DescribedAgent, name: &str, args: &DoctorArgs) -> Result<(Arc<
     let calls = async {
         let address = Address::from(agent.address.as_str());
         let mut client = address.connect_with(|name: &str| connector.connect(name)).await?;
-        let request =
-            AttachRequest { protocol: PROTOCOL, link: name.into(), offer, job: "outboard doctor".into() };
+        let request = AttachRequest {
+            protocol: PROTOCOL,
+            link: name.into(),
+            offer,
+            job: "outboard doctor".into(),
+            ..AttachRequest::default()
+        };
         let reply = client.attach(request).await?.into_inner();
         let link = dialing.finish(&reply.answer)?;
         let request = JoinTeamRequest { token: reply.token, team: team.encode(), rank: 0 };

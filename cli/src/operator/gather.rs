@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use outboard_proto::control::{DescribeRequest, StatusReply, StatusRequest, TeamStatus, TeamsRequest};
+use outboard_proto::control::{
+    DescribeRequest, StatusReply, StatusRequest, TeamStatus, TeamsRequest, job_token,
+};
 use serde::Serialize;
 
 use super::{all, call};
@@ -36,7 +38,10 @@ async fn query_agent(address: String, recent: u32, time_limit: Duration) -> (Age
     let calls = call(&address, time_limit, |mut client| async move {
         let about = client.describe(DescribeRequest {}).await?.into_inner();
         let figures = client.status(StatusRequest {}).await?.into_inner();
-        let teams = client.teams(TeamsRequest { recent, ..TeamsRequest::default() }).await?.into_inner();
+        let teams = client
+            .teams(TeamsRequest { recent, job_token: job_token(), ..TeamsRequest::default() })
+            .await?
+            .into_inner();
         Ok((about, figures, teams))
     });
     match calls.await {
@@ -82,7 +87,12 @@ pub async fn snapshot(
     let mut seen = HashSet::new();
     let surveys = agents.iter().zip(teams).map(|(agent, mut teams)| {
         teams.retain(|team| seen.insert(team.id.clone()));
-        let request = TeamsRequest { survey: Vec::new(), wait_ms: wait.as_millis() as u32, recent };
+        let request = TeamsRequest {
+            survey: Vec::new(),
+            wait_ms: wait.as_millis() as u32,
+            recent,
+            job_token: job_token(),
+        };
         survey(agent.address.clone(), teams, request, wait + time_limit)
     });
     let teams = all(surveys).await.concat();

@@ -111,7 +111,11 @@ impl StatusArgs {
 
 fn summary(agent: &AgentSnapshot) -> String {
     let AgentSnapshot { name, version, figures, hidden_teams, .. } = agent;
-    let hidden = if *hidden_teams > 0 { format!(" ({hidden_teams} only for admins)") } else { String::new() };
+    let hidden = if *hidden_teams > 0 {
+        format!(" ({hidden_teams} only for admins, or with their job's OUTBOARD_JOB_TOKEN)")
+    } else {
+        String::new()
+    };
     format!(
         "agent {name}: release {version}, up {}, {}, {}{hidden}, {} of {} slots in use{}",
         time(figures.uptime_ns),

@@ -242,7 +242,8 @@ fn frame(before: &StatusSnapshot, now: &StatusSnapshot, height: usize, hint: &st
     let ranks: u32 = now.teams.iter().map(|team| team.rank_count).sum();
     let sizes = [plural(now.agents.len(), "agent"), plural(now.teams.len(), "team"), plural(ranks, "rank")];
     let is_hiding = now.agents.iter().any(|agent| agent.hidden_teams > 0);
-    let hidden = if is_hiding { "; other users' teams are for admins" } else { "" };
+    let hidden =
+        if is_hiding { "; other teams are for admins, or need their OUTBOARD_JOB_TOKEN" } else { "" };
     let mut lines = vec![format!("outboard top: {}{hidden}{hint}", sizes.join(", "))];
     for mut table in tables {
         if table.len() > most {

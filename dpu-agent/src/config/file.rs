@@ -12,6 +12,16 @@ use toml::{Table, Value};
 use super::{AgentConfig, VERSION};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// The keys that take a list, and what to tell someone who has given one value.
+const LISTS: [(&str, &str); 4] = [
+    (
+        "fabric",
+        "there may be several, so start each with [[fabric]], in two pairs of brackets, and give its `kind`",
+    ),
+    ("listen", "it is a list, so write it in brackets, as in listen = [\"127.0.0.1:7470\"]"),
+    ("links", "it is a list, so write it in brackets, as in links = [\"shm\"]"),
+    ("cores", "it is a list, so write it in brackets, as in cores = [1, 2]"),
+];
 
 impl AgentConfig {
     /// The checked config: the defaults, then the file, then `settings`, whose keys are dotted.
@@ -21,11 +31,20 @@ impl AgentConfig {
             Some(file) => parse(file).with_context(|| file.display().to_string())?,
             None => Self::parse("", settings)?,
         };
+        // A path in the file starts from the file's folder, and one in a flag from the current folder.
+        let resolve = |key: &str, path: &Path| {
+            let folder = file.and_then(Path::parent).filter(|_| settings.iter().all(|(set, _)| set != key));
+            folder.unwrap_or("".as_ref()).join(path)
+        };
+        if let Some(credentials) = &mut config.credentials {
+            // Credentials that are only in the current folder are found there too.
+            let beside = resolve("credentials", credentials);
+            if beside.exists() || !credentials.exists() {
+                *credentials = beside;
+            }
+        }
         if let Some(tuning) = &config.tuning_file {
-            // A path in the file starts from the file's folder, and one in a flag from the current folder.
-            let folder =
-                file.and_then(Path::parent).filter(|_| settings.iter().all(|(key, _)| key != "tuning"));
-            let path = folder.unwrap_or("".as_ref()).join(tuning);
+            let path = resolve("tuning", tuning);
             config.tuning = outboard_driver::tuning::load(&path)
                 .with_context(|| format!("the tuning file {}", path.display()))?;
         }
@@ -42,10 +61,14 @@ impl AgentConfig {
         if let Some(version) = table.get("version").filter(|&version| *version != VERSION.into()) {
             bail!("{}: this release reads version {VERSION}, not {version}", place("version"));
         }
+        for (key, remedy) in LISTS {
+            ensure!(table.get(key).is_none_or(Value::is_array), "{}: {remedy}", place(key));
+        }
         let mut config: Self = toml::from_str(text)?;
         for (key, value) in settings {
             config = set(&mut table, key, value).with_context(|| format!("{key} on the command line"))?;
         }
+        config.normalize_addresses();
         config.default_rdma = RdmaConfig::from_env()?;
         config.check().map_err(|(key, problem)| anyhow!("{}: {problem}", place(key)))?;
         Ok(config)

@@ -1,6 +1,8 @@
 //! The agent's settings: what the keys are, and which values make sense.
 
+mod addresses;
 mod file;
+mod machine;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -10,17 +12,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use outboard_driver::SetupError;
-use outboard_proto::control::{Address, DEFAULT_ADDRESS};
-use outboard_proto::{REQUEST_SLOTS, Tuning};
+use outboard_proto::control::DEFAULT_ADDRESS;
+use outboard_proto::{Credentials, REQUEST_SLOTS, Tuning};
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::link::doca::DocaConfig;
 use outboard_transport::link::{LinkConfig, MemoryQuota};
 use outboard_transport::verbs::RdmaConfig;
 use serde::Deserialize;
-use tracing_subscriber::EnvFilter;
 
 use self::values::{AnyCase, duration, size, socket, some_size, some_socket};
-use crate::{card, logs};
+use crate::{access, card, logs};
 
 /// The version of the file's format.
 const VERSION: u32 = 1;
@@ -41,7 +42,7 @@ pub struct AgentConfig {
     #[serde(skip)]
     pub tuning: Tuning,
     pub listen: Vec<String>,
-    pub credentials: Option<PathBuf>,
+    credentials: Option<PathBuf>,
     insecure: bool,
     links: Vec<AnyCase<LinkName>>,
     cross_process_copy: bool,
@@ -228,7 +229,7 @@ impl AgentConfig {
             || card::default_workers("/".as_ref(), self.cores.len(), available).min(MAX_WORKERS);
         (driver.workers, driver.cores) = (self.workers.unwrap_or_else(default_workers), self.cores.clone());
         (driver.spin, driver.silence) = (self.spin, Some(self.silence));
-        driver.telemetry = true;
+        (driver.telemetry, driver.isolates_clients) = (true, true);
         driver.quota = outboard_driver::Quota {
             teams,
             requests,
@@ -237,6 +238,17 @@ impl AgentConfig {
             user_percent,
         };
         driver
+    }
+
+    /// Reads the file that `credentials` names, if it names one.
+    pub fn load_credentials(&self) -> anyhow::Result<Option<Credentials>> {
+        self.credentials.as_deref().map(access::load_credentials).transpose()
+    }
+
+    /// Whether the two differ in a key that a running agent cannot change.
+    pub fn differs_beyond_reload(&self, other: &Self) -> bool {
+        let Self { log, tuning, tuning_file, credentials, .. } = other.clone();
+        Self { log, tuning, tuning_file, credentials, ..self.clone() } != *other
     }
 
     fn may_expose(&self, address: SocketAddr, key: &'static str) -> Result<(), Problem> {
@@ -256,16 +268,7 @@ impl AgentConfig {
             "group",
             format!("it is over {MAX_NAME_BYTES} bytes long"),
         )?;
-        require(!self.listen.is_empty(), "listen", "ranks could not connect; give an address")?;
-        for address in &self.listen {
-            let is_valid = match Address::from(address.as_str()) {
-                Address::Tcp(address) => address.parse::<SocketAddr>().is_ok(),
-                Address::Doca(name) => !name.is_empty(),
-                _ => !address.is_empty(),
-            };
-            require(is_valid, "listen", format!("{address:?} is not a path, @NAME, IP:PORT or doca:NAME"))?;
-            address.parse().map_or(Ok(()), |address| self.may_expose(address, "listen"))?;
-        }
+        self.check_addresses()?;
         require(!self.links.is_empty(), "links", "ranks could not connect; name a host link")?;
         require(self.workers <= Some(MAX_WORKERS), "workers", format!("at most {MAX_WORKERS} are allowed"))?;
         require(self.silence >= SHORTEST_SILENCE, "silence", format!("the least is {SHORTEST_SILENCE:?}"))?;
@@ -275,8 +278,7 @@ impl AgentConfig {
         require((1..=100).contains(&self.quota.user_percent), "quota.user_percent", "use 1 to 100")?;
         let requests_fit = (1..=REQUEST_SLOTS).contains(&(self.quota.requests as usize));
         require(requests_fit, "quota.requests", format!("use 1 to {REQUEST_SLOTS}"))?;
-        EnvFilter::try_new(&self.log)
-            .map_err(|error| ("log", format!("{error}; use a level such as info")))?;
+        logs::filter::parse(&self.log).map_err(|problem| ("log", problem))?;
 
         let has_stray_port =
             |fabric: &FabricSection| fabric.rdma.is_some() && fabric.kind.0 != FabricKindName::Verbs;

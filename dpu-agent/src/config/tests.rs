@@ -34,6 +34,15 @@ fn a_mistake_is_reported_with_its_line() {
         ("listen = [\"1.2.3:x\"]", "IP:PORT"),
         ("listen = [\"192.0.2.1:7\"]", "insecure = true"),
         ("fabric = [{ kind = \"tcp\", listen = \"192.0.2.1\" }]", "insecure = true"),
+        ("log = \"verbose\"", "is not a level"),
+        ("[fabric]\nkind = \"tcp\"", "[[fabric]]"),
+        ("listen = \"@a\"", "in brackets"),
+        ("listen = [\"7470\"]", "IP:PORT"),
+        ("listen = [\"http://127.0.0.1:7470\"]", "IP:PORT"),
+        ("listen = [\"@a\", \"@a\"]", "given twice"),
+        ("listen = [\"localhost\", \"tcp://127.0.0.1:7470\"]", "port 7470 is used twice"),
+        ("metrics.listen = \"0.0.0.0:9\"\nlisten = [\"127.0.0.1:9\"]", "also in `listen`"),
+        ("fabric = [{ kind = \"tcp\", listen = \"[::1]:9\" }]\nlisten = [\"[::1]:9\"]", "used twice"),
         ("quota.requests = 0", "use 1 to"),
         ("version = 2\nnovelty = 1", "reads version 1"),
         ("fabric = [{ kind = \"tcp\" }, { kind = \"tcp\" }]", "two fabrics"),
@@ -43,6 +52,13 @@ fn a_mistake_is_reported_with_its_line() {
     ] {
         let error = parse(&format!("name = \"a\"\n\n{line}\n"), &[]).unwrap_err();
         assert!(error.contains("line 3") && error.contains(words), "{line}: {error}");
+    }
+}
+
+#[test]
+fn an_address_without_a_port_gets_the_default_one() {
+    for address in ["127.0.0.1", "LocalHost", "tcp://127.0.0.1:7470", "tcp://localhost"] {
+        assert_eq!(parse("", &["--listen", address]).unwrap().listen, ["127.0.0.1:7470"]);
     }
 }
 

@@ -4,10 +4,12 @@ mod page;
 mod ports;
 mod series;
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,11 +20,12 @@ use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use outboard_driver::Driver;
 use outboard_transport::verbs;
-use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
 
 use self::page::Page;
+use crate::access::AgentCredentials;
 use crate::config::AgentConfig;
 use crate::service::Service;
 
@@ -58,27 +61,36 @@ impl Monitor {
         Ok(Some(address))
     }
 
+    /// Accepts every connection at once. When there are too many, the oldest that has sent no request is dropped, or
+    /// else the oldest of all, so that idle connections cannot delay a health check.
     async fn serve(self: Arc<Self>, listener: TcpListener) {
-        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let mut open: VecDeque<(JoinHandle<()>, Arc<AtomicBool>)> = VecDeque::new();
         loop {
-            let permit = permits.clone().acquire_owned().await;
             let Ok((stream, _)) = listener.accept().await else {
                 // Wait before the next accept, which would fail at once for as long as no file descriptor is free.
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let monitor = self.clone();
-            tokio::spawn(async move {
-                let monitor = &*monitor;
-                let answer = service_fn(move |request| async move {
-                    Ok::<_, Infallible>(monitor.answer(request.method(), request.uri().path()).await)
-                });
-                let served =
-                    http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), answer);
-                timeout(CONNECTION_TIMEOUT, served).await.ok();
-                drop(permit);
-            });
+            open.retain(|(task, _)| !task.is_finished());
+            if open.len() == MAX_CONNECTIONS {
+                let idle = open.iter().position(|(_, has_request)| !has_request.load(Relaxed));
+                open.remove(idle.unwrap_or(0)).expect("there are many").0.abort();
+            }
+            let has_request = Arc::<AtomicBool>::default();
+            open.push_back((tokio::spawn(self.clone().serve_one(stream, has_request.clone())), has_request));
+            // This lets the connection read its request before a burst of later ones can push it out.
+            yield_now().await;
         }
+    }
+
+    async fn serve_one(self: Arc<Self>, stream: TcpStream, has_request: Arc<AtomicBool>) {
+        let (monitor, has_request) = (&*self, &*has_request);
+        let answer = service_fn(move |request| async move {
+            has_request.store(true, Relaxed);
+            Ok::<_, Infallible>(monitor.answer(request.method(), request.uri().path()).await)
+        });
+        let served = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), answer);
+        timeout(CONNECTION_TIMEOUT, served).await.ok();
     }
 
     /// Runs `command` on the progress thread. Returns `None` if that thread is stuck.
@@ -116,6 +128,12 @@ impl Monitor {
         let page = Page::default();
         metrics::with_local_recorder(&page, || {
             series::identity(&self.name, &self.group, snapshot.is_some());
+            series::log(crate::logs::lost_lines());
+            self.service
+                .credentials()
+                .and_then(AgentCredentials::expiry_unix_s)
+                .into_iter()
+                .for_each(series::expiry);
             snapshot.iter().for_each(|snapshot| snapshot.publish(&page));
             ports.into_iter().flatten().for_each(|counters| series::ports(&counters));
         });

@@ -39,6 +39,19 @@ fn gauge(name: &'static str, labels: Labels<'_>, help: &'static str) -> Gauge {
 pub fn start_counting() {
     counter("outboard_attaches_total", &[], "Clients that have attached.").absolute(0);
     counter("outboard_refusals_total", &[], "Clients and teams that were refused.").absolute(0);
+    for outcome in ["done", "failed"] {
+        counter("outboard_reloads_total", &[("outcome", outcome)], "Reloads after SIGHUP.").absolute(0);
+    }
+}
+
+pub fn log(lost_lines: u64) {
+    let help = "Lines of the log that standard error did not take.";
+    counter("outboard_log_lines_lost_total", &[], help).absolute(lost_lines);
+}
+
+pub fn expiry(unix_s: u64) {
+    let help = "When the agent's certificate expires.";
+    gauge("outboard_credentials_expiry_timestamp_seconds", &[], help).set(unix_s as f64);
 }
 
 pub fn identity(name: &str, group: &str, is_up: bool) {
@@ -91,6 +104,7 @@ impl Snapshot {
             ("outboard_uptime_seconds", seconds(self.uptime), "The time since the agent started."),
             ("outboard_draining", self.is_draining.into(), "1 while new teams are refused."),
             ("outboard_clients", self.stats.clients as f64, "Clients that are attached."),
+            ("outboard_clients_polled", self.stats.polled_clients as f64, "Clients that are not idle."),
             ("outboard_teams", self.stats.teams as f64, "Teams that the agent takes part in."),
             ("outboard_teams_limit", self.most_teams.into(), "Teams that the pool has room for."),
             ("outboard_pool_slots", self.slots.into(), "Slots that the pool has."),

@@ -106,7 +106,7 @@ pub fn team(view: &TeamView, findings: &[Finding<'_>], clock: WallClock) -> Team
         state: state.into(),
         age_ns: view.age,
         ended_ago_ns: view.ended.map(|ended| clock.now - ended),
-        fault: fault.map(ToString::to_string),
+        fault: fault.map(|fault| view.label.explain(fault)),
         waiting,
         agents: (0..).zip(findings).map(|(node, finding)| agent(layout, node, *finding)).collect(),
         recent: view.recent.iter().map(|record| operation(record, clock.epoch)).collect(),

@@ -50,8 +50,10 @@ pub fn figures(driver: &mut Driver) -> StatusReply {
     }
 }
 
-fn may_see(identity: Identity, view: &TeamView) -> bool {
-    identity.is_admin || matches!(identity.caller, Caller::Local { uid, .. } if view.label.user == Some(uid))
+fn may_see(identity: Identity, job_token: &str, view: &TeamView) -> bool {
+    identity.is_admin
+        || view.label.job_token.as_deref() == Some(job_token)
+        || matches!(identity.caller, Caller::Local { uid, .. } if view.label.user == Some(uid))
 }
 
 pub async fn teams(service: &Service, request: TeamsRequest) -> Result<TeamsReply, Status> {
@@ -61,8 +63,9 @@ pub async fn teams(service: &Service, request: TeamsRequest) -> Result<TeamsRepl
         (describe::WallClock { epoch, now: engine.now() }, engine.views(recent), engine.ended())
     };
     let (clock, mut live, mut ended) = service.call_driver(look).await?;
-    let hidden = live.extract_if(.., |view| !may_see(service.identity, view)).count() as u32;
-    ended.retain(|view| request.survey.is_empty() && may_see(service.identity, view));
+    let hidden =
+        live.extract_if(.., |view| !may_see(service.identity, &request.job_token, view)).count() as u32;
+    ended.retain(|view| request.survey.is_empty() && may_see(service.identity, &request.job_token, view));
     for view in &mut ended {
         view.recent.drain(..view.recent.len().saturating_sub(recent));
     }

@@ -24,6 +24,7 @@ use outboard_transport::link::{AgentEnd, Direction, ProcessMemory};
 use outboard_transport::{MemoryHandle, Span};
 
 use super::{DriverMemory, ResolvedPlace};
+use crate::process_copies::ProcessCopies;
 use crate::workers::Workers;
 
 /// Who can make a copy.
@@ -171,7 +172,30 @@ impl CpuJob<'_> {
         if !workers.takes(self.work.bytes()) {
             return self.run();
         }
-        workers.submit(QueuedJob { work_id, work: self.work });
+        workers.submit(QueuedJob { work_id, work: self.work, blocks_on: None });
+        Outcome::Pending
+    }
+
+    /// Whether the job copies a client's plain memory, and so blocks while the kernel pages that in.
+    #[inline]
+    pub fn may_block(&self) -> bool {
+        matches!(self.work, CpuWork::ProcessCopy { .. })
+    }
+
+    /// Starts a job that may block on a client's memory, without running it here.
+    pub fn defer(
+        self,
+        work_id: WorkRequestId,
+        client: usize,
+        workers: &mut Workers,
+        copies: &mut ProcessCopies,
+    ) -> Outcome {
+        let job = QueuedJob { work_id, work: self.work, blocks_on: Some(client) };
+        if workers.takes(job.work.bytes()) && !copies.is_slow(client) {
+            workers.submit(job)
+        } else {
+            copies.push(job)
+        }
         Outcome::Pending
     }
 }
@@ -180,6 +204,8 @@ impl CpuJob<'_> {
 pub(crate) struct QueuedJob {
     work_id: WorkRequestId,
     work: CpuWork,
+    /// The client on whose memory the job may block, if the progress thread must not be held up by that.
+    pub blocks_on: Option<usize>,
 }
 
 impl QueuedJob {

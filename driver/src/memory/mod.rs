@@ -91,6 +91,14 @@ impl DriverMemory {
         &mut self.requests[id.index()]
     }
 
+    /// The client whose memory `place` is in, unless that is mapped in this process.
+    #[inline]
+    pub fn remote_client(&self, place: Place) -> Option<usize> {
+        let Space::Host(id, _) = place.space else { return None };
+        let is_remote = !matches!(self.resolve(place, 0), ResolvedPlace::Local(_));
+        is_remote.then(|| self.requests[id.index()].client)
+    }
+
     /// Closes a request, which may unmap its buffers.
     #[inline]
     pub fn close(&mut self, id: RequestId) {

@@ -67,6 +67,11 @@ impl Engine {
         team.set_traced(self.recorder.as_ref().is_some_and(|recorder| recorder.trace.is_some()));
     }
 
+    /// Records why a rank is about to abort a team. The first reason is kept.
+    pub fn set_abort_reason(&mut self, team: TeamKey, reason: String) {
+        self.teams[team.0 as usize].as_mut().expect("the team exists").set_abort_reason(reason);
+    }
+
     /// The index of this engine's node in a team, and the number of the team's nodes.
     pub fn position(&self, team: TeamKey) -> Option<(u32, u32)> {
         let identity = self.teams.get(team.0 as usize)?.as_ref()?.identity();

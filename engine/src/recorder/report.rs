@@ -15,6 +15,20 @@ pub struct Label {
     pub job: String,
     /// The user of its first local rank, if the kernel vouches for that.
     pub user: Option<u32>,
+    /// The secret whose holder may see the team, if its first local rank gave one. It is never logged.
+    pub job_token: Option<String>,
+    /// Why a local rank aborted the team, if it said so.
+    pub abort_reason: Option<String>,
+}
+
+impl Label {
+    /// Words the team's fault for an operator.
+    pub fn explain(&self, fault: &Fault) -> String {
+        match (fault, &self.abort_reason) {
+            (Fault::Aborted { .. }, Some(reason)) => reason.clone(),
+            _ => fault.to_string(),
+        }
+    }
 }
 
 /// Where a rank is in its life.

@@ -96,6 +96,10 @@ impl Team {
         &self.telemetry.label
     }
 
+    pub fn set_abort_reason(&mut self, reason: String) {
+        self.telemetry.label.abort_reason.get_or_insert(reason);
+    }
+
     pub fn set_label(&mut self, label: Label, now: Nanos) {
         (self.telemetry.label, self.telemetry.formed_at) = (label, now);
     }

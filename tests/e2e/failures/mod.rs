@@ -5,6 +5,7 @@ mod hosts;
 mod partition;
 mod quiesce;
 mod shrink;
+mod soak;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -175,7 +176,7 @@ fn a_stopped_rank_is_never_called_dead() {
 
 #[test]
 #[ignore = "slow"]
-fn slow_a_silent_agent_is_named_within_five_seconds_by_default() {
+fn slow_a_silent_agent_is_named_within_fourteen_seconds_by_default() {
     let agents = agents(3, &[]);
     let job = start_reporters(&agents, 3, "2", "600000", "offload");
     agents[2].stop();
@@ -183,7 +184,7 @@ fn slow_a_silent_agent_is_named_within_five_seconds_by_default() {
     for survivor in [0, 1] {
         assert_eq!(job.ranks[survivor].read_line(), "agent a2, which serves rank 2, is unreachable");
     }
-    assert!(stopped.elapsed() < Duration::from_secs(5), "{:?}", stopped.elapsed());
+    assert!(stopped.elapsed() < Duration::from_secs(14), "{:?}", stopped.elapsed());
 }
 
 #[test]

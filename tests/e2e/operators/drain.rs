@@ -45,7 +45,12 @@ fn drain_refuses_new_teams_and_waits_for_the_current_ones() {
     assert!(complaint(&mut outboard(first, &["drain", "--timeout", "100ms"])).contains("still has 1 team"));
     assert_eq!((probe("/healthz"), probe("/readyz")), (200, 503));
     assert!(newcomer(first).contains("draining"));
-    assert_ne!(newcomer(&agents), "in");
+    assert!(newcomer(&agents).contains("draining"));
+    // The agent that took the new team in says why that team has failed.
+    eventually("status gives the cause", || {
+        printed(&mut outboard(&agents[1..], &["status"])).contains("is draining")
+    });
+    crate::doctor::Report::of(&first[0].address, &[], &[]).has("agent", "failed", "a0 is draining");
 
     let mut drain = outboard(first, &["drain"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(drain.stdout.take().unwrap()).lines().map(Result::unwrap);

@@ -1,21 +1,13 @@
 //! The metrics themselves, health, and `outboard top`.
 
-use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::{fs, ptr};
 
 use outboard::Op;
 
-use super::{get, monitored, outboard, printed, with_a_slow_rank};
+use super::{get, monitored, outboard, printed, scrape, with_a_slow_rank};
 use crate::harness::{Job, eventually};
-
-/// By name and labels.
-fn scrape(address: &str) -> BTreeMap<String, f64> {
-    let (status, page) = get(address, "/metrics");
-    assert_eq!(status, 200);
-    let samples =
-        page.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap());
-    samples.map(|(series, value)| (series.into(), value.parse().unwrap())).collect()
-}
 
 #[test]
 fn the_counts_are_exact_and_a_team_s_series_end_with_it() {
@@ -75,6 +67,17 @@ fn metrics_and_top_point_to_the_slow_rank() {
             scrape(&addresses[1]).into_iter().filter(|(series, _)| series.starts_with("outboard_peer_wait"));
         assert!(waited.map(|(_, time)| time).sum::<f64>() > 0.25);
     }
+}
+
+#[test]
+fn idle_connections_give_way_to_a_health_check() {
+    let (_agents, addresses) = monitored(1, &[]);
+    let mut idle: Vec<_> = (0..100).map(|_| TcpStream::connect(&addresses[0]).unwrap()).collect();
+    assert_eq!(get(&addresses[0], "/healthz").0, 200);
+    // The check did not wait for a timeout: the oldest connections have ended, and a later one of the first 64 has not.
+    assert_eq!(idle[0].read(&mut [0]).unwrap(), 0);
+    write!(idle[63], "GET /healthz HTTP/1.0\r\n\r\n").unwrap();
+    assert!(std::io::read_to_string(&idle[63]).unwrap().ends_with("ok\n"));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod prometheus;
 mod status;
 mod trace;
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Output};
@@ -19,7 +20,7 @@ use crate::harness::{Agent, Job, OUTBOARD, printed};
 /// A job's name that is hard on every format.
 const NAME: &str = "t\"1\\\\\" <b>\x1b[2J\n=é";
 
-fn outboard(agents: &[Agent], args: &[&str]) -> Command {
+pub fn outboard(agents: &[Agent], args: &[&str]) -> Command {
     let addresses: Vec<&str> = agents.iter().map(|agent| agent.address.as_str()).collect();
     let mut command = Command::new(OUTBOARD);
     command.args(args).args(["--agent", &addresses.join(",")]);
@@ -27,7 +28,7 @@ fn outboard(agents: &[Agent], args: &[&str]) -> Command {
 }
 
 #[track_caller]
-fn complaint(command: &mut Command) -> String {
+pub fn complaint(command: &mut Command) -> String {
     let Output { status, stderr, .. } = command.output().unwrap();
     assert!(!status.success(), "{command:?} succeeded");
     String::from_utf8(stderr).unwrap()
@@ -51,8 +52,17 @@ pub fn get(address: &str, path: &str) -> (u16, String) {
     (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.into())
 }
 
+/// The metrics, by name and labels.
+pub fn scrape(address: &str) -> BTreeMap<String, f64> {
+    let (status, page) = get(address, "/metrics");
+    assert_eq!(status, 200);
+    let samples =
+        page.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap());
+    samples.map(|(series, value)| (series.into(), value.parse().unwrap())).collect()
+}
+
 /// Agents, and where each serves its metrics.
-fn monitored(count: usize, flags: &[&str]) -> (Vec<Agent>, Vec<String>) {
+pub fn monitored(count: usize, flags: &[&str]) -> (Vec<Agent>, Vec<String>) {
     let agents = crate::harness::agents(count, &[&["--set", "metrics.listen=127.0.0.1:0"], flags].concat());
     let addresses =
         agents.iter().map(|agent| agent.read_line().strip_prefix("metrics ").unwrap().into()).collect();

@@ -142,6 +142,30 @@ fn the_recorder_and_the_log_outlive_a_killed_rank() {
 }
 
 #[test]
+fn a_job_s_token_shows_that_job_and_no_other() {
+    let agents = agents(2, &["--listen", "127.0.0.1:0"]);
+    let start =
+        |name, token| held_up(&agents, 2, 1, &[("OUTBOARD_JOB", name), ("OUTBOARD_JOB_TOKEN", token)]);
+    let _jobs = [start("mine", "4f1c"), start("theirs", "90ab"), start("without", "")];
+    let with = |token: &str, args: &[&str]| {
+        let mut command = outboard(&agents[..1], args);
+        command.env("OUTBOARD_JOB_TOKEN", token);
+        command
+    };
+    for (token, visible) in [("4f1c\n", &["mine"][..]), ("4f1", &[]), ("", &[])] {
+        let seen = json(&mut with(token, &["status"]));
+        assert_eq!(
+            items(&seen["teams"]).iter().map(|team| team["job"].as_str().unwrap()).collect::<Vec<_>>(),
+            visible
+        );
+        assert_eq!(seen["agents"][0]["hidden_teams"], 3 - visible.len());
+        assert!(items(&seen["teams"]).iter().all(|team| team["agents"][1]["state"] == "answered"));
+    }
+    let top = printed(&mut with("4f1c", &["top", "--once", "--interval", "100ms"]));
+    assert!(top.contains("mine") && !top.contains("theirs"), "{top}");
+}
+
+#[test]
 fn only_admins_drain_trace_and_see_the_jobs_of_others() {
     let cluster = CredentialSet::new();
     let agents = [cluster.agent("a0")];
@@ -220,7 +244,7 @@ fn asking_does_not_disturb_teams_that_form_and_close() {
         while job.ranks.iter_mut().all(|rank| rank.status().is_none()) {
             let teams = client.teams(TeamsRequest::default()).await.unwrap().into_inner().teams;
             let survey = teams.into_iter().map(|team| team.id).collect();
-            client.teams(TeamsRequest { survey, wait_ms: 5, recent: 0 }).await.unwrap();
+            client.teams(TeamsRequest { survey, wait_ms: 5, recent: 0, ..Default::default() }).await.unwrap();
         }
     });
     job.finish();

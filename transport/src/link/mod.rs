@@ -241,6 +241,12 @@ pub trait AgentEnd: Send {
     /// Prepares for the driver to sleep on [`fd`](Self::fd). False if there is work already.
     fn arm(&mut self) -> bool;
 
+    /// Whether an armed link makes its own [`fd`](Self::fd) readable at the next post, even if the driver goes on
+    /// polling other clients. If so, the driver stops polling this client while it is idle.
+    fn wakes_alone(&self) -> bool {
+        false
+    }
+
     /// Says that the driver is polling again, so the host need not wake it.
     fn disarm(&mut self);
 
@@ -298,6 +304,9 @@ pub trait HostEnd: Send + Sync {
     ) -> io::Result<Option<MemoryHandle>>;
 
     /// Posts a descriptor, whose slot is free. It wakes the agent if that sleeps, and never waits for it.
+    ///
+    /// After an error the request's buffers are handed back, so an error is allowed only if the agent cannot have seen
+    /// the descriptor, or has lost all access. After any other failure the link ends, and `check` reports that.
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError>;
 
     /// Whether `generation` of `slot` has ended. If so, its results are visible. Until then this reads one word.

@@ -7,7 +7,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -148,6 +148,17 @@ pub(super) fn peer_credentials(socket: &OwnedFd) -> io::Result<(i32, u32)> {
     match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
         0 => Ok((peer.pid, peer.uid)),
         _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// A pidfd of a Unix socket's peer, even if that is in another pid namespace. It needs Linux 6.5.
+pub(super) fn peer_pidfd(socket: &OwnedFd) -> Option<OwnedFd> {
+    let (mut pidfd, mut len): (libc::c_int, _) = (-1, size_of::<libc::c_int>() as libc::socklen_t);
+    let (fd, into) = (socket.as_raw_fd(), (&raw mut pidfd).cast());
+    // SAFETY: the kernel writes at most `len` bytes to `pidfd`. On success that is a new descriptor, which has no owner.
+    unsafe {
+        let result = libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERPIDFD, into, &mut len);
+        (result == 0).then(|| OwnedFd::from_raw_fd(pidfd))
     }
 }
 

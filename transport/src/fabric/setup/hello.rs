@@ -1,5 +1,7 @@
 //! The one record that each side sends when a connection is made.
 
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
 use outboard_proto::{AgentId, PROTOCOL};
 use ring::hmac;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -9,14 +11,25 @@ const MAGIC: [u8; 8] = *b"outboard";
 /// The most private data that a backend can send in a hello.
 pub(crate) const PRIVATE_DATA_BYTES: usize = 184;
 
-/// The secret that a cluster's agents share.
+/// The secret that a cluster's agents share. Its clones follow a [replacement](Self::replace).
 #[derive(Clone, Debug)]
-pub struct FabricKey(hmac::Key);
+pub struct FabricKey(Arc<RwLock<Vec<hmac::Key>>>);
 
 impl FabricKey {
     /// A key from random bytes.
     pub fn new(secret: &[u8]) -> Self {
-        Self(hmac::Key::new(hmac::HMAC_SHA256, secret))
+        Self(Arc::new(RwLock::new(vec![hmac::Key::new(hmac::HMAC_SHA256, secret)])))
+    }
+
+    /// From now on, signs with the first of `secrets` and accepts any of them. There must be at least one.
+    pub fn replace(&self, secrets: &[Vec<u8>]) {
+        assert!(!secrets.is_empty());
+        let keys = secrets.iter().map(|secret| hmac::Key::new(hmac::HMAC_SHA256, secret)).collect();
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = keys;
+    }
+
+    fn keys(&self) -> RwLockReadGuard<'_, Vec<hmac::Key>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -75,9 +88,9 @@ impl Hello {
     }
 
     pub fn signed(mut self, key: Option<&FabricKey>, request: Option<&Self>) -> Self {
-        if let Some(FabricKey(key)) = key {
+        if let Some(key) = key {
             self.scheme = 1;
-            let mac = hmac::sign(key, self.signed_part(request).as_bytes());
+            let mac = hmac::sign(&key.keys()[0], self.signed_part(request).as_bytes());
             self.mac.copy_from_slice(mac.as_ref());
         }
         self
@@ -87,8 +100,10 @@ impl Hello {
     pub fn verify(&self, key: Option<&FabricKey>, request: Option<&Self>) -> Result<HelloKind, &'static str> {
         use HelloKind::*;
         let kind = [Request, Probe, Accept, Decline].into_iter().find(|&known| known as u8 == self.kind);
-        let is_authentic = |FabricKey(key): &FabricKey| {
-            hmac::verify(key, self.signed_part(request).as_bytes(), &self.mac).is_ok()
+        let is_authentic = |key: &FabricKey| {
+            key.keys()
+                .iter()
+                .any(|key| hmac::verify(key, self.signed_part(request).as_bytes(), &self.mac).is_ok())
         };
         match kind {
             _ if self.magic != MAGIC => Err("it is not an outboard fabric"),

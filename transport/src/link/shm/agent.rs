@@ -19,7 +19,7 @@ use super::layout::Shared;
 use super::ring::FIRST_POSITION;
 use crate::MemoryHandle;
 use crate::fork::ForkDetector;
-use crate::link::process::{Process, peer_credentials};
+use crate::link::process::{Process, peer_credentials, peer_pidfd};
 use crate::link::{Acceptor, AgentEnd, Caller, LinkError, MemoryQuota};
 
 const DOORBELL: u64 = 0;
@@ -60,9 +60,10 @@ impl Acceptor for ShmAcceptor {
         // and watches it edge-triggered.
         epoll::add(&events, &doorbell, EventData::new_u64(DOORBELL), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&events, socket, EventData::new_u64(HOST_GONE), EventFlags::HUP)?;
-        if let Some(host) = &host {
-            // A forked child can keep the socket open after the host has died.
-            epoll::add(&events, host.fd(), EventData::new_u64(HOST_GONE), EventFlags::IN)?;
+        // A forked child can keep the socket open after the host has died.
+        let foreign_host = if host.is_none() { peer_pidfd(socket) } else { None };
+        if let Some(pidfd) = host.as_deref().map(Process::fd).or(foreign_host.as_ref().map(AsFd::as_fd)) {
+            epoll::add(&events, pidfd, EventData::new_u64(HOST_GONE), EventFlags::IN)?;
         }
 
         let secret = handshake::random()?;
@@ -88,6 +89,7 @@ impl Acceptor for ShmAcceptor {
             events,
             inbox,
             _doorbell: doorbell,
+            _foreign_host: foreign_host,
             fork: ForkDetector::for_this_process(),
         };
         Ok((Box::new(end), [answer.as_bytes(), handshake::OWN_FILE].concat()))
@@ -109,6 +111,8 @@ struct ShmAgent {
     events: OwnedFd,
     inbox: Inbox,
     _doorbell: OwnedFd,
+    /// The pidfd of a host in another pid namespace.
+    _foreign_host: Option<OwnedFd>,
     fork: ForkDetector,
 }
 
@@ -158,6 +162,10 @@ impl AgentEnd for ShmAgent {
         self.armed = true;
         self.shared.agent().armed.set();
         self.shared.ring().is_empty(self.head)
+    }
+
+    fn wakes_alone(&self) -> bool {
+        true
     }
 
     fn disarm(&mut self) {

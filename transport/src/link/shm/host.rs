@@ -173,9 +173,9 @@ impl HostEnd for ShmHost {
             return Err(self.ended());
         }
         self.shared.ring().push(&self.tail, descriptor);
-        if self.shared.agent().armed.take() {
-            rustix::io::write(&self.doorbell, 1u64.as_bytes())
-                .map_err(|error| LinkError::Broken(format!("cannot wake the agent: {error}")))?;
+        if self.shared.agent().armed.take() && rustix::io::write(&self.doorbell, 1u64.as_bytes()).is_err() {
+            // The agent may act on the descriptor all the same, so the request counts as posted and keeps its buffers.
+            self.hang_up();
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -161,6 +161,25 @@ fn threads_post_every_body_length_for_several_laps_with_both_sides_sleeping() {
             }
         }
     });
+}
+
+#[test]
+fn a_post_whose_doorbell_fails_counts_as_posted_and_ends_the_link() {
+    let (offer, dialing) = dial(&LinkConfig::Shm).unwrap();
+    let (mut agent, answer) = accept(LinkConfig::Shm, &offer, Caller::Remote).unwrap();
+    let host = dialing.finish(&answer).unwrap();
+    // The agent's epoll instance lists the doorbell, with the token 0. A write fails once its counter is full.
+    let watched = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", agent.fd().as_raw_fd())).unwrap();
+    let entries = watched.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let doorbell = entries.filter(|words| words[0] == "tfd:").find(|words| words[5] == "0").unwrap()[1];
+    // SAFETY: the agent keeps the doorbell open.
+    let doorbell = unsafe { BorrowedFd::borrow_raw(doorbell.parse().unwrap()) };
+    rustix::io::write(doorbell, &(u64::MAX - 1).to_ne_bytes()).unwrap();
+    assert!(agent.arm());
+    host.post(&descriptor(0, 1, &[])).unwrap();
+    assert!(host.check().is_err() && !host.disconnect(), "the agent may still use the buffers");
+    assert!(host.post(&descriptor(1, 1, &[])).is_err());
+    assert!(echo(&mut *agent) && !echo(&mut *agent));
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! The agent's log: text for people, or JSON in Elastic Common Schema, on standard error.
 
+pub mod filter;
+mod queue;
+
 use std::fmt;
 use std::io::{self, IsTerminal};
 use std::time::SystemTime;
@@ -8,11 +11,14 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Subscriber};
-use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::{EnvFilter, Registry, reload};
 
+use self::queue::QueueWriter;
+pub use self::queue::{flush, lost_lines};
 use crate::config::AgentConfig;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -22,12 +28,35 @@ pub enum Format {
     Json,
 }
 
-pub fn start(config: &AgentConfig) {
-    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(&config.log)).with_writer(io::stderr);
-    match config.log_format.0 {
-        Format::Text => logs.with_ansi(io::stderr().is_terminal()).with_target(false).init(),
-        Format::Json => logs.event_format(Ecs { name: config.name.clone() }).init(),
+/// Changes what a running agent logs.
+pub struct LogFilter(reload::Handle<EnvFilter, Registry>);
+
+impl LogFilter {
+    pub fn set(&self, config: &AgentConfig) {
+        self.0.reload(filter_of(config)).expect("the log lasts as long as the process");
     }
+}
+
+fn filter_of(config: &AgentConfig) -> EnvFilter {
+    filter::parse(&config.log).expect("the config has been checked")
+}
+
+pub fn start(config: &AgentConfig) -> LogFilter {
+    queue::start();
+    let (filter, handle) = reload::Layer::new(filter_of(config));
+    let logs = tracing_subscriber::registry().with(filter);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| QueueWriter);
+    match config.log_format.0 {
+        Format::Text => logs.with(lines.with_ansi(io::stderr().is_terminal()).with_target(false)).init(),
+        Format::Json => logs.with(lines.event_format(Ecs { name: config.name.clone() })).init(),
+    }
+    LogFilter(handle)
+}
+
+/// Writes why the agent is about to end, as plain text after all earlier lines. It waits only for a bounded time.
+pub fn write_fatal(cause: &str) {
+    queue::push(format!("outboard-agent: {}\n", cause.trim_end()).into_bytes());
+    flush();
 }
 
 struct Ecs {

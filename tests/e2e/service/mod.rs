@@ -1,0 +1,6 @@
+//! The agent as a service that many jobs share for months.
+
+mod config;
+mod isolation;
+mod log;
+mod reload;
