@@ -2,6 +2,7 @@
 
 mod heap;
 mod memory;
+mod node;
 mod programs;
 mod table;
 mod torch;
@@ -38,6 +39,8 @@ enum Part {
     Memory,
     /// The MPI layer's heap, and `MPI_Alloc_mem`.
     Heap,
+    /// Blocking calls, calls that are waited for at once, and many ranks. It needs `headline` and `others` too.
+    Node,
     /// The PyTorch backend beside gloo.
     Torch,
 }
@@ -53,7 +56,7 @@ pub struct Peers {
         long,
         value_enum,
         value_delimiter = ',',
-        default_value = "headline,others,scaling,memory,heap,torch"
+        default_value = "headline,others,scaling,memory,heap,node,torch"
     )]
     only: Vec<Part>,
 }
@@ -159,6 +162,7 @@ impl Peers {
                 Part::Scaling => plan.scaling(&Programs::build()?),
                 Part::Memory => memory::plan(&mut plan, &Programs::build()?),
                 Part::Heap => heap::plan(&mut plan, &Programs::build()?)?,
+                Part::Node => node::plan(&mut plan, &Programs::build()?)?,
                 Part::Torch => torch::plan(&mut plan)?,
             }
         }

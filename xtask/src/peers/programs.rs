@@ -61,6 +61,8 @@ impl Mpi {
 const SYSTEM_COMPILER: [(&str, &str); 2] = [("OMPI_CC", "cc"), ("MPICH_CC", "cc")];
 const OPEN_MPI: &str = "--allow-run-as-root --host localhost:2 -n 2 --mca pml ob1";
 
+const WITH_UCC: &str = "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100";
+
 pub struct Programs {
     open_mpi: Mpi,
     mpich: Mpi,
@@ -93,7 +95,7 @@ impl Programs {
         let open_mpi = format!("{OPEN_MPI} --bind-to core --mca btl self,{btl}");
         let (mpi, flags) = match peer {
             Peer::OpenMpi => (&self.open_mpi, open_mpi),
-            Peer::Ucc => (&self.open_mpi, open_mpi + " --mca coll_ucc_enable 1 --mca coll_ucc_priority 100"),
+            Peer::Ucc => (&self.open_mpi, format!("{open_mpi} {WITH_UCC}")),
             Peer::Mpich | Peer::MpichThread => (&self.mpich, "-iface lo -n 2 -bind-to core".into()),
         };
         let mut command = Self::command(&mpi.launcher(), &flags);
@@ -102,6 +104,18 @@ impl Programs {
         // MPICH has a shared-memory path of its own, ahead of UCX.
         command.envs(over_tcp.then_some(("MPIR_CVAR_NOLOCAL", "1")));
         command.envs((peer == Peer::MpichThread).then_some(("MPIR_CVAR_ASYNC_PROGRESS", "1")));
+        command
+    }
+
+    /// The MPI benchmark on Open MPI, with or without UCC, for more ranks than there are cores.
+    pub fn crowd(&self, peer: Peer, ranks: u32, words: &str) -> Command {
+        let ucc = if peer == Peer::Ucc { WITH_UCC } else { "" };
+        let flags = format!(
+            "--allow-run-as-root --host localhost:{ranks} -n {ranks} --bind-to none --mca pml ob1 --mca btl self,sm \
+             --mca mpi_yield_when_idle 1 {ucc}"
+        );
+        let mut command = Self::command(&self.open_mpi.launcher(), &flags);
+        command.arg(&self.open_mpi.bench).args(words.split_whitespace()).env("UCX_TLS", "sm,self");
         command
     }
 

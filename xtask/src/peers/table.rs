@@ -152,7 +152,7 @@ impl Rows<'_> {
     }
 
     /// outboard's own figures in a setting, with a line for each value of `key`.
-    fn series(&self, title: &str, setting: &str, key: &str, fields: &[&str]) {
+    pub fn series(&self, title: &str, setting: &str, key: &str, fields: &[&str]) {
         let column = |field: &&str| self.by(setting, key, field, |row| row["who"] == OURS);
         let columns: Vec<_> = fields.iter().map(column).collect();
         if !columns[0].is_empty() {
@@ -170,7 +170,9 @@ pub fn print(rows: &[Value]) {
     rows.contests();
     super::memory::print(&rows);
     super::heap::print(&rows);
+    super::node::print(&rows);
     super::torch::print(&rows);
+    super::node::print_costs(&rows);
     rows.series("The 8 B allreduce, and one post:", "latency", "bytes", &["time_us", "post_us"]);
     rows.series("The step and its parts:", "step", "bytes", &["step_us", "work_us", "time_us"]);
     rows.series(
