@@ -21,8 +21,9 @@ pub enum Combine {
     Auto,
 }
 
-/// With `Auto`, shorter calls are left to the agent, which needs no time to meet the other ranks.
-const AUTO_MIN_BYTES: u64 = 16 << 10;
+/// With `Auto`, a call is left to the agent if the buffers of all the node's ranks together are shorter than this. The
+/// agent is then done before the ranks have met.
+const AUTO_MIN_NODE_BYTES: u64 = 512 << 10;
 /// With `Auto`, a node with fewer ranks leaves a collective between nodes to an agent that shares their memory. There is
 /// no PCIe to spare then, and too few cores to make up for the node stage's extra copies.
 const AUTO_MIN_RANKS_OVER_SHM: u32 = 4;
@@ -67,7 +68,7 @@ impl Chooser {
         let is_small_node =
             self.is_over_shm && self.has_other_nodes && self.local_count < AUTO_MIN_RANKS_OVER_SHM;
         let only_copies = !kind.collective.reduces();
-        kind.size_bit >= AUTO_MIN_BYTES
+        kind.size_bit.saturating_mul(self.local_count.into()) >= AUTO_MIN_NODE_BYTES
             && !is_small_node
             && (is_blocking
                 || self.waits_at_once[kind.collective as usize].load(Relaxed) & kind.size_bit != 0
