@@ -43,10 +43,11 @@ impl AgentBuffer {
     pub const EMPTY: Self =
         Self { start: std::ptr::null_mut(), bytes: 0, counts: Vec::new(), offsets: Vec::new(), copy: None };
 
+    /// `is_for_agent` says that the agent, and not the node stage, is expected to read or write the operand.
     #[inline]
-    pub fn new(operand: &Operand, dtype: DataType) -> Result<Self, String> {
+    pub fn new(operand: &Operand, dtype: DataType, is_for_agent: bool) -> Result<Self, String> {
         Self::direct(operand, dtype)
-            .filter(|buffer| !is_better_copied(buffer.start, buffer.bytes))
+            .filter(|buffer| !(is_for_agent && is_better_copied(buffer.start, buffer.bytes)))
             .map_or_else(|| Self::packed(operand, dtype), Ok)
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use outboard::{Context, Progress, TeamOptions};
+use outboard::{Combine, Context, Progress, TeamOptions};
 use outboard_mpi_formats::Placement;
 
 use crate::abi::{self, Comm, MPI, SUCCESS, Status};
@@ -65,8 +65,12 @@ pub fn start() {
     let (rank, size) = (MPI.world.rank(), MPI.world.size());
     let settings = LayerSettings::from_env(rank);
     // A wait must keep progressing MPI, so the layer polls and the library does not.
-    let context =
-        Context::builder().cache_memory_by_default().progress(Progress::Offload).spin(Duration::ZERO).build();
+    let context = Context::builder()
+        .cache_memory_by_default()
+        .default_combine(Combine::Auto)
+        .progress(Progress::Offload)
+        .spin(Duration::ZERO)
+        .build();
     let (settings, settings_error) = match (settings, &context) {
         (Err(settings_error), _) => (LayerSettings::default(), Some(settings_error)),
         (Ok(settings), Err(error @ outboard::Error::Setting { .. })) => (settings, Some(error.to_string())),

@@ -56,15 +56,21 @@ unsafe impl Send for OffloadedCall {}
 
 /// Returns the input, which is `None` for an in-place call, and the output.
 #[inline]
-fn agent_buffers(flow: &Flow, dtype: DataType) -> Result<(Option<AgentBuffer>, AgentBuffer), String> {
+fn agent_buffers(
+    flow: &Flow,
+    dtype: DataType,
+    is_for_agent: bool,
+) -> Result<(Option<AgentBuffer>, AgentBuffer), String> {
     let buffer = |operand: &Option<Operand>| {
-        operand.as_ref().map_or(Ok(AgentBuffer::EMPTY), |operand| AgentBuffer::new(operand, dtype))
+        operand
+            .as_ref()
+            .map_or(Ok(AgentBuffer::EMPTY), |operand| AgentBuffer::new(operand, dtype, is_for_agent))
     };
     match flow {
-        Flow::InPlace(operand) => Ok((None, AgentBuffer::new(operand, dtype)?)),
+        Flow::InPlace(operand) => Ok((None, AgentBuffer::new(operand, dtype, is_for_agent)?)),
         // The send buffer may be read-only, so the root's own block goes to a temporary and is not written onto itself.
         Flow::KeepsOwn(operand) => Ok((
-            Some(AgentBuffer::new(operand, dtype)?),
+            Some(AgentBuffer::new(operand, dtype, is_for_agent)?),
             AgentBuffer::temporary(operand.own_bytes() as usize)?,
         )),
         Flow::Apart { input, output } => match ((input, buffer(input)?), (output, buffer(output)?)) {
@@ -90,8 +96,17 @@ impl OffloadedCall {
         communicator: &Arc<Communicator>,
     ) -> Result<Self, MpiError> {
         let prepare = || {
-            let (input, output) = agent_buffers(&plan.flow, plan.dtype)?;
-            let call = Call::new(plan.collective).op(plan.op).root(plan.root).output_blocks(output.blocks());
+            let is_blocking = plan.form == Form::Blocking;
+            // A persistent request keeps its buffers, and may take either route at each start.
+            let may_combine = is_blocking || plan.form == Form::Persistent;
+            let is_for_agent =
+                !lease.team().would_combine(plan.collective, plan.flow.longest_bytes(), may_combine);
+            let (input, output) = agent_buffers(&plan.flow, plan.dtype, is_for_agent)?;
+            let call = Call::new(plan.collective)
+                .op(plan.op)
+                .root(plan.root)
+                .blocking(is_blocking)
+                .output_blocks(output.blocks());
             let (call, buffers) = match &input {
                 Some(input) => (
                     call.input_blocks(input.blocks()),

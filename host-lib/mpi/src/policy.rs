@@ -17,6 +17,13 @@ const DEFAULT_RULES: &str = "
     never
 ";
 
+/// The rules that come before those if this rank's node has a node stage. They cover only communicators inside the node,
+/// whose ranks all have the same answer to that.
+const NODE_STAGE_RULES: &str = "
+    allreduce reduce scan reduce-scatter reduce-scatterv blocking nodes=1 from 1M
+    allgather allgatherv alltoall blocking nodes=1 from 8M
+";
+
 /// The sources of thresholds for a job, in the order in which they apply.
 pub struct Policy {
     user_rules: Rules,
@@ -37,11 +44,14 @@ impl Policy {
     pub fn new(user_rules: Rules, min_bytes: Option<u64>, link: &'static str, world: Option<&Team>) -> Self {
         let nodes =
             |team: &Team| (0..team.size() as u32).map(|rank| team.layout().node_index_of(rank)).collect();
+        let node_stage_rules = if world.is_some_and(Team::has_node_stage) { NODE_STAGE_RULES } else { "" };
         Self {
             user_rules,
             min_bytes: min_bytes.map(Threshold),
             tuned: world.and_then(Team::offload_from_bytes).map(Threshold),
-            default_rules: DEFAULT_RULES.parse().expect("the default rules are valid"),
+            default_rules: format!("{node_stage_rules}{DEFAULT_RULES}")
+                .parse()
+                .expect("the default rules are valid"),
             link,
             nodes: world.map(nodes).unwrap_or_default(),
         }
