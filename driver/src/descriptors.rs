@@ -11,6 +11,7 @@ use zerocopy::FromBytes;
 
 use crate::Driver;
 use crate::clients::NO_SLOT;
+use crate::stats::Stats;
 use crate::teams::Membership;
 
 impl Driver {
@@ -23,7 +24,7 @@ impl Driver {
             return Err(LinkError::Broken("it posted into a request slot that is not free".into()));
         }
         client.open_requests += 1;
-        self.io.stats.requests_posted += 1;
+        self.io.stats.requests_posted += Stats::weight(&head);
         let (request_id, request) = self.io.memory.open();
         (request.client, request.head) = (key, head);
         if head.opcode == Opcode::Join as u8 || head.opcode == Opcode::JoinPart as u8 {

@@ -152,12 +152,12 @@ impl Effects for Io {
         let mut encoded;
         let (status, body) = match result {
             Ok(()) => {
-                self.stats.requests_done += 1;
+                self.stats.requests_done += Stats::weight(&head);
                 let bytes = request.inline_output_bytes.unwrap_or(0);
                 (CompletionStatus::Done, &request.inline_mut(Side::Output)[..bytes])
             }
             Err(fault) => {
-                self.stats.requests_failed += 1;
+                self.stats.requests_failed += Stats::weight(&head);
                 encoded = [0; INLINE_BYTES];
                 (CompletionStatus::Failed, fault.encode(&mut encoded))
             }

@@ -1,10 +1,12 @@
 //! What a driver has done and holds.
 
+use outboard_proto::{Head, Opcode};
+
 /// A driver's statistics. The counters start at zero and only grow.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Descriptors taken from clients.
+    /// Requests taken from clients.
     pub requests_posted: u64,
     /// Requests that succeeded.
     pub requests_done: u64,
@@ -24,4 +26,17 @@ pub struct Stats {
     pub teams: u64,
     /// Pool slots that hold data now.
     pub slots_in_use: u64,
+}
+
+impl Stats {
+    /// What a descriptor adds to the counts of requests. Those that only form a team add nothing, so that the counts do
+    /// not depend on whether a rank joins through its link or through the control API.
+    #[inline]
+    pub(crate) fn weight(head: &Head) -> u64 {
+        u64::from(
+            ![Opcode::JoinPart, Opcode::Join, Opcode::Probe]
+                .map(|opcode| opcode as u8)
+                .contains(&head.opcode),
+        )
+    }
 }
