@@ -291,6 +291,7 @@ impl StagedCall {
         let of_backings = [INPUT, OUTPUT].into_iter().filter_map(|side| self.backing_handle(side, session));
         self.is_unstaged
             || (self.starts == 1 && self.pinned.plain.is_some())
+            || registrations.clone().any(|own| session.cache.has_changed(own))
             || registrations.map(|own| &own.handle).chain(of_backings).any(MemoryHandle::is_revoked)
     }
 

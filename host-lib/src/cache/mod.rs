@@ -174,6 +174,12 @@ impl MemoryCache {
         entry
     }
 
+    /// Whether the pages of a watched registration, which a persistent request has kept, may have been replaced.
+    pub fn has_changed(&self, registration: &PlainRegistration) -> bool {
+        let is_current = || matches!(self.monitor.get(), Some(Ok(monitor)) if monitor.catch_up());
+        registration.watch.as_ref().is_some_and(|watch| !(is_current() && watch.is_intact()))
+    }
+
     /// Keeps the registration of a request that has succeeded if it is watched, and otherwise ends it.
     pub fn put_back(&self, registration: PlainRegistration) {
         let Some(limit_bytes) = self.limit_bytes.filter(|_| registration.watch.is_some()) else { return };

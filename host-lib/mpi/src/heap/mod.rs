@@ -46,8 +46,6 @@ fn switch_on() -> Result<(), String> {
     if !next::is_c_library() {
         return Err("the program has an allocator of its own, such as jemalloc or tcmalloc".into());
     }
-    // This also registers the allocator's fork handlers. The earlier that happens, the fewer of other libraries'
-    // handlers run while the heap is locked, or before a child has its copy.
     Allocator::global().require_file().map_err(|error| error.to_string())?;
     IS_ON.store(true, Release);
     Ok(())
@@ -58,10 +56,13 @@ fn switch_on() -> Result<(), String> {
 fn note_malloc() {
     #[cold]
     fn first() {
-        if next::functions().is_some()
-            && !IS_REACHED.swap(true, Relaxed)
-            && crate::settings::switch(VARIABLE) == Ok(true)
-        {
+        if next::functions().is_none() || IS_REACHED.swap(true, Relaxed) {
+            return;
+        }
+        // This registers the allocator's fork handlers, which `MPI_Alloc_mem` needs too. The earlier that happens, the
+        // fewer of other libraries' handlers run while the allocator is locked, or before a child has its copy.
+        keeping_errno(Allocator::global);
+        if crate::settings::switch(VARIABLE) == Ok(true) {
             let _ = keeping_errno(switch_on);
         }
     }
