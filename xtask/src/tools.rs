@@ -158,6 +158,14 @@ pub fn create_conda(prefix: &Path, packages: &[impl AsRef<OsStr>]) -> Result<()>
         .with_context(|| format!("cannot make {} from conda-forge; that needs micromamba", prefix.display()))
 }
 
+/// Installs packages into the Python environment at `prefix`.
+pub fn pip_install(prefix: &Path) -> Command {
+    let mut pip = Command::new(prefix.join("bin/python"));
+    pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"])
+        .env("PIP_ROOT_USER_ACTION", "ignore");
+    pip
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result};
 
-use super::bench::{beside_the_agent, interval, median, verdict};
+use super::bench::verdict;
 use super::job::{Job, Outcome};
 use super::library::{Mpi, sources};
 use super::programs::{PYTHON, Program, same_results};
@@ -12,6 +12,8 @@ use crate::tools::require;
 
 /// The most that the heap may multiply a program's memory and its time by.
 const LIMIT: f64 = 1.05;
+pub const PROGRAMS: [Program; 5] =
+    [Program::Fortran(2008), Program::Mpi4py, Program::Petsc, Program::Hdf5, Program::Lammps];
 const ON: &str = "OUTBOARD_MPI_HEAP=1";
 
 /// `tests/mpi/heap.c`, which expects the heap to be `on` or `off`.
@@ -91,35 +93,40 @@ pub fn compare(mpi: &Mpi, program: Program) -> Result<()> {
     outcome.require(with <= LIMIT * without, "at most 5% more memory").map(drop)
 }
 
+fn sorted(samples: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut samples: Vec<f64> = samples.collect();
+    samples.sort_by(f64::total_cmp);
+    samples
+}
+
 /// Each ratio is the median over pairs of runs, which follow each other in alternating order.
 pub fn measure(mpi: &Mpi, rounds: u32) -> Result<()> {
     println!(
-        "\nThe heap on against off, on {}: two ranks on core 0, the agent on core 1, medians of {rounds} runs.\n",
+        "\nThe heap on against off, on {}: two ranks with a core each, which the agent shares, and medians of {rounds} runs.\n",
         mpi.name()
     );
-    println!("| Program | Off, MiB | Memory ratio | Off, s | Time ratio | 90% interval | At most {LIMIT} |");
+    println!("| Program | Off, MiB | Memory ratio | Off, s | Time ratio | Its range | At most {LIMIT} |");
     println!("|---|--:|--:|--:|--:|--:|---|");
-    for program in
-        Program::all_for(mpi).into_iter().filter(|program| !matches!(program, Program::Fortran(77 | 90)))
-    {
+    for program in Program::all_for(mpi).into_iter().filter(|program| PROGRAMS.contains(program)) {
         // The peak and the time of each run, without the heap and with it.
         let mut pairs = Vec::new();
         for round in 0..rounds as usize {
             let mut pair = [[0.0; 2]; 2];
             for side in [round % 2, 1 - round % 2] {
-                let (outcome, peak) =
-                    run_measured(mpi, beside_the_agent(program.job(mpi, true)?), side == 1)?;
+                let (outcome, peak) = run_measured(mpi, program.job(mpi, true)?.on_two_cores(), side == 1)?;
                 pair[side] = [peak / 1024.0, outcome.time.as_secs_f64()];
             }
             pairs.push(pair);
         }
-        let ratios = |figure: usize| pairs.iter().map(|[off, on]| on[figure] / off[figure]).collect();
-        let [memory, time] = [0, 1].map(|figure| median(pairs.iter().map(|[off, _]| off[figure]).collect()));
+        let ratios = |figure: usize| sorted(pairs.iter().map(|[off, on]| on[figure] / off[figure]));
+        let median = |sorted: Vec<f64>| sorted[sorted.len() / 2];
+        let [memory, time] = [0, 1].map(|figure| median(sorted(pairs.iter().map(|[off, _]| off[figure]))));
         let [memory_ratio, time_ratio] = [0, 1].map(|figure| median(ratios(figure)));
         println!(
-            "| {} | {memory:.0} | {memory_ratio:.3} | {time:.2} | {time_ratio:.3} | {} | {} |",
+            "| {} | {memory:.0} | {memory_ratio:.3} | {time:.2} | {time_ratio:.3} | {:.3} to {:.3} | {} |",
             program.name(),
-            interval(ratios(1)).map_or(String::new(), |(low, high)| format!("{low:.3} to {high:.3}")),
+            ratios(1)[0],
+            ratios(1)[pairs.len() - 1],
             verdict(memory_ratio.max(time_ratio) <= LIMIT),
         );
     }

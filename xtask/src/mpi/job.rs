@@ -85,6 +85,11 @@ impl<'a> Job<'a> {
         Self { launcher_flags: flags, ..self }
     }
 
+    /// Two ranks with a core each, and one agent that has no core of its own.
+    pub fn on_two_cores(self) -> Self {
+        self.ranks(2).agents(Some("--agents 1")).core_for_each_rank()
+    }
+
     pub fn set(mut self, variable: impl Into<OsString>) -> Self {
         self.variables.push(variable.into());
         self

@@ -120,7 +120,7 @@ fn test(libraries: &[Library], is_wanted: impl Fn(&str, bool) -> bool) -> Result
         }
         for program in Program::all_for(mpi) {
             attempt(mpi, program.name(), program.is_slow(mpi), &|| program.compare(mpi));
-            if !matches!(program, Program::Fortran(77 | 90)) {
+            if heap::PROGRAMS.contains(&program) {
                 attempt(mpi, &format!("heap-{}", program.name()), true, &|| heap::compare(mpi, program));
             }
         }

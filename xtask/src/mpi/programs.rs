@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::job::{Job, Outcome};
 use super::library::{Library, Mpi, sources};
-use crate::tools::{cached, read, require, run};
+use crate::tools::{cached, create_conda, pip_install, read, require, run};
 
 /// The relative difference allowed in a result. The order of a sum differs from MPI's.
 const TOLERANCE: f64 = 1e-9;
@@ -24,6 +24,8 @@ pub enum Program {
     Petsc,
     Hdf5,
     Lammps,
+    Mpi4pyFft,
+    Heat,
 }
 
 impl Program {
@@ -39,7 +41,7 @@ impl Program {
             all.push(Self::PipMpi4py);
         }
         if mpi.library == Library::Openmpi4 {
-            all.extend([Self::Mpi4py, Self::Petsc, Self::Hdf5, Self::Lammps]);
+            all.extend([Self::Mpi4py, Self::Petsc, Self::Hdf5, Self::Lammps, Self::Mpi4pyFft, Self::Heat]);
         }
         all
     }
@@ -54,6 +56,8 @@ impl Program {
             Self::Petsc => "petsc",
             Self::Hdf5 => "hdf5",
             Self::Lammps => "lammps",
+            Self::Mpi4pyFft => "mpi4py-fft",
+            Self::Heat => "heat",
         }
     }
 
@@ -63,8 +67,9 @@ impl Program {
         self.is_application() || (self == Self::PipMpi4py && is_debians)
     }
 
-    fn is_application(self) -> bool {
-        matches!(self, Self::Petsc | Self::Hdf5 | Self::Lammps)
+    /// Whether others have written the code that calls MPI.
+    pub fn is_application(self) -> bool {
+        matches!(self, Self::Petsc | Self::Hdf5 | Self::Lammps | Self::Mpi4pyFft | Self::Heat)
     }
 
     /// A short run, or one that is long enough to time.
@@ -76,6 +81,10 @@ impl Program {
                 .map(|name| (format!("/usr/share/doc/{name}"), name));
             require(&needs.each_ref().map(|(path, name)| (path.as_str(), *name)))?;
             anyhow::Ok(Job::new(mpi, [PYTHON.into(), source(script), amount]))
+        };
+        let with_pip_mpi4py = |python: PathBuf, script: &str, amount: OsString| {
+            Job::new(mpi, [python.into(), source(script), amount])
+                .set(format!("MPI4PY_LIBMPI={}", mpi.shared_library().display()))
         };
         Ok(match self {
             Self::Fortran(binding) => {
@@ -91,14 +100,13 @@ impl Program {
                 Job::new(mpi, [mpi.compile("mpifort", self.name(), &words)?.into(), amount("6", "600")])
             }
             Self::Mpi4py => python("python3-numpy", "arrays.py", amount("3", "200"))?,
-            Self::PipMpi4py => {
-                Job::new(mpi, [python_with_pip_mpi4py()?.into(), source("arrays.py"), amount("3", "200")])
-                    .set(format!("MPI4PY_LIBMPI={}", mpi.shared_library().display()))
-                    .set(format!("LD_LIBRARY_PATH={}", mpi.shared_library().with_file_name("").display()))
-            }
+            Self::PipMpi4py => with_pip_mpi4py(python_with_pip_mpi4py()?, "arrays.py", amount("3", "200"))
+                .set(format!("LD_LIBRARY_PATH={}", mpi.shared_library().with_file_name("").display())),
             Self::Petsc => python("python3-petsc4py-real", "pipecg.py", amount("24", "300"))?
                 .set(format!("PYTHONPATH={}/lib/python3/dist-packages", petsc()?.trim())),
             Self::Hdf5 => python("python3-h5py-mpi", "hdf5.py", amount("2", "20"))?,
+            Self::Mpi4pyFft => python("python3-mpi4py-fft", "fft.py", amount("32,2", "128,40"))?,
+            Self::Heat => with_pip_mpi4py(python_with_heat()?, "classifier.py", amount("3", "200")),
             Self::Lammps => {
                 require(&[("lmp", "lammps")])?;
                 let flags = ["lmp", "-log", "none", "-nocite", "-var", "steps"].map(Into::into);
@@ -137,9 +145,18 @@ fn python_with_pip_mpi4py() -> Result<PathBuf> {
     const PACKAGES: [&str; 2] = ["mpi4py>=4.1", "numpy"];
     let prefix = cached("mpi4py-pypi", PACKAGES, |prefix| {
         run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
-        run(Command::new(prefix.join("bin/pip"))
-            .args(["install", "--quiet", "--only-binary=:all:"])
-            .args(PACKAGES))
+        run(pip_install(prefix).arg("--only-binary=:all:").args(PACKAGES))
+    })?;
+    Ok(prefix.join("bin/python"))
+}
+
+/// torch comes from conda-forge, whose build for CPUs is far smaller than PyPI's.
+fn python_with_heat() -> Result<PathBuf> {
+    const FROM_CONDA_FORGE: [&str; 5] = ["python=3.12", "pytorch-cpu=2.10", "torchvision", "scipy", "pip"];
+    const FROM_PYPI: [&str; 2] = ["heat==1.8.*", "mpi4py>=4.1"];
+    let prefix = cached("heat", (FROM_CONDA_FORGE, FROM_PYPI), |prefix| {
+        create_conda(prefix, &FROM_CONDA_FORGE)?;
+        run(pip_install(prefix).args(FROM_PYPI))
     })?;
     Ok(prefix.join("bin/python"))
 }

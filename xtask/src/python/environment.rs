@@ -1,12 +1,12 @@
 //! Cached Python environments that have torch and the tools for testing.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 
 use super::wheel::{self, Profile};
-use crate::tools::{cached, create_conda, run};
+use crate::tools::{cached, create_conda, pip_install, run};
 
 const FROM_CONDA_FORGE: [&str; 4] = ["python=3.12", "pytorch-cpu=2.13", "numpy", "pip"];
 /// The linters are pinned, so that a new release of one cannot fail a commit that passed. torchft 0.2 cannot
@@ -62,11 +62,4 @@ impl Environment {
     pub fn python(&self) -> PathBuf {
         self.program("python")
     }
-}
-
-fn pip_install(prefix: &Path) -> Command {
-    let mut pip = Command::new(prefix.join("bin/python"));
-    pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"])
-        .env("PIP_ROOT_USER_ACTION", "ignore");
-    pip
 }
