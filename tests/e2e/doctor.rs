@@ -42,6 +42,7 @@ impl Report {
     }
 
     /// Checks that each test of what only hardware can confirm has run on `link`, and has not failed.
+    #[cfg(any(feature = "doca", feature = "verbs"))]
     #[track_caller]
     pub fn has_tested_the_hardware(&self, link: &str) -> &Self {
         // On a busy machine the exit may be late, which is a warning.

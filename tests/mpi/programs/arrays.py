@@ -28,7 +28,7 @@ def small() -> None:
     counts = [other + 1 for other in range(size)]
     joined = np.empty(sum(counts), np.int32)
     world.Allgatherv(np.full(rank + 1, rank, np.int32), [joined, counts])
-    show("allgatherv", joined @ np.arange(joined.size))
+    show("allgatherv", float(joined @ np.arange(joined.size)))
 
     before = np.zeros(1)
     world.Scan(np.array([rank + 0.25]), before)
