@@ -63,8 +63,8 @@ pub struct Config {
     pub quota: Quota,
     /// Whether the engine records operations and waiting times. Only an agent can export them.
     pub telemetry: bool,
-    /// Whether the driver serves many jobs, and keeps their clients from delaying each other. It then stops polling
-    /// idle clients and, once [spawned](crate::Driver::spawn), moves those whose memory is slow to other threads.
+    /// Whether the driver serves many jobs, and keeps their clients from delaying each other. It then pauses large
+    /// collectives for small ones, stops polling idle clients and, once [spawned](crate::Driver::spawn), moves those whose memory is slow to other threads.
     pub isolates_clients: bool,
 }
 

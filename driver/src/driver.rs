@@ -127,6 +127,9 @@ impl Driver {
         if config.telemetry {
             engine.start_recorder();
         }
+        if config.isolates_clients {
+            engine.share_time();
+        }
         Ok(Self {
             engine,
             io,

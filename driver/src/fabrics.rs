@@ -145,7 +145,10 @@ impl Driver {
             for event in &inbox.events {
                 found |= self.on_fabric_event(fabric as u32, event, &inbox.bytes);
             }
-            found |= std::mem::take(&mut inbox.has_progress);
+            if std::mem::take(&mut inbox.has_progress) {
+                self.engine.charge_large_collectives();
+                found = true;
+            }
             inbox.events.clear();
             inbox.bytes.clear();
         }

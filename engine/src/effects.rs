@@ -90,6 +90,13 @@ pub struct Post {
     pub has_node_stage: bool,
 }
 
+impl Post {
+    #[inline]
+    pub(crate) fn longest_buffer_bytes(&self) -> u64 {
+        self.buffers[Side::Input as usize].bytes.max(self.buffers[Side::Output as usize].bytes)
+    }
+}
+
 /// The state of a copy or a reduction when the call that starts it returns, or when it ends later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {

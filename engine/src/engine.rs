@@ -16,6 +16,7 @@ use crate::pool::Pool;
 use crate::recorder::Recorder;
 use crate::team::{Team, TeamContext};
 use crate::time::{NEVER, Nanos};
+use crate::time_share::{self, TimeShare};
 use crate::{CallResult, Effects, Layout, Limits, Outcome, Peer, Post, TeamKey, WorkRequestId};
 
 /// Why a team or a rank is refused.
@@ -42,6 +43,7 @@ pub struct Engine {
     pool: Pool,
     /// Teams that have had an event, or have work left from their last turn.
     queue: VecDeque<TeamKey>,
+    time_share: TimeShare,
     tombstones: Tombstones,
     abandoned: AbandonedTeams,
     /// No timer of any team is due before this.
@@ -58,6 +60,7 @@ impl Engine {
             graph: Graph::default(),
             pool: Pool::new(limits),
             queue: VecDeque::new(),
+            time_share: TimeShare::default(),
             tombstones: Tombstones::default(),
             abandoned: AbandonedTeams::default(),
             deadline: NEVER,
@@ -70,7 +73,19 @@ impl Engine {
     #[inline]
     pub fn set_time(&mut self, now: Nanos) {
         self.now = now;
+        self.time_share.set_time(now);
         self.observe();
+    }
+
+    /// From now on, pauses large collectives for up to half of the time while other teams run small ones.
+    pub fn share_time(&mut self) {
+        self.time_share.is_enabled = true;
+    }
+
+    /// Says that the driver has moved part of a chunk outside of any team's turn, which large collectives pay for.
+    #[inline]
+    pub fn charge_large_collectives(&mut self) {
+        self.time_share.on_large_work();
     }
 
     /// Reserves room for a team in which this engine is the node with index `node`. One of its ranks must
@@ -128,6 +143,7 @@ impl Engine {
     fn remove_team(&mut self, key: TeamKey, effects: &mut impl Effects) {
         let team = &mut *self.teams[key.0 as usize].take().expect("the team exists");
         self.queue.retain(|queued| *queued != key);
+        self.time_share.on_idle(key);
         if let Some(recorder) = &mut self.recorder {
             team.note_end(&self.graph, recorder, self.now);
         }
@@ -163,7 +179,14 @@ impl Engine {
     /// Takes a rank's next operation. Its request always completes, at once if the team has failed.
     #[inline]
     pub fn post(&mut self, team: TeamKey, local: LocalRank, post: &Post, effects: &mut impl Effects) {
-        self.event(team, effects, |context| context.on_post(local, post));
+        let mut current_bytes = None;
+        self.event(team, effects, |context| {
+            context.on_post(local, post);
+            current_bytes = context.team.current_buffer_bytes();
+        });
+        if let Some(bytes) = current_bytes {
+            self.time_share.on_post(team, bytes.max(post.longest_buffer_bytes()));
+        }
     }
 
     /// Takes a rank's last request, which completes when every rank has closed or the team has failed.
@@ -304,7 +327,7 @@ impl Engine {
     }
 
     /// Fires the timers that are due, and gives each team that can move one bounded turn. Returns whether
-    /// there is more to do.
+    /// there is more to do at once. A team that is paused can move at the [deadline](Self::deadline).
     #[inline]
     pub fn advance(&mut self, effects: &mut impl Effects) -> bool {
         if self.now >= self.deadline {
@@ -319,20 +342,36 @@ impl Engine {
                 });
             }
         }
+        let (pauses_large, mut paused) = (self.time_share.pauses_large(), 0);
         for _ in 0..self.queue.len() {
             let Some(key) = self.queue.pop_front() else { break };
-            let mut is_running = true;
+            let Some(team) = self.teams[key.0 as usize].as_deref_mut() else { continue };
+            let is_large = team.current_buffer_bytes().is_some_and(time_share::is_large);
+            team.is_paced = is_large && self.time_share.expects_small();
+            if is_large && pauses_large {
+                self.time_share.on_pause();
+                self.queue.push_back(key);
+                paused += 1;
+                continue;
+            } else if is_large {
+                self.time_share.on_large_work();
+            }
+            let (is_running, mut is_idle) = (team.is_running(), false);
             self.with_team(key, effects, |context| {
                 context.team.is_queued = false;
-                is_running = context.team.is_running();
-                is_running && context.run_steps()
+                let has_more = is_running && context.run_steps();
+                is_idle = context.team.current_buffer_bytes().is_none();
+                has_more
             });
+            if is_idle {
+                self.time_share.on_idle(key);
+            }
             if !is_running {
                 self.add_shrunk_team(key, effects);
                 self.with_team(key, effects, |context| context.advance_recovery());
             }
         }
-        !self.queue.is_empty() || self.now >= self.deadline
+        self.queue.len() > paused || self.now >= self.deadline
     }
 
     /// Whether a team is waiting for its turn in [`advance`](Self::advance).
@@ -344,7 +383,8 @@ impl Engine {
     /// When [`advance`](Self::advance) is next due without an event. It may be early.
     #[inline]
     pub fn deadline(&self) -> Option<Nanos> {
-        (self.deadline != NEVER).then_some(self.deadline)
+        let deadline = self.deadline.min(self.time_share.pause_end().unwrap_or(NEVER));
+        (deadline != NEVER).then_some(deadline)
     }
 
     /// The slots that hold a value.

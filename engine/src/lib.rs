@@ -26,6 +26,7 @@
 //! | [`connections`] | The connections to other agents: routes, heartbeats and losses |
 //! | [`node_stage`] | The ranks' own part of a collective, which runs in the library and not in a driver |
 //! | `engine` | The public events, the list of teams, and whose turn it is |
+//! | `time_share` | Pauses large collectives for small ones |
 //! | `team` | One team on this node: its phase, its peers and its steps in flight |
 //! | `schedule` | One file for each algorithm, and the choice among them |
 //! | `round` | The steps that a schedule is written in |
@@ -51,6 +52,7 @@ pub mod schedule;
 pub mod survey;
 mod team;
 mod time;
+mod time_share;
 
 pub use effects::{Buffer, CallResult, Effects, Outcome, Peer, Place, Post, Side, Space, TeamKey};
 pub use engine::{Engine, JoinError};

@@ -71,6 +71,8 @@ pub(crate) struct OpenOperation {
     timeout_ms: u32,
     /// How many local ranks have not posted it.
     pub missing_posts: u32,
+    /// The length of the longest input or output that has been posted.
+    pub longest_buffer_bytes: u64,
     /// Whether the fabric and every posted buffer can work with any local memory, and not only with the pool.
     pub takes_any_memory: bool,
     /// Whether the local ranks do their part in the node stage. It is known once one of them has posted.
@@ -255,6 +257,7 @@ impl OperationQueue {
             deadline: NEVER,
             timeout_ms: 0,
             missing_posts: self.members.len() as u32,
+            longest_buffer_bytes: 0,
             takes_any_memory,
             has_node_stage: None,
             carrier: None,
@@ -281,6 +284,7 @@ impl OperationQueue {
         let operation = self.get_mut(number);
         operation.missing_posts -= 1;
         operation.last_post = (now, rank);
+        operation.longest_buffer_bytes = operation.longest_buffer_bytes.max(post.longest_buffer_bytes());
         operation.has_node_stage = Some(post.has_node_stage);
         operation.takes_any_memory &= post.buffers.iter().all(|buffer| buffer.access != Access::Device);
         let deadline = after_ms(now, post.timeout_ms);

@@ -82,6 +82,9 @@ pub(crate) struct Team {
     telemetry: Telemetry,
     /// Whether the team is in the engine's run queue.
     pub is_queued: bool,
+    /// Whether it [shares the driver's time](crate::time_share) with small collectives. It then starts its puts only in
+    /// its turns, where they count as work.
+    pub is_paced: bool,
 }
 
 impl Team {
@@ -100,6 +103,7 @@ impl Team {
             timers: Timers::default(),
             telemetry: Telemetry::new(ranks.len()),
             is_queued: false,
+            is_paced: false,
             identity: TeamIdentity { key, layout, node, fabric_takes_any_memory },
         }
     }
@@ -122,6 +126,12 @@ impl Team {
     #[inline]
     pub fn is_running(&self) -> bool {
         matches!(self.phase, Phase::Running)
+    }
+
+    /// The length of the longest buffer of its oldest open operation, if it is running one.
+    #[inline]
+    pub fn current_buffer_bytes(&self) -> Option<u64> {
+        self.operations.front().filter(|_| self.is_running()).map(|operation| operation.longest_buffer_bytes)
     }
 
     /// No timer of this team is due before this time.

@@ -77,6 +77,11 @@ impl Pipeline {
         self.ready.pop_front()
     }
 
+    /// Has a send that was waiting for its clear-to-send start again.
+    pub fn retry(&mut self, id: StepId) {
+        self.ready.push_back(id);
+    }
+
     #[inline]
     fn count_of(&mut self, state: StepState) -> &mut u32 {
         match state {

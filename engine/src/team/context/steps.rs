@@ -95,7 +95,7 @@ impl<E: Effects> TeamContext<'_, E> {
         true
     }
 
-    /// Starts a step, and returns how many bytes it has copied or reduced.
+    /// Starts a step, and returns how many bytes of work that counts as.
     #[inline]
     fn start_step(&mut self, id: StepId) -> u64 {
         let step = &self.graph[id];
@@ -108,8 +108,7 @@ impl<E: Effects> TeamContext<'_, E> {
                 return 0;
             }
             StepKind::Send { to } => {
-                self.start_send(id, to.peer);
-                return 0;
+                return self.start_send(id, to.peer);
             }
             StepKind::Elided | StepKind::Reduce { elements: 0, .. } => {
                 self.finish_step(id);

@@ -27,18 +27,21 @@ impl<E: Effects> TeamContext<'_, E> {
         }
     }
 
-    /// Starts a send whose value is ready, or queues it until the peer has room.
+    /// Starts a send whose value is ready, or queues it until the peer has room. Returns how many bytes of work that
+    /// counts as.
     #[inline]
-    pub(super) fn start_send(&mut self, id: StepId, to: Node) {
+    pub(super) fn start_send(&mut self, id: StepId, to: Node) -> u64 {
         let header = self.transfer_header(id);
         let (sender, key) = (&mut self.team.peers.channel(to).sender, TransferKey::of(&header));
         if let Some(clear) = sender.take_clear(key) {
             self.send_cleared(id, to, &clear);
+            return if self.team.is_paced { header.bytes.into() } else { 0 };
         } else if is_small(header.bytes) && sender.spend_credit() {
             self.send_small(id, to, FrameKind::Eager, header);
         } else {
             sender.queue(key, id);
         }
+        0
     }
 
     #[inline]
@@ -69,8 +72,12 @@ impl<E: Effects> TeamContext<'_, E> {
         if !self.team.phase.is_held()
             && let Some(id) = sender.take_send(TransferKey::of(clear))
         {
-            self.send_cleared(id, from, clear);
-        } else if let Err(Overrun) = sender.keep_clear(clear) {
+            if !self.team.is_paced || is_small(clear.bytes) {
+                return self.send_cleared(id, from, clear);
+            }
+            self.team.pipeline.retry(id);
+        }
+        if let Err(Overrun) = sender.keep_clear(clear) {
             self.fail_on_protocol(from);
         }
     }
