@@ -97,6 +97,15 @@ fn refusal(error: impl ToString) -> Status {
     Status::failed_precondition(reason)
 }
 
+/// Runs an attach that may block for good. Tokio's pool would not do, since the agent's exit waits for that. The quota
+/// of clients bounds the threads that are blocked.
+async fn on_own_thread<T: Send + 'static>(attach: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
+    let (reply, answer) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("ob-attach".into()).spawn(move || drop(reply.send(attach())));
+    thread.map_err(|error| refusal(format!("the agent cannot start a thread: {error}")))?;
+    answer.await.map_err(|_| Status::unavailable("the agent is stopping"))
+}
+
 #[tonic::async_trait]
 impl Control for Service {
     async fn describe(&self, _: Request<DescribeRequest>) -> RpcResult<DescribeReply> {
@@ -122,8 +131,10 @@ impl Control for Service {
         }
         // The driver has one set of layouts, which serves every version in the advertised range.
         let socket = self.socket.as_deref().map(OwnedFd::try_clone).transpose().map_err(refusal)?;
-        let (token, answer) =
-            self.driver.attach(&link, &offer, self.identity.caller, &job).map_err(refusal)?;
+        let (driver, caller) = (self.driver.clone(), self.identity.caller);
+        let may_block = driver.attach_may_block(&link);
+        let attach = move || driver.attach(&link, &offer, caller, &job);
+        let (token, answer) = if may_block { on_own_thread(attach).await? } else { attach() }.map_err(refusal)?;
         if let Some(socket) = socket {
             self.driver.watch_for_exit(token, socket);
         }

@@ -113,6 +113,11 @@ impl Handle {
         }
     }
 
+    /// Whether an [attach](Self::attach) over `link` can block for as long as the client likes.
+    pub fn attach_may_block(&self, link: &str) -> bool {
+        self.0.acceptors.iter().any(|(name, acceptor)| *name == link && acceptor.may_block())
+    }
+
     /// Attaches a client, given the `offer` that its end of the host link has made. Returns the new client's token, and
     /// the answer with which the host finishes setting up the link.
     pub fn attach(

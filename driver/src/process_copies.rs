@@ -4,6 +4,10 @@
 //! It is therefore queued here, and the progress thread makes it between two turns, where the [watchdog](crate::watchdog)
 //! can take the driver away from it. A client whose copy has blocked is *slow*. It has a thread of its own for its
 //! copies, until none has been slow for a while.
+//!
+//! The watchdog misses the copies that block only for a few milliseconds, so each copy is also timed. A copy can be
+//! that long merely because its thread was preempted, and it takes two system calls to tell the difference. A first
+//! long copy therefore only makes its client a *suspect*, whose copies are examined for a while.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,14 +15,37 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use outboard_engine::{Outcome, WorkRequestId};
+use outboard_transport::thread;
 
 use crate::memory::QueuedJob;
 use crate::poller::ProgressWaker;
 
-/// A copy that takes this long is waiting for something. The largest chunk takes a few milliseconds.
-pub(crate) const SLOW_COPY: Duration = Duration::from_millis(10);
-/// How long a client keeps its thread after its last slow copy.
+/// A copy is slow if it takes this long and has blocked.
+const SLOW_COPY: Duration = Duration::from_millis(1);
+/// How long a client keeps its thread after its last slow copy, and how long it stays a suspect.
 const PROBATION: Duration = Duration::from_secs(1);
+
+/// How long a copy has taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CopySpeed {
+    Quick,
+    /// It took as long as a slow one, and is not known to have blocked.
+    Long,
+    Slow,
+}
+
+/// Makes a copy on this thread and times it. Only a copy that `is_examined` can be found slow.
+#[inline]
+pub(crate) fn run_timed(job: QueuedJob, is_examined: bool) -> ((WorkRequestId, Outcome), CopySpeed) {
+    let (switches, started) = (is_examined.then(thread::voluntary_switches), Instant::now());
+    let result = job.run();
+    let speed = match switches {
+        _ if started.elapsed() < SLOW_COPY => CopySpeed::Quick,
+        Some(before) if thread::voluntary_switches() != before => CopySpeed::Slow,
+        _ => CopySpeed::Long,
+    };
+    (result, speed)
+}
 
 struct CopyResult {
     client: usize,
@@ -52,8 +79,8 @@ impl SlowClientRunner {
         };
         report(blocked, true);
         for job in &self.jobs {
-            let started = Instant::now();
-            report(job.run(), started.elapsed() >= SLOW_COPY);
+            let (result, speed) = run_timed(job, true);
+            report(result, speed == CopySpeed::Slow);
         }
     }
 }
@@ -63,18 +90,31 @@ pub(crate) struct ProcessCopies {
     pub is_enabled: bool,
     queue: VecDeque<QueuedJob>,
     slow_clients: Vec<SlowClient>,
+    /// Each suspect, with the time of its last long copy.
+    suspects: Vec<(usize, Instant)>,
     results: (Sender<CopyResult>, Receiver<CopyResult>),
 }
 
 impl ProcessCopies {
     pub fn new() -> Self {
         let results = crossbeam_channel::unbounded();
-        Self { is_enabled: false, queue: VecDeque::new(), slow_clients: Vec::new(), results }
+        Self { is_enabled: false, queue: VecDeque::new(), slow_clients: Vec::new(), suspects: Vec::new(), results }
     }
 
     #[inline]
     pub fn is_slow(&self, client: usize) -> bool {
         self.slow_clients.iter().any(|slow| slow.client == client)
+    }
+
+    #[inline]
+    pub fn is_suspect(&mut self, client: usize) -> bool {
+        self.suspects.retain(|(_, since)| since.elapsed() < PROBATION);
+        self.suspects.iter().any(|&(suspect, _)| suspect == client)
+    }
+
+    pub fn set_suspect(&mut self, client: usize) {
+        self.suspects.retain(|&(suspect, _)| suspect != client);
+        self.suspects.push((client, Instant::now()));
     }
 
     #[inline]
@@ -96,8 +136,8 @@ impl ProcessCopies {
         }
     }
 
-    /// Marks as slow the client of the copy that [`next_job`](Self::next_job) gave last. The thread that is blocked in
-    /// that copy must call the runner when the copy ends.
+    /// Marks as slow the client of the copy that [`next_job`](Self::next_job) gave last. The thread that has made that
+    /// copy must call the runner with its result.
     pub fn set_slow(&mut self, client: usize, waker: Arc<ProgressWaker>) -> SlowClientRunner {
         // The queue is bounded by the steps that the client's teams may have open.
         let (sender, jobs) = crossbeam_channel::unbounded();

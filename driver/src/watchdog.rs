@@ -2,19 +2,24 @@
 //!
 //! Handing every such copy to another thread would cost two wake-ups for each chunk. So the progress thread makes the
 //! copy itself, and leaves the driver in a shared place meanwhile. If the watchdog finds the driver there twice for the
-//! same copy, it starts a new progress thread, which takes the driver. The old thread stays with the slow client. The
-//! other clients are thus delayed once, by at most twice [`SLOW_COPY`].
+//! same copy, it starts a new progress thread, which takes the driver. The old thread stays with the slow client. One copy
+//! thus delays the other clients by at most twice [`LOOK_PERIOD`]. A progress thread that finds by itself that its copy
+//! was slow has itself replaced in the same way.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use outboard_transport::backoff::Backoff;
 use outboard_transport::thread;
 use rustix::thread::CpuSet;
 
-use crate::process_copies::{SLOW_COPY, SlowClientRunner};
+use crate::process_copies::{CopySpeed, SlowClientRunner, run_timed};
 use crate::{Driver, affinity};
+
+/// A copy that takes this long is waiting for something. The largest chunk takes a few milliseconds.
+const LOOK_PERIOD: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 struct WatchedState {
@@ -32,6 +37,7 @@ struct WatchedState {
 struct Watchdog {
     state: Mutex<WatchedState>,
     wake: Condvar,
+    has_replaced: Condvar,
     /// The cores on which a thread that is not pinned may run.
     all_cores: CpuSet,
 }
@@ -40,7 +46,7 @@ struct Watchdog {
 pub(crate) fn spawn(mut driver: Box<Driver>) -> io::Result<JoinHandle<()>> {
     driver.io.process_copies.is_enabled = true;
     let all_cores = rustix::thread::sched_getaffinity(None)?;
-    let watchdog = Arc::new(Watchdog { state: Mutex::default(), wake: Condvar::new(), all_cores });
+    let watchdog = Arc::new(Watchdog { state: Mutex::default(), wake: Condvar::new(), has_replaced: Condvar::new(), all_cores });
     let watched = watchdog.clone();
     thread::builder("ob-progress").spawn(move || watched.run_driver(driver))?;
     thread::builder("ob-watchdog").spawn(move || watchdog.watch())
@@ -61,35 +67,46 @@ impl Watchdog {
                 continue;
             } else if is_same_copy {
                 // If no thread can be started, this is tried again after the next pause.
-                let this = self.clone();
-                let _ = thread::builder("ob-progress").spawn(move || this.take_over(last_seen));
+                let _ = self.replace_thread(last_seen);
             }
-            state = self.wake.wait_timeout(state, SLOW_COPY).unwrap_or_else(PoisonError::into_inner).0;
+            state = self.wake.wait_timeout(state, LOOK_PERIOD).unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 
-    /// Makes this thread the progress thread, unless the copy with this number has ended meanwhile.
-    fn take_over(&self, copy: u64) {
+    /// Starts a thread to replace the one that makes the copy with this number.
+    fn replace_thread(self: &Arc<Self>, copy: u64) -> io::Result<()> {
+        let this = self.clone();
+        thread::builder("ob-progress").spawn(move || this.take_over(copy)).map(drop)
+    }
+
+    /// Makes this thread the progress thread, unless the driver has been taken since the copy with this number began.
+    fn take_over(self: &Arc<Self>, copy: u64) {
         let mut state = self.state();
         let is_same_copy = state.copy == copy;
         let Some((mut driver, client)) = state.unattended.take_if(|_| is_same_copy) else { return };
         let waker = driver.handle.0.waker.clone();
         state.replaced.push((copy, driver.io.process_copies.set_slow(client, waker)));
         drop(state);
+        self.has_replaced.notify_all();
         let job = &driver.io.clients[client].label.job;
         tracing::info!(job, "a client's memory is slow to page in, so its copies move to another thread");
         self.run_driver(driver);
     }
 
     /// The loop of a progress thread.
-    fn run_driver(&self, mut driver: Box<Driver>) {
+    fn run_driver(self: &Arc<Self>, mut driver: Box<Driver>) {
         affinity::pin(driver.core);
         let mut backoff = Backoff::new(driver.spin_time);
         while !driver.is_stopping {
             driver.progress_or_wait(&mut backoff);
             while let Some((client, job)) = driver.io.process_copies.next_job() {
+                let is_suspect = driver.io.process_copies.is_suspect(client);
                 let copy = self.leave_driver(driver, client);
-                let (work_id, outcome) = job.run();
+                let ((work_id, outcome), speed) = run_timed(job, is_suspect);
+                if speed == CopySpeed::Slow && self.replace_thread(copy).is_ok() {
+                    let is_awaited = |state: &mut WatchedState| state.copy == copy && state.unattended.is_some();
+                    drop(self.has_replaced.wait_while(self.state(), is_awaited));
+                }
                 driver = match self.reclaim_driver(copy) {
                     Ok(driver) => driver,
                     Err(runner) => {
@@ -100,11 +117,14 @@ impl Watchdog {
                     }
                 };
                 let Driver { engine, io, .. } = &mut *driver;
+                if speed != CopySpeed::Quick {
+                    io.process_copies.set_suspect(client);
+                }
                 engine.finished(work_id, outcome, io);
             }
         }
         // A blocked copy still uses the driver's memory, and may never end.
-        if driver.io.process_copies.has_open_jobs() {
+        if driver.io.process_copies.has_open_jobs() || driver.io.workers.has_open_jobs() {
             std::mem::forget(driver)
         } else {
             drop(driver)

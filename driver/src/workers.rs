@@ -124,6 +124,11 @@ impl Workers {
         Some(result)
     }
 
+    /// Whether a worker may still be using the driver's memory.
+    pub fn has_open_jobs(&self) -> bool {
+        self.open_jobs > 0
+    }
+
     pub fn has_results(&self) -> bool {
         !self.runner.results.is_empty()
     }

@@ -1,4 +1,4 @@
-//! Starts the threads that outboard runs inside other people's programs.
+//! Starts the threads that outboard runs inside other people's programs, and tells whether a thread has blocked.
 
 use std::ffi::{c_int, c_void};
 use std::thread::Builder;
@@ -12,6 +12,17 @@ const STACK_BYTES: usize = 2 << 20;
 /// Fortran programs with OpenMP often do, so the stack is made larger by that much.
 pub fn builder(name: impl Into<String>) -> Builder {
     Builder::new().name(name.into()).stack_size(STACK_BYTES + thread_local_bytes())
+}
+
+/// How many times the calling thread has blocked. Being preempted does not count.
+#[allow(unsafe_code)]
+pub fn voluntary_switches() -> u64 {
+    // SAFETY: the structure is plain integers, and the kernel writes only to it.
+    unsafe {
+        let mut usage = std::mem::zeroed::<libc::rusage>();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nvcsw as u64
+    }
 }
 
 /// The size of the thread-local variables of the program and of all its libraries.

@@ -161,11 +161,16 @@ pub enum Caller {
     Remote,
 }
 
-/// Answers offers. It runs on the control plane, and never waits for the host.
+/// Answers offers. It runs on the control plane, and never waits for the host to act.
 pub trait Acceptor: Send + Sync {
     /// What helps a host to make its offer, if anything does.
     fn hint(&self) -> Option<Vec<u8>> {
         None
+    }
+
+    /// Whether [`accept`](Self::accept) touches the host's memory, and so blocks while the kernel pages that in.
+    fn may_block(&self) -> bool {
+        false
     }
 
     /// The end for the driver, and the answer for the host. `offer` is not trusted.

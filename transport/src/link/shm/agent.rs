@@ -30,6 +30,10 @@ pub(in crate::link) struct ShmAcceptor {
 }
 
 impl Acceptor for ShmAcceptor {
+    fn may_block(&self) -> bool {
+        self.process_copy
+    }
+
     fn accept(
         &self,
         offer: &[u8],
