@@ -45,7 +45,7 @@ pub(crate) struct AttachedClient {
     pub description: Vec<u8>,
     /// The closes that are under way, and whose result the client does not want.
     pub detached_closes: u32,
-    is_parked: bool,
+    pub is_parked: bool,
     /// Whether a request has completed since the driver last looked for idle clients.
     was_active: bool,
     /// The copies that the link's device is making.

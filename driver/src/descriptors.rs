@@ -10,6 +10,7 @@ use outboard_transport::link::LinkError;
 use zerocopy::FromBytes;
 
 use crate::Driver;
+use crate::buffers::resolve_buffer;
 use crate::clients::NO_SLOT;
 use crate::stats::Stats;
 use crate::teams::Membership;
@@ -145,13 +146,9 @@ impl Driver {
                 *buffer = Buffer { bytes: std::mem::take(named).bytes, access: Access::OnHost };
             }
         }
-        let link = self.io.clients[request.client].live_link().ok_or(Misuse::Malformed)?;
         for (side, buffer) in buffers.into_iter().enumerate().filter(|(_, buffer)| buffer.bytes != 0) {
-            let handle = buffer
-                .address
-                .checked_add(buffer.bytes)
-                .and_then(|_| link.resolve(&buffer))
-                .ok_or(Misuse::ForeignBuffer)?;
+            buffer.address.checked_add(buffer.bytes).ok_or(Misuse::ForeignBuffer)?;
+            let handle = resolve_buffer(&mut self.io.clients, request.client, &buffer, &self.quota)?;
             post.buffers[side] = Buffer { bytes: buffer.bytes, access: handle.access() };
             request.buffers[side] = Some(handle);
         }

@@ -10,6 +10,7 @@
 //! `memory::access`.
 
 mod affinity;
+mod buffers;
 mod clients;
 mod config;
 mod descriptors;

@@ -139,6 +139,17 @@ pub enum Misuse {
     OutOfTurn,
     #[error("it is in over {limit} teams; close those that it has shrunk, or raise the agent's quota")]
     TeamQuota { limit: u32 },
+    #[error(
+        "its open requests need more than its quota of {limit} mappings in the agent, or of memory; wait for some, or \
+         raise the agent's quota.regions or quota.memory"
+    )]
+    MappingQuota { limit: u32 },
+    #[error(
+        "the open requests of all jobs use the {all} mappings or {all_tib} TiB that the agent has room for, so a client \
+         gets only {each} mappings or {each_gib} GiB; wait for some requests, or lower the agent's quota.regions or \
+         quota.memory"
+    )]
+    AgentCrowded { all: u32, all_tib: u32, each: u32, each_gib: u32 },
 }
 
 /// Why a request failed. A fault ends the whole team: its other and later requests fail with it too.

@@ -139,7 +139,7 @@ impl Bare {
     }
 
     /// Library buffers in memory that no other client of this process shares. It may be called only once.
-    fn allocate<const COUNT: usize>(&self, bytes: usize) -> [Region; COUNT] {
+    pub fn allocate<const COUNT: usize>(&self, bytes: usize) -> [Region; COUNT] {
         let memory = Registrar::new(self.link.clone(), Arc::default());
         [(); COUNT].map(|()| memory.allocate(bytes, Contents::Zeros).unwrap())
     }

@@ -3,4 +3,5 @@
 mod config;
 mod isolation;
 mod log;
+mod memory;
 mod reload;

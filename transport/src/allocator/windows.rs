@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::link::MemoryQuota;
+use crate::link::{BufferRefusal, MemoryQuota};
 use crate::{Mapping, Span};
 
 /// A window's offset and length are multiples of this.
@@ -30,50 +30,54 @@ impl FileWindows {
         }
     }
 
-    /// The `bytes` bytes at `offset`, which are valid while the mapping is held. Returns `None` if they lie outside the
-    /// file, or if the quota has no room for them.
+    /// The `bytes` bytes at `offset`, which are valid while the mapping is held.
     #[inline]
-    pub fn span(&mut self, offset: u64, bytes: u64) -> Option<(Span, Arc<Mapping>)> {
+    pub fn span(&mut self, offset: u64, bytes: u64) -> Result<(Span, Arc<Mapping>), BufferRefusal> {
         if bytes > self.quota.bytes {
-            return None;
+            return Err(BufferRefusal::OverQuota);
         }
         let inside = |(start, mapping): &(u64, Arc<Mapping>)| {
             Some((mapping.span().get(offset.checked_sub(*start)? as usize, bytes as usize)?, mapping.clone()))
         };
-        self.windows.iter().rev().find_map(inside).or_else(|| inside(self.map(offset, bytes)?))
+        match self.windows.iter().rev().find_map(inside) {
+            Some(found) => Ok(found),
+            None => inside(self.map(offset, bytes)?).ok_or(BufferRefusal::Foreign),
+        }
+    }
+
+    /// Unmaps up to `most` of the windows that nothing else holds, the oldest first. Returns whether there were any.
+    pub fn release_unused(&mut self, most: usize) -> bool {
+        self.windows.extract_if(.., |(_, mapping)| Arc::strong_count(mapping) == 1).take(most).count() > 0
     }
 
     #[cold]
-    fn map(&mut self, offset: u64, bytes: u64) -> Option<&(u64, Arc<Mapping>)> {
+    fn map(&mut self, offset: u64, bytes: u64) -> Result<&(u64, Arc<Mapping>), BufferRefusal> {
         let start = offset - offset % WINDOW_BYTES;
-        let end = offset.checked_add(bytes)?.checked_next_multiple_of(WINDOW_BYTES)?;
-        if end > self.file_bytes {
-            return None;
-        }
+        let end = offset.checked_add(bytes).and_then(|end| end.checked_next_multiple_of(WINDOW_BYTES));
+        let end = end.filter(|&end| end <= self.file_bytes).ok_or(BufferRefusal::Foreign)?;
         // A window is larger than the blocks in it, so the sure share comes on top of the quota.
         let sure = MemoryQuota::SURE_SHARE;
-        let limit = match MemoryQuota::is_crowded(end - start) {
-            true => sure,
-            false => MemoryQuota {
-                bytes: self.quota.bytes.saturating_add(sure.bytes),
-                regions: self.quota.regions.max(sure.regions),
-            },
+        let quota = MemoryQuota {
+            bytes: self.quota.bytes.saturating_add(sure.bytes),
+            regions: self.quota.regions.max(sure.regions),
         };
-        let fits = |windows: &[(u64, Arc<Mapping>)]| {
+        let fits = |limit: MemoryQuota, windows: &[(u64, Arc<Mapping>)]| {
             let held = windows.iter().map(|(_, mapping)| mapping.span().len() as u64).sum();
             limit.admit(windows.len(), held, end - start).is_ok()
         };
-        if !fits(&self.windows) {
-            self.windows.retain(|(_, mapping)| Arc::strong_count(mapping) > 1);
-            if !fits(&self.windows) {
-                tracing::warn!("refused a client's buffer, since its open requests hold too many mappings");
-                return None;
-            }
+        let refusal = |windows: &[(u64, Arc<Mapping>)]| match MemoryQuota::is_crowded(end - start) {
+            _ if !fits(quota, windows) => Err(BufferRefusal::OverQuota),
+            true if !fits(sure, windows) => Err(BufferRefusal::Crowded(MemoryQuota::CROWDED)),
+            _ => Ok(()),
+        };
+        if refusal(&self.windows).is_err() {
+            self.release_unused(usize::MAX);
+            refusal(&self.windows)?;
         }
         let mapping = Mapping::window(self.file.as_fd(), start, (end - start) as usize)
             .inspect_err(|error| tracing::warn!(%error, "cannot map a client's buffer"))
-            .ok()?;
+            .map_err(|_| BufferRefusal::Crowded(MemoryQuota::CROWDED))?;
         self.windows.push((start, Arc::new(mapping)));
-        self.windows.last()
+        Ok(&self.windows[self.windows.len() - 1])
     }
 }

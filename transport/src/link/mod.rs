@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_proto::{
-    Access, BufferRef, Completion, CompletionStatus, Descriptor, INLINE_BYTES, format_bytes,
+    Access, BufferRef, Completion, CompletionStatus, Descriptor, INLINE_BYTES, Misuse, format_bytes,
 };
 use thiserror::Error;
 
@@ -65,12 +65,21 @@ pub struct MemoryQuota {
 impl MemoryQuota {
     /// What each client can have mapped even when the agent [is crowded](Self::is_crowded).
     pub(crate) const SURE_SHARE: Self = Self { bytes: 1 << 35, regions: 16 };
+    /// What all clients together can have mapped before that.
+    const WHOLE_AGENT: Self = Self { bytes: 1 << 45, regions: 1 << 15 };
+    /// What a client is told when it needs more than its sure share of a crowded agent.
+    pub const CROWDED: Misuse = Misuse::AgentCrowded {
+        all: Self::WHOLE_AGENT.regions,
+        all_tib: (Self::WHOLE_AGENT.bytes >> 40) as u32,
+        each: Self::SURE_SHARE.regions,
+        each_gib: (Self::SURE_SHARE.bytes >> 30) as u32,
+    };
 
     /// Whether a new mapping of `bytes` would take this process near its limits, which are 65,530 mappings and 128 TiB
     /// by default. A process that runs out cannot allocate, so each client then keeps only what its open requests use.
     pub(crate) fn is_crowded(bytes: u64) -> bool {
         let (regions, held) = Mapping::total();
-        Self { bytes: 1 << 45, regions: 1 << 15 }.admit(regions, held, bytes).is_err()
+        Self::WHOLE_AGENT.admit(regions, held, bytes).is_err()
     }
 
     /// Refuses `bytes` more, unless they fit beside `regions` that hold `held` bytes.
@@ -86,6 +95,18 @@ impl MemoryQuota {
         );
         Err(io::Error::new(io::ErrorKind::QuotaExceeded, message))
     }
+}
+
+/// Why the agent cannot use a buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BufferRefusal {
+    /// It does not belong to the client.
+    Foreign,
+    /// The client's open requests use all the mappings or memory that its quota allows.
+    OverQuota,
+    /// The agent has no room to map it, unless other clients [release](AgentEnd::release_unused_mappings) mappings. The
+    /// value says that in terms which the client's library can decode.
+    Crowded(Misuse),
 }
 
 /// Why a link is over.
@@ -207,8 +228,13 @@ pub trait AgentEnd: Send {
     /// Copies the next descriptor into `into`, if there is one. It makes no system call when there is none.
     fn next_descriptor(&mut self, into: &mut Descriptor) -> Result<bool, LinkError>;
 
-    /// The handle of a buffer that is not empty, or `None` if the buffer does not belong to this client.
-    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle>;
+    /// The handle of a buffer that is not empty.
+    fn resolve(&mut self, buffer: &BufferRef) -> Result<MemoryHandle, BufferRefusal>;
+
+    /// Unmaps up to `most` of this client's mappings that no open request uses. Returns whether there were any.
+    fn release_unused_mappings(&mut self, _most: usize) -> bool {
+        false
+    }
 
     /// Queues a copy between `local` and `host`, a slice of equal length of a [`Access::Device`] buffer.
     ///

@@ -18,7 +18,7 @@ use crate::Mapping;
 use crate::MemoryHandle;
 use crate::link::table::Table;
 use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
-use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
+use crate::link::{Acceptor, AgentEnd, BufferRefusal, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
 use outboard_proto::WorkRequestId;
 
 /// How often the mailbox is written and read as a keepalive, which fails once the client has gone. The period is shorter than
@@ -236,10 +236,10 @@ impl AgentEnd for DocaAgentEnd {
     }
 
     /// The key is looked up, and DOCA checks the range, when the first copy starts.
-    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle> {
-        buffer.address.checked_add(buffer.bytes)?;
+    fn resolve(&mut self, buffer: &BufferRef) -> Result<MemoryHandle, BufferRefusal> {
+        buffer.address.checked_add(buffer.bytes).ok_or(BufferRefusal::Foreign)?;
         let is_listed = buffer.kind == MemoryKind::Region as u32 && buffer.key % MAX_REGIONS < self.regions;
-        is_listed.then(|| MemoryHandle::behind_device(*buffer))
+        is_listed.then(|| MemoryHandle::behind_device(*buffer)).ok_or(BufferRefusal::Foreign)
     }
 
     fn queue_copy(&mut self, copy: CopyRequest) {

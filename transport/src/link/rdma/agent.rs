@@ -15,7 +15,7 @@ use super::{UNWATCHED_RETRY_MS, decode, hang_up, has_hung_up};
 use crate::Mapping;
 use crate::MemoryHandle;
 use crate::link::word::ENTRY_BYTES;
-use crate::link::{Acceptor, AgentEnd, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
+use crate::link::{Acceptor, AgentEnd, BufferRefusal, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
 use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
 use crate::verbs::raw::{QueueCapacity, QueuePair, Remote};
@@ -214,9 +214,10 @@ impl AgentEnd for RdmaAgentEnd {
     }
 
     /// The host's adapter checks the key and the range.
-    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle> {
-        buffer.address.checked_add(buffer.bytes)?;
-        (buffer.kind == MemoryKind::Rdma as u32).then(|| MemoryHandle::behind_device(*buffer))
+    fn resolve(&mut self, buffer: &BufferRef) -> Result<MemoryHandle, BufferRefusal> {
+        buffer.address.checked_add(buffer.bytes).ok_or(BufferRefusal::Foreign)?;
+        let is_registered = buffer.kind == MemoryKind::Rdma as u32;
+        is_registered.then(|| MemoryHandle::behind_device(*buffer)).ok_or(BufferRefusal::Foreign)
     }
 
     fn queue_copy(&mut self, copy: CopyRequest) {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, WorkRequestId};
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec};
+use rustix::event::{EventfdFlags, PollFlags, Timespec};
 use rustix::net::Shutdown;
 use zerocopy::IntoBytes;
 
@@ -19,8 +19,8 @@ use super::layout::Shared;
 use super::ring::FIRST_POSITION;
 use crate::MemoryHandle;
 use crate::fork::ForkDetector;
-use crate::link::process::{Process, peer_credentials, peer_pidfd};
-use crate::link::{Acceptor, AgentEnd, Caller, LinkError, MemoryQuota};
+use crate::link::process::{Process, is_ready, peer_credentials, peer_pidfd};
+use crate::link::{Acceptor, AgentEnd, BufferRefusal, Caller, LinkError, MemoryQuota};
 
 const DOORBELL: u64 = 0;
 const HOST_GONE: u64 = 1;
@@ -93,7 +93,7 @@ impl Acceptor for ShmAcceptor {
             events,
             inbox,
             _doorbell: doorbell,
-            _foreign_host: foreign_host,
+            foreign_host,
             fork: ForkDetector::for_this_process(),
         };
         Ok((Box::new(end), [answer.as_bytes(), handshake::OWN_FILE].concat()))
@@ -116,7 +116,7 @@ struct ShmAgent {
     inbox: Inbox,
     _doorbell: OwnedFd,
     /// The pidfd of a host in another pid namespace.
-    _foreign_host: Option<OwnedFd>,
+    foreign_host: Option<OwnedFd>,
     fork: ForkDetector,
 }
 
@@ -125,22 +125,30 @@ impl AgentEnd for ShmAgent {
         self.shared.ring().pop(&mut self.head, into)
     }
 
-    fn resolve(&mut self, buffer: &BufferRef) -> Option<MemoryHandle> {
-        match MemoryKind::from_repr(buffer.kind)? {
+    fn resolve(&mut self, buffer: &BufferRef) -> Result<MemoryHandle, BufferRefusal> {
+        match MemoryKind::from_repr(buffer.kind).ok_or(BufferRefusal::Foreign)? {
             MemoryKind::Region => match &mut self.windows {
                 Some(windows) => windows.resolve(self.shared.regions(), buffer),
                 // Two keys for the same bytes would hide an overlap.
-                None if buffer.key != 0 => None,
+                None if buffer.key != 0 => Err(BufferRefusal::Foreign),
                 None => {
-                    let (span, mapping) = self.inbox.windows()?.span(buffer.address, buffer.bytes)?;
-                    Some(MemoryHandle::mapped(*buffer, span, mapping))
+                    let windows = self.inbox.windows().ok_or(BufferRefusal::Foreign)?;
+                    let (span, mapping) = windows.span(buffer.address, buffer.bytes)?;
+                    Ok(MemoryHandle::mapped(*buffer, span, mapping))
                 }
             },
             MemoryKind::Process if self.process_copy => {
-                let memory = self.host.as_ref()?.range(buffer.address, buffer.bytes)?;
-                Some(MemoryHandle::in_process(*buffer, memory))
+                let memory = self.host.as_ref().and_then(|host| host.range(buffer.address, buffer.bytes));
+                Ok(MemoryHandle::in_process(*buffer, memory.ok_or(BufferRefusal::Foreign)?))
             }
-            _ => None,
+            _ => Err(BufferRefusal::Foreign),
+        }
+    }
+
+    fn release_unused_mappings(&mut self, most: usize) -> bool {
+        match &mut self.windows {
+            Some(windows) => windows.release_unused(most),
+            None => self.inbox.release_unused(most),
         }
     }
 
@@ -207,7 +215,8 @@ impl Drop for ShmAgent {
         let _ = rustix::net::shutdown(self.inbox.socket(), Shutdown::Both);
         self.shared.wake();
         if let Some(windows) = self.windows.take() {
-            windows.release();
+            let pidfd = self.host.as_deref().map(Process::fd).or(self.foreign_host.as_ref().map(AsFd::as_fd));
+            windows.release(pidfd.is_some_and(|pidfd| is_ready(pidfd, PollFlags::IN).unwrap_or(false)));
         }
     }
 }

@@ -2,7 +2,8 @@
 //! libraries [send a file of their own](super::inbox) instead.
 //!
 //! A region's key says where its window starts, and a word in shared memory says how long it is. So the host allocates
-//! and frees without a message. The agent maps a region when a descriptor first names it.
+//! and frees without a message. The agent maps a region when a descriptor first names it. It prefaults nothing: that would
+//! hold up the other clients, and would commit at the agent's cost the pages that the host has not touched.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,10 +11,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use outboard_proto::BufferRef;
+use outboard_proto::{BufferRef, Misuse};
+use rustix::fs::FallocateFlags;
 use rustix::process::Resource;
 
-use crate::link::MemoryQuota;
+use crate::link::{BufferRefusal, MemoryQuota};
 use crate::memory::sealed_file;
 use crate::{Mapping, MemoryHandle};
 
@@ -23,8 +25,8 @@ const KEYS: u32 = 1 << 22;
 /// Windows are a tebibyte apart.
 const WINDOW_BITS: u32 = 40;
 const FILE_BYTES: u64 = (KEYS as u64) << WINDOW_BITS;
-/// The most that the agent maps ahead of its use, which bounds the pause in its other work.
-const PREFAULT_BYTES: usize = 256 << 20;
+/// The most regions that one request names.
+const REGIONS_PER_REQUEST: usize = 3;
 
 /// A region as the shared list has it. Zero is no region.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,25 +83,36 @@ impl Windows {
     }
 
     /// The handle of `buffer`, if it lies in a region of `list`, which is not trusted.
-    pub fn resolve(&mut self, list: &[AtomicU64], buffer: &BufferRef) -> Option<MemoryHandle> {
+    pub fn resolve(&mut self, list: &[AtomicU64], buffer: &BufferRef) -> Result<MemoryHandle, BufferRefusal> {
         let index = buffer.key as usize % MAX_REGIONS;
         let listing = Listing(list[index].load(Relaxed));
-        if listing.key() != buffer.key || buffer.address.checked_add(buffer.bytes)? > listing.bytes() {
-            return None;
+        let is_inside = buffer.address.checked_add(buffer.bytes).is_some_and(|end| end <= listing.bytes());
+        if listing.key() != buffer.key || !is_inside {
+            return Err(BufferRefusal::Foreign);
         }
         let mapping = match self.mapped.get(index) {
             Some(Some((known, mapping))) if *known == listing => mapping.clone(),
             _ => self.map(list, listing)?,
         };
-        let span = mapping.span().get(buffer.address as usize, buffer.bytes as usize)?;
-        Some(MemoryHandle::mapped(*buffer, span, mapping))
+        let span = mapping.span().get(buffer.address as usize, buffer.bytes as usize);
+        Ok(MemoryHandle::mapped(*buffer, span.ok_or(BufferRefusal::Foreign)?, mapping))
     }
 
+    /// Unmaps up to `most` of the regions that no open request uses. Returns whether there were any.
+    pub fn release_unused(&mut self, most: usize) -> bool {
+        let unused = |window: &mut Option<_>| window.take_if(|(_, mapping)| Arc::strong_count(mapping) == 1);
+        let released = self.mapped.iter_mut().filter_map(unused).take(most);
+        let bytes: u64 = released.map(|(listing, _): (Listing, Arc<Mapping>)| listing.bytes()).sum();
+        self.mapped_bytes -= bytes;
+        bytes > 0
+    }
+
+    /// The library keeps its quota itself, so a region beyond that is not one of its buffers.
     #[cold]
-    fn map(&mut self, list: &[AtomicU64], listing: Listing) -> Option<Arc<Mapping>> {
+    fn map(&mut self, list: &[AtomicU64], listing: Listing) -> Result<Arc<Mapping>, BufferRefusal> {
         let index = listing.index();
         if index >= self.quota.regions as usize {
-            return None;
+            return Err(BufferRefusal::Foreign);
         }
         let is_crowded = MemoryQuota::is_crowded(listing.bytes());
         self.mapped.resize(self.mapped.len().max(index + 1), None);
@@ -113,35 +126,44 @@ impl Windows {
             }
         }
         if listing.bytes() > self.quota.bytes - self.mapped_bytes {
-            return None;
+            return Err(BufferRefusal::Foreign);
         }
         self.held.retain(|mapping| mapping.strong_count() > 0);
         let held_bytes =
             || self.held.iter().flat_map(Weak::upgrade).map(|held| held.span().len() as u64).sum();
+        // Of the errors that this library can decode, only that of too many requests has the right remedy.
+        let limit = (self.held.len() / REGIONS_PER_REQUEST) as u32;
+        let crowded = BufferRefusal::Crowded(Misuse::RequestQuota { limit });
         if is_crowded
             && MemoryQuota::SURE_SHARE.admit(self.held.len(), held_bytes(), listing.bytes()).is_err()
         {
-            tracing::warn!(
-                "refused a client's buffer, since too many are mapped; lower quota.memory or quota.regions"
-            );
-            return None;
+            return Err(crowded);
         }
         let mapping = Mapping::window(self.file.as_fd(), listing.offset(), listing.bytes() as usize)
             .inspect_err(|error| tracing::warn!(%error, "cannot map a client's buffer"))
-            .ok()?;
-        mapping.prefault(PREFAULT_BYTES).ok()?;
+            .map_err(|_| crowded)?;
         self.mapped_bytes += listing.bytes();
         let mapping = Arc::new(mapping);
         self.held.push(Arc::downgrade(&mapping));
-        Some(self.mapped[index].insert((listing, mapping)).1.clone())
+        Ok(self.mapped[index].insert((listing, mapping)).1.clone())
     }
 
     /// Lets go of everything. Freeing what a killed client left takes about a tenth of a second for each
     /// gibibyte, which other clients should not wait for.
-    pub fn release(self) {
+    ///
+    /// If the host `has_exited`, the file is also emptied, since a forked child may keep it open. The child has none of
+    /// its mappings.
+    pub fn release(self, has_exited: bool) {
         const SMALL_BYTES: i64 = 16 << 20;
-        if rustix::fs::fstat(&self.file).is_ok_and(|stat| stat.st_blocks * 512 > SMALL_BYTES) {
-            let _ = crate::thread::builder("outboard-free").spawn(move || drop(self));
-        }
+        let is_large = rustix::fs::fstat(&self.file).is_ok_and(|stat| stat.st_blocks * 512 > SMALL_BYTES);
+        let free = move || {
+            if has_exited {
+                // The kernel frees the pages later if this fails.
+                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                let _ = rustix::fs::fallocate(&self.file, punch, 0, FILE_BYTES);
+            }
+            drop(self);
+        };
+        if is_large { drop(crate::thread::builder("outboard-free").spawn(free)) } else { free() }
     }
 }

@@ -74,6 +74,12 @@ impl Inbox {
         }
         held.windows.as_mut()
     }
+
+    /// See [`FileWindows::release_unused`]. It does not look for a file that has not been received yet.
+    pub fn release_unused(&mut self, most: usize) -> bool {
+        let windows = self.held.as_mut().and_then(|held| held.windows.as_mut());
+        windows.is_some_and(|windows| windows.release_unused(most))
+    }
 }
 
 impl Held {

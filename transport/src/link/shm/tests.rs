@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use outboard_proto::{
-    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, MemoryKind, OLDEST_PROTOCOL,
+    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, MemoryKind, Misuse, OLDEST_PROTOCOL,
     PROTOCOL, REQUEST_SLOTS,
 };
 use rustix::event::{PollFd, PollFlags};
@@ -53,14 +53,14 @@ fn memory_of(host: &Arc<dyn HostEnd>) -> (Registrar, Arc<Allocator>) {
 
 /// A host of release 0.1.0 that has the link's socket and files, and none of its manners.
 fn bare_link() -> (Shared, OwnedFd, Vec<OwnedFd>, Box<dyn AgentEnd>) {
-    bare_link_offering(&[])
+    bare_link_with(&[], QUOTA)
 }
 
-fn bare_link_offering(more: &[u8]) -> (Shared, OwnedFd, Vec<OwnedFd>, Box<dyn AgentEnd>) {
+fn bare_link_with(more: &[u8], quota: MemoryQuota) -> (Shared, OwnedFd, Vec<OwnedFd>, Box<dyn AgentEnd>) {
     let offer = Offer { protocol: 1, name: handshake::random().unwrap(), probe_address: 0, probe_value: 0 };
     let listener = handshake::listen(offer.name).unwrap();
     let offer = [zerocopy::IntoBytes::as_bytes(&offer), more].concat();
-    let (agent, answer) = accept(LinkConfig::Shm, &offer, Caller::Remote).unwrap();
+    let (agent, answer) = super::ShmAcceptor { process_copy: true }.accept(&offer, Caller::Remote, quota).unwrap();
     let secret = handshake::decode::<Answer>(&answer).unwrap().secret;
     let (socket, files) = handshake::receive_files(&listener, secret).unwrap();
     (Shared::from_untrusted_file(files[0].as_fd()).unwrap(), socket, files, agent)
@@ -254,23 +254,24 @@ fn the_agent_maps_a_host_s_file_only_if_it_is_one_sealed_memfd_and_only_within_i
     let other = UnixDatagram::unbound().unwrap();
     let name = |address, bytes| BufferRef { address, bytes, key: 0, kind: MemoryKind::Region as u32 };
     let agent_given = |files: &[std::os::fd::BorrowedFd<'_>]| {
-        let (_, socket, _, agent) = bare_link_offering(handshake::OWN_FILE);
+        let (_, socket, _, agent) = bare_link_with(handshake::OWN_FILE, QUOTA);
         handshake::send_files(&socket, [0; 2], files).unwrap();
         agent
     };
     for files in [&[][..], &[unsealed.as_fd()], &[other.as_fd()], &[sealed.as_fd(); 2], &[sealed.as_fd(); 4]]
     {
-        assert!(agent_given(files).resolve(&name(0, 1)).is_none());
+        assert!(agent_given(files).resolve(&name(0, 1)).is_err());
     }
     let mut agent = agent_given(&[sealed.as_fd()]);
     assert!(
-        agent.resolve(&name(FILE_BYTES - 1, 1)).is_some()
-            && agent.resolve(&name(FILE_BYTES - 1, 2)).is_none()
+        agent.resolve(&name(FILE_BYTES - 1, 1)).is_ok()
+            && agent.resolve(&name(FILE_BYTES - 1, 2)).is_err()
     );
     // Windows that no request holds make room for others, and those that requests hold are limited.
-    assert!((0..40).all(|index| agent.resolve(&name(index << 30, 1)).is_some()));
-    let held: Vec<_> = (0..40).filter_map(|index| agent.resolve(&name(index << 30, 1))).collect();
+    assert!((0..40).all(|index| agent.resolve(&name(index << 30, 1)).is_ok()));
+    let held: Vec<_> = (0..40).filter_map(|index| agent.resolve(&name(index << 30, 1)).ok()).collect();
     assert_eq!(held.len(), 16);
+    assert_eq!(agent.resolve(&name(99 << 30, 1)).err(), Some(BufferRefusal::OverQuota));
 }
 
 #[test]
@@ -284,12 +285,73 @@ fn an_agent_that_takes_no_file_is_said_to_be_too_old() {
 #[test]
 fn the_agent_keeps_the_quota_itself() {
     let (shared, _socket, _files, mut agent) = bare_link();
-    let mut claim = |key: u32, bytes: u64| {
-        shared.regions()[key as usize].store(u64::from(key) << 40 | bytes, Relaxed);
-        agent.resolve(&BufferRef { address: 0, bytes, key, kind: MemoryKind::Region as u32 }).is_some()
-    };
+    let mut claim = |key, bytes| agent.resolve(&list_region(&shared, key, bytes)).is_ok();
     assert!(claim(0, 6 << 20) && !claim(1, 3 << 20) && claim(1, 2 << 20));
     assert!(claim(0, 4096) && !claim(4, 4096) && !claim(2, (1 << 40) - 1));
+}
+
+/// Lists a region as release 0.1.0 does, and returns its name.
+fn list_region(shared: &Shared, key: u32, bytes: u64) -> BufferRef {
+    shared.regions()[key as usize].store(u64::from(key) << 40 | bytes, Relaxed);
+    BufferRef { address: 0, bytes, key, kind: MemoryKind::Region as u32 }
+}
+
+fn committed_bytes(file: &OwnedFd) -> i64 {
+    rustix::fs::fstat(file).unwrap().st_blocks * 512
+}
+
+#[test]
+fn the_agent_commits_no_page_of_a_region_that_is_only_listed() {
+    let (shared, _socket, files, mut agent) = bare_link();
+    agent.resolve(&list_region(&shared, 0, 4 << 20)).unwrap();
+    assert_eq!(committed_bytes(&files[1]), 0);
+}
+
+/// This crowds its process, so it has one of its own.
+#[test]
+fn a_released_library_is_told_to_wait_while_the_agent_is_crowded_and_unused_mappings_give_way() {
+    let child = Child::fork(|parent| {
+        let large = MemoryQuota { bytes: u64::MAX, regions: 4096 };
+        let (idle_shared, _socket, _, mut idle) = bare_link_with(&[], large);
+        let (shared, _socket, _, mut agent) = bare_link_with(&[], large);
+        let hold = |key| idle.resolve(&list_region(&idle_shared, key, 1 << 39)).ok();
+        let _open_requests: Vec<_> = (0..).map_while(hold).collect();
+        let hold = |key| agent.resolve(&list_region(&shared, key, 1 << 30)).ok();
+        let held: Vec<_> = (0..).map_while(hold).collect();
+        let next = list_region(&shared, held.len() as u32, 1 << 30);
+        let limit = held.len() as u32 / 3;
+        assert_eq!(agent.resolve(&next).err(), Some(BufferRefusal::Crowded(Misuse::RequestQuota { limit })));
+        assert!(!idle.release_unused_mappings(1));
+        drop(_open_requests);
+        assert!(agent.resolve(&next).is_err() && idle.release_unused_mappings(1) && agent.resolve(&next).is_ok());
+        parent.send(b"passed").unwrap();
+    });
+    assert_eq!(receive(&child.1), b"passed");
+}
+
+#[test]
+fn the_buffers_of_a_released_library_are_freed_when_it_is_killed_though_its_file_stays_open() {
+    for is_killed in [false, true] {
+        let name = handshake::random().unwrap();
+        let host = Child::fork(|parent| {
+            let listener = handshake::listen(name).unwrap();
+            parent.send(b"listening").unwrap();
+            let secret = handshake::decode::<Answer>(&receive(parent)).unwrap().secret;
+            let (_socket, files) = handshake::receive_files(&listener, secret).unwrap();
+            rustix::io::pwrite(&files[1], &[1; 4096], 0).unwrap();
+            parent.send(format!("/proc/{}/fd/{}", std::process::id(), files[1].as_raw_fd()).as_bytes()).unwrap();
+            std::thread::sleep(TIMEOUT);
+        });
+        receive(&host.1);
+        let offer = Offer { protocol: 1, name, probe_address: 0, probe_value: 0 };
+        let (agent, answer) = accept(LinkConfig::Shm, zerocopy::IntoBytes::as_bytes(&offer), caller(host.0)).unwrap();
+        host.1.send(&answer).unwrap();
+        // This descriptor stands for that of a forked child.
+        let file = std::fs::File::open(String::from_utf8(receive(&host.1)).unwrap()).unwrap().into();
+        let _living_host = (!is_killed).then_some(host);
+        drop(agent);
+        assert_eq!(committed_bytes(&file) == 0, is_killed);
+    }
 }
 
 #[test]
@@ -297,7 +359,7 @@ fn a_client_reaches_only_its_own_memory() {
     let ((host, mut agent), (_other, mut others_agent)) = (link(), link());
     let region = memory_of(&host).0.allocate(4096, Contents::Zeros).unwrap();
     let own = region.handle.name();
-    assert!(others_agent.resolve(&own).is_none());
+    assert!(others_agent.resolve(&own).is_err());
     for foreign in [
         own.slice(0, QUOTA.bytes + 1),
         BufferRef { address: u64::MAX, bytes: 2, ..own },
@@ -308,7 +370,7 @@ fn a_client_reaches_only_its_own_memory() {
         BufferRef { kind: 99, ..own },
         BufferRef { address: u64::MAX, kind: MemoryKind::Process as u32, ..own },
     ] {
-        assert!(agent.resolve(&foreign).is_none());
+        assert!(agent.resolve(&foreign).is_err());
     }
 }
 
@@ -326,7 +388,7 @@ fn garbage_in_shared_memory_ends_only_in_an_error() {
         let listing = u64::from(key) << 40 | random.u64(..) >> random.u32(..64);
         shared.regions()[key as usize % 4].store(listing, Relaxed);
         let buffer = BufferRef { address: random.u64(..99), bytes: random.u64(1..99), key, kind: 1 };
-        if let Some(resolved) = agent.resolve(&buffer) {
+        if let Ok(resolved) = agent.resolve(&buffer) {
             fill(resolved.span(), 1);
         }
     }
@@ -414,7 +476,7 @@ fn either_end_can_turn_cross_process_copy_off() {
         assert!(
             agent
                 .resolve(&BufferRef { address: 8, bytes: 8, key: 0, kind: MemoryKind::Process as u32 })
-                .is_none()
+                .is_err()
         );
     }
 }
@@ -488,7 +550,7 @@ fn a_forked_child_that_drops_everything_harms_nothing() {
     receive(&child.1);
     let (host, mut agent, region) = held.unwrap();
     assert!(
-        host.check().is_ok() && agent.service().is_ok() && agent.resolve(&region.handle.name()).is_some()
+        host.check().is_ok() && agent.service().is_ok() && agent.resolve(&region.handle.name()).is_ok()
     );
     assert_eq!(first_byte(region.block.span()), 5);
 }
