@@ -101,7 +101,8 @@ fn refusal(error: impl ToString) -> Status {
 /// of clients bounds the threads that are blocked.
 async fn on_own_thread<T: Send + 'static>(attach: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
     let (reply, answer) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("ob-attach".into()).spawn(move || drop(reply.send(attach())));
+    let thread =
+        std::thread::Builder::new().name("ob-attach".into()).spawn(move || drop(reply.send(attach())));
     thread.map_err(|error| refusal(format!("the agent cannot start a thread: {error}")))?;
     answer.await.map_err(|_| Status::unavailable("the agent is stopping"))
 }
@@ -134,7 +135,8 @@ impl Control for Service {
         let (driver, caller) = (self.driver.clone(), self.identity.caller);
         let may_block = driver.attach_may_block(&link);
         let attach = move || driver.attach(&link, &offer, caller, &job);
-        let (token, answer) = if may_block { on_own_thread(attach).await? } else { attach() }.map_err(refusal)?;
+        let (token, answer) =
+            if may_block { on_own_thread(attach).await? } else { attach() }.map_err(refusal)?;
         if let Some(socket) = socket {
             self.driver.watch_for_exit(token, socket);
         }

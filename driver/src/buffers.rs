@@ -26,7 +26,9 @@ pub(crate) fn resolve_buffer(
         match clients[key].live_link().ok_or(Misuse::Malformed)?.resolve(buffer) {
             Ok(handle) => return Ok(handle),
             Err(BufferRefusal::Foreign) => return Err(Misuse::ForeignBuffer),
-            Err(BufferRefusal::OverQuota) => return Err(Misuse::MappingQuota { limit: quota.memory.regions }),
+            Err(BufferRefusal::OverQuota) => {
+                return Err(Misuse::MappingQuota { limit: quota.memory.regions });
+            }
             Err(BufferRefusal::Crowded(_)) if release_unused_mappings(clients) => {}
             Err(BufferRefusal::Crowded(misuse)) => {
                 tracing::warn!(job = clients[key].label.job, reason = %MemoryQuota::CROWDED, "refused a buffer");

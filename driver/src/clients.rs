@@ -46,8 +46,11 @@ pub(crate) struct AttachedClient {
     /// The closes that are under way, and whose result the client does not want.
     pub detached_closes: u32,
     pub is_parked: bool,
-    /// Whether a request has completed since the driver last looked for idle clients.
+    /// Whether a request has completed in this parking period.
     was_active: bool,
+    /// Whether none has completed since the start of the last one. Such a client is parked as soon as its link has
+    /// nothing to do, which also holds after a keepalive has had it polled.
+    is_idle: bool,
     /// The copies that the link's device is making.
     open_copies: Vec<WorkRequestId>,
     needs_flush: bool,
@@ -71,7 +74,7 @@ impl AttachedClient {
     #[inline]
     pub fn complete(&mut self, request_id: RequestId, completion: &Completion<'_>) {
         self.closing.retain(|&(close, _)| close != request_id);
-        (self.needs_flush, self.was_active) = (true, true);
+        (self.needs_flush, self.was_active, self.is_idle) = (true, true, false);
         if completion.slot == NO_SLOT {
             self.detached_closes -= 1;
             return;
@@ -122,6 +125,7 @@ impl Driver {
             detached_closes: 0,
             is_parked: false,
             was_active: true,
+            is_idle: false,
             open_copies: Vec::new(),
             needs_flush: false,
         });
@@ -134,12 +138,18 @@ impl Driver {
         }
     }
 
-    /// Parks the clients that have had no request since the last call.
+    /// Marks as idle the clients that have completed no request since the last call.
+    pub(crate) fn end_parking_period(&mut self) {
+        for &key in &self.polled_clients {
+            let client = &mut self.io.clients[key];
+            client.is_idle = !std::mem::take(&mut client.was_active);
+        }
+    }
+
     pub(crate) fn park_idle_clients(&mut self) {
         self.polled_clients.retain(|&key| {
             let client = &mut self.io.clients[key];
-            let is_idle = !std::mem::take(&mut client.was_active) && client.open_requests == 0;
-            if is_idle && client.live_link().is_some_and(|link| link.wakes_alone()) {
+            if client.is_idle && client.open_requests == 0 && !client.needs_flush && !client.is_disconnected {
                 client.is_parked = client.arm();
                 if !client.is_parked {
                     client.disarm();
@@ -164,7 +174,7 @@ impl Driver {
     fn unpark(&mut self, key: usize) {
         let client = &mut self.io.clients[key];
         client.disarm();
-        (client.is_parked, client.was_active) = (false, true);
+        client.is_parked = false;
         self.polled_clients.push(key);
     }
 

@@ -12,6 +12,7 @@ use outboard_engine::{Engine, Nanos, WorkRequestId};
 use outboard_proto::{AgentId, Descriptor, MESSAGE_BYTES};
 use outboard_transport::backoff::Backoff;
 use outboard_transport::fabric::Inbox;
+use outboard_transport::link::SharedEnd;
 use outboard_transport::{Mapping, link};
 use slab::Slab;
 use zerocopy::FromZeros;
@@ -42,6 +43,8 @@ const COMMAND_PERIOD: Nanos = 50_000;
 pub struct Driver {
     pub(crate) engine: Engine,
     pub(crate) io: Io,
+    /// These are dropped after the clients' ends in `io`.
+    shared_ends: Vec<Box<dyn SharedEnd>>,
     pub(crate) poller: Poller,
     pub(crate) handle: Handle,
     pub(crate) quota: Quota,
@@ -91,12 +94,16 @@ impl Driver {
         for config in &config.fabrics {
             offers.push(fabrics.open(config, agent, &pool, &poller)?);
         }
+        let mut shared_ends = Vec::new();
         for config in &config.links {
             let name = config.name();
-            acceptors.push((
-                name,
-                link::acceptor(config, &pool).map_err(|cause| SetupError::Link { name, cause })?,
-            ));
+            let mut acceptor =
+                link::acceptor(config, &pool).map_err(|cause| SetupError::Link { name, cause })?;
+            if let Some(end) = acceptor.take_shared_end() {
+                poller.register(end.fd(), EventSource::SharedEnd)?;
+                shared_ends.push(end);
+            }
+            acceptors.push((name, acceptor));
         }
 
         let io = Io {
@@ -133,6 +140,7 @@ impl Driver {
         Ok(Self {
             engine,
             io,
+            shared_ends,
             poller,
             handle: Handle(Arc::new(shared)),
             quota: config.quota,
@@ -225,6 +233,9 @@ impl Driver {
                 self.wait_for_events(Duration::ZERO);
             }
         }
+        if self.shared_ends.iter_mut().fold(false, |has_woken, end| end.poll() | has_woken) {
+            self.wait_for_events(Duration::ZERO);
+        }
         let mut busy = self.poll_clients();
         if busy {
             // A new post's first messages are sent before the fabrics are polled, which shortens its latency.
@@ -245,9 +256,10 @@ impl Driver {
             }
             if now >= self.parking_due {
                 self.parking_due = now + PARKING_PERIOD;
-                self.park_idle_clients();
+                self.end_parking_period();
                 self.check_one_parked_client();
             }
+            self.park_idle_clients();
             if self.engine.has_notices() {
                 self.log_notices();
             }
@@ -293,6 +305,7 @@ impl Driver {
                     self.epoll_due = 0;
                     self.io.fabrics.on_readable();
                 }
+                EventSource::SharedEnd => self.shared_ends.iter_mut().for_each(|end| end.service()),
                 EventSource::Client(key) => self.on_link_readable(key),
             }
         }
@@ -309,6 +322,7 @@ impl Driver {
             && !self.io.workers.has_results()
             && !self.io.process_copies.has_results()
             && self.polled_clients.iter().all(|&key| self.io.clients[key].arm())
+            && self.shared_ends.iter_mut().all(|end| end.arm())
             && self.io.fabrics.arm();
         if idle {
             let due = self.engine.deadline().unwrap_or(Nanos::MAX).min(self.io.connections.deadline());

@@ -17,6 +17,8 @@ pub(crate) const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 pub(crate) enum EventSource {
     Waker,
     Fabric,
+    /// The part of a kind of link that all its clients share.
+    SharedEnd,
     /// The link of the client with this key.
     Client(usize),
 }
@@ -33,7 +35,8 @@ impl Poller {
         let code = match source {
             EventSource::Waker => 0,
             EventSource::Fabric => 1,
-            EventSource::Client(key) => key as u64 + 2,
+            EventSource::SharedEnd => 2,
+            EventSource::Client(key) => key as u64 + 3,
         };
         Ok(epoll::add(&self.0, file, EventData::new_u64(code), EventFlags::IN)?)
     }
@@ -56,7 +59,8 @@ impl Poller {
         ready.iter().map(|event| match event.data.u64() {
             0 => EventSource::Waker,
             1 => EventSource::Fabric,
-            code => EventSource::Client(code as usize - 2),
+            2 => EventSource::SharedEnd,
+            code => EventSource::Client(code as usize - 3),
         })
     }
 }

@@ -98,7 +98,13 @@ pub(crate) struct ProcessCopies {
 impl ProcessCopies {
     pub fn new() -> Self {
         let results = crossbeam_channel::unbounded();
-        Self { is_enabled: false, queue: VecDeque::new(), slow_clients: Vec::new(), suspects: Vec::new(), results }
+        Self {
+            is_enabled: false,
+            queue: VecDeque::new(),
+            slow_clients: Vec::new(),
+            suspects: Vec::new(),
+            results,
+        }
     }
 
     #[inline]

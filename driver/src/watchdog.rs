@@ -46,7 +46,12 @@ struct Watchdog {
 pub(crate) fn spawn(mut driver: Box<Driver>) -> io::Result<JoinHandle<()>> {
     driver.io.process_copies.is_enabled = true;
     let all_cores = rustix::thread::sched_getaffinity(None)?;
-    let watchdog = Arc::new(Watchdog { state: Mutex::default(), wake: Condvar::new(), has_replaced: Condvar::new(), all_cores });
+    let watchdog = Arc::new(Watchdog {
+        state: Mutex::default(),
+        wake: Condvar::new(),
+        has_replaced: Condvar::new(),
+        all_cores,
+    });
     let watched = watchdog.clone();
     thread::builder("ob-progress").spawn(move || watched.run_driver(driver))?;
     thread::builder("ob-watchdog").spawn(move || watchdog.watch())
@@ -104,7 +109,8 @@ impl Watchdog {
                 let copy = self.leave_driver(driver, client);
                 let ((work_id, outcome), speed) = run_timed(job, is_suspect);
                 if speed == CopySpeed::Slow && self.replace_thread(copy).is_ok() {
-                    let is_awaited = |state: &mut WatchedState| state.copy == copy && state.unattended.is_some();
+                    let is_awaited =
+                        |state: &mut WatchedState| state.copy == copy && state.unattended.is_some();
                     drop(self.has_replaced.wait_while(self.state(), is_awaited));
                 }
                 driver = match self.reclaim_driver(copy) {

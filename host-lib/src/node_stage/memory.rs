@@ -143,7 +143,8 @@ impl TeamMemory {
             files.insert(inode, Arc::downgrade(&windows));
             peer.file = Some((inode, windows));
         }
-        let (span, mapping) = lock(&peer.file.as_ref()?.1).span(start.checked_add(offset)?, bytes as u64).ok()?;
+        let (span, mapping) =
+            lock(&peer.file.as_ref()?.1).span(start.checked_add(offset)?, bytes as u64).ok()?;
         Some((span, Some(mapping)))
     }
 }

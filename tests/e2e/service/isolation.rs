@@ -34,7 +34,8 @@ fn hold_pages_back(start: *mut u8, bytes: usize) -> File {
     const API_VERSION: u64 = 0xaa;
     const WITH_THREAD_ID: u64 = 1 << 8;
     const MISSING_PAGES: u64 = 1;
-    let (mut api, mut range) = ([API_VERSION, WITH_THREAD_ID, 0], [start as u64, bytes as u64, MISSING_PAGES, 0]);
+    let (mut api, mut range) =
+        ([API_VERSION, WITH_THREAD_ID, 0], [start as u64, bytes as u64, MISSING_PAGES, 0]);
     // SAFETY: the descriptor is new, and each array has the layout of its request's structure.
     unsafe {
         let fd = libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC);
@@ -135,8 +136,9 @@ fn a_rank_whose_every_chunk_blocks_briefly_gets_a_thread_of_its_own() {
         let mut faults = hold_pages_back(start, BYTES);
         // SAFETY: both buffers outlive the request, and the rank leaves them alone while it runs.
         let request = unsafe {
-            let (input, output) = (RawBuffer::plain(start, BYTES), RawBuffer::plain(output.as_mut_ptr(), BYTES));
-            team.post_raw(Call::allreduce(Op::Sum), DataType::U8, RawBuffers::Two { input, output }).unwrap()
+            let (input, output) =
+                (RawBuffer::plain(start, BYTES), RawBuffer::plain(output.as_mut_ptr(), BYTES));
+            team.post_raw(Call::allreduce(Op::Sum), DataType::U8, RawBuffers::Two(input, output)).unwrap()
         };
         // Each wait is too short for the watchdog, which looks every 10 ms.
         for _ in (0..BYTES).step_by(CHUNK_BYTES) {

@@ -107,7 +107,8 @@ fn a_rank_commits_a_buffer_that_it_never_touches_before_the_agent_can() {
 /// Whether a process maps the memory file with this inode, or has it open.
 fn holds(pid: u32, inode: u64) -> bool {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let is_mapping = |line: &str| line.contains("memfd:") && line.split(' ').nth(4) == Some(&inode.to_string());
+    let is_mapping =
+        |line: &str| line.contains("memfd:") && line.split(' ').nth(4) == Some(&inode.to_string());
     maps.lines().any(is_mapping) || memory_files(pid).iter().any(|file| file.ino() == inode)
 }
 
@@ -122,7 +123,8 @@ fn a_killed_rank_s_library_memory_is_freed_while_its_forked_child_lives() {
     let agents = agents(1, &[]);
     let job = Job::start(&agents, 1, &[], |rank| {
         let (context, team) = rank.join();
-        let _buffer = team.iallreduce(context.buffer::<u8>(8 << 20).unwrap(), Op::Sum).unwrap().wait().unwrap();
+        let _buffer =
+            team.iallreduce(context.buffer::<u8>(8 << 20).unwrap(), Op::Sum).unwrap().wait().unwrap();
         // SAFETY: the rank has no other thread, and the child ends when the test closes its input.
         if unsafe { libc::fork() } == 0 {
             rank.report(std::process::id());

@@ -189,6 +189,11 @@ pub trait Acceptor: Send + Sync {
         None
     }
 
+    /// Gives away the part that all clients share, if this kind of link has one. Without it no descriptor arrives.
+    fn take_shared_end(&mut self) -> Option<Box<dyn SharedEnd>> {
+        None
+    }
+
     /// Whether [`accept`](Self::accept) touches the host's memory, and so blocks while the kernel pages that in.
     fn may_block(&self) -> bool {
         false
@@ -201,6 +206,21 @@ pub trait Acceptor: Send + Sync {
         caller: Caller,
         quota: MemoryQuota,
     ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)>;
+}
+
+/// The driver's end of a queue through which the posts of all the clients of one kind of link arrive. No method blocks.
+pub trait SharedEnd: Send {
+    /// Passes what has arrived to the clients' ends. Returns whether that has made the file descriptor of one readable.
+    fn poll(&mut self) -> bool;
+
+    /// Prepares for the driver to sleep on [`fd`](Self::fd). False if there is work already.
+    fn arm(&mut self) -> bool;
+
+    /// Readable when [`service`](Self::service) is due. The same for this end's life.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Handles whatever made [`fd`](Self::fd) readable.
+    fn service(&mut self);
 }
 
 /// Which way a copy goes.
@@ -269,14 +289,9 @@ pub trait AgentEnd: Send {
     /// Sends what is queued, and wakes the host if it sleeps.
     fn flush(&mut self);
 
-    /// Prepares for the driver to sleep on [`fd`](Self::fd). False if there is work already.
+    /// Has the next post make [`fd`](Self::fd) readable, because the driver will sleep or will poll only other clients.
+    /// False if there is work already.
     fn arm(&mut self) -> bool;
-
-    /// Whether an armed link makes its own [`fd`](Self::fd) readable at the next post, even if the driver goes on
-    /// polling other clients. If so, the driver stops polling this client while it is idle.
-    fn wakes_alone(&self) -> bool {
-        false
-    }
 
     /// Says that the driver is polling again, so the host need not wake it.
     fn disarm(&mut self);

@@ -1,10 +1,9 @@
 //! The agent's end of the `doca` link.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
 
 use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, REQUEST_SLOTS};
 use zerocopy::IntoBytes;
@@ -13,38 +12,36 @@ use super::DocaConfig;
 use super::dma_queue::{CardMemory, CopyPurpose, DmaQueue};
 use super::mailbox::{self, DocaAnswer, DocaOffer, MAX_REGIONS, WORD_BYTES, word};
 use super::raw::{OpenDevice, Side};
-use super::server::{LinkServer, SlotWatch};
+use super::server::{LinkServer, Reservation, ServerAddress, ServerHandle};
 use crate::Mapping;
 use crate::MemoryHandle;
 use crate::link::table::Table;
 use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
-use crate::link::{Acceptor, AgentEnd, BufferRefusal, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
+use crate::link::{
+    Acceptor, AgentEnd, BufferRefusal, Caller, CopyRequest, Direction, LinkError, MemoryQuota, SharedEnd,
+};
 use outboard_proto::WorkRequestId;
-
-/// How often the mailbox is written and read as a keepalive, which fails once the client has gone. The period is shorter than
-/// the longest sleep of the Comch server.
-const KEEPALIVE_PERIOD: Duration = Duration::from_millis(150);
-
-/// The driver's thread has these locks to itself, except while a new client attaches.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(in crate::link) fn acceptor(config: &DocaConfig, pool: &Arc<Mapping>) -> io::Result<Box<dyn Acceptor>> {
     let device = OpenDevice::open(config, Side::Card)?;
-    let (server, pool) =
-        (Arc::new(Mutex::new(LinkServer::new(&device)?)), Arc::new(CardMemory::new(&device, pool.clone())?));
-    Ok(Box::new(DocaAcceptor { server: Mutex::new(server), pool, device }))
+    let ((server, handle), pool) =
+        (LinkServer::new(&device)?, Arc::new(CardMemory::new(&device, pool.clone())?));
+    Ok(Box::new(DocaAcceptor { unclaimed_server: Mutex::new(Some(server)), server: handle, pool, device }))
 }
 
 struct DocaAcceptor {
-    /// The server for new clients. One that has failed is replaced, while its clients still hold it.
-    server: Mutex<Arc<Mutex<LinkServer>>>,
+    /// The server until the driver has taken it.
+    unclaimed_server: Mutex<Option<LinkServer>>,
+    server: ServerHandle,
     pool: Arc<CardMemory>,
     device: Arc<OpenDevice>,
 }
 
 impl Acceptor for DocaAcceptor {
+    fn take_shared_end(&mut self) -> Option<Box<dyn SharedEnd>> {
+        Some(Box::new(self.unclaimed_server.get_mut().ok()?.take()?))
+    }
+
     fn accept(
         &self,
         offer: &[u8],
@@ -53,19 +50,11 @@ impl Acceptor for DocaAcceptor {
     ) -> io::Result<(Box<dyn AgentEnd>, Vec<u8>)> {
         let (offer, export): (DocaOffer, _) = mailbox::decode(offer)?;
         let dma_queue = DmaQueue::new(&self.device, self.pool.clone(), offer.mailbox, export)?;
-        let mut shared = lock(&self.server);
-        if lock(&shared).has_failed {
-            *shared = Arc::new(Mutex::new(LinkServer::new(&self.device)?));
-        }
-        let mut server = lock(&shared);
-        let (events, window) = (server.events.try_clone()?, server.channel.window);
-        let (watch, secret) = server.reserve()?;
+        let (reservation, secret, ServerAddress { name, window }) = self.server.reserve(&self.device)?;
         let answer = DocaAnswer { secret, quota_bytes: quota.bytes, quota_regions: quota.regions, window };
         let client = DocaAgentEnd {
             dma_queue,
-            server: shared.clone(),
-            watch,
-            events,
+            reservation,
             regions: quota.regions,
             taken: mailbox::FIRST_POSITION,
             arrived: 0,
@@ -76,19 +65,16 @@ impl Acceptor for DocaAcceptor {
             acknowledge_every: window.div_ceil(2).into(),
             is_exchanging: false,
             needs_exchange: false,
-            last_keepalive: Instant::now(),
             finished: Vec::with_capacity(REQUEST_SLOTS),
             ended: None,
         };
-        Ok((Box::new(client), [answer.as_bytes(), server.name.as_bytes()].concat()))
+        Ok((Box::new(client), [answer.as_bytes(), name.as_bytes()].concat()))
     }
 }
 
 struct DocaAgentEnd {
     dma_queue: DmaQueue,
-    server: Arc<Mutex<LinkServer>>,
-    watch: SlotWatch,
-    events: OwnedFd,
+    reservation: Reservation,
     /// The client's quota of regions, which bounds the number of imported memory maps.
     regions: u32,
     /// The position of the next descriptor.
@@ -106,7 +92,6 @@ struct DocaAgentEnd {
     is_exchanging: bool,
     /// Whether to do that again soon, even if few messages have come.
     needs_exchange: bool,
-    last_keepalive: Instant,
     /// The copies that have finished and have not been reported.
     finished: Vec<WorkRequestId>,
     ended: Option<LinkError>,
@@ -143,12 +128,11 @@ impl DocaAgentEnd {
 
     #[inline]
     fn take_messages(&mut self) -> Result<(), LinkError> {
-        if !self.watch.is_due() {
-            return Ok(());
-        }
-        let mut server = lock(&self.server);
-        let client_slot = server.visit(&mut self.watch);
-        while let Some((message, len)) = client_slot.messages.pop_front() {
+        let inbox = &*self.reservation.inbox;
+        // The first test spares an empty queue the fence in `pop`.
+        while !inbox.messages.is_empty()
+            && let Some((message, len)) = inbox.messages.pop()
+        {
             self.received += 1;
             let is_next = Self::note_posted(self.taken, &mut self.known, message.posted)? == self.arrived + 1;
             if is_next && !self.is_fetching && len >= WORD_BYTES + message.descriptor.used().len() {
@@ -157,7 +141,7 @@ impl DocaAgentEnd {
                 self.arrived += 1;
             }
         }
-        client_slot.ended.clone().map_or(Ok(()), Err)
+        inbox.ended.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Handles the copies that have finished, and starts those that are due.
@@ -276,34 +260,31 @@ impl AgentEnd for DocaAgentEnd {
 
     /// A copy takes microseconds, so the driver polls while there is one.
     fn arm(&mut self) -> bool {
-        if !self.dma_queue.is_idle() || !lock(&self.server).arm() {
-            return false;
-        }
-        let server = lock(&self.server);
-        let client_slot = &server.client_slots[self.watch.slot];
-        let is_quiet = client_slot.messages.is_empty() && client_slot.ended.is_none() && self.ended.is_none();
-        is_quiet && self.known == 0 && self.finished.is_empty() && !self.is_exchange_due()
+        let inbox = &self.reservation.inbox;
+        inbox.is_armed.store(true, Relaxed);
+        let is_quiet = inbox.messages.is_empty() && inbox.ended.get().is_none() && self.ended.is_none();
+        is_quiet
+            && self.dma_queue.is_idle()
+            && self.known == 0
+            && self.finished.is_empty()
+            && !self.is_exchange_due()
     }
 
-    /// DOCA's notification request cannot be taken back, and lapses with the next poll.
-    fn disarm(&mut self) {}
+    fn disarm(&mut self) {
+        self.reservation.inbox.is_armed.store(false, Relaxed);
+    }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.reservation.inbox.event.as_fd()
     }
 
+    /// The keepalive is to write and read the mailbox, which fails once the client has gone.
     fn service(&mut self) -> Result<(), LinkError> {
-        lock(&self.server).service();
-        if self.last_keepalive.elapsed() > KEEPALIVE_PERIOD {
-            (self.last_keepalive, self.needs_exchange) = (Instant::now(), true);
-        }
+        let inbox = &self.reservation.inbox;
+        // The read fails only if there is no event to clear.
+        let _ = rustix::io::read(&inbox.event, &mut [0; 8]);
+        self.needs_exchange |= inbox.is_keepalive_due.swap(false, Relaxed);
         self.attempt(|this| this.take_messages().and_then(|()| this.advance()));
         self.status()
-    }
-}
-
-impl Drop for DocaAgentEnd {
-    fn drop(&mut self) {
-        lock(&self.server).release(self.watch.slot);
     }
 }

@@ -15,7 +15,9 @@ use super::{UNWATCHED_RETRY_MS, decode, hang_up, has_hung_up};
 use crate::Mapping;
 use crate::MemoryHandle;
 use crate::link::word::ENTRY_BYTES;
-use crate::link::{Acceptor, AgentEnd, BufferRefusal, Caller, CopyRequest, Direction, LinkError, MemoryQuota};
+use crate::link::{
+    Acceptor, AgentEnd, BufferRefusal, Caller, CopyRequest, Direction, LinkError, MemoryQuota,
+};
 use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
 use crate::verbs::raw::{QueueCapacity, QueuePair, Remote};

@@ -176,10 +176,6 @@ impl AgentEnd for ShmAgent {
         self.shared.ring().is_empty(self.head)
     }
 
-    fn wakes_alone(&self) -> bool {
-        true
-    }
-
     fn disarm(&mut self) {
         if std::mem::take(&mut self.armed) {
             self.shared.agent().armed.clear();

@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use outboard_proto::{
-    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, MemoryKind, Misuse, OLDEST_PROTOCOL,
-    PROTOCOL, REQUEST_SLOTS,
+    BufferRef, Completion, CompletionStatus, Descriptor, Head, INLINE_BYTES, MemoryKind, Misuse,
+    OLDEST_PROTOCOL, PROTOCOL, REQUEST_SLOTS,
 };
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions};
@@ -60,7 +60,8 @@ fn bare_link_with(more: &[u8], quota: MemoryQuota) -> (Shared, OwnedFd, Vec<Owne
     let offer = Offer { protocol: 1, name: handshake::random().unwrap(), probe_address: 0, probe_value: 0 };
     let listener = handshake::listen(offer.name).unwrap();
     let offer = [zerocopy::IntoBytes::as_bytes(&offer), more].concat();
-    let (agent, answer) = super::ShmAcceptor { process_copy: true }.accept(&offer, Caller::Remote, quota).unwrap();
+    let (agent, answer) =
+        super::ShmAcceptor { process_copy: true }.accept(&offer, Caller::Remote, quota).unwrap();
     let secret = handshake::decode::<Answer>(&answer).unwrap().secret;
     let (socket, files) = handshake::receive_files(&listener, secret).unwrap();
     (Shared::from_untrusted_file(files[0].as_fd()).unwrap(), socket, files, agent)
@@ -264,8 +265,7 @@ fn the_agent_maps_a_host_s_file_only_if_it_is_one_sealed_memfd_and_only_within_i
     }
     let mut agent = agent_given(&[sealed.as_fd()]);
     assert!(
-        agent.resolve(&name(FILE_BYTES - 1, 1)).is_ok()
-            && agent.resolve(&name(FILE_BYTES - 1, 2)).is_err()
+        agent.resolve(&name(FILE_BYTES - 1, 1)).is_ok() && agent.resolve(&name(FILE_BYTES - 1, 2)).is_err()
     );
     // Windows that no request holds make room for others, and those that requests hold are limited.
     assert!((0..40).all(|index| agent.resolve(&name(index << 30, 1)).is_ok()));
@@ -323,7 +323,9 @@ fn a_released_library_is_told_to_wait_while_the_agent_is_crowded_and_unused_mapp
         assert_eq!(agent.resolve(&next).err(), Some(BufferRefusal::Crowded(Misuse::RequestQuota { limit })));
         assert!(!idle.release_unused_mappings(1));
         drop(_open_requests);
-        assert!(agent.resolve(&next).is_err() && idle.release_unused_mappings(1) && agent.resolve(&next).is_ok());
+        assert!(
+            agent.resolve(&next).is_err() && idle.release_unused_mappings(1) && agent.resolve(&next).is_ok()
+        );
         parent.send(b"passed").unwrap();
     });
     assert_eq!(receive(&child.1), b"passed");
@@ -339,12 +341,15 @@ fn the_buffers_of_a_released_library_are_freed_when_it_is_killed_though_its_file
             let secret = handshake::decode::<Answer>(&receive(parent)).unwrap().secret;
             let (_socket, files) = handshake::receive_files(&listener, secret).unwrap();
             rustix::io::pwrite(&files[1], &[1; 4096], 0).unwrap();
-            parent.send(format!("/proc/{}/fd/{}", std::process::id(), files[1].as_raw_fd()).as_bytes()).unwrap();
+            parent
+                .send(format!("/proc/{}/fd/{}", std::process::id(), files[1].as_raw_fd()).as_bytes())
+                .unwrap();
             std::thread::sleep(TIMEOUT);
         });
         receive(&host.1);
         let offer = Offer { protocol: 1, name, probe_address: 0, probe_value: 0 };
-        let (agent, answer) = accept(LinkConfig::Shm, zerocopy::IntoBytes::as_bytes(&offer), caller(host.0)).unwrap();
+        let (agent, answer) =
+            accept(LinkConfig::Shm, zerocopy::IntoBytes::as_bytes(&offer), caller(host.0)).unwrap();
         host.1.send(&answer).unwrap();
         // This descriptor stands for that of a forked child.
         let file = std::fs::File::open(String::from_utf8(receive(&host.1)).unwrap()).unwrap().into();
@@ -549,8 +554,6 @@ fn a_forked_child_that_drops_everything_harms_nothing() {
     });
     receive(&child.1);
     let (host, mut agent, region) = held.unwrap();
-    assert!(
-        host.check().is_ok() && agent.service().is_ok() && agent.resolve(&region.handle.name()).is_ok()
-    );
+    assert!(host.check().is_ok() && agent.service().is_ok() && agent.resolve(&region.handle.name()).is_ok());
     assert_eq!(first_byte(region.block.span()), 5);
 }
