@@ -12,6 +12,7 @@ use self::network::Network;
 use crate::doctor::Report;
 use crate::harness::{Agent, Job, Memory, Operation, Rank, eventually, unique_address};
 use crate::offload::floats;
+use crate::service::isolation::parks_idle_clients;
 
 fn reduces(rank: &Rank) {
     let (context, team) = rank.join();
@@ -214,6 +215,16 @@ fn an_exit_is_reported_without_waiting_for_the_silence() {
         second.proceed();
         assert!(second.read_line().iter().all(|error| error.contains("it has exited")));
     }
+}
+
+#[test]
+#[ignore = "needs the verbs stand-in"]
+fn idle_clients_are_not_polled() {
+    let network = Network::new();
+    let agent = [network.agent("bluefield-3", "a0", &["spin=1h", "metrics.listen=127.0.0.1:0"])];
+    let (metrics, variables) = (agent[0].read_line(), network.variables("host"));
+    let variables = variables.each_ref().map(|(name, value)| (*name, &**value));
+    parks_idle_clients(&agent, metrics.strip_prefix("metrics ").unwrap(), &variables);
 }
 
 #[test]

@@ -25,6 +25,7 @@ const OVER_THE_LINK: &[&str] = &[
     "offload::",
     "quotas::",
     "requests::",
+    "service::isolation::idle_clients",
     "teams::",
 ];
 
@@ -32,7 +33,12 @@ const AS_ROOT: &str = "doca::as_root";
 
 /// Those that also run with the stand-in's other extremes: wide limits, and no notification of anything. An idle
 /// agent then has to poll, and costs more than the idle test allows.
-const AGAIN: &[&str] = &["collectives::two_agents", "offload::one_mebibyte", "requests::hundreds"];
+const AGAIN: &[&str] = &[
+    "collectives::two_agents",
+    "offload::one_mebibyte",
+    "requests::hundreds",
+    "service::isolation::idle_clients",
+];
 const OTHER_EXTREMES: &str =
     "message_bytes=4080,queue=8192,sends=1024,dma_tasks=1024,dma_bytes=2097152,notify=0,quiet=1";
 

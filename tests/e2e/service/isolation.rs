@@ -208,7 +208,12 @@ fn a_rank_s_death_is_reported_though_its_child_lives_and_the_agent_cannot_see_it
 fn idle_clients_are_not_polled_and_are_served_again_at_their_next_post() {
     // The agent never sleeps, so only its busy loop can notice the posts.
     let (agents, addresses) = monitored(1, &["--set", "spin=1h"]);
-    let job = Job::start(&agents, 3, &[], |rank| {
+    parks_idle_clients(&agents, &addresses[0], &[]);
+}
+
+/// `variables` are those of the ranks, and `metrics` is where the one agent serves its metrics.
+pub fn parks_idle_clients(agents: &[Agent], metrics: &str, variables: &[(&str, &str)]) {
+    let job = Job::start(agents, 3, variables, |rank| {
         let (_, team) = rank.join();
         for _ in 0..2 {
             rank.pause();
@@ -221,7 +226,7 @@ fn idle_clients_are_not_polled_and_are_served_again_at_their_next_post() {
     for _ in 0..2 {
         job.arrive();
         eventually("no client is polled", || {
-            let metrics = scrape(&addresses[0]);
+            let metrics = scrape(metrics);
             ["outboard_clients", "outboard_clients_polled"].map(|series| metrics[series]) == [3.0, 0.0]
         });
         job.proceed();

@@ -1,7 +1,7 @@
 //! The agent as a service that many jobs share for months.
 
 mod config;
-mod isolation;
+pub mod isolation;
 mod log;
 mod memory;
 mod reload;

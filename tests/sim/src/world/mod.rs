@@ -154,6 +154,13 @@ impl World {
         self
     }
 
+    /// Makes the engines pause large collectives for small ones, as those of real agents do.
+    #[must_use]
+    pub fn sharing_time(mut self) -> Self {
+        self.engines.iter_mut().for_each(Engine::share_time);
+        self
+    }
+
     /// Forms a team on its agents, with every rank joined.
     pub fn add_team(&mut self, spec: TeamSpec) -> TeamIndex {
         spec.validate().expect("the team is valid");
