@@ -94,6 +94,9 @@ impl Driver {
         for config in &config.fabrics {
             offers.push(fabrics.open(config, agent, &pool, &poller)?);
         }
+        if config.isolates_clients {
+            fabrics.connect_on_own_threads()?;
+        }
         let mut shared_ends = Vec::new();
         for config in &config.links {
             let name = config.name();

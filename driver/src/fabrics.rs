@@ -45,6 +45,11 @@ impl FabricSet {
         Ok(offer)
     }
 
+    /// See [`Fabric::connect_on_own_thread`].
+    pub fn connect_on_own_threads(&mut self) -> std::io::Result<()> {
+        self.open.iter_mut().try_for_each(|open| open.fabric.connect_on_own_thread())
+    }
+
     /// The index of the fabric with this name.
     pub fn index_of(&self, name: &str) -> Option<u32> {
         self.open.iter().position(|open| open.name == name).map(|index| index as u32)

@@ -229,6 +229,32 @@ fn idle_clients_are_not_polled() {
 
 #[test]
 #[ignore = "needs the verbs stand-in"]
+fn a_job_runs_while_the_queue_pairs_of_another_are_being_created() {
+    let network = Network::new();
+    let agents = ["a0", "a1"].map(|name| network.agent("bluefield-3", name, &["silence=1h"]));
+    let bystanders = [0, 1].map(|index| network.job(&agents[index..][..1], 1, reduces_on_request));
+    let newcomer = network.job(&agents, 2, |rank| {
+        let context = Context::new().unwrap();
+        rank.pause();
+        context.team_from_env().unwrap().barrier().unwrap();
+    });
+    bystanders.iter().chain([&newcomer]).for_each(Job::arrive);
+    let created =
+        || agents.iter().map(|agent| network.commands(agent.pid(), "create_qp").len()).sum::<usize>();
+    let before = created();
+    network.set("slow_firmware", "");
+    newcomer.proceed();
+    eventually("an agent creates a queue pair", || created() > before);
+    for bystander in &bystanders {
+        bystander.proceed();
+        assert_eq!(bystander.read_line(), ["true"]);
+    }
+    fs::remove_file(network.path("slow_firmware")).unwrap();
+    newcomer.finish();
+}
+
+#[test]
+#[ignore = "needs the verbs stand-in"]
 fn more_peers_than_a_completion_queue_holds_get_another() {
     let network = Network::new();
     // That is room for two peers.

@@ -187,6 +187,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
     NEW(pair);
     REQUIRE(wanted->cap.max_recv_wr <= MOST_REQUESTS && wanted->send_cq == wanted->recv_cq);
     record(domain->context, "create_qp");
+    while (setting(PATH("slow_firmware"), 0)) usleep(1000);
     pair->public.context = domain->context, pair->public.qp_num = next_number(&network->last_pair, MOST_QUEUES);
     lock();
     struct responder *shared = &network->pairs[pair->public.qp_num];

@@ -11,6 +11,7 @@
  *   mtu-DEVICE          Packets from that device are lost if their payload is larger than the number in the file.
  *   relaxed             A plain WRITE becomes visible only just before the next work completion at its target, which is
  *                       all that PCI_WR_ORDERING=1 promises.
+ *   slow_firmware       No queue pair is created until the file has been removed.
  *   max_cqe             The number in the file limits the size of a completion queue.
  *   events/gid_change   Writing it raises that event.
  *   events/restart      The driver has been restarted: a fatal event comes, and then the event file fails for ever. */

@@ -4,6 +4,7 @@
 
 pub mod allocator;
 pub mod backoff;
+mod device_thread;
 pub mod fabric;
 pub mod fork;
 mod handle;

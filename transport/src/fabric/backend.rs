@@ -13,28 +13,34 @@ use super::{EndpointId, Inbox};
 use crate::{MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
 
+/// Makes this agent's end of a connection, on any thread. The other end is known if the peer has dialled.
+pub(super) type CreateEnd<B> =
+    Box<dyn FnOnce(Option<&<B as Backend>::RemoteInfo>) -> io::Result<<B as Backend>::Connection> + Send>;
+
 /// The data path of a fabric, and its part in making a connection.
 ///
 /// Every connection starts as a TCP stream on which the two agents exchange hellos. Each hello carries a few bytes of
 /// the backend's private data, as in the RDMA connection manager.
-pub(super) trait Backend: Send + Sized {
+pub(super) trait Backend: Send + Sized + 'static {
     /// This agent's end of one connection. Once it is dropped, nothing touches a transfer's memory on its behalf.
     type Connection: Send;
     /// What waits to be sent to one peer. It fills while the connection is being made, and is dropped by a loss.
     type Queue: Default + Send;
     /// What one end must know of the other: the decoded private data.
-    type RemoteInfo;
+    type RemoteInfo: Send;
 
     /// The log's text for a connection that has failed.
     const FAILURE_MESSAGE: &str;
 
+    /// Whether making or connecting an end takes long enough to delay other teams.
+    const BUILDS_SLOWLY: bool = false;
+
     /// See [`Fabric::pool`](super::Fabric::pool).
     fn pool(&self) -> &MemoryHandle;
 
-    /// Makes this agent's end of a connection with `peer`. `remote` is known if the peer dialled. If this fails, the
-    /// connections that no team uses are closed and it is called once more.
-    fn create(&mut self, peer: EndpointId, remote: Option<&Self::RemoteInfo>)
-    -> io::Result<Self::Connection>;
+    /// Returns what makes this agent's end of a connection with `peer`. If either fails, the connections that no team
+    /// uses are closed and both are called once more.
+    fn prepare(&mut self, peer: EndpointId) -> io::Result<CreateEnd<Self>>;
 
     /// The private data that describes this agent's end.
     fn encode(connection: &Self::Connection, epoch: u32) -> Vec<u8>;
@@ -45,7 +51,8 @@ pub(super) trait Backend: Send + Sized {
     /// Reads a peer's private data, which is not trusted. A refusal is an error.
     fn decode(private_data: &[u8]) -> io::Result<Self::RemoteInfo>;
 
-    /// Joins this agent's end to the peer's. The agent that dialled does so last.
+    /// Joins this agent's end to the peer's. The agent that dialled does so last. This may run on any thread, so it sends
+    /// nothing. A flush follows.
     fn connect(
         connection: &mut Self::Connection,
         remote: &Self::RemoteInfo,

@@ -169,6 +169,9 @@ pub trait Fabric: Send {
     /// Otherwise they take any memory of this process.
     fn pool(&self) -> &MemoryHandle;
 
+    /// Moves the slow steps of making a connection, if this fabric has any, to a thread of their own.
+    fn connect_on_own_thread(&mut self) -> io::Result<()>;
+
     /// The number for `agent`, which listens at `address`. It does not connect.
     fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId;
 
@@ -254,6 +257,10 @@ impl<B: Backend> Fabric for Connections<B> {
 
     fn pool(&self) -> &MemoryHandle {
         self.backend.pool()
+    }
+
+    fn connect_on_own_thread(&mut self) -> io::Result<()> {
+        if B::BUILDS_SLOWLY { self.start_builder() } else { Ok(()) }
     }
 
     fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId {

@@ -9,11 +9,14 @@ use slab::Slab;
 
 use super::EndpointId;
 use super::backend::Backend;
+use super::connections::Build;
 use super::setup::Setup;
 
 /// The state of the connection with one peer. [`connections`](super::connections) describes the transitions.
 pub(super) enum ConnectionState<C> {
     Idle,
+    /// This agent's end is being made or connected.
+    Building(Build),
     /// This agent has dialled, and holds its own end of the connection until the peer replies.
     Connecting(C),
     /// The stream is the one over which the two agents exchanged their hellos.
@@ -123,14 +126,14 @@ impl<B: Backend> PeerTable<B> {
 impl<B: Backend> Peer<B> {
     /// Whether the backend holds resources, such as a queue pair, for this peer.
     pub fn has_resources(&self) -> bool {
-        matches!(self.state, ConnectionState::Connecting(_) | ConnectionState::Open(..))
+        !matches!(self.state, ConnectionState::Idle | ConnectionState::Closing)
     }
 
     /// Whether nothing that was queued for the peer can still be on its way.
     pub fn is_drained(&self) -> bool {
         match &self.state {
             ConnectionState::Open(connection, stream) => B::is_drained(connection, stream, &self.queue),
-            ConnectionState::Connecting(_) => false,
+            ConnectionState::Building(_) | ConnectionState::Connecting(_) => false,
             ConnectionState::Idle | ConnectionState::Closing => true,
         }
     }

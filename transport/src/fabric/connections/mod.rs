@@ -11,17 +11,23 @@
 //! | Any | The backend fails, or the driver disconnects | Closing |
 //! | Closing | The probe ends or, without one, the next poll does. The loss is reported | Idle |
 //!
+//! On the way to Connecting and to Open, a peer is *Building* while this agent's end [is being made](building). Before a
+//! dial that counts as Connecting in this table, and otherwise as Open.
+//!
 //! Reporting a loss drops the peer's queue and ends all its transfers. Only a failed dial or a probe can report
 //! [`Loss::Dead`].
 
+mod building;
 #[cfg(test)]
 mod tests;
 
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::{io, mem};
 
 use outboard_proto::{Header, RemoteDescriptor};
 
+pub(super) use self::building::Build;
+use self::building::{BuilderThread, NextStep};
 use super::backend::Backend;
 use super::peer_table::{ConnectionState, Peer, PeerTable};
 use super::setup::{ConnectRequest, Setup, SetupEvent};
@@ -37,6 +43,9 @@ pub(super) struct Connections<B: Backend> {
     pub transfers: TransferTable,
     pub backend: B,
     pub setup: Setup,
+    builder: Option<BuilderThread<B>>,
+    /// The serial number of the latest [`Build`].
+    last_build: u64,
     /// The peers whose `needs_flush` is set.
     unflushed: Vec<EndpointId>,
     /// The closing peers that the next poll reports as unreachable.
@@ -46,7 +55,16 @@ pub(super) struct Connections<B: Backend> {
 impl<B: Backend> Connections<B> {
     pub fn new(backend: B, setup: Setup) -> Self {
         let (peers, transfers) = (PeerTable::new(), TransferTable::default());
-        Self { peers, transfers, backend, setup, unflushed: Vec::new(), unreported: Vec::new() }
+        Self {
+            peers,
+            transfers,
+            backend,
+            setup,
+            builder: None,
+            last_build: 0,
+            unflushed: Vec::new(),
+            unreported: Vec::new(),
+        }
     }
 
     #[inline]
@@ -151,96 +169,47 @@ impl<B: Backend> Connections<B> {
 
     #[cold]
     fn dial(&mut self, id: EndpointId) {
-        let Peer { agent, address: Some(address), epoch, .. } = self.peers[id] else {
-            return self.close(id);
-        };
-        match self.create_connection(id, None) {
-            Ok(connection) => {
-                self.setup.dial(agent, address, &B::encode(&connection, epoch));
-                self.peers[id].state = ConnectionState::Connecting(connection);
-            }
-            Err(error) => self.fail(id, &error),
+        match self.peers[id].address {
+            Some(_) => self.create_end(id, NextStep::Dial, false),
+            None => self.close(id),
         }
     }
 
-    /// Makes this agent's end of a connection. If the device has no room for it, the connections that were only kept
-    /// for a later team are closed first.
-    fn create_connection(
-        &mut self,
-        id: EndpointId,
-        remote: Option<&B::RemoteInfo>,
-    ) -> io::Result<B::Connection> {
-        let create = |this: &mut Self| this.backend.create(id, remote);
-        create(self).or_else(|_| {
-            // A peer without an address has dialled for a team that the driver has yet to hear of.
-            let is_spare = |peer: &Peer<B>| {
-                !peer.is_in_use && peer.address.is_some() && peer.has_resources() && peer.is_drained()
-            };
-            self.peers.ids_where(is_spare).into_iter().for_each(|spare| self.close(spare));
-            create(self)
-        })
-    }
-
-    /// Handles the results of this agent's dials and probes, and the requests of peers.
+    /// Handles the ends that have been built, the results of this agent's dials and probes, and the requests of peers.
     #[cold]
     pub fn poll_setup(&mut self, inbox: &mut Inbox) {
+        self.take_built_ends();
         while let Some(event) = self.setup.next() {
-            let (id, connected) = match event {
-                SetupEvent::Failed { agent, loss } => {
-                    self.report_loss(self.peers.id_of(agent), loss, inbox);
-                    continue;
-                }
+            match event {
+                SetupEvent::Failed { agent, loss } => self.report_loss(self.peers.id_of(agent), loss, inbox),
                 SetupEvent::Checked { agent, has_answered } => {
                     inbox
                         .events
                         .extend(has_answered.then(|| Event::CheckAnswered { peer: self.peers.id_of(agent) }));
-                    continue;
                 }
                 SetupEvent::Accepted { agent, stream, private_data } => {
                     let id = self.peers.id_of(agent);
-                    let ConnectionState::Connecting(mut connection) = self.take_state(id) else {
+                    let ConnectionState::Connecting(connection) = self.take_state(id) else {
                         unreachable!("leaving the connecting state cancels the dial");
                     };
-                    let joined = B::decode(&private_data)
-                        .and_then(|remote| B::connect(&mut connection, &remote, true));
-                    (id, joined.map(|()| (connection, stream)))
+                    self.connect_end(id, connection, stream, &private_data);
                 }
-                SetupEvent::Requested(request) => {
-                    let id = self.peers.find_or_add(request.agent);
-                    (id, self.accept(id, request, inbox))
-                }
-            };
-            match connected.and_then(|open| self.backend.watch(&open.1, id).map(|()| open)) {
-                Ok((connection, stream)) => {
-                    self.peers[id].state = ConnectionState::Open(connection, stream);
-                    self.flush_peer(id);
-                }
-                Err(error) => self.fail(id, &error),
+                SetupEvent::Requested(request) => self.accept(request, inbox),
             }
         }
     }
 
-    /// Replies to a peer's request with this agent's end of the connection, or with the reason why there is none.
-    fn accept(
-        &mut self,
-        id: EndpointId,
-        request: ConnectRequest,
-        inbox: &mut Inbox,
-    ) -> io::Result<(B::Connection, TcpStream)> {
-        if matches!(self.peers[id].state, ConnectionState::Open(..) | ConnectionState::Closing) {
-            self.report_loss(id, Loss::Unreachable, inbox);
+    /// Starts to answer a peer's request, with this agent's end of the connection or with the reason why there is none.
+    fn accept(&mut self, request: ConnectRequest, inbox: &mut Inbox) {
+        let id = self.peers.find_or_add(request.agent);
+        match self.peers[id].state {
+            // If this agent was dialling too, the end that it made for that has sent nothing.
+            ConnectionState::Idle
+            | ConnectionState::Building(Build { next: NextStep::Dial, .. })
+            | ConnectionState::Connecting(_) => drop(self.take_state(id)),
+            _ => self.report_loss(id, Loss::Unreachable, inbox),
         }
-        // If this agent was dialling too, the end that it made for that has sent nothing.
-        drop(self.take_state(id));
-        let joined = B::decode(&request.private_data).and_then(|remote| {
-            let mut connection = self.create_connection(id, Some(&remote))?;
-            B::connect(&mut connection, &remote, false).map(|()| connection)
-        });
-        let stream = request.reply(&match &joined {
-            Ok(connection) => B::encode(connection, self.peers[id].epoch),
-            Err(error) => B::encode_refusal(error),
-        });
-        joined.map(|connection| (connection, stream))
+        self.create_end(id, NextStep::Reply(request), false);
     }
 
     /// Ends the connection after an error.

@@ -1,12 +1,14 @@
 //! The transitions of a connection, over loopback sockets and a backend that moves no data.
 
+use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use outboard_proto::AgentId;
 
 use super::*;
+use crate::fabric::backend::CreateEnd;
 use crate::fabric::transfers::TransferRole;
 use crate::fabric::{Fabric, FabricConfig, FabricKind};
 use crate::{MemoryHandle, Span};
@@ -15,6 +17,8 @@ use crate::{MemoryHandle, Span};
 struct FakeBackend {
     capacity: usize,
     live: Arc<()>,
+    /// No end is made while a test holds this.
+    device: Arc<Mutex<()>>,
 }
 
 const QUEUE_LIMIT: usize = 100;
@@ -30,9 +34,13 @@ impl Backend for FakeBackend {
         unreachable!("these tests move no data")
     }
 
-    fn create(&mut self, _: EndpointId, _: Option<&()>) -> io::Result<Arc<()>> {
-        let existing = Arc::strong_count(&self.live) - 1;
-        if existing < self.capacity { Ok(self.live.clone()) } else { Err(io::Error::other("full")) }
+    fn prepare(&mut self, _: EndpointId) -> io::Result<CreateEnd<Self>> {
+        let (live, capacity, device) = (Arc::downgrade(&self.live), self.capacity, self.device.clone());
+        Ok(Box::new(move |_| {
+            drop(device.lock());
+            let has_room = live.strong_count() <= capacity;
+            live.upgrade().filter(|_| has_room).ok_or_else(|| io::Error::other("full"))
+        }))
     }
     fn encode(_: &Arc<()>, _: u32) -> Vec<u8> {
         Vec::new()
@@ -102,8 +110,24 @@ impl TestAgent {
         let listen = ([127, 0, 0, 1], 0).into();
         let config = FabricConfig { name: "test".into(), listen, kind: FabricKind::Tcp, key: None };
         let setup = Setup::listen(&config, AgentId(id)).unwrap();
-        let fabric = Connections::new(FakeBackend { capacity, live: Arc::default() }, setup);
+        let fabric =
+            Connections::new(FakeBackend { capacity, live: Arc::default(), device: Arc::default() }, setup);
         Self { id: AgentId(id), fabric, inbox: Inbox::default() }
+    }
+
+    /// An agent whose ends are made on a thread, and the lock that holds that thread up.
+    fn with_builder(id: u64, capacity: usize) -> (Self, Arc<Mutex<()>>) {
+        let mut agent = Self::new(id, capacity);
+        agent.fabric.start_builder().unwrap();
+        let device = agent.fabric.backend.device.clone();
+        (agent, device)
+    }
+
+    fn is_replying(&self, id: EndpointId) -> bool {
+        matches!(
+            self.fabric.peers[id].state,
+            ConnectionState::Building(Build { next: NextStep::Reply(_), .. })
+        )
     }
 
     fn peer(&mut self, other: &Self) -> EndpointId {
@@ -243,4 +267,37 @@ fn a_forgotten_peer_keeps_its_id_until_the_poll_after_its_loss() {
     assert!(a.losses().len() == 1 && a.fabric.peers.get_mut(to_b).is_some());
     a.fabric.poll(&mut a.inbox);
     assert!(a.fabric.peers.get_mut(to_b).is_none());
+}
+
+#[test]
+fn a_request_replaces_a_dial_whose_end_is_still_being_made_even_if_the_device_has_room_for_only_one() {
+    for (slow_id, other_id) in [(1, 2), (2, 1)] {
+        let ((mut slow, device), (mut other, _)) =
+            (TestAgent::with_builder(slow_id, 1), TestAgent::with_builder(other_id, 1));
+        let (to_other, to_slow) = (slow.peer(&other), other.peer(&slow));
+        let held = device.lock();
+        slow.send(to_other);
+        other.send(to_slow);
+        assert!(slow.fabric.has_connection(to_other) && !slow.fabric.is_drained());
+        poll_until([&mut slow, &mut other], |[slow, _]| slow.is_replying(to_other));
+        drop(held);
+        poll_until([&mut slow, &mut other], |[slow, other]| slow.is_open(to_other) && other.is_open(to_slow));
+        assert_eq!((slow.fabric.peers[to_other].queue, slow.losses(), other.losses()), (1, vec![], vec![]));
+    }
+}
+
+#[test]
+fn an_end_that_is_given_up_while_it_is_being_made_is_dropped_and_reported_once() {
+    let ((mut a, device), mut b) = (TestAgent::with_builder(1, 1), TestAgent::new(2, 1));
+    let (to_b, to_a) = (a.peer(&b), b.peer(&a));
+    let held = device.lock();
+    b.send(to_a);
+    poll_until([&mut a, &mut b], |[a, _]| a.is_replying(to_b));
+    b.fabric.disconnect(to_a);
+    poll_until([&mut b], |[b]| !b.losses().is_empty());
+    b.send(to_a);
+    poll_until([&mut a, &mut b], |[a, _]| !a.losses().is_empty());
+    drop(held);
+    poll_until([&mut a, &mut b], |[a, b]| a.is_open(to_b) && b.is_open(to_a));
+    assert_eq!((a.losses(), b.losses()), (vec![(to_b, Loss::Unreachable)], vec![(to_a, Loss::Unreachable)]));
 }

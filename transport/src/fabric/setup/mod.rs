@@ -47,6 +47,7 @@ const ACCEPTS_PER_STEP: usize = 32;
 /// Epoll tokens. The token of a handshake is a serial number, so none is used twice.
 const LISTENER: u64 = 0;
 const TIMER: u64 = 1;
+const OTHER: u64 = u64::MAX;
 
 /// The result of a dial or a probe, or the request of a peer.
 pub(crate) enum SetupEvent {
@@ -61,7 +62,7 @@ pub(crate) enum SetupEvent {
 }
 
 /// Makes the signed hello that accepts a request, given its private data.
-type MakeReply = Box<dyn Fn(&[u8]) -> Hello>;
+type MakeReply = Box<dyn Fn(&[u8]) -> Hello + Send>;
 
 /// An authenticated request for a connection. The peer waits until it gets a [reply](Self::reply).
 pub(crate) struct ConnectRequest {
@@ -163,6 +164,11 @@ impl Setup {
         self.events.as_fd()
     }
 
+    /// Also makes [`fd`](Self::fd) readable whenever `other` is.
+    pub fn wake_on(&self, other: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::add(&self.events, other, EventData::new_u64(OTHER), EventFlags::IN)?)
+    }
+
     /// Starts to connect to `agent`. One [`SetupEvent`] for it follows.
     pub fn dial(&mut self, agent: AgentId, address: SocketAddr, private_data: &[u8]) {
         self.start(agent, address, Some(private_data.to_vec()));
@@ -209,6 +215,7 @@ impl Setup {
             let event = match token {
                 LISTENER => self.accept(),
                 TIMER => self.expire(),
+                OTHER => None,
                 _ if self.unauthenticated.contains_key(&token) => self.read_request(token),
                 _ => self.read_reply(token),
             };

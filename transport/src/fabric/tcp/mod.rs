@@ -48,7 +48,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use self::incoming::FrameReader;
 use self::outgoing::FrameQueue;
-use super::backend::Backend;
+use super::backend::{Backend, CreateEnd};
 use super::connections::Connections;
 use super::peer_table::{ConnectionState, Peer};
 use super::setup::Setup;
@@ -122,8 +122,10 @@ impl Backend for TcpBackend {
         &self.pool
     }
 
-    fn create(&mut self, _: EndpointId, _: Option<&()>) -> io::Result<TcpConnection> {
-        Ok(TcpConnection { reader: FrameReader::new(), is_blocked: false, watches_writable: false })
+    fn prepare(&mut self, _: EndpointId) -> io::Result<CreateEnd<Self>> {
+        Ok(Box::new(|_| {
+            Ok(TcpConnection { reader: FrameReader::new(), is_blocked: false, watches_writable: false })
+        }))
     }
 
     fn encode(_: &TcpConnection, _: u32) -> Vec<u8> {

@@ -137,7 +137,7 @@ impl VerbsConnection {
         QueuePairInfo { endpoint: self.send_queue.pair.endpoint, ring, pool_key, epoch }
     }
 
-    /// Connects the queue pair to the peer's. The end that does so last sends an empty batch, which tells the other end
+    /// Connects the queue pair to the peer's. The end that does so last queues an empty batch, which tells the other end
     /// that it may send too.
     pub fn connect(&mut self, peer: &QueuePairInfo, is_last: bool) -> io::Result<()> {
         let pair = &self.send_queue.pair;
@@ -146,7 +146,7 @@ impl VerbsConnection {
         if is_last {
             self.send_queue.push_empty(SendOperation::WriteWithImmediate(peer.ring, 0));
         }
-        self.send_queue.flush()
+        Ok(())
     }
 
     pub fn may_send(&self) -> bool {

@@ -40,7 +40,7 @@ use outboard_proto::{Header, RemoteDescriptor};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{CAPACITY, Outbox, QueuePairInfo, VerbsConnection};
-use super::backend::Backend;
+use super::backend::{Backend, CreateEnd};
 use super::connections::Connections;
 use super::peer_table::{ConnectionState, Peer};
 use super::setup::{PRIVATE_DATA_BYTES, Setup};
@@ -206,12 +206,13 @@ impl Backend for VerbsBackend {
     type RemoteInfo = QueuePairInfo;
 
     const FAILURE_MESSAGE: &str = "no RDMA connection with a peer";
+    const BUILDS_SLOWLY: bool = true;
 
     fn pool(&self) -> &MemoryHandle {
         &self.pool_handle
     }
 
-    fn create(&mut self, peer: EndpointId, remote: Option<&QueuePairInfo>) -> io::Result<VerbsConnection> {
+    fn prepare(&mut self, peer: EndpointId) -> io::Result<CreateEnd<Self>> {
         let adapter = &self.domain.adapter;
         let completions = match self.events.queue_with_room(pairs_per_queue(adapter) as usize) {
             Some(queue) => queue,
@@ -219,7 +220,8 @@ impl Backend for VerbsBackend {
                 new_queue(adapter).and_then(|queue| self.events.add_queue(queue.clone()).map(|()| queue))?
             }
         };
-        VerbsConnection::new(&self.domain, &completions, &self.pool, peer, remote)
+        let (domain, pool) = (self.domain.clone(), self.pool.clone());
+        Ok(Box::new(move |remote| VerbsConnection::new(&domain, &completions, &pool, peer, remote)))
     }
 
     fn encode(connection: &VerbsConnection, epoch: u32) -> Vec<u8> {

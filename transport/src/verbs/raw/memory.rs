@@ -180,6 +180,7 @@ pub(super) struct RegisteredMapping {
 }
 
 /// Registered memory that an adapter may write at any time. The processor reaches it only by copies.
+#[derive(Clone)]
 pub(crate) struct Buffer(pub(super) Arc<RegisteredMapping>);
 
 impl Buffer {
