@@ -36,6 +36,7 @@ pub const QUICK: &[(&str, Case)] = &[
             .map(drop)
     }),
     ("lost-agent", lost_agent),
+    ("draining-agent", draining_agent),
     ("no-agent", no_agent),
     ("require", require),
     ("bad-setting", bad_setting),
@@ -129,19 +130,34 @@ fn fallback(mpi: &Mpi) -> Result<()> {
     .try_for_each(|reason| outcome.says_once(&format!("1 passed to MPI: {reason}")).map(drop))
 }
 
-/// `outboard run` would end the job with its agent, so this one is started here.
-fn lost_agent(mpi: &Mpi) -> Result<()> {
-    let job = offloading_all(mpi, "lost_agent")?.agents(None);
+/// Runs `test` with the address and the process id of an agent that `outboard run` does not watch.
+fn with_own_agent(mpi: &Mpi, test: impl FnOnce(&str, u32) -> Result<()>) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let address = folder.path().join("agent").display().to_string();
     let mut agent = Command::new(&mpi.outboard);
     agent.args(["agent", "--ready", "--log", "error", "--listen", &address]);
     let mut agent = agent.stdout(Stdio::piped()).spawn()?;
     let ready = BufReader::new(agent.stdout.take().context("it has a pipe")?).read_line(&mut String::new());
-    let outcome =
-        passes(job.set(format!("OUTBOARD_AGENT={address}")).set(format!("AGENT_PID={}", agent.id())));
+    let outcome = test(&address, agent.id());
     agent.kill().and_then(|()| agent.wait()).and(ready)?;
-    outcome.map(drop)
+    outcome
+}
+
+fn lost_agent(mpi: &Mpi) -> Result<()> {
+    let job = offloading_all(mpi, "lost_agent")?.agents(None);
+    with_own_agent(mpi, |address, pid| {
+        passes(job.set(format!("OUTBOARD_AGENT={address}")).set(format!("AGENT_PID={pid}"))).map(drop)
+    })
+}
+
+fn draining_agent(mpi: &Mpi) -> Result<()> {
+    let job = job(mpi, "plain")?.agents(None);
+    with_own_agent(mpi, |address, _| {
+        crate::tools::read(Command::new(&mpi.outboard).args(["drain", "--agent", address]))?;
+        let outcome = passes(job.set(format!("OUTBOARD_AGENT={address}")))?;
+        outcome.says_once("warning")?.says("is draining")?;
+        outcome.require(!outcome.errors.contains("no agent"), "no word of a missing agent").map(drop)
+    })
 }
 
 fn no_agent(mpi: &Mpi) -> Result<()> {
