@@ -128,12 +128,14 @@ fn only_the_job_whose_memory_is_slow_to_page_in_waits() {
 #[ignore = "needs root"]
 fn a_rank_whose_every_chunk_blocks_briefly_gets_a_thread_of_its_own() {
     const CHUNK_BYTES: usize = 64 << 10;
-    const BYTES: usize = 12 * CHUNK_BYTES;
+    const HELD_BACK: usize = 12 * CHUNK_BYTES;
+    /// The library itself reads the last byte.
+    const BYTES: usize = HELD_BACK + CHUNK_BYTES;
     let agents = agents(1, &["--set", "chunk=64K"]);
     let job = Job::start(&agents, 1, &[], |rank| {
         let (_, team) = rank.join();
         let (start, mut output) = (untouched_pages(BYTES), vec![1u8; BYTES]);
-        let mut faults = hold_pages_back(start, BYTES);
+        let mut faults = hold_pages_back(start, HELD_BACK);
         // SAFETY: both buffers outlive the request, and the rank leaves them alone while it runs.
         let request = unsafe {
             let (input, output) =
@@ -141,7 +143,7 @@ fn a_rank_whose_every_chunk_blocks_briefly_gets_a_thread_of_its_own() {
             team.post_raw(Call::allreduce(Op::Sum), DataType::U8, RawBuffers::Two(input, output)).unwrap()
         };
         // Each wait is too short for the watchdog, which looks every 10 ms.
-        for _ in (0..BYTES).step_by(CHUNK_BYTES) {
+        for _ in (0..HELD_BACK).step_by(CHUNK_BYTES) {
             let (address, thread) = next_fault(&mut faults);
             rank.report(fs::read_to_string(format!("/proc/{thread}/comm")).unwrap().trim());
             std::thread::sleep(Duration::from_millis(2));
@@ -150,7 +152,7 @@ fn a_rank_whose_every_chunk_blocks_briefly_gets_a_thread_of_its_own() {
         request.wait().unwrap();
         assert_eq!(output, [0; BYTES]);
     });
-    let threads = [(); BYTES / CHUNK_BYTES].map(|()| job.ranks[0].read_line());
+    let threads = [(); HELD_BACK / CHUNK_BYTES].map(|()| job.ranks[0].read_line());
     assert!(threads[2..].iter().all(|thread| thread == "ob-slow-client"), "{threads:?}");
     job.finish();
 }
