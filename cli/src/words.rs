@@ -21,3 +21,15 @@ pub fn cores(cores: &[usize]) -> String {
         _ => format!("cores {cores:?}"),
     }
 }
+
+/// For each host link of an agent, the path that its data takes on an RDMA fabric.
+pub fn data_paths(fabric: &outboard_proto::control::FabricOffer) -> Vec<String> {
+    let direct = fabric.direct_links.iter().map(|link| format!("direct for ranks on the {link} link"));
+    let staged = fabric
+        .staged_links
+        .iter()
+        .map(|(link, why)| format!("staged for ranks on the {link} link, because {why}"));
+    let mut paths: Vec<String> = direct.chain(staged).collect();
+    paths.sort();
+    paths
+}

@@ -1,5 +1,5 @@
-/* What outboard calls in DOCA 2.9 to 3.x, and nothing else. All but the last three functions are
- * stable in that range.
+/* What outboard calls in DOCA 2.9 to 3.x, and nothing else. A release may lack the last
+ * six functions.
  *
  * With OUTBOARD_DOCA_SDK defined, the SDK's own headers come first, and the compiler rejects any value or
  * declaration here that disagrees with them. */
@@ -18,8 +18,8 @@
     X(DOCA_CTX_STATE_IDLE, 0) X(DOCA_CTX_STATE_STARTING, 1) X(DOCA_CTX_STATE_RUNNING, 2) \
     X(DOCA_CTX_STATE_STOPPING, 3)
 #define OUTBOARD_DOCA_ACCESS(X) \
-    X(DOCA_ACCESS_FLAG_LOCAL_READ_WRITE, 1) X(DOCA_ACCESS_FLAG_PCI_READ_ONLY, 16) \
-    X(DOCA_ACCESS_FLAG_PCI_READ_WRITE, 32)
+    X(DOCA_ACCESS_FLAG_LOCAL_READ_WRITE, 1) X(DOCA_ACCESS_FLAG_RDMA_READ, 2) X(DOCA_ACCESS_FLAG_RDMA_WRITE, 4) \
+    X(DOCA_ACCESS_FLAG_PCI_READ_ONLY, 16) X(DOCA_ACCESS_FLAG_PCI_READ_WRITE, 32)
 #define OUTBOARD_DOCA_FILTERS(X) X(DOCA_DEVINFO_REP_FILTER_NET, 2)
 #define OUTBOARD_DOCA_FUNCTIONS(X) X(DOCA_PCI_FUNC_TYPE_PF, 0) X(DOCA_PCI_FUNC_TYPE_VF, 1)
 #define OUTBOARD_DOCA_EVENT_MODES(X) X(DOCA_PE_EVENT_MODE_PROGRESS_SELECTIVE, 0) X(DOCA_PE_EVENT_MODE_PROGRESS_ALL, 1)
@@ -36,6 +36,7 @@
 #include <doca_log.h>
 #include <doca_mmap.h>
 #include <doca_pe.h>
+#include <doca_rdma_bridge.h>
 #define OUTBOARD_DOCA_VALUE(name, value) _Static_assert(name == value, #name);
 #define OUTBOARD_DOCA_ENUM(tag, values) values(OUTBOARD_DOCA_VALUE) _Static_assert(sizeof(enum tag) == 4, #tag)
 _Static_assert(sizeof(union doca_data) == 8, "doca_data");
@@ -76,6 +77,7 @@ struct doca_log_backend;
 struct doca_mmap;
 struct doca_pe;
 struct doca_task;
+struct ibv_pd;
 
 const char *doca_error_get_name(doca_error_t error);
 
@@ -214,6 +216,11 @@ doca_error_t doca_comch_client_task_send_alloc_init(struct doca_comch_client *cl
                                                     struct doca_comch_connection *connection,
                                                     const void *message, uint32_t bytes,
                                                     struct doca_comch_task_send **task);
+
+/* Only the direct path calls these, and it does without them. The first two are the RDMA bridge. */
+doca_error_t doca_rdma_bridge_get_dev_pd(const struct doca_dev *device, struct ibv_pd **domain);
+doca_error_t doca_rdma_bridge_get_buf_mkey(const struct doca_buf *buffer, struct doca_dev *device, uint32_t *key);
+doca_error_t doca_mmap_get_memrange(const struct doca_mmap *map, void **start, size_t *bytes);
 
 /* These are experimental in 2.10, so any release may lack them. */
 doca_error_t doca_pe_set_event_mode(struct doca_pe *engine, enum doca_pe_event_mode mode);

@@ -41,6 +41,13 @@ impl Service {
             name: offer.name.clone(),
             kind: offer.kind.into(),
             address: offer.address.to_string(),
+            direct_links: offer.direct.links.iter().map(|&link| link.into()).collect(),
+            staged_links: offer
+                .direct
+                .staged
+                .iter()
+                .map(|(link, reason)| (link.to_string(), reason.clone()))
+                .collect(),
         });
         let description = DescribeReply {
             version: env!("CARGO_PKG_VERSION").into(),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use outboard_engine::{Limits, RESERVED_SLOTS};
 use outboard_proto::{MESSAGE_BYTES, REQUEST_SLOTS, format_bytes};
+use outboard_transport::direct::DirectConfig;
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::link::{LinkConfig, MemoryQuota};
 use thiserror::Error;
@@ -50,6 +51,8 @@ pub struct Config {
     pub later_fabrics: LaterFabrics,
     /// The host links, the preferred one first.
     pub links: Vec<LinkConfig>,
+    /// The direct path of the `verbs` fabrics. It needs threads, so a driver inside a rank has `None`.
+    pub direct: Option<DirectConfig>,
     /// Threads that share large copies and reductions with the progress thread.
     pub workers: usize,
     /// The core of the progress thread, and then of each worker. Threads beyond the list are not pinned.
@@ -78,6 +81,7 @@ impl Default for Config {
             fabrics: vec![FabricConfig { name: "tcp".into(), listen, kind: FabricKind::Tcp, key: None }],
             later_fabrics: LaterFabrics::None,
             links: vec![LinkConfig::Shm],
+            direct: None,
             workers: 0,
             telemetry: false,
             isolates_clients: false,

@@ -7,7 +7,7 @@ use outboard_proto::{
 };
 use outboard_proto::{Completion, CompletionStatus, DETACHED_CLOSE};
 use outboard_transport::link::LinkError;
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Driver;
 use crate::buffers::resolve_buffer;
@@ -86,6 +86,10 @@ impl Driver {
                 self.on_probe(team, request_id);
                 return Ok(());
             }
+            Some(Opcode::PayloadCounts) => {
+                self.io.reply(request_id, self.engine.payload(Some(team)).as_bytes());
+                return Ok(());
+            }
             Some(Opcode::Survivors) => {
                 let first = u32::read_from_bytes(self.descriptor.body()).unwrap_or(0) as usize;
                 let rest = self.engine.survivors(team).get(first..).unwrap_or_default();
@@ -139,6 +143,7 @@ impl Driver {
             post.buffers[Side::Output as usize].bytes = output;
             return Ok(post);
         }
+        request.team = Some(member.team);
         let mut buffers =
             <[BufferRef; 3]>::read_from_bytes(descriptor.body()).map_err(|_| Misuse::Malformed)?;
         for (buffer, named) in post.buffers.iter_mut().zip(&mut buffers) {

@@ -91,8 +91,9 @@ impl Driver {
         poller.register(waker.fd(), EventSource::Waker)?;
 
         let (mut fabrics, mut offers, mut acceptors) = (FabricSet::default(), Vec::new(), Vec::new());
+        let direct = config.direct.map(|direct| (direct, &config.links[..]));
         for config in &config.fabrics {
-            offers.push(fabrics.open(config, agent, &pool, &poller)?);
+            offers.push(fabrics.open(config, agent, &pool, &poller, direct)?);
         }
         if config.isolates_clients {
             fabrics.connect_on_own_threads()?;
@@ -105,6 +106,9 @@ impl Driver {
             if let Some(end) = acceptor.take_shared_end() {
                 poller.register(end.fd(), EventSource::SharedEnd)?;
                 shared_ends.push(end);
+            }
+            if offers.iter().any(|offer| offer.direct.links.contains(&name)) {
+                acceptor.expect_direct_keys();
             }
             acceptors.push((name, acceptor));
         }
@@ -181,6 +185,7 @@ impl Driver {
             polled_clients: self.polled_clients.len() as u64,
             teams,
             slots_in_use: self.engine.slots_in_use().into(),
+            payload: self.engine.payload(None),
             ..self.io.stats.clone()
         }
     }

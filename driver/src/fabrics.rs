@@ -4,11 +4,13 @@
 
 use std::sync::Arc;
 
-use outboard_engine::WorkRequestId;
 use outboard_engine::connections::{self, ConnectionId, Fabrics, Received};
+use outboard_engine::{Outcome, WorkRequestId};
 use outboard_proto::{AgentId, FrameKind, Header, NodeSpec, TeamId};
 use outboard_transport::Mapping;
-use outboard_transport::fabric::{self, EndpointId, Event, Fabric, FabricConfig, Loss};
+use outboard_transport::direct::DirectConfig;
+use outboard_transport::fabric::{self, DirectPath, EndpointId, Event, Fabric, FabricConfig, Loss};
+use outboard_transport::link::LinkConfig;
 
 use crate::poller::{EventSource, Poller};
 use crate::{Driver, FabricOffer, SetupError};
@@ -35,12 +37,22 @@ impl FabricSet {
         agent: AgentId,
         pool: &Arc<Mapping>,
         poller: &Poller,
+        direct: Option<(DirectConfig, &[LinkConfig])>,
     ) -> Result<FabricOffer, SetupError> {
         let name = &config.name;
-        let fabric = fabric::open(config, agent, pool)
+        let mut fabric = fabric::open_with(config, agent, pool, direct)
             .map_err(|cause| SetupError::Fabric { name: name.clone(), cause })?;
         poller.register(fabric.fd(), EventSource::Fabric)?;
-        let offer = FabricOffer { name: name.clone(), kind: config.kind.name(), address: fabric.address() };
+        let direct = fabric.direct().map(|direct| direct.offer().clone()).unwrap_or_default();
+        for (link, reason) in &direct.staged {
+            tracing::info!(fabric = name, link, reason, "data is staged");
+        }
+        direct
+            .links
+            .iter()
+            .for_each(|link| tracing::info!(fabric = name, link, "data takes the direct path"));
+        let offer =
+            FabricOffer { name: name.clone(), kind: config.kind.name(), address: fabric.address(), direct };
         self.open.push(OpenFabric { name: name.clone(), fabric, needs_flush: false });
         Ok(offer)
     }
@@ -57,6 +69,12 @@ impl FabricSet {
 
     pub fn takes_any_memory(&self, fabric: u32) -> bool {
         self.open[fabric as usize].fabric.pool().wire_key().is_none()
+    }
+
+    /// The direct path of a fabric, if it has one. A team on one node has an index even if there is no fabric.
+    #[inline]
+    pub fn direct(&mut self, fabric: u32) -> Option<&mut dyn DirectPath> {
+        self.open.get_mut(fabric as usize)?.fabric.direct()
     }
 
     /// The fabric of `connection` and its number for the other end, for queueing work that the next flush sends.
@@ -134,9 +152,9 @@ impl Fabrics for FabricSet {
 
 impl Driver {
     /// Opens one more fabric, for teams that form from now on. [`Handle::fabrics`](crate::Handle::fabrics) does not
-    /// list it.
+    /// list it, and it has no direct path.
     pub fn add_fabric(&mut self, config: &FabricConfig) -> Result<FabricOffer, SetupError> {
-        self.io.fabrics.open(config, self.handle.agent_id(), self.io.memory.pool(), &self.poller)
+        self.io.fabrics.open(config, self.handle.agent_id(), self.io.memory.pool(), &self.poller, None)
     }
 
     /// Polls every fabric. Returns whether there was work, which heartbeats and surveys do not count as: they must not
@@ -170,8 +188,10 @@ impl Driver {
                 io.stats.bytes_received += data_bytes(header);
                 let payload = &payloads[at..][..header.payload_bytes()];
                 let received = connections::on_message(engine, io, connection(peer), header, payload);
-                if received == Received::Survey {
-                    self.on_survey_message(connection(peer), header, payload);
+                match received {
+                    Received::Survey => self.on_survey_message(connection(peer), header, payload),
+                    Received::DirectSetup(peer) => io.on_direct_setup(peer, header, payload),
+                    Received::TeamMessage | Received::Heartbeat => {}
                 }
                 return received == Received::TeamMessage;
             }
@@ -180,6 +200,9 @@ impl Driver {
                 connections::on_put_received(engine, io, connection(peer), header);
             }
             Event::Sent { work_id } => connections::on_put_sent(engine, io, work_id),
+            Event::Copied { work_id } => engine.finished(work_id, Outcome::Done, io),
+            Event::Fenced { team } => self.on_fenced(team),
+            Event::DirectPathBroken { team, peer } => self.on_direct_path_broken(fabric, team, peer),
             Event::CheckAnswered { peer } => io.connections.on_check_answered(connection(peer)),
             Event::Lost { peer, loss } => {
                 connections::on_connection_lost(engine, io, connection(peer), loss == Loss::Dead);
@@ -194,7 +217,7 @@ impl Driver {
 fn data_bytes(header: &Header) -> u64 {
     let is_control = matches!(
         FrameKind::from_repr(header.kind),
-        Some(FrameKind::Control | FrameKind::Survey | FrameKind::LeaveNotice)
+        Some(FrameKind::Control | FrameKind::Survey | FrameKind::LeaveNotice | FrameKind::DirectSetup)
     );
     if is_control { 0 } else { header.payload_bytes() as u64 }
 }

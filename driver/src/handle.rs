@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crossbeam_channel::Sender;
 use outboard_proto::AgentId;
+use outboard_transport::direct::DirectOffer;
 use outboard_transport::link::{Acceptor, Caller, MemoryQuota};
 use thiserror::Error;
 
@@ -25,6 +26,8 @@ pub struct FabricOffer {
     pub kind: &'static str,
     /// Where peers connect.
     pub address: SocketAddr,
+    /// The host links whose data takes the direct path, and why that of the others does not. Both are empty over `tcp`.
+    pub direct: DirectOffer,
 }
 
 /// Why a client is refused.

@@ -72,6 +72,7 @@ impl Effects for Io {
             }
             CopyPlan::Cpu(job) => job.start(work_id, &mut self.workers),
             CopyPlan::Device(copy) => self.clients[copy.client].start_copy(work_id, copy),
+            CopyPlan::Loopback => self.copy_over_loopback(work_id, from, to, bytes),
         }
     }
 
@@ -117,6 +118,15 @@ impl Effects for Io {
         self.memory.read(from, payload);
         self.stats.bytes_sent += u64::from(header.bytes);
         self.fabrics.send(connection, header, payload);
+    }
+
+    #[inline]
+    fn is_direct(&mut self, peer: Peer, place: Place) -> bool {
+        self.prepare_direct(peer, place)
+    }
+
+    fn fence(&mut self, team: TeamKey) -> bool {
+        self.fence_team(team)
     }
 
     #[inline]
@@ -185,6 +195,7 @@ impl Effects for Io {
     }
 
     fn removed(&mut self, team: TeamKey) {
+        self.close_direct_path(team);
         self.teams.remove(team);
         self.connections.remove_team(team, &mut self.fabrics);
     }

@@ -14,6 +14,7 @@ mod buffers;
 mod clients;
 mod config;
 mod descriptors;
+mod direct;
 mod driver;
 mod fabrics;
 mod handle;

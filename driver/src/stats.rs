@@ -16,6 +16,8 @@ pub struct Stats {
     pub bytes_sent: u64,
     /// Bytes of collectives' data that arrived from the fabrics.
     pub bytes_received: u64,
+    /// Bytes written into the pool, and bytes sent or received on the direct path.
+    pub payload: outboard_proto::PayloadCounts,
     /// Times that the progress thread slept.
     pub sleeps: u64,
     /// Clients attached now.

@@ -132,10 +132,14 @@ pub enum CallResult {
 /// 1. Messages arrive in the order in which they were sent.
 /// 2. A put arrives before anything that is sent after `Engine::finished` has reported that put. Until then,
 ///    later messages and puts may pass it, as they pass a zero-copy send on TCP.
-/// 3. On a fabric that reaches only the pool, no message passes a put. Such a fabric writes memory without
-///    asking the receiver, who frees its slots when a message says that the sender has failed.
+/// 3. On a fabric that needs keys, no message passes a put from a slot to a slot. Such a fabric writes memory
+///    without asking the receiver, who frees its slots when a message says that the sender has failed.
+///
+/// A put on the direct path may pass earlier messages, and be passed by later ones. That is why a failed team frees
+/// nothing until it has been [fenced](Self::fence).
 pub trait Effects {
-    /// Copies between two places, of which at least one is local. They may be the same memory.
+    /// Copies between two places, of which at least one is local, or which are both [direct](Self::is_direct) for the
+    /// team's own node. They may be the same memory.
     fn copy(&mut self, work_id: WorkRequestId, from: Place, to: Place, bytes: u32) -> Outcome;
 
     /// Copies between two local places before it returns. They may be the same memory.
@@ -163,6 +167,20 @@ pub trait Effects {
     /// Sends a message whose payload is copied from a local place before the call returns.
     fn send_from(&mut self, to: Peer, header: &Header, from: Place);
 
+    /// Whether a fabric that needs keys can put from and to the rank's buffer in which `place` lies, with `peer` at the
+    /// other end. If it cannot yet, the driver may start to prepare that path. The engine stages a value unless the
+    /// answer is yes. It names its own node to ask whether the fabric can copy between two such buffers.
+    fn is_direct(&mut self, _peer: Peer, _place: Place) -> bool {
+        false
+    }
+
+    /// Closes the direct path of a team that has failed, for good. Returns true if no adapter can touch the team's
+    /// memory through that path any more. Otherwise the driver calls `Engine::fenced` once that is so, without waiting
+    /// for any peer. It reports the path's open copies first.
+    fn fence(&mut self, _team: TeamKey) -> bool {
+        true
+    }
+
     /// Posts a receive for one put from a peer, and returns the remote descriptor that the peer needs for it.
     /// The driver reports the put's arrival through `Engine::on_put_received`.
     fn post_receive(
@@ -179,7 +197,8 @@ pub trait Effects {
 
     /// Tries to cancel a `post_receive` or a `put`, and returns whether the fabric has let go of its memory. It
     /// must succeed on a fabric that takes any memory, and for a `post_receive` when `peer_is_done`, which says
-    /// that the peer has promised to put nothing more.
+    /// that the peer has promised to put nothing more. It must also succeed on the direct path, where the memory is free
+    /// only when the fence is done.
     fn cancel(&mut self, peer: Peer, work_id: WorkRequestId, peer_is_done: bool) -> bool;
 
     /// Ends a request. The engine will not name its buffers again.

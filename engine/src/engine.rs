@@ -326,6 +326,16 @@ impl Engine {
         self.event(peer.team, effects, |context| context.on_peer_lost(peer.node, loss));
     }
 
+    /// Reports that an [`Effects::fence`] which returned false is done.
+    pub fn fenced(&mut self, team: TeamKey, effects: &mut impl Effects) {
+        self.event(team, effects, |context| context.on_fenced());
+    }
+
+    /// Reports that the direct path to `peer` has failed. That fails its team, and no other.
+    pub fn direct_path_broken(&mut self, peer: Peer, effects: &mut impl Effects) {
+        self.event(peer.team, effects, |context| context.on_direct_path_broken(peer.node));
+    }
+
     /// Fires the timers that are due, and gives each team that can move one bounded turn. Returns whether
     /// there is more to do at once. A team that is paused can move at the [deadline](Self::deadline).
     #[inline]

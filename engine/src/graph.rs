@@ -117,8 +117,6 @@ pub(crate) struct Step {
     pub place: Place,
     /// Whether `place` is a slot that it holds.
     pub has_slot: bool,
-    /// Whether a later round may add consumers.
-    pub is_kept: bool,
     /// How many of its inputs are not done, plus one until it is admitted. It can run when this is 0.
     pub blockers: u8,
     /// How many of its consumers are not done, plus one for each hold on it by the schedule.
@@ -139,7 +137,6 @@ impl Step {
             bytes,
             place: Place::pool(0),
             has_slot: false,
-            is_kept: false,
             blockers: 1,
             refs: 0,
             inputs: ArrayVec::new(),

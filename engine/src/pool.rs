@@ -3,7 +3,7 @@
 //! Each team reserves enough slots to finish alone. It may borrow more from a separate share, so a stalled
 //! team can never take what another needs.
 
-use outboard_proto::MESSAGE_BYTES;
+use outboard_proto::{MESSAGE_BYTES, PayloadCounts};
 
 use crate::Place;
 
@@ -76,6 +76,8 @@ impl Limits {
 
 pub(crate) struct Pool {
     pub limits: Limits,
+    /// The sums over all teams, past and present.
+    pub payload: PayloadCounts,
     /// Stacks of offsets, so that what was used last, and is still in the cache, is used next.
     slots: Vec<u64>,
     cells: Vec<u64>,
@@ -92,6 +94,7 @@ impl Pool {
             cells: (0..limits.cells).rev().map(|cell| limits.cell_offset(cell)).collect(),
             limits,
             borrowed: 0,
+            payload: PayloadCounts::default(),
             reserved_cells: 0,
         }
     }

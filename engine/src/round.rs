@@ -54,6 +54,8 @@ pub(crate) struct RoundOutput {
     pub steps: VecDeque<StepId>,
     /// Values that are held for the next round.
     pub kept: Vec<StepId>,
+    /// Each of those, with each node that the next round sends it to.
+    pub later_sends: Vec<(StepId, Node)>,
     /// Values that are held only until this round is written: those that the round before kept, and fetches
     /// that needed no step.
     pub to_release: Vec<StepId>,
@@ -203,12 +205,12 @@ impl Round<'_> {
         self.add(StepKind::Store { local, offset }, value.bytes, &[value, after]);
     }
 
-    /// Holds a value for the next round, which may use it or keep it again.
+    /// Holds a value of this round for the next, which may only send all of it, and only to `receivers`. The engine
+    /// must know them now, because they decide where the value can live.
     #[inline]
-    pub fn keep(&mut self, value: Value) -> Value {
-        let step = &mut self.graph[value.step];
-        step.is_kept = true;
-        step.refs += 1;
+    pub fn keep(&mut self, value: Value, receivers: &[Node]) -> Value {
+        self.graph[value.step].refs += 1;
+        self.output.later_sends.extend(receivers.iter().map(|&node| (value.step, node)));
         self.output.kept.push(value.step);
         value
     }

@@ -35,6 +35,7 @@ mod launcher;
 mod local;
 mod node_stage;
 mod operands;
+mod payload;
 mod probe;
 mod recovery;
 mod rendezvous;

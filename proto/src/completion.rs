@@ -30,6 +30,16 @@ pub struct ShrinkReport {
     pub rank: u32,
 }
 
+/// Which way payload has taken on one agent, in bytes. It is the reply to `Opcode::PayloadCounts`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct PayloadCounts {
+    /// What has been written into the pool: fetched, received or reduced.
+    pub staged_bytes: u64,
+    /// What an RDMA fabric has sent from the ranks' buffers, or received into them.
+    pub direct_bytes: u64,
+}
+
 /// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

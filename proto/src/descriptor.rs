@@ -55,11 +55,13 @@ pub enum Opcode {
     Join,
     /// After a join, test the connections that are already open to the team's other agents.
     Probe,
+    /// Ask which way the team's payload has taken on this agent. The reply is a `PayloadCounts`.
+    PayloadCounts,
 }
 
 impl Opcode {
     /// The highest opcode. An agent says which is its own, and those of the first release know none past `Survivors`.
-    pub const LAST: Self = Self::Probe;
+    pub const LAST: Self = Self::PayloadCounts;
 }
 
 /// The part that every descriptor has.
@@ -141,7 +143,7 @@ pub enum Access {
     Mapped,
     /// By copies to and from any local memory, which the kernel makes.
     Copied,
-    /// Only by copies to and from the pool, which the host link's device makes.
+    /// Only by copies to and from the pool, which the host link's device makes, and on the direct path.
     Device,
     /// Not at all, because the node's ranks read or write it themselves. A store to it is left out.
     OnHost,

@@ -53,6 +53,8 @@ pub enum FrameKind {
     Heartbeat,
     /// A query about a team's state, or its reply. `tag` identifies the survey.
     Survey,
+    /// A step in connecting a team's own queue pairs. It is sent only to an agent whose hello has offered those.
+    DirectSetup,
 }
 
 /// The id of a copy, a reduction, a put or a posted receive that is under way, like the id of a work request in verbs.

@@ -21,7 +21,7 @@ mod team;
 mod tuning;
 mod units;
 
-pub use completion::{Completion, CompletionStatus, QuiesceReport, ShrinkReport};
+pub use completion::{Completion, CompletionStatus, PayloadCounts, QuiesceReport, ShrinkReport};
 #[cfg(feature = "control")]
 pub use credentials::{Credentials, FABRIC_KEY_LABEL, Role};
 pub use descriptor::{

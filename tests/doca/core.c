@@ -64,19 +64,21 @@ const char *doca_error_get_name(doca_error_t error) {
 }
 
 /* The first device and the first representor are not the ones to use. With first_capable=1 that device claims to
- * be suitable, but represents none of the host's functions. A list owns its entries. */
+ * be suitable, but represents none of the host's functions. With scalable_function=1 there is a third, which
+ * can only import memory. A list owns its entries. */
 struct devices {
-    struct doca_devinfo *list[2], entries[2];
+    struct doca_devinfo *list[3], entries[3];
 };
 
 doca_error_t doca_devinfo_create_list(struct doca_devinfo ***list, uint32_t *count) {
     MAY_FAIL();
     struct devices *all;
     NEW(all);
-    *all = (struct devices){{&all->entries[0], &all->entries[1]},
-                            {{"0000:02:00.0", "mlx5_9", setting("first_capable", 0), true},
-                             {"0000:03:00.0", "mlx5_0", setting("capable", 1), true}}};
-    *list = all->list, *count = 2;
+    *all = (struct devices){{&all->entries[0], &all->entries[1], &all->entries[2]},
+                            {{"0000:02:00.0", "mlx5_9", setting("first_capable", 0), true, false},
+                             {"0000:03:00.0", "mlx5_0", setting("capable", 1), true, false},
+                             {"0000:03:00.1", "mlx5_3", false, true, true}}};
+    *list = all->list, *count = 2 + setting("scalable_function", 0);
     return DOCA_SUCCESS;
 }
 
@@ -113,6 +115,7 @@ doca_error_t doca_dev_open(struct doca_devinfo *info, struct doca_dev **device) 
 
 doca_error_t doca_dev_close(struct doca_dev *device) {
     REQUIRE(device->users == 0);
+    bridge_close(device);
     closes_under_way++;
     usleep(setting("close_us", 0));
     closes_under_way--;

@@ -7,34 +7,9 @@
 
 #define MAGIC 0x6e692d646e617473u
 
-/* One system call touches the guard page and then the data, so a copy fails once the guard is gone. */
-struct export {
-    uint64_t magic;
-    pid_t process;
-    uint32_t access;
-    char *start, *guard;
-    size_t bytes;
-    volatile char *writing;
-};
-
-struct doca_mmap {
-    struct export export;
-    struct doca_dev *device;
-    bool is_started, is_imported;
-    atomic_int buffers;
-};
-
 struct doca_buf_inventory {
     size_t size, out;
     bool is_started;
-};
-
-struct doca_buf {
-    struct doca_buf_inventory *inventory;
-    struct doca_mmap *map;
-    char *data, *end;
-    size_t bytes;
-    int tasks;
 };
 
 struct doca_dma {
@@ -56,7 +31,8 @@ doca_error_t doca_mmap_cap_is_export_pci_supported(const struct doca_devinfo *in
 }
 
 doca_error_t doca_mmap_cap_is_create_from_export_pci_supported(const struct doca_devinfo *info, uint8_t *yes) {
-    return doca_mmap_cap_is_export_pci_supported(info, yes);
+    *yes = info->is_capable || info->can_import;
+    return DOCA_SUCCESS;
 }
 
 doca_error_t doca_mmap_create(struct doca_mmap **map) {
@@ -69,6 +45,7 @@ doca_error_t doca_mmap_create(struct doca_mmap **map) {
 /* With immortal_exports=1 the card keeps its access, as it must not. */
 doca_error_t doca_mmap_destroy(struct doca_mmap *map) {
     REQUIRE(map->buffers == 0);
+    bridge_drop_key(map);
     if (!map->is_imported && map->export.guard && !setting("immortal_exports", 0)) {
         /* The address stays taken, so that no later guard can have it. */
         int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
@@ -98,6 +75,7 @@ doca_error_t doca_mmap_set_permissions(struct doca_mmap *map, uint32_t access) {
     REQUIRE(!map->is_started);
     REQUIRE(!(access & DOCA_ACCESS_FLAG_PCI_READ_ONLY && access & DOCA_ACCESS_FLAG_PCI_READ_WRITE));
     REQUIRE(!(access & DOCA_ACCESS_FLAG_PCI_READ_WRITE) || access & DOCA_ACCESS_FLAG_LOCAL_READ_WRITE);
+    REQUIRE(!(access & DOCA_ACCESS_FLAG_RDMA_WRITE) || access & DOCA_ACCESS_FLAG_LOCAL_READ_WRITE);
     MAY_FAIL();
     map->export.access = access;
     return DOCA_SUCCESS;

@@ -28,12 +28,15 @@
 
 struct doca_devinfo {
     const char *address, *name;
-    bool is_capable, is_listed;
+    bool is_capable, is_listed, can_import;
 };
 
 struct doca_dev {
     struct doca_devinfo info;
     atomic_int users;
+    /* These come from libibverbs, once the RDMA bridge has been asked for the domain. */
+    void *verbs_context;
+    struct ibv_pd *domain;
 };
 
 struct doca_dev_rep {
@@ -47,6 +50,33 @@ struct doca_task {
     union doca_data data;
     doca_error_t status;
     bool is_submitted;
+};
+
+/* One system call touches the guard page and then the data, so a copy fails once the guard is gone. */
+struct export {
+    uint64_t magic;
+    pid_t process;
+    uint32_t access;
+    char *start, *guard;
+    size_t bytes;
+    volatile char *writing;
+};
+
+struct doca_mmap {
+    struct export export;
+    struct doca_dev *device;
+    bool is_started, is_imported;
+    atomic_int buffers;
+    /* Its key on the RDMA bridge, or 0. */
+    uint32_t key;
+};
+
+struct doca_buf {
+    struct doca_buf_inventory *inventory;
+    struct doca_mmap *map;
+    char *data, *end;
+    size_t bytes;
+    int tasks;
 };
 
 /* What tells the kinds of context apart. */
@@ -85,6 +115,8 @@ INTERNAL _Noreturn void violation(const char *function, const char *rule);
 INTERNAL long setting(const char *name, long otherwise);
 INTERNAL void log_warning(const char *text, const char *name);
 INTERNAL bool injected(const char *name, atomic_long *calls);
+INTERNAL void bridge_close(struct doca_dev *device);
+INTERNAL void bridge_drop_key(struct doca_mmap *map);
 INTERNAL void context_init(struct doca_ctx *context, const struct kind *kind, struct doca_dev *device);
 INTERNAL void context_end(struct doca_ctx *context);
 INTERNAL doca_error_t task_init(struct doca_ctx *context, size_t bytes, void *task);

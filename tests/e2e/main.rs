@@ -8,6 +8,8 @@ mod cli;
 mod collectives;
 mod compare;
 mod deploy;
+#[cfg(feature = "verbs")]
+mod direct;
 #[cfg(feature = "doca")]
 mod doca;
 mod doctor;

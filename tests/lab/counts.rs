@@ -1,8 +1,9 @@
-//! Counts the work on the verbs path for 16 MiB: allocations, system calls and bytes on the wire.
+//! Counts the work on the verbs path for 16 MiB: allocations, system calls, and bytes on the wire and in the pool.
 //!
 //! Two drivers, each with one rank, take turns on one thread under `strace`, so it never sleeps or yields. Their
 //! clock stands still while they are counted, which leaves out what they do for each 100 µs and each heartbeat,
-//! and keeps all that they do for each chunk. The fabric crosses a cable, and the host links do not.
+//! and keeps all that they do for each chunk. The fabric crosses a cable, and the host links do not. The staged cases
+//! use the `rdma` link, and the direct ones the `shm` link.
 #![allow(unsafe_code)]
 
 #[path = "cable.rs"]
@@ -30,8 +31,15 @@ use zerocopy::IntoBytes;
 use self::cable::{Cable, device_count};
 
 const BYTES: usize = 16 << 20;
-/// Each collective, and the least that two agents can exchange for it.
-const CASES: [(Collective, usize); 2] = [(Collective::Allreduce, 2 * BYTES), (Collective::Bcast, BYTES)];
+/// Whether it takes the direct path, the collective, and the least that two agents can exchange for it.
+const CASES: [(bool, Collective, usize); 6] = [
+    (false, Collective::Allreduce, 2 * BYTES),
+    (false, Collective::Bcast, BYTES),
+    (true, Collective::Allreduce, 2 * BYTES),
+    (true, Collective::Bcast, BYTES),
+    (true, Collective::Allgather, BYTES),
+    (true, Collective::Alltoall, BYTES),
+];
 /// Ethernet, IPv4, UDP, the transport header and the checksum.
 const ROCE_HEADER_BYTES: u64 = 14 + 20 + 8 + 12 + 4;
 /// Opening this shows in the trace where counting starts and stops.
@@ -90,12 +98,13 @@ fn port(device: &str) -> RdmaConfig {
     port
 }
 
-fn nodes(cable: &Cable) -> [Node; 2] {
-    let link = LinkConfig::Rdma(port("rxe0"));
+fn nodes(cable: &Cable, is_direct: bool) -> [Node; 2] {
+    let link = if is_direct { LinkConfig::Shm } else { LinkConfig::Rdma(port("rxe0")) };
     let drivers = cable.ends.each_ref().map(|end| {
         let mut config = Config::default();
         (config.pool_bytes, config.links, config.silence) = (Some(16 << 20), vec![link.clone()], None);
         (config.fabrics[0].name, config.fabrics[0].kind) = ("verbs".into(), FabricKind::Verbs(port(end)));
+        config.direct = is_direct.then(Default::default);
         Driver::new(&config).unwrap()
     });
     let spec = drivers::spec(&drivers, vec![0, 1]);
@@ -111,12 +120,20 @@ fn nodes(cable: &Cable) -> [Node; 2] {
     })
 }
 
-fn run(nodes: &mut [Node; 2], collective: Collective) {
+fn has_blocks(collective: Collective) -> bool {
+    matches!(collective, Collective::Allgather | Collective::Alltoall)
+}
+
+/// Returns the most that either agent has written into its pool.
+fn run(nodes: &mut [Node; 2], collective: Collective) -> u64 {
     let signature = Signature {
         dtype: DataType::U8,
-        algorithm: Algorithm::Ring,
-        ..Signature::new(collective, BYTES as u64)
+        algorithm: if collective == Collective::Alltoall { Algorithm::Direct } else { Algorithm::Ring },
+        ..Signature::new(collective, if has_blocks(collective) { BYTES / 2 } else { BYTES } as u64)
     };
+    let staged_bytes =
+        |nodes: &[Node; 2]| nodes.each_ref().map(|node| node.driver.stats().payload.staged_bytes);
+    let before = staged_bytes(nodes);
     for (rank, node) in (0..).zip(nodes.iter_mut()) {
         node.generation += 1;
         let (input, output) = signature.lengths(rank, 2).unwrap();
@@ -129,22 +146,24 @@ fn run(nodes: &mut [Node; 2], collective: Collective) {
     while !nodes.iter().all(|node| node.host.is_complete(0, node.generation)) {
         nodes.iter_mut().for_each(|node| _ = node.driver.progress());
     }
-    for node in nodes {
+    for node in &*nodes {
         let mut body = [0; INLINE_BYTES];
         assert_eq!(
             node.host.completion(0, node.generation, &mut body),
             Some((CompletionStatus::Done, &[][..]))
         );
     }
+    let after = staged_bytes(nodes);
+    (after[0] - before[0]).max(after[1] - before[1])
 }
 
-/// Prints a line for each case: allocations, chunks, bytes, packets and retries.
-fn count() {
-    let cable = Cable::new([9000; 2]);
-    let mut nodes = nodes(&cable);
+/// Prints a line for each case: allocations, chunks, bytes, packets, retries and staged bytes.
+fn count(cable: &Cable, is_direct: bool) {
+    let mut nodes = nodes(cable, is_direct);
     let chunk_bytes = nodes[0].driver.handle().chunk_bytes() as usize;
-    for (collective, least) in CASES {
-        run(&mut nodes, collective);
+    for (_, collective, least) in CASES.into_iter().filter(|case| case.0 == is_direct) {
+        // The keys and the queue pairs are made while the first run is staged.
+        (0..3).find(|_| run(&mut nodes, collective) == 0 || !is_direct);
         let output = nodes[1].buffers[1].block.span().start();
         // SAFETY: the buffer is that long, and no request is open.
         unsafe { output.write_bytes(0, BYTES) };
@@ -161,23 +180,25 @@ fn count() {
 
         fs::File::open(MARK).ok();
         let allocated = ALLOCATIONS.load(Relaxed);
-        run(&mut nodes, collective);
+        let staged_bytes = run(&mut nodes, collective);
         let allocations = ALLOCATIONS.load(Relaxed) - allocated;
         fs::File::open(MARK).ok();
 
         FROZEN.store(0, Relaxed);
         let after = wire();
         let [bytes, packets, retries] = [0, 1, 2].map(|figure| after[figure] - before[figure]);
-        let expected = vec![if collective.reduces() { 3 } else { 1 }; BYTES];
+        let mut expected = vec![if collective.reduces() { 3 } else { 1 }; BYTES];
+        expected[if has_blocks(collective) { BYTES / 2 } else { BYTES }..].fill(2);
         // SAFETY: as above.
         assert!(unsafe { std::slice::from_raw_parts(output, BYTES) } == expected, "{collective} is wrong");
-        println!("{allocations} {} {bytes} {packets} {retries}", least / chunk_bytes);
+        println!("{allocations} {} {bytes} {packets} {retries} {staged_bytes}", least / chunk_bytes);
     }
 }
 
 fn main() {
     if env::args().any(|argument| argument == "--traced") {
-        return count();
+        let cable = Cable::new([9000; 2]);
+        return [false, true].into_iter().for_each(|is_direct| count(&cable, is_direct));
     }
     let log = env::temp_dir().join(format!("outboard-counts-{}", process::id()));
     let mut strace = Command::new("strace");
@@ -192,9 +213,12 @@ fn main() {
     assert_eq!((counted.len(), figures.lines().count()), (CASES.len(), CASES.len()));
 
     let mut is_met = true;
-    for (((collective, least), calls), line) in CASES.into_iter().zip(counted).zip(figures.lines()) {
+    for (((is_direct, collective, least), calls), line) in CASES.into_iter().zip(counted).zip(figures.lines())
+    {
         let figures: Vec<u64> = line.split(' ').map(|figure| figure.parse().unwrap()).collect();
-        let [allocations, chunks, bytes, packets, retries] = figures[..] else { panic!("{line}") };
+        let [allocations, chunks, bytes, packets, retries, staged_bytes] = figures[..] else {
+            panic!("{line}")
+        };
         // Soft-RoCE's doorbell is a write to its device file. An adapter's is a store.
         let (mut doorbells, mut others) = (0, BTreeMap::<&str, u64>::new());
         for call in calls {
@@ -204,7 +228,9 @@ fn main() {
             }
         }
         let excess = |bytes: u64| 100.0 * (bytes as f64 / least as f64 - 1.0);
-        println!("{collective} of 16 MiB, ring, 2 agents, {chunks} chunks on the wire");
+        let path = if is_direct { "direct" } else { "staged" };
+        println!("{collective} of 16 MiB, {path}, 2 agents, {chunks} chunks on the wire");
+        println!("  into one pool  {staged_bytes} bytes");
         println!("  allocations    {allocations}");
         println!(
             "  system calls   {} {others:?}, and {doorbells} doorbells of Soft-RoCE",
@@ -218,6 +244,7 @@ fn main() {
         );
         // A queue may still grow to a new high-water mark, which is not a cost of each chunk.
         is_met &= allocations < chunks / 8 && others.is_empty() && (0.0..=2.0).contains(&excess(bytes));
+        is_met &= (staged_bytes == 0) == is_direct;
     }
     assert!(is_met, "a count is over its target");
 }

@@ -1,5 +1,7 @@
 //! What real adapters do and Soft-RoCE does not. `cargo xtask ci verbs` runs these on the stand-in for libibverbs.
 
+#[cfg(feature = "doca")]
+mod direct;
 mod network;
 
 use std::time::Duration;

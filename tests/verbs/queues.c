@@ -14,9 +14,20 @@
 #define MOST_REQUESTS 2048
 #define MOST_COMPLETIONS 32768
 
+/* Where another process's memory lies. The access ends once that process has protected its `guard` page, and it waits
+ * while `writing` is set. */
+struct alias {
+    pid_t process;
+    void *guard, *writing;
+    /* What is added to each address. */
+    int64_t displacement;
+};
+
 struct key {
     uint32_t value, domain, access;
     uint64_t start, bytes;
+    /* Its process is 0 unless the key is an alias. */
+    struct alias alias;
 };
 
 struct completions {
@@ -53,7 +64,7 @@ static struct network {
 struct request {
     struct request *next;
     struct ibv_send_wr work;
-    uint32_t bytes;
+    uint32_t bytes, local_key;
     uint8_t *local, inline_copy[];
 };
 
@@ -99,24 +110,33 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
 
 int ibv_dealloc_pd(struct ibv_pd *domain) { return free(domain), 0; }
 
+/* The stand-in for DOCA calls these two, for the keys of its RDMA bridge. */
+uint32_t stand_in_make_key(struct ibv_pd *domain, void *start, size_t bytes, unsigned access, pid_t process, void *guard,
+                           void *writing, int64_t displacement) {
+    uint32_t value;
+    lock();
+    do value = ++network->last_key;
+    while (network->keys[value % MOST_KEYS].value != 0);
+    network->keys[value % MOST_KEYS] =
+        (struct key){value, domain->handle, access, (uintptr_t)start, bytes, {process, guard, writing, displacement}};
+    unlock();
+    return value;
+}
+
+void stand_in_drop_key(uint32_t value) {
+    lock();
+    network->keys[value % MOST_KEYS].value = 0;
+    unlock();
+}
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t bytes, uint64_t, unsigned access) {
     struct ibv_mr *region;
     NEW(region);
-    lock();
-    do region->lkey = region->rkey = ++network->last_key;
-    while (network->keys[region->rkey % MOST_KEYS].value != 0);
-    network->keys[region->rkey % MOST_KEYS] =
-        (struct key){region->rkey, domain->handle, access, (uintptr_t)start, bytes};
-    unlock();
+    region->lkey = region->rkey = stand_in_make_key(domain, start, bytes, access, 0, NULL, NULL, 0);
     return region;
 }
 
-int ibv_dereg_mr(struct ibv_mr *region) {
-    lock();
-    network->keys[region->rkey % MOST_KEYS].value = 0;
-    unlock();
-    return free(region), 0;
-}
+int ibv_dereg_mr(struct ibv_mr *region) { return stand_in_drop_key(region->rkey), free(region), 0; }
 
 /* A channel is a named pipe. `refcnt` holds its number. */
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context) {
@@ -141,7 +161,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *, stru
     return queue;
 }
 
-int ibv_destroy_cq(struct ibv_cq *queue) { return free(queue), 0; }
+int ibv_destroy_cq(struct ibv_cq *queue) { return record(queue->context, "destroy_cq"), free(queue), 0; }
 
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **, void **) {
     return read(channel->fd, &(char){0}, 1) == 1 ? 0 : -1;
@@ -186,6 +206,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
     struct pair *pair;
     NEW(pair);
     REQUIRE(wanted->cap.max_recv_wr <= MOST_REQUESTS && wanted->send_cq == wanted->recv_cq);
+    REQUIRE(wanted->send_cq->context == domain->context);
     record(domain->context, "create_qp");
     while (setting(PATH("slow_firmware"), 0)) usleep(1000);
     pair->public.context = domain->context, pair->public.qp_num = next_number(&network->last_pair, MOST_QUEUES);
@@ -254,29 +275,78 @@ static bool is_answered(struct pair *pair, const struct responder *peer, const s
            !setting(PATH("cut"), 0) && payload <= setting(PATH("mtu-%s", sender), 4096);
 }
 
-static bool is_allowed(const struct responder *peer, const struct request *request, uint32_t access) {
-    const struct key *key = &network->keys[request->work.wr.rdma.rkey % MOST_KEYS];
-    uint64_t offset = request->work.wr.rdma.remote_addr - key->start;
-    return request->bytes == 0 || (key->value == request->work.wr.rdma.rkey && key->domain == peer->domain &&
-                                   key->access & access && offset <= key->bytes && request->bytes <= key->bytes - offset);
+/* The key with this value, if it gives `domain` all of `access` to the bytes. */
+static const struct key *find_key(uint32_t value, uint32_t domain, uint32_t access, uint64_t address, uint32_t bytes) {
+    const struct key *key = &network->keys[value % MOST_KEYS];
+    uint64_t offset = address - key->start;
+    bool is_inside = offset <= key->bytes && bytes <= key->bytes - offset;
+    return value != 0 && key->value == value && key->domain == domain && (key->access & access) == access && is_inside
+               ? key
+               : NULL;
+}
+
+/* One system call touches the guard page and then the data, so it fails once the memory's owner has revoked it. */
+static bool copy_aliased(const struct alias *alias, bool is_read, void *local, uint64_t address, uint32_t bytes) {
+    char yes = 1, no = 0, *data = (char *)address + alias->displacement;
+    struct iovec here[] = {{&yes, 1}, {&yes, 1}, {local, bytes}, {&no, 1}};
+    struct iovec there[] = {{alias->writing, 1}, {alias->guard, 1}, {data, bytes}, {alias->writing, 1}};
+    if (is_read) return process_vm_readv(alias->process, here + 1, 2, there + 1, 2, 0) == (ssize_t)bytes + 1;
+    if (process_vm_writev(alias->process, here, 4, there, 4, 0) == (ssize_t)bytes + 3) return true;
+    process_vm_writev(alias->process, here + 3, 1, there + 3, 1, 0);
+    return false;
+}
+
+/* Copies from or to the request's remote address, which is in process `pid` unless its key is an alias. */
+static bool copy_remote(pid_t pid, bool is_read, const struct request *request, void *local) {
+    const struct alias *alias = &network->keys[request->work.wr.rdma.rkey % MOST_KEYS].alias;
+    uint64_t address = request->work.wr.rdma.remote_addr;
+    if (request->bytes > 0 && alias->process) return copy_aliased(alias, is_read, local, address, request->bytes);
+    copy(pid, is_read, local, address, request->bytes);
+    return true;
 }
 
 static void make_visible(struct pair *pair, pid_t pid) {
-    for (struct request *it; (it = pair->invisible); free_first(&pair->invisible))
-        copy(pid, false, it->local, it->work.wr.rdma.remote_addr, it->bytes);
+    for (struct request *it; (it = pair->invisible); free_first(&pair->invisible)) copy_remote(pid, false, it, it->local);
+}
+
+/* Checks the keys of a request and moves its bytes, unless it is a SEND. */
+static enum ibv_wc_status move_bytes(struct pair *pair, struct responder *peer, struct request *request) {
+    struct ibv_send_wr *work = &request->work;
+    bool is_read = work->opcode == IBV_WR_RDMA_READ;
+    uint32_t bytes = request->bytes, own_domain = network->pairs[pair->public.qp_num].domain;
+    uint64_t local_address = (uintptr_t)request->local;
+    const struct key *own = NULL;
+    if (bytes > 0 && !(work->send_flags & IBV_SEND_INLINE)) {
+        own = find_key(request->local_key, own_domain, is_read ? IBV_ACCESS_LOCAL_WRITE : 0, local_address, bytes);
+        if (own == NULL) return IBV_WC_LOC_PROT_ERR;
+    }
+    if (work->opcode == IBV_WR_SEND) return IBV_WC_SUCCESS;
+    uint32_t access = is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+    if (bytes > 0 && !find_key(work->wr.rdma.rkey, peer->domain, access, work->wr.rdma.remote_addr, bytes))
+        return IBV_WC_REM_ACCESS_ERR;
+
+    const struct alias *alias = own && own->alias.process ? &own->alias : NULL;
+    uint8_t *local = alias ? malloc(bytes) : request->local;
+    enum ibv_wc_status status = IBV_WC_SUCCESS;
+    if (is_read) make_visible(pair, peer->pid);
+    if (alias && !is_read && !copy_aliased(alias, true, local, local_address, bytes)) {
+        status = IBV_WC_LOC_PROT_ERR;
+    } else if (work->opcode == IBV_WR_RDMA_WRITE && setting(PATH("relaxed"), 0)) {
+        if (bytes > 0) append(&pair->invisible, new_request(work, local, bytes, true));
+    } else if (!copy_remote(peer->pid, is_read, request, local)) {
+        status = IBV_WC_REM_ACCESS_ERR;
+    } else if (alias && is_read && !copy_aliased(alias, false, local, local_address, bytes)) {
+        status = IBV_WC_LOC_PROT_ERR;
+    }
+    if (alias) free(local);
+    return status;
 }
 
 static enum ibv_wc_status execute(struct pair *pair, struct responder *peer, struct request *request) {
     struct ibv_send_wr *work = &request->work;
     bool is_send = work->opcode == IBV_WR_SEND, is_read = work->opcode == IBV_WR_RDMA_READ;
-    if (!is_send && !is_allowed(peer, request, is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE))
-        return IBV_WC_REM_ACCESS_ERR;
-    if (work->opcode == IBV_WR_RDMA_WRITE && setting(PATH("relaxed"), 0)) {
-        if (request->bytes > 0) append(&pair->invisible, new_request(work, request->local, request->bytes, true));
-        return IBV_WC_SUCCESS;
-    }
-    if (is_read) make_visible(pair, peer->pid);
-    if (!is_send) copy(peer->pid, is_read, request->local, work->wr.rdma.remote_addr, request->bytes);
+    enum ibv_wc_status status = move_bytes(pair, peer, request);
+    if (status != IBV_WC_SUCCESS) return status;
     if (is_read || work->opcode == IBV_WR_RDMA_WRITE) return IBV_WC_SUCCESS;
 
     bool has_a_receive = peer->taken != peer->added;
@@ -335,7 +405,9 @@ static int post_sends(struct ibv_qp *public, struct ibv_send_wr *work, struct ib
     lock();
     for (; work; work = work->next) {
         struct ibv_sge local = work->num_sge ? *work->sg_list : (struct ibv_sge){0};
-        append(&pair->waiting, new_request(work, (void *)local.addr, local.length, work->send_flags & IBV_SEND_INLINE));
+        struct request *request = new_request(work, (void *)local.addr, local.length, work->send_flags & IBV_SEND_INLINE);
+        request->local_key = local.lkey;
+        append(&pair->waiting, request);
     }
     advance(pair);
     unlock();

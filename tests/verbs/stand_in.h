@@ -4,8 +4,8 @@
  * carries it out, with process_vm_readv and process_vm_writev. It aborts when a queue overflows.
  *
  * VERBS_STAND_IN_MACHINE names a file of this machine's devices, as in the folder `machines`. VERBS_STAND_IN names a
- * folder that stands for the network. Each query that would be a firmware command, and each new queue, adds a line to
- * its file `commands`. A test changes the network by making these files in it:
+ * folder that stands for the network. Each query that would be a firmware command, and each new queue and each end of a completion queue,
+ * adds a line to its file `commands`. A test changes the network by making these files in it:
  *
  *   cut                 Every packet is lost.
  *   mtu-DEVICE          Packets from that device are lost if their payload is larger than the number in the file.

@@ -3,20 +3,33 @@
 use std::io;
 use std::sync::mpsc::{self, Sender};
 
-type Job = Box<dyn FnOnce() + Send>;
-
-/// Runs jobs one at a time, in order. Once this is dropped, the thread finishes those that are queued and ends. Nothing
-/// waits for that, since a device may hang, so a job must own all that it uses.
-pub(crate) struct DeviceThread(Sender<Job>);
+/// Runs jobs one at a time, in order. The thread ends once every clone has been dropped and the jobs have run. A device
+/// may hang, so dropping this waits for nothing, and a job must own all that it uses.
+#[derive(Clone)]
+pub(crate) struct DeviceThread(Sender<Box<dyn FnOnce() + Send>>);
 
 impl DeviceThread {
+    /// Starts the thread.
     pub fn start(name: &str) -> io::Result<Self> {
-        let (sender, jobs) = mpsc::channel::<Job>();
+        let (sender, jobs) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
         crate::thread::builder(name).spawn(move || jobs.into_iter().for_each(|job| job()))?;
         Ok(Self(sender))
     }
 
+    /// Queues a job.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
-        self.0.send(Box::new(job)).expect("the thread runs until this is dropped");
+        self.0.send(Box::new(job)).expect("a device thread's jobs do not panic");
+    }
+
+    /// Has the thread drop `value`.
+    pub fn dispose(&self, value: impl Send + 'static) {
+        self.run(move || drop(value));
+    }
+
+    /// Waits until the jobs that have been queued so far have run.
+    pub fn wait(&self) {
+        let (sender, done) = mpsc::channel::<()>();
+        let _ = self.0.send(Box::new(move || drop(sender)));
+        let _ = done.recv();
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use outboard_proto::{Access, BufferRef};
 
+use crate::direct::{DirectKey, KeyPair};
 use crate::link::ProcessMemory;
 use crate::{Mapping, Span};
 
@@ -45,7 +46,7 @@ enum Grant {
 /// |---|---|
 /// | A core of the agent | The [access](Self::access) is `Mapped`, or by system calls if it is `Copied` |
 /// | The host link's device | The access is `Device`. The link's key is in the name |
-/// | The wire | The range has a [wire key](Self::wire_key), or is `Mapped` and the fabric needs no keys |
+/// | The wire | The range has a [wire key](Self::wire_key), or a [direct key](Self::direct_key), or is `Mapped` and the fabric needs no keys |
 ///
 /// Clones share the access, which ends when the last of them is dropped or [revoked](Self::revoke).
 #[derive(Clone)]
@@ -55,6 +56,7 @@ pub struct MemoryHandle {
     access: Access,
     permission: Permission,
     wire_key: Option<u32>,
+    direct_key: Option<Arc<DirectKey>>,
     grant: Grant,
 }
 
@@ -65,12 +67,14 @@ pub struct KeyedRange {
     pub span: Span,
     /// The [wire key](MemoryHandle::wire_key) of the memory.
     pub wire_key: Option<u32>,
+    /// The keys of a rank's buffer on the direct path. With them, the addresses may be those of the host.
+    pub direct_keys: Option<KeyPair>,
 }
 
 impl MemoryHandle {
     /// A rank's handle for `span`, which descriptors call `name` and the agent reaches by `access`.
     pub fn registered(name: BufferRef, span: Span, access: Access, permission: Permission) -> Self {
-        Self { name, span, access, permission, wire_key: None, grant: Grant::Unguarded }
+        Self { name, span, access, permission, wire_key: None, direct_key: None, grant: Grant::Unguarded }
     }
 
     /// An agent's handle for `span`, which lies in `mapping`.
@@ -139,10 +143,32 @@ impl MemoryHandle {
         self.wire_key
     }
 
-    /// The `bytes` bytes at `offset`, if they lie inside the [span](Self::span).
+    /// The key of a rank's buffer for the direct path, once the agent has asked for one.
+    #[inline]
+    pub fn direct_key(&self) -> Option<&DirectKey> {
+        self.direct_key.as_deref()
+    }
+
+    /// Makes the handle keep `key`.
+    pub fn set_direct_key(&mut self, key: Option<Arc<DirectKey>>) {
+        self.direct_key = key;
+    }
+
+    /// The `bytes` bytes at `offset`, if they lie inside the range, and are mapped or have direct keys.
     #[inline]
     pub fn keyed_range(&self, offset: usize, bytes: usize) -> Option<KeyedRange> {
-        Some(KeyedRange { span: self.span.get(offset, bytes)?, wire_key: self.wire_key })
+        let on_host = || {
+            Span::new(std::ptr::without_provenance_mut(self.name.address as usize), self.name.bytes as usize)
+        };
+        let named = if self.access == Access::Device { on_host() } else { self.span };
+        let direct_keys = self.direct_key.as_ref().and_then(|key| key.keys_for(named));
+        let span = if direct_keys.is_some() { named } else { self.span }.get(offset, bytes)?;
+        Some(KeyedRange { span, wire_key: self.wire_key, direct_keys })
+    }
+
+    /// What keeps the access alive, if anything must.
+    pub(crate) fn guard(&self) -> Option<&Arc<dyn AccessGuard>> {
+        if let Grant::Guarded(guard) = &self.grant { Some(guard) } else { None }
     }
 
     /// What an agent copies through, if the access is `Copied`.

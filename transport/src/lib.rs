@@ -5,6 +5,7 @@
 pub mod allocator;
 pub mod backoff;
 mod device_thread;
+pub mod direct;
 pub mod fabric;
 pub mod fork;
 mod handle;

@@ -51,8 +51,6 @@ macro_rules! structs {
 #[repr(C)]
 pub struct ibv_device([u8; 0]);
 #[repr(C)]
-pub struct ibv_pd([u8; 0]);
-#[repr(C)]
 pub struct ibv_cq([u8; 0]);
 
 /// In C this is a union, whose other member gives it the alignment of 8.
@@ -123,6 +121,9 @@ structs! {
     whole ibv_async_event {
         _element: usize,
         event_type: u32,
+    }
+    prefix ibv_pd {
+        context: *mut ibv_context,
     }
     prefix ibv_mr {
         _owners_and_range: [usize; 4],

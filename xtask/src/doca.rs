@@ -64,11 +64,11 @@ fn compiler() -> Command {
 }
 
 /// Builds the stand-in, and returns the folder in which it has the names of DOCA's libraries.
-fn stand_in(has_experimental: bool) -> Result<PathBuf> {
+pub fn stand_in(has_experimental: bool) -> Result<PathBuf> {
     let folder = target_dir().join(if has_experimental { "doca-stand-in" } else { "doca-stand-in-stable" });
     fs::remove_dir_all(&folder).ok();
     fs::create_dir_all(&folder)?;
-    let sources = ["core", "comch", "dma"].map(|name| format!("tests/doca/{name}.c"));
+    let sources = ["core", "comch", "dma", "bridge"].map(|name| format!("tests/doca/{name}.c"));
     let flags = ["-O1", "-g", "-shared", "-fPIC", "-Idoca-sys/include", "-o"];
     let defines = (!has_experimental).then_some("-DWITHOUT_EXPERIMENTAL");
     run(compiler().args(defines).args(sources).args(flags).arg(folder.join("libdoca_common.so.3")))?;

@@ -37,5 +37,5 @@ pub fn check() -> Result<()> {
         .arg(folder.join("libibverbs.so.1")))?;
     let mut test = cargo("test");
     test.args(["--features", FEATURES, "--test", "e2e", "--", "--ignored", "verbs::"]);
-    run(test.env("LD_LIBRARY_PATH", folder))
+    run(test.env("LD_LIBRARY_PATH", folder).env("DOCA_STAND_IN_FOLDER", crate::doca::stand_in(true)?))
 }

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::report::Checklist;
 use super::{DoctorArgs, credentials, hardware, transfer};
 use crate::operator::block_on;
+use crate::words::data_paths;
 
 pub struct DescribedAgent {
     pub address: String,
@@ -82,6 +83,15 @@ pub fn describe(
         report.ok(check, detail);
     } else {
         report.warn(check, detail, upgrade);
+    }
+    for fabric in &about.fabrics {
+        let detail =
+            format!("on {}, fabric {} is {}", about.name, fabric.name, data_paths(fabric).join("; and "));
+        if fabric.staged_links.values().any(|why| why.contains("self-test")) {
+            report.warn("data path", detail, "read the agent's log, or set `direct = \"auto\"`");
+        } else if !fabric.direct_links.is_empty() || !fabric.staged_links.is_empty() {
+            report.ok("data path", detail);
+        }
     }
     // Dates end with the year 9999.
     if let Some(seconds @ ..253_402_300_800) = about.credentials_expiry_unix_s {

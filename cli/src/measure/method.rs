@@ -52,6 +52,9 @@ pub struct Samples {
     pub time: Vec<i64>,
     /// The bytes that crossed the host link of the busiest node in the last of those iterations.
     pub link_bytes: u64,
+    /// The most that one agent wrote into its pool for one collective, and the most that one moved on the direct path.
+    pub staged_bytes: Option<u64>,
+    pub direct_bytes: Option<u64>,
     /// The longest time that a rank spent outside the library between post and wait.
     pub away: Vec<i64>,
     /// The slowest rank's time inside post and wait in those iterations.
@@ -125,6 +128,7 @@ impl Method {
         if !self.plan.time_only {
             self.overlap_and_step(&mut run, case, &mut samples)?;
         }
+        [samples.staged_bytes, samples.direct_bytes] = run.count_payload()?;
         let [wrong] = group.max([run.wrong.into()])?;
         Ok(Samples { verified: wrong == 0 && !run.wrong, ..samples })
     }
@@ -199,6 +203,23 @@ impl CaseRun<'_> {
         let start = now();
         self.operation.run(|| {})?;
         Ok([now() - start])
+    }
+
+    /// Runs the collective once more, and returns what the agents have staged and moved directly for it. The barriers
+    /// carry no payload, and keep that of other collectives out of the counts.
+    fn count_payload(&mut self) -> Result<[Option<u64>; 2]> {
+        let team = &self.group.team;
+        let read = || {
+            team.barrier()?;
+            let counts = team.payload_counts()?;
+            team.barrier().map(|()| counts.map(|counts| [counts.staged_bytes, counts.direct_bytes]))
+        };
+        let before = read()?;
+        self.operation.run(|| {})?;
+        let added = before
+            .zip(read()?)
+            .map(|(before, after)| [0, 1].map(|kind| after[kind].saturating_sub(before[kind]) as i64));
+        Ok(self.group.max(added.unwrap_or([-1; 2]))?.map(|bytes| bytes.try_into().ok()))
     }
 
     fn overlap(&mut self, absence: Duration) -> Result<[Vec<i64>; 4]> {

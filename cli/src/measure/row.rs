@@ -22,6 +22,8 @@ pub struct Figures {
     pub late_step_us: Option<f64>,
     pub work_us: Option<f64>,
     pub work_sweeps: Option<u64>,
+    pub staged_bytes: Option<u64>,
+    pub direct_bytes: Option<u64>,
     pub verified: bool,
 }
 
@@ -45,6 +47,8 @@ impl Figures {
             late_step_us: us(&samples.late_step),
             work_us: us(&samples.work),
             work_sweeps: samples.sweeps,
+            staged_bytes: samples.staged_bytes,
+            direct_bytes: samples.direct_bytes,
             verified: samples.verified,
         }
     }

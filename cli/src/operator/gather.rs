@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use outboard_proto::control::{
-    DescribeRequest, StatusReply, StatusRequest, TeamStatus, TeamsRequest, job_token,
+    DescribeRequest, FabricOffer, StatusReply, StatusRequest, TeamStatus, TeamsRequest, job_token,
 };
 use serde::Serialize;
 
@@ -28,6 +28,7 @@ pub struct AgentSnapshot {
     pub error: Option<String>,
     pub name: String,
     pub version: String,
+    pub fabrics: Vec<FabricOffer>,
     pub figures: StatusReply,
     pub hidden_teams: u32,
     pub ended_teams: Vec<TeamStatus>,
@@ -48,8 +49,18 @@ async fn query_agent(address: String, recent: u32, time_limit: Duration) -> (Age
         Ok((about, figures, teams)) => {
             let (name, version, hidden_teams, ended_teams) =
                 (about.name, about.version, teams.hidden, teams.ended);
+            let fabrics = about.fabrics;
             (
-                AgentSnapshot { address, error: None, name, version, figures, hidden_teams, ended_teams },
+                AgentSnapshot {
+                    address,
+                    error: None,
+                    name,
+                    version,
+                    fabrics,
+                    figures,
+                    hidden_teams,
+                    ended_teams,
+                },
                 teams.teams,
             )
         }

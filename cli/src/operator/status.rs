@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use outboard_proto::control::{AgentStatus, Operation, TeamStatus};
+use outboard_proto::format_bytes;
 
 use super::gather::{self, AgentSnapshot, StatusSnapshot};
 use super::text::{self, time};
 use super::{Agents, REPLY_TIMEOUT};
-use crate::words::{plural, printable};
+use crate::words::{data_paths, plural, printable};
 
 /// Without `--all`, the most agents listed for a team, and the most ended teams for an agent.
 const ROWS: usize = 8;
@@ -52,7 +53,8 @@ pub fn main(args: &StatusArgs) -> Result<ExitCode> {
 impl StatusArgs {
     fn describe(&self, snapshot: &StatusSnapshot) -> Vec<String> {
         let answered = || snapshot.agents.iter().filter(|agent| agent.error.is_none());
-        let mut lines: Vec<String> = answered().map(summary).collect();
+        let mut lines: Vec<String> =
+            answered().flat_map(|agent| [summary(agent)].into_iter().chain(paths(agent))).collect();
         lines.extend(snapshot.teams.iter().flat_map(|team| self.team(team)));
         let mut seen: Vec<&str> = snapshot.teams.iter().map(|team| team.id.as_str()).collect();
         for agent in answered() {
@@ -125,6 +127,20 @@ fn summary(agent: &AgentSnapshot) -> String {
         figures.slot_count,
         if figures.draining { ", draining" } else { "" }
     )
+}
+
+/// The path that data takes on each of an agent's RDMA fabrics, and how much has taken each.
+fn paths(agent: &AgentSnapshot) -> Vec<String> {
+    let paths = agent.fabrics.iter().flat_map(|fabric| {
+        data_paths(fabric).into_iter().map(|path| format!("  fabric {}: {path}", fabric.name))
+    });
+    let mut lines: Vec<String> = paths.collect();
+    if !lines.is_empty() {
+        let [direct, staged] = [agent.figures.direct_bytes, agent.figures.staged_bytes].map(format_bytes);
+        lines
+            .push(format!("  so far {direct} sent or received directly, and {staged} written into the pool"));
+    }
+    lines
 }
 
 fn agent(agent: &AgentStatus) -> Vec<String> {

@@ -144,6 +144,22 @@ fn driver(configuration: &Configuration) -> String {
     }
 }
 
+/// The path that the data of configuration `index` took, if it crossed an RDMA fabric.
+fn data_path(run: &SavedRun, index: usize) -> Option<&'static str> {
+    let configuration = &run.configurations[index];
+    let figures = || run.measurements.iter().filter(|one| one.configuration == index).map(|one| &one.figures);
+    if figures().any(|figures| figures.direct_bytes > Some(0)) {
+        Some("Data took the direct path, from host to host.")
+    } else if configuration.agents > Some(1)
+        && configuration.fabric.as_deref() != Some("tcp")
+        && figures().any(|figures| figures.staged_bytes > Some(0))
+    {
+        Some("Data was staged in the pool.")
+    } else {
+        None
+    }
+}
+
 fn step(run: &SavedRun) -> String {
     let Some(division) = &run.step_cores else {
         return "Ranks and agents stayed where they were started.".into();
@@ -194,13 +210,14 @@ pub fn section(runs: &[SavedRun], index: usize, all_runs: &[SavedRun]) -> Markup
             table.configurations {
                 thead { tr { th { "Configuration" } th { "Fabric" } th { "Run by" } } }
                 tbody {
-                    @for configuration in &run.configurations {
+                    @for (index, configuration) in run.configurations.iter().enumerate() {
                         tr {
                             th scope="row" { (configuration.progress.describe()) }
                             td { (configuration.fabric.as_deref().unwrap_or(if configuration.mpi_over_tcp { "tcp" } else { "its own choice" })) }
                             td {
                                 @if let Some(reason) = &configuration.missing { span.missing { "Missing" } " " (reason) }
                                 @else { (driver(configuration)) }
+                                @if let Some(path) = data_path(run, index) { div.faint { (path) } }
                                 @if let Some(note) = &configuration.note { div.faint { "Started for this run: " (note) } }
                             }
                         }

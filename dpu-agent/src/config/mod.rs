@@ -14,6 +14,7 @@ use std::time::Duration;
 use outboard_driver::SetupError;
 use outboard_proto::control::DEFAULT_ADDRESS;
 use outboard_proto::{Credentials, REQUEST_SLOTS, Tuning};
+use outboard_transport::direct::{DirectConfig, DirectMode};
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::link::doca::DocaConfig;
 use outboard_transport::link::{LinkConfig, MemoryQuota};
@@ -46,6 +47,8 @@ pub struct AgentConfig {
     insecure: bool,
     links: Vec<AnyCase<LinkName>>,
     cross_process_copy: bool,
+    #[serde(deserialize_with = "values::direct_mode")]
+    direct: DirectMode,
     /// The device of the `doca` link and of `doca:` addresses.
     pub doca: DocaConfig,
     /// The port of the `rdma` link.
@@ -127,6 +130,7 @@ struct QuotaSection {
     regions: u32,
     clients: u32,
     user_percent: u32,
+    queue_pairs: u32,
 }
 
 impl Default for QuotaSection {
@@ -139,6 +143,7 @@ impl Default for QuotaSection {
             regions: memory.regions,
             clients: 1024,
             user_percent: 75,
+            queue_pairs: DirectConfig::default().queue_pairs,
         }
     }
 }
@@ -157,6 +162,7 @@ impl Default for AgentConfig {
             insecure: false,
             links: vec![AnyCase(LinkName::Shm)],
             cross_process_copy: true,
+            direct: DirectMode::default(),
             doca: DocaConfig::default(),
             rdma: None,
             default_rdma: RdmaConfig::default(),
@@ -219,11 +225,13 @@ impl AgentConfig {
             LinkName::Doca => LinkConfig::Doca(self.doca.clone()),
             LinkName::Rdma => LinkConfig::Rdma(self.port(self.rdma.as_ref())),
         };
-        let QuotaSection { teams, requests, memory, regions, clients, user_percent } = self.quota;
+        let QuotaSection { teams, requests, memory, regions, clients, user_percent, queue_pairs } =
+            self.quota;
         let mut driver = outboard_driver::Config::default();
         (driver.pool_bytes, driver.chunk_bytes) = (self.pool, self.chunk);
         driver.fabrics = self.fabric.iter().map(|fabric| fabric.config(self)).collect();
         driver.links = self.links.iter().map(link).collect();
+        driver.direct = Some(DirectConfig { mode: self.direct, queue_pairs });
         let available = std::thread::available_parallelism().map_or(1, usize::from);
         let default_workers =
             || card::default_workers("/".as_ref(), self.cores.len(), available).min(MAX_WORKERS);

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use outboard_transport::direct::DirectMode;
 use serde::de::{Deserialize, Deserializer, Error, IntoDeserializer};
 use toml::Value;
 
@@ -41,6 +42,15 @@ pub fn socket<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error
 /// The same, for a key that may be left out.
 pub fn some_socket<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
     socket(from).map(Some)
+}
+
+/// `"auto"`, `"on"` or `"off"` in any letter case. `true` and `false` stand for the last two.
+pub fn direct_mode<'de, D: Deserializer<'de>>(from: D) -> Result<DirectMode, D::Error> {
+    match text(from)?.to_lowercase().as_str() {
+        "true" => Ok(DirectMode::On),
+        "false" => Ok(DirectMode::Off),
+        name => DirectMode::deserialize(name.into_deserializer()),
+    }
 }
 
 /// One of an enum's lower-case names, in any letter case.

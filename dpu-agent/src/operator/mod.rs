@@ -39,6 +39,8 @@ pub fn figures(driver: &mut Driver) -> StatusReply {
         requests_failed: stats.requests_failed,
         bytes_sent: stats.bytes_sent,
         bytes_received: stats.bytes_received,
+        staged_bytes: stats.payload.staged_bytes,
+        direct_bytes: stats.payload.direct_bytes,
         client_count: stats.clients,
         team_count: stats.teams,
         slots_in_use: stats.slots_in_use,

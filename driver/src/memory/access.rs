@@ -6,8 +6,8 @@
 //!   stays mapped.
 //! - Work that is left with a worker, a link or a fabric relies on *the engine's guarantee*: until the work request
 //!   has been reported or cancelled, the engine does not complete a request whose buffer it names, and does not reuse
-//!   its pool slots. The simulator checks that at every access. `Io` drops the workers, links and fabrics before the
-//!   memory.
+//!   its pool slots. On the direct path it also waits for the fence. The simulator checks that at every access.
+//!   `Io` drops the workers, links and fabrics before the memory.
 //!
 //! A client can write to its own buffers at any time, so no reference to them is ever formed.
 #![allow(unsafe_code)]
@@ -19,7 +19,7 @@ use arrayvec::ArrayVec;
 use outboard_engine::{MAX_OUTPUTS, Outcome, Place, Space, WorkRequestId};
 use outboard_kernels::{Isa, MAX_INPUTS, Reduction};
 use outboard_proto::{BufferRef, Header, RemoteDescriptor};
-use outboard_transport::fabric::{EndpointId, Fabric};
+use outboard_transport::fabric::{DirectPath, EndpointId, Fabric};
 use outboard_transport::link::{AgentEnd, Direction, ProcessMemory};
 use outboard_transport::{MemoryHandle, Span};
 
@@ -31,6 +31,8 @@ use crate::workers::Workers;
 pub(crate) enum CopyPlan<'a> {
     Cpu(CpuJob<'a>),
     Device(DeviceCopy),
+    /// Neither place is local, so the fabric's adapter copies on the direct path.
+    Loopback,
 }
 
 impl DriverMemory {
@@ -50,7 +52,7 @@ impl DriverMemory {
         unsafe { ptr::copy(bytes.as_ptr(), to.start(), bytes.len()) }
     }
 
-    /// Prepares a copy between two places, of which at least one is local.
+    /// Prepares a copy between two places.
     #[inline]
     pub fn plan_copy(&self, from: Place, to: Place, bytes: usize) -> CopyPlan<'_> {
         use ResolvedPlace::{Local, Remote};
@@ -74,7 +76,7 @@ impl DriverMemory {
             (Local(local), Remote { client, handle, offset }) => {
                 with_remote(client, handle, offset, Direction::Store, local, from.space)
             }
-            (Remote { .. }, Remote { .. }) => unreachable!("one side of a copy is local"),
+            (Remote { .. }, Remote { .. }) => CopyPlan::Loopback,
         }
     }
 
@@ -114,7 +116,7 @@ impl DriverMemory {
         into: Place,
         bytes: usize,
     ) -> RemoteDescriptor {
-        let into = self.keyed_range(fabric.pool(), into, bytes);
+        let into = self.keyed_range(Some(fabric.pool()), into, bytes);
         // SAFETY: by the engine's guarantee, the place stays until the receive completes, is cancelled or is lost.
         unsafe { fabric.post_receive(peer, work_id, into) }
     }
@@ -129,9 +131,23 @@ impl DriverMemory {
         header: &Header,
         from: Place,
     ) {
-        let from = self.keyed_range(fabric.pool(), from, header.bytes as usize);
+        let from = self.keyed_range(Some(fabric.pool()), from, header.bytes as usize);
         // SAFETY: by the engine's guarantee, the place stays until the put completes, is cancelled or is lost.
         unsafe { fabric.put(peer, work_id, header, from) }
+    }
+
+    /// Starts a copy from the first of two buffers to the second, over the loopback of the team with the id `team`.
+    pub fn copy_direct(
+        &self,
+        path: &mut dyn DirectPath,
+        team: u64,
+        work_id: WorkRequestId,
+        ends: [Place; 2],
+        bytes: usize,
+    ) {
+        let [from, to] = ends.map(|place| self.keyed_range(None, place, bytes));
+        // SAFETY: by the engine's guarantee, both places stay until the copy is reported.
+        unsafe { path.copy(team, work_id, from, to) }
     }
 }
 

@@ -10,7 +10,7 @@ mod tests;
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 
-use outboard_engine::{Place, RequestId, Side, Space};
+use outboard_engine::{Place, RequestId, Side, Space, TeamKey};
 use outboard_proto::{Access, Head, INLINE_BYTES};
 use outboard_transport::{KeyedRange, Mapping, MemoryHandle, Span};
 
@@ -22,6 +22,8 @@ pub(crate) struct OpenRequest {
     /// The key of its client.
     pub client: usize,
     pub head: Head,
+    /// Its team, if it is a collective with buffers.
+    pub team: Option<TeamKey>,
     /// Whether its team has other nodes.
     pub uses_fabric: bool,
     /// Whether its output is written with non-temporal stores.
@@ -142,14 +144,14 @@ impl DriverMemory {
 
     /// The `bytes` bytes at `place`, for a fabric whose handle for the pool is `pool`.
     #[inline]
-    fn keyed_range(&self, pool: &MemoryHandle, place: Place, bytes: usize) -> KeyedRange {
+    fn keyed_range(&self, pool: Option<&MemoryHandle>, place: Place, bytes: usize) -> KeyedRange {
         let handle = match place.space {
-            Space::Pool => Some(pool),
+            Space::Pool => pool,
             Space::Host(id, side) => self.requests[id.index()].buffers[side as usize].as_ref(),
         };
         handle
             .and_then(|handle| handle.keyed_range(place.offset as usize, bytes))
-            .expect("the engine puts only to and from mapped memory")
+            .expect("the engine puts only to and from memory that is mapped or direct")
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use outboard_proto::{FrameKind, Header};
 
 use super::{ConnectionId, ConnectionTable, Fabrics, UNKNOWN_NODE};
-use crate::{Effects, Engine, Node, Outcome, WorkRequestId};
+use crate::{Effects, Engine, Node, Outcome, Peer, WorkRequestId};
 
 /// Effects that send through [`ConnectionTable`].
 ///
@@ -23,6 +23,8 @@ pub enum Received {
     Heartbeat,
     /// It belongs to a survey, which is the caller's to handle.
     Survey,
+    /// It sets up the direct path with this peer, which is the caller's to handle.
+    DirectSetup(Peer),
 }
 
 /// Handles a message that has arrived on `connection`. Nothing in its header is trusted.
@@ -41,6 +43,13 @@ pub fn on_message(
         effects
             .with_connections(|connections, fabrics| connections.on_heartbeat(connection, header, fabrics));
         return Received::Heartbeat;
+    } else if header.kind == FrameKind::DirectSetup as u8 {
+        // It is dropped if the team is not here, and its sender then goes on staging.
+        let node = Node(header.from);
+        let team = effects.with_connections(|connections, fabrics| {
+            connections.authenticate(header.team, node, connection, fabrics)
+        });
+        return team.map_or(Received::TeamMessage, |team| Received::DirectSetup(Peer { team, node }));
     } else if header.kind == FrameKind::LeaveNotice as u8 {
         on_leave_notice(engine, effects, connection, header, payload);
     } else if !deliver(engine, effects, connection, header, payload) {
@@ -76,7 +85,7 @@ fn on_leave_notice(
     let from = match header.from {
         UNKNOWN_NODE => effects.with_connections(|connections, _| {
             let team = connections.team_key(header.team)?;
-            connections.connection(connection).node_in(team)
+            connections.node_at(connection, team)
         }),
         node => Some(Node(node)),
     };

@@ -72,6 +72,18 @@ impl ConnectionTable {
         self.teams[key.0 as usize].as_mut().expect("the engine and the connections have the same teams")
     }
 
+    /// The index of the fabric of `team`, and this driver's node in the team.
+    #[inline]
+    pub fn position(&mut self, team: TeamKey) -> (u32, Node) {
+        let routes = self.team(team);
+        (routes.fabric, routes.own_node)
+    }
+
+    /// The node of `team` that is at the other end of `connection`, if the team depends on that connection.
+    pub fn node_at(&mut self, connection: ConnectionId, team: TeamKey) -> Option<Node> {
+        self.connection(connection).node_in(team)
+    }
+
     /// The connection to `peer`. From now on the team depends on that connection, and is told if it is lost.
     #[inline]
     pub fn route(&mut self, peer: Peer, fabrics: &mut dyn Fabrics) -> ConnectionId {

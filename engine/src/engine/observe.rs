@@ -1,5 +1,7 @@
 //! The methods of [`Engine`] that serve operators. None of them changes what the engine does.
 
+use outboard_proto::PayloadCounts;
+
 use super::Engine;
 use crate::TeamKey;
 use crate::recorder::{Label, Notice, Record, Recorder, Report, TICK, TeamView, Totals, Trace};
@@ -81,6 +83,12 @@ impl Engine {
     /// The slots that the pool has.
     pub fn slots(&self) -> u32 {
         self.pool.limits.teams * crate::RESERVED_SLOTS + self.pool.limits.shared_slots
+    }
+
+    /// Which way the payload of `team` has taken so far, or with `None` that of all teams, past and present.
+    pub fn payload(&self, team: Option<TeamKey>) -> PayloadCounts {
+        team.and_then(|key| self.teams[key.0 as usize].as_ref())
+            .map_or(self.pool.payload, |team| team.payload)
     }
 
     /// The teams that the pool has room for.

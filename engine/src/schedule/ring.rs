@@ -55,7 +55,7 @@ pub(super) fn run(context: &ScheduleContext<'_>, cursor: &mut Cursor, round: &mu
         *kept = ring
             .stage(round, stage, stripe)
             .filter(|_| stage < ring.last_stage)
-            .map(|value| round.keep(value));
+            .map(|value| round.keep(value, &[context.ahead(1)]));
     }
 
     cursor.step += 1;

@@ -212,7 +212,7 @@ impl TreePart<'_> {
         let forwards_later = send_lag > recv_lag && !links.children.is_empty();
         if let Some((value, span)) = result {
             if forwards_later {
-                *kept = Some(round.keep(value));
+                *kept = Some(round.keep(value, &links.children));
             } else {
                 links.send_down(round, value, self.tag(round_index - recv_lag));
             }

@@ -16,12 +16,13 @@ mod timers;
 
 use std::sync::Arc;
 
-use outboard_proto::Fault;
+use outboard_proto::{Fault, PayloadCounts};
 
 pub(crate) use self::context::TeamContext;
 use self::peers::Peers;
 use self::phase::Phase;
 use self::pipeline::Pipeline;
+use self::placement::Placement;
 use self::scheduler::Scheduler;
 use self::telemetry::Telemetry;
 use self::timers::Timers;
@@ -29,6 +30,7 @@ use crate::control::late_ranks::LateRankQuery;
 use crate::control::quiesce::Quiesce;
 use crate::control::shrink::ShrunkTeam;
 use crate::control::{SignatureLog, tree};
+use crate::graph::Graph;
 use crate::ids::{LocalRank, Node, Rank};
 use crate::operations::{Member, OperationQueue};
 use crate::recorder::RankState;
@@ -41,7 +43,8 @@ pub(crate) struct TeamIdentity {
     pub layout: Arc<Layout>,
     /// The node that this engine is.
     pub node: Node,
-    /// Whether the fabric can put from and to a rank's mapped buffer, and not only the pool.
+    /// Whether the fabric can put from and to any mapped buffer. Otherwise it reaches only the pool, and the buffers
+    /// that have a direct path.
     pub fabric_takes_any_memory: bool,
 }
 
@@ -80,6 +83,7 @@ pub(crate) struct Team {
 
     timers: Timers,
     telemetry: Telemetry,
+    pub payload: PayloadCounts,
     /// Whether the team is in the engine's run queue.
     pub is_queued: bool,
     /// Whether it [shares the driver's time](crate::time_share) with small collectives. It then starts its puts only in
@@ -102,6 +106,7 @@ impl Team {
             late_rank_query: LateRankQuery::new(layout.clone(), node),
             timers: Timers::default(),
             telemetry: Telemetry::new(ranks.len()),
+            payload: PayloadCounts::default(),
             is_queued: false,
             is_paced: false,
             identity: TeamIdentity { key, layout, node, fabric_takes_any_memory },
@@ -111,6 +116,12 @@ impl Team {
     #[inline]
     pub fn identity(&self) -> &TeamIdentity {
         &self.identity
+    }
+
+    #[inline]
+    fn placement<'a>(&'a self, graph: &'a Graph) -> Placement<'a> {
+        let later_sends = self.scheduler.later_sends();
+        Placement { graph, operations: &self.operations, identity: &self.identity, later_sends }
     }
 
     /// Lets `rank` join, unless it belongs to another node or has joined before.

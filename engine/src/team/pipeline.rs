@@ -23,6 +23,9 @@ pub(super) struct Pipeline {
     working: u32,
     putting: u32,
     awaiting_put: u32,
+    /// Whether the driver is still closing the direct path of a failed team. Until it has, an adapter may touch any
+    /// slot or buffer that a transfer has named, even a cancelled one.
+    pub awaits_fence: bool,
 }
 
 impl Pipeline {
@@ -35,10 +38,10 @@ impl Pipeline {
         self.slots_held
     }
 
-    /// Whether a worker or a host link is running a copy or a reduction, and so may be using a rank's buffer.
+    /// Whether a worker, a host link or the direct path may be using a rank's buffer.
     #[inline]
     pub fn has_open_work(&self) -> bool {
-        self.working != 0
+        self.working != 0 || self.awaits_fence
     }
 
     pub fn has_open_puts(&self) -> bool {

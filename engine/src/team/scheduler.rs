@@ -4,6 +4,7 @@ use outboard_proto::{Fault, WireSignature};
 
 use super::TeamIdentity;
 use crate::graph::{Graph, StepId};
+use crate::ids::Node;
 use crate::operations::OperationQueue;
 use crate::round::{Round, RoundOutput};
 use crate::schedule::{self, Cursor, Plan, ScheduleContext};
@@ -45,6 +46,12 @@ impl Scheduler {
         self.output.steps.front().copied()
     }
 
+    /// The values of the round being admitted that the next round sends, each with its receiver.
+    #[inline]
+    pub fn later_sends(&self) -> &[(StepId, Node)] {
+        &self.output.later_sends
+    }
+
     /// Notes that the [next step](Self::next_step) has been admitted.
     #[inline]
     pub fn step_admitted(&mut self) {
@@ -80,6 +87,7 @@ impl Scheduler {
             (plan, Cursor::default())
         });
         std::mem::swap(&mut self.output.to_release, &mut self.output.kept);
+        self.output.later_sends.clear();
         let context = ScheduleContext { signature, layout, node: identity.node, plan: *plan };
         let mut round = Round {
             graph,

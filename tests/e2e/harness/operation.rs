@@ -75,6 +75,12 @@ impl Operation {
         Self { output: None, ..self }
     }
 
+    /// Overwrites the output, so that an earlier result cannot pass for the next.
+    #[cfg(feature = "verbs")]
+    pub fn poison(&mut self) {
+        self.output.iter_mut().for_each(|output| output.slice().fill(0xa5));
+    }
+
     #[track_caller]
     pub fn post(&mut self, team: &Team) -> Request<()> {
         self.try_post(team).unwrap_or_else(|error| panic!("{:?}: {error}", self.case.signature))

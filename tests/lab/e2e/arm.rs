@@ -1,16 +1,16 @@
 //! The product's real setting: ranks on x86-64, and agents on an Arm machine at the other end of a wire.
 
-use std::env;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
+use std::{env, thread};
 
 use outboard::{Call, Collective, DataType, Op, RawBuffer, RawBuffers};
 
-use super::cable::interface_count;
+use super::cable::{interface_count, sh};
 use super::{agent_with, agents};
-use crate::harness::{Agent, Job, OUTBOARD, Rank, eventually};
+use crate::harness::{Agent, Job, OUTBOARD, Rank, eventually, printed};
 use crate::offload::sigstop_test;
 
 /// The Arm guest, which has a shell on this port.
@@ -96,4 +96,45 @@ fn arm_agents_complete_while_the_ranks_are_stopped() {
     let resume = "kill -CONT $(cat /run/s?.pid) && echo done";
     let run = |script| assert_eq!(on_arm(script).unwrap(), "done\n");
     sigstop_test(&agents, 200_000, || run(stop), || run(resume));
+}
+
+/// Each machine has a rank and its agent, and `outboard bench` checks the results.
+#[test]
+#[ignore = "needs the lab"]
+fn long_the_direct_path_between_x86_and_arm_survives_the_loss_of_packets() {
+    let programs = env::var("LAB_ARM_PROGRAMS").expect("the lab has an Arm guest");
+    eventually("the Arm guest is up", || on_arm("uname -m").is_ok_and(|machine| machine == "aarch64\n"));
+    let on_both = |script: &str| {
+        sh(script);
+        assert_eq!(on_arm(&format!("{script} 2>&1 && echo done")).unwrap(), "done\n");
+    };
+    on_both("tc qdisc add dev eth0 root netem loss 1% limit 100000");
+    for (port, directs) in [(7401, ["on", "on"]), (7402, ["off", "on"])] {
+        let script = |program: &str, rank: usize| {
+            format!(
+                "export OUTBOARD_RDMA_TIMEOUT_MS=7000 OUTBOARD_LINK=shm OUTBOARD_FABRIC=verbs OUTBOARD_SPIN=0us
+                 '{program}' agent --ready --listen /run/{port}.sock --link shm --fabric verbs@192.0.2.{host} --log warn \
+                     --set insecure=true --set pool=4M --set spin=0us --set silence=1min --set direct={direct} \
+                     >/run/{port}.ready 2>/dev/console </dev/null & agent=$!
+                 until [ -s /run/{port}.ready ]; do kill -0 $agent || exit; sleep 0.2; done
+                 OUTBOARD_AGENT=/run/{port}.sock OUTBOARD_RENDEZVOUS=192.0.2.1:{port} OUTBOARD_RANK={rank} OUTBOARD_SIZE=2 \
+                     '{program}' bench all --progress offload --sizes 64K --iters 1 --time-only --json 2>/dev/console </dev/null
+                 status=$?; kill $agent; [ $status = 0 ] && echo done",
+                host = rank + 1,
+                direct = directs[rank],
+            )
+        };
+        let output = thread::scope(|scope| {
+            scope
+                .spawn(|| assert_eq!(on_arm(&script(&format!("{programs}/outboard"), 1)).unwrap(), "done\n"));
+            printed(Command::new("sh").args(["-c", &script(OUTBOARD, 0)]))
+        });
+        let rows: Vec<serde_json::Value> =
+            output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        assert_eq!(rows.len(), Collective::ALL.len());
+        assert!(rows.iter().all(|row| row["verified"] == true), "{output}");
+        let is_direct = |row: &&serde_json::Value| row["direct_bytes"].as_u64() > Some(0);
+        assert!(2 * rows.iter().filter(is_direct).count() > rows.len(), "{output}");
+    }
+    on_both("tc qdisc del dev eth0 root");
 }

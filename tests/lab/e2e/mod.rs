@@ -6,6 +6,7 @@ mod bench;
 #[path = "../cable.rs"]
 mod cable;
 mod compare;
+mod direct;
 mod doctor;
 mod faults;
 mod limits;

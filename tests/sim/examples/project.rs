@@ -82,4 +82,35 @@ fn main() {
             print("host", times, machines[2].node_stage_time(allreduce.bytes));
         }
     }
+    print_direct_path();
+}
+
+/// Compares each card's two paths with the host. A rank's longest buffer is 16 MiB.
+fn print_direct_path() {
+    use {Algorithm::*, Collective::*};
+    let cards = ["BlueField-2, staged", "BlueField-2, direct", "BlueField-3, staged", "BlueField-3, direct"];
+    let columns = ["16 MiB at 200 Gb/s, one rank a node"].into_iter().chain(cards).chain(["Host"]);
+    heading(&columns.map(String::from).collect::<Vec<_>>());
+    let [second, third, host] = machines(200.0, 1).map(|(_, machine)| machine);
+    for (collective, algorithm) in
+        [(Alltoall, Auto), (Allgather, Auto), (Bcast, Auto), (Allreduce, Auto), (Allreduce, DoubleTree)]
+    {
+        let blocks = if matches!(collective, Alltoall | Allgather) { NODES } else { 1 };
+        let time = |machine: &Machine, algorithm, direct| {
+            let signature = Signature::new(collective, (16 << 20) / u64::from(blocks));
+            let signature = Signature {
+                algorithm,
+                dtype: if collective.reduces() { DataType::F32 } else { DataType::U8 },
+                ..signature
+            };
+            machine.time(&TeamSetup { direct: Some(direct), ..setup(1) }, signature) as f64 / 1000.0
+        };
+        let on_host = time(&host, Auto, false);
+        let cells =
+            [(&second, false), (&second, true), (&third, false), (&third, true)].map(|(card, direct)| {
+                let time = time(card, algorithm, direct);
+                format!("{time:.0} ({:.2})", time / on_host)
+            });
+        println!("| {collective}, `{algorithm}` on the card | {} | {on_host:.0} |", cells.join(" | "));
+    }
 }

@@ -54,6 +54,9 @@ pub struct TeamSetup {
     pub fabric_takes_any_memory: Option<bool>,
     /// How the agents reach the ranks' buffers. With `None` it is drawn for each buffer.
     pub access: Option<Access>,
+    /// Whether the agents take the direct path, if the fabric is like RDMA. With `None` that is drawn for each agent, and
+    /// so is its quota of queue pairs.
+    pub direct: Option<bool>,
 }
 
 impl TeamSetup {
@@ -70,7 +73,7 @@ impl TeamSetup {
             ..Limits::smallest(Self::SLOT_BYTES, 2)
         };
         let (groups, tuning) = (Vec::new(), Tuning::default());
-        Self { placement, groups, tuning, limits, fabric_takes_any_memory: None, access: None }
+        Self { placement, groups, tuning, limits, fabric_takes_any_memory: None, access: None, direct: None }
     }
 
     /// The worst case that a schedule must survive. The team has only its reserved slots, every value needs a slot,
@@ -81,6 +84,7 @@ impl TeamSetup {
             limits,
             fabric_takes_any_memory: Some(false),
             access: Some(Access::Device),
+            direct: Some(false),
             ..Self::roomy(placement)
         }
     }
@@ -99,8 +103,13 @@ impl TeamSetup {
     pub fn agent_setups(&self, seed: u64) -> Vec<AgentSetup> {
         let (limits, mut rng) = (self.limits, Rng::with_seed(!seed));
         let fabric_takes_any_memory = self.fabric_takes_any_memory.unwrap_or(rng.bool());
-        let agent =
-            |_| AgentSetup { limits, fabric_takes_any_memory, clock_offset: rng.u64(..HEARTBEAT_PERIOD) };
+        let agent = |_| AgentSetup {
+            limits,
+            fabric_takes_any_memory,
+            has_keys: self.direct.unwrap_or_else(|| rng.u8(..4) != 0),
+            queue_pairs: if self.direct.is_none() && rng.u8(..4) == 0 { rng.u32(..3) } else { u32::MAX },
+            clock_offset: rng.u64(..HEARTBEAT_PERIOD),
+        };
         (0..self.agents()).map(agent).collect()
     }
 
@@ -147,9 +156,9 @@ impl SimJob {
         let mut rng = Rng::with_seed(seed ^ 0x5eed);
         // Pauses of milliseconds let a broadcast pass through the agent of a late rank.
         let pause_bits = [0, 12, 16, 23][rng.usize(..4)];
-        // Values live in the ranks' buffers only if no buffer needs a device. That would seldom happen if each buffer's
-        // access were drawn, so half of the jobs map all their buffers.
-        let access = setup.access.or(rng.bool().then_some(Access::Mapped));
+        // Most shortcuts need all buffers to be reached in one way, which would seldom be so if each buffer's access were
+        // drawn.
+        let access = setup.access.or([Some(Access::Mapped), None, Some(Access::Device)][rng.usize(..5) / 2]);
         let (team, clocks) = (world.add_team(setup.spec(seed)), vec![0; setup.placement.len()]);
         Self { team, clocks, pause_bits, access, rng }
     }

@@ -52,7 +52,7 @@ impl Machine {
 
     /// The time from when all ranks of `setup` post `signature` until the last has its result.
     ///
-    /// A first run, which is not timed, opens the channels.
+    /// A first run, which is not timed, opens the channels. A card stages all data unless `setup` asks for the direct path.
     pub fn time(&self, setup: &TeamSetup, signature: Signature) -> Nanos {
         self.agents_time(setup, signature, false)
     }
@@ -76,7 +76,9 @@ impl Machine {
 
     fn agents_time(&self, setup: &TeamSetup, signature: Signature, has_node_stage: bool) -> Nanos {
         let access = if self.host_link_rate.is_some() { Access::Device } else { Access::Mapped };
-        let setup = TeamSetup { fabric_takes_any_memory: Some(access == Access::Mapped), ..setup.clone() };
+        let (fabric_takes_any_memory, direct) =
+            (Some(access == Access::Mapped), setup.direct.or(Some(false)));
+        let setup = TeamSetup { fabric_takes_any_memory, direct, ..setup.clone() };
         let timing = Model { machine: *self, nodes: vec![NodeResources::default(); setup.agents() as usize] };
         let mut world = World::new(&setup.agent_setups(0), timing).without_data();
         let (team, ranks) = (world.add_team(setup.spec(0)), setup.ranks());
@@ -166,7 +168,14 @@ impl Timing for Model {
         let (touched, done) = match (work, machine.host_link_rate) {
             (Work::Fetch(bytes), Some(rate)) => over(&mut node.from_host, bytes, rate),
             (Work::Store(bytes), Some(rate)) => over(&mut node.to_host, bytes, rate),
-            (Work::Fetch(bytes) | Work::Store(bytes), None) => on_cores(node, 2 * bytes),
+            (Work::Loopback(bytes), Some(rate)) => {
+                let (read, written) =
+                    (over(&mut node.from_host, bytes, rate), over(&mut node.to_host, bytes, rate));
+                (0, read.1.max(written.1) + machine.latency_ns)
+            }
+            (Work::Fetch(bytes) | Work::Store(bytes) | Work::Loopback(bytes), None) => {
+                on_cores(node, 2 * bytes)
+            }
             (Work::Reduce(bytes), _) => on_cores(node, bytes),
         };
         let ends = done.max(node.memory.serve(now, touched as f64 / machine.memory_rate));
@@ -174,20 +183,42 @@ impl Timing for Model {
     }
 
     fn transfer(&mut self, from: u32, to: u32, now: Nanos, bytes: u64) -> Transit {
+        self.direct_transfer(from, to, now, bytes, [false; 2])
+    }
+
+    /// An end that is a rank's buffer uses the host link instead of the agent's memory, and adds the link's latency.
+    fn direct_transfer(
+        &mut self,
+        from: u32,
+        to: u32,
+        now: Nanos,
+        bytes: u64,
+        in_buffer: [bool; 2],
+    ) -> Transit {
         let machine = &self.machine;
-        let (on_wire, in_memory) = (bytes as f64 / machine.link_rate, bytes as f64 / machine.memory_rate);
+        let time_at = |rate: f64| bytes as f64 / rate;
+        let [source_link, target_link] =
+            in_buffer.map(|is_in_buffer| machine.host_link_rate.filter(|_| is_in_buffer));
         let sender = &mut self.nodes[from as usize];
         let reads = sender.progress.serve(now, machine.step_ns as f64);
         let mut passed = reads;
         // A message without payload, such as a clear-to-send, fits between the packets of other connections.
         if bytes != 0 {
-            passed = sender.port_out.serve(reads, on_wire).max(sender.memory.serve(reads, in_memory));
+            let mut pass =
+                |port: &mut Server, link: &mut Server, memory: &mut Server, link_rate: Option<f64>| {
+                    let stored = match link_rate {
+                        Some(rate) => link.serve(reads, time_at(rate)),
+                        None => memory.serve(reads, time_at(machine.memory_rate)),
+                    };
+                    passed = passed.max(stored).max(port.serve(reads, time_at(machine.link_rate)));
+                };
+            pass(&mut sender.port_out, &mut sender.from_host, &mut sender.memory, source_link);
             let receiver = &mut self.nodes[to as usize];
-            passed = passed
-                .max(receiver.port_in.serve(reads, on_wire))
-                .max(receiver.memory.serve(reads, in_memory));
+            pass(&mut receiver.port_in, &mut receiver.to_host, &mut receiver.memory, target_link);
         }
-        Transit { reads, arrives: passed + machine.latency_ns, ends: passed + 2 * machine.latency_ns }
+        let hops = 1 + [source_link, target_link].iter().flatten().count() as Nanos;
+        let arrives = passed + hops * machine.latency_ns;
+        Transit { reads, arrives, ends: arrives + machine.latency_ns }
     }
 
     fn turn(&mut self, _agent: u32, now: Nanos) -> Nanos {

@@ -10,6 +10,8 @@ pub enum Work {
     Fetch(u64),
     /// A copy of this many bytes to a rank's buffer.
     Store(u64),
+    /// A copy of this many bytes between two buffers of the host, which the fabric's adapter makes.
+    Loopback(u64),
     /// A reduction that reads and writes this many bytes in all.
     Reduce(u64),
 }
@@ -41,6 +43,23 @@ pub trait Timing {
 
     /// The times of a transfer of `bytes` of payload from one agent to another.
     fn transfer(&mut self, from: u32, to: u32, now: Nanos, bytes: u64) -> Transit;
+
+    /// The same for a put on the direct path. `in_buffer` says whether its source and its target are ranks' buffers.
+    fn direct_transfer(
+        &mut self,
+        from: u32,
+        to: u32,
+        now: Nanos,
+        bytes: u64,
+        _in_buffer: [bool; 2],
+    ) -> Transit {
+        self.transfer(from, to, now, bytes)
+    }
+
+    /// When a key or a queue pair that is asked for now has been made, or when a fence that begins now is done.
+    fn set_up(&mut self, now: Nanos) -> Nanos {
+        now
+    }
 
     /// Whether the next put joins its connection's order only when it ends, so that later messages and puts pass it.
     /// A world asks this only where `Effects::put` allows that.
@@ -95,6 +114,11 @@ impl Timing for RandomTiming {
     fn transfer(&mut self, _from: u32, _to: u32, now: Nanos, _bytes: u64) -> Transit {
         let reads = self.after(now, self.wire);
         Transit { reads, ends: self.after(reads, self.wire), arrives: self.after(reads, self.wire) }
+    }
+
+    /// Half take no time, as if an earlier collective had left the key or the queue pair.
+    fn set_up(&mut self, now: Nanos) -> Nanos {
+        if self.rng.bool() { now } else { self.after(now, self.wire + 2) }
     }
 
     fn lets_put_be_passed(&mut self) -> bool {

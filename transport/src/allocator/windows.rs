@@ -13,7 +13,7 @@ const WINDOW_BYTES: u64 = 256 << 20;
 /// The windows that this process has mapped on another's file. The file is not trusted. A window is never stale,
 /// because its owner frees memory only by punching holes. Reading a hole commits it, so none is prefaulted.
 pub struct FileWindows {
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
     file_bytes: u64,
     quota: MemoryQuota,
     /// Each window with its offset, the newest last.
@@ -25,9 +25,13 @@ impl FileWindows {
     /// block.
     pub fn new(file: OwnedFd, quota: MemoryQuota) -> Result<Self, (io::Error, OwnedFd)> {
         match crate::memory::untrusted_file_bytes(file.as_fd()) {
-            Ok(file_bytes) => Ok(Self { file, file_bytes, quota, windows: Vec::new() }),
+            Ok(file_bytes) => Ok(Self { file: Arc::new(file), file_bytes, quota, windows: Vec::new() }),
             Err(error) => Err((error, file)),
         }
+    }
+
+    pub(crate) fn file(&self) -> &Arc<OwnedFd> {
+        &self.file
     }
 
     /// The `bytes` bytes at `offset`, which are valid while the mapping is held.

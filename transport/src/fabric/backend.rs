@@ -9,8 +9,8 @@ use outboard_proto::{Header, RemoteDescriptor};
 use super::connections::Connections;
 use super::peer_table::Peer;
 use super::transfers::{TransferRole, TransferTable};
-use super::{EndpointId, Inbox};
-use crate::{MemoryHandle, Span};
+use super::{DirectPath, EndpointId, Inbox};
+use crate::{KeyedRange, MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
 
 /// Makes this agent's end of a connection, on any thread. The other end is known if the peer has dialled.
@@ -43,7 +43,7 @@ pub(super) trait Backend: Send + Sized + 'static {
     fn prepare(&mut self, peer: EndpointId) -> io::Result<CreateEnd<Self>>;
 
     /// The private data that describes this agent's end.
-    fn encode(connection: &Self::Connection, epoch: u32) -> Vec<u8>;
+    fn encode(&self, connection: &Self::Connection, epoch: u32) -> Vec<u8>;
 
     /// The private data that tells a peer why this agent cannot connect.
     fn encode_refusal(error: &io::Error) -> Vec<u8>;
@@ -81,6 +81,30 @@ pub(super) trait Backend: Send + Sized + 'static {
 
     /// The remote descriptor with which the peer of connection `epoch` can put into `destination`.
     fn remote_descriptor(&mut self, id: WorkRequestId, destination: Span, epoch: u32) -> RemoteDescriptor;
+
+    /// See [`Fabric::direct`](super::Fabric::direct).
+    fn direct(_fabric: &mut Connections<Self>) -> Option<&mut dyn DirectPath> {
+        None
+    }
+
+    /// The remote descriptor of a receive into `destination`, if that is on the direct path.
+    #[inline]
+    fn direct_descriptor(_id: WorkRequestId, _destination: KeyedRange) -> Option<RemoteDescriptor> {
+        None
+    }
+
+    /// Starts a put if either of its ends is on the direct path, and returns whether it has. Such a put is not in the
+    /// transfer table.
+    #[inline]
+    fn put_direct(
+        &mut self,
+        _peer: EndpointId,
+        _id: WorkRequestId,
+        _header: &Header,
+        _source: KeyedRange,
+    ) -> bool {
+        false
+    }
 
     /// Lets go of the open transfer `id` if that is possible now, and returns whether it was. See
     /// [`Fabric::cancel`](super::Fabric::cancel).

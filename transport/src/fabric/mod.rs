@@ -19,6 +19,7 @@
 
 mod backend;
 mod connections;
+mod direct;
 mod peer_table;
 mod setup;
 mod sys;
@@ -36,10 +37,13 @@ use outboard_proto::{AgentId, Header, RemoteDescriptor};
 
 use self::backend::Backend;
 use self::connections::Connections;
+pub use self::direct::{DirectPath, TeamRoute};
 use self::peer_table::ConnectionState;
 pub use self::setup::FabricKey;
 use self::setup::Setup;
 use self::sys::{ReceiveBuffer, SendBuffer};
+use crate::direct::DirectConfig;
+use crate::link::LinkConfig;
 use crate::verbs::RdmaConfig;
 use crate::{KeyedRange, Mapping, MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
@@ -79,12 +83,23 @@ impl FabricKind {
 
 /// Opens a fabric for `agent`, whose chunks are staged in `pool`.
 pub fn open(config: &FabricConfig, agent: AgentId, pool: &Arc<Mapping>) -> io::Result<Box<dyn Fabric>> {
+    open_with(config, agent, pool, None)
+}
+
+/// Like [`open`]. With `direct`, a `verbs` fabric has a direct path for the ranks on those host links, and three threads.
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+pub fn open_with(
+    config: &FabricConfig,
+    agent: AgentId,
+    pool: &Arc<Mapping>,
+    direct: Option<(DirectConfig, &[LinkConfig])>,
+) -> io::Result<Box<dyn Fabric>> {
     let setup = Setup::listen(config, agent)?;
     match &config.kind {
         FabricKind::Tcp => Ok(Box::new(Connections::new(tcp::TcpBackend::open(&setup, pool)?, setup))),
         #[cfg(feature = "verbs")]
         FabricKind::Verbs(port) => {
-            Ok(Box::new(Connections::new(verbs::VerbsBackend::open(port, &setup, pool)?, setup)))
+            Ok(Box::new(Connections::new(verbs::VerbsBackend::open(port, &setup, pool, direct)?, setup)))
         }
         #[cfg(not(feature = "verbs"))]
         FabricKind::Verbs(_) => Err(crate::verbs::not_built()),
@@ -128,6 +143,23 @@ pub enum Event {
         /// As given to [`Fabric::put`].
         work_id: WorkRequestId,
     },
+    /// The [`DirectPath::copy`] with this id has finished, or has been ended by a fence.
+    Copied {
+        /// As given to that call.
+        work_id: WorkRequestId,
+    },
+    /// The queue pairs that a team had when it was [fenced](DirectPath::fence) are gone.
+    Fenced {
+        /// The team's id.
+        team: u64,
+    },
+    /// One of a team's own queue pairs has failed. Its transfers never end, so the team must fail.
+    DirectPathBroken {
+        /// The team's id.
+        team: u64,
+        /// The other end, or `None` for the loopback.
+        peer: Option<EndpointId>,
+    },
     /// The peer has answered a [`Fabric::check`].
     CheckAnswered {
         /// The other end.
@@ -135,7 +167,7 @@ pub enum Event {
     },
     /// The connection ended, or could not be made. What was queued for the peer is dropped, and every transfer with
     /// the peer is over: the fabric no longer touches its buffer, and no event will name its id. A later send makes
-    /// a new connection.
+    /// a new connection. The teams that have a [`DirectPath`] to the peer must still be fenced.
     Lost {
         /// The other end.
         peer: EndpointId,
@@ -165,12 +197,15 @@ pub trait Fabric: Send {
     /// Where peers connect.
     fn address(&self) -> SocketAddr;
 
-    /// This fabric's handle for the pool. If it has a wire key, `post_receive` and `put` take only ranges with that key.
-    /// Otherwise they take any memory of this process.
+    /// This fabric's handle for the pool. If it has a wire key, `post_receive` and `put` take only ranges with that key,
+    /// or with direct keys. Otherwise they take any memory of this process.
     fn pool(&self) -> &MemoryHandle;
 
     /// Moves the slow steps of making a connection, if this fabric has any, to a thread of their own.
     fn connect_on_own_thread(&mut self) -> io::Result<()>;
+
+    /// The direct path, if the fabric has one.
+    fn direct(&mut self) -> Option<&mut dyn DirectPath>;
 
     /// The number for `agent`, which listens at `address`. It does not connect.
     fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId;
@@ -190,6 +225,7 @@ pub trait Fabric: Send {
     ///
     /// # Safety
     /// `into` must stay writable until [`Event::PutReceived`], a successful `cancel`, or the loss of `peer`.
+    /// In the last two cases, a team that has a [`DirectPath`] must keep it until the team has been fenced.
     #[allow(unsafe_code)]
     unsafe fn post_receive(
         &mut self,
@@ -202,6 +238,7 @@ pub trait Fabric: Send {
     ///
     /// # Safety
     /// `from` must stay readable until [`Event::Sent`], a successful `cancel`, or the loss of `peer`.
+    /// In the last two cases, a team that has a [`DirectPath`] must keep it until the team has been fenced.
     #[allow(unsafe_code)]
     unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: KeyedRange);
 
@@ -245,7 +282,10 @@ impl<B: Backend> Connections<B> {
     #[inline]
     fn span_on_wire(&self, range: KeyedRange) -> Span {
         let needed = self.backend.pool().wire_key();
-        assert!(needed.is_none() || range.wire_key == needed, "the range is not registered with this fabric");
+        assert!(
+            range.direct_keys.is_none() && (needed.is_none() || range.wire_key == needed),
+            "the range is not registered with this fabric"
+        );
         range.span
     }
 }
@@ -261,6 +301,10 @@ impl<B: Backend> Fabric for Connections<B> {
 
     fn connect_on_own_thread(&mut self) -> io::Result<()> {
         if B::BUILDS_SLOWLY { self.start_builder() } else { Ok(()) }
+    }
+
+    fn direct(&mut self) -> Option<&mut dyn DirectPath> {
+        B::direct(self)
     }
 
     fn peer(&mut self, agent: AgentId, address: SocketAddr) -> EndpointId {
@@ -286,6 +330,11 @@ impl<B: Backend> Fabric for Connections<B> {
         work_id: WorkRequestId,
         into: KeyedRange,
     ) -> RemoteDescriptor {
+        if let Some(descriptor) = B::direct_descriptor(work_id, into) {
+            // SAFETY: the caller keeps `into` for the adapter, and a backend with direct keys never touches it itself.
+            self.transfers.open_receive(descriptor, peer, unsafe { ReceiveBuffer::new(into.span) });
+            return descriptor;
+        }
         let into = self.span_on_wire(into);
         // SAFETY: the caller keeps `into` writable until the transfer ends. The transfer table drops the buffer then.
         self.post_receive(peer, work_id, unsafe { ReceiveBuffer::new(into) })
@@ -293,6 +342,9 @@ impl<B: Backend> Fabric for Connections<B> {
 
     #[allow(unsafe_code)]
     unsafe fn put(&mut self, peer: EndpointId, work_id: WorkRequestId, header: &Header, from: KeyedRange) {
+        if self.backend.put_direct(peer, work_id, header, from) {
+            return;
+        }
         let from = self.span_on_wire(from);
         // SAFETY: the caller keeps `from` readable until the transfer ends. The transfer table drops the buffer then.
         self.start_put(peer, work_id, header, unsafe { SendBuffer::new(from) });

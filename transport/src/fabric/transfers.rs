@@ -25,7 +25,7 @@ pub(super) enum TransferRole {
 pub(super) struct PostedReceive {
     pub buffer: ReceiveBuffer,
     /// The remote descriptor that the sender was given, and must repeat in the put's header.
-    descriptor: RemoteDescriptor,
+    pub descriptor: RemoteDescriptor,
     /// The data of a zero-copy put is in the buffer, and the sender has yet to confirm it.
     pub awaits_confirmation: bool,
 }

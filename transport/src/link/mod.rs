@@ -24,6 +24,7 @@ use thiserror::Error;
 
 pub use self::process::ProcessMemory;
 use crate::allocator::SharedFile;
+use crate::direct::{DirectKey, KeyMaker};
 use crate::verbs::RdmaConfig;
 use crate::{Mapping, MemoryHandle, Permission, Span};
 use outboard_proto::WorkRequestId;
@@ -126,7 +127,7 @@ pub fn dial(config: &LinkConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     dial_with(config, AgentContact::default())
 }
 
-/// What a host has of its agent before it dials. Only the `rdma` link uses it.
+/// What a host has of its agent before it dials. The `shm` link does not use it.
 #[derive(Default)]
 pub struct AgentContact {
     /// The agent's [`Acceptor::hint`], or nothing.
@@ -136,12 +137,11 @@ pub struct AgentContact {
 }
 
 /// Like [`dial`], for a host that has a connection to the agent's control service.
-#[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
 pub fn dial_with(config: &LinkConfig, agent: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     match config {
         LinkConfig::Shm => shm::ShmDialing::start(true),
         LinkConfig::ShmSharedOnly => shm::ShmDialing::start(false),
-        LinkConfig::Doca(config) => doca::dial(config),
+        LinkConfig::Doca(config) => doca::dial(config, &agent.hint),
         #[cfg(feature = "verbs")]
         LinkConfig::Rdma(config) => rdma::dial(config, agent),
         #[cfg(not(feature = "verbs"))]
@@ -199,6 +199,9 @@ pub trait Acceptor: Send + Sync {
         false
     }
 
+    /// Says that a fabric makes direct keys for this link's clients.
+    fn expect_direct_keys(&mut self) {}
+
     /// The end for the driver, and the answer for the host. `offer` is not trusted.
     fn accept(
         &self,
@@ -254,6 +257,12 @@ pub trait AgentEnd: Send {
     /// Unmaps up to `most` of this client's mappings that no open request uses. Returns whether there were any.
     fn release_unused_mappings(&mut self, _most: usize) -> bool {
         false
+    }
+
+    /// The key that `maker` has made or is making for `buffer`, which this link has resolved for an open request. `None`
+    /// if the buffer has none so far.
+    fn direct_key(&mut self, _buffer: &MemoryHandle, _maker: &KeyMaker) -> Option<Arc<DirectKey>> {
+        None
     }
 
     /// Queues a copy between `local` and `host`, a slice of equal length of a [`Access::Device`] buffer.

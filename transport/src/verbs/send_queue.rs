@@ -61,15 +61,20 @@ impl SendQueue {
         Self { pair, waiting, posted: first, signalled: first, completed: first, completing }
     }
 
-    /// Queues a work request on `local`, which lies in one of the queue pair's buffers. A READ or WRITE that is longer
-    /// than the adapter allows is split. The adapter may use the bytes until this or a later request has completed.
+    /// Queues a work request on `local`, which lies in one of the queue pair's buffers unless the operation has a key.
+    /// A READ or WRITE that is longer than the adapter allows is split.
+    /// The adapter may use the bytes until this or a later request has completed.
     #[inline]
     pub fn push(&mut self, mut operation: SendOperation, mut local: Span, signal: Signal) {
         let most = self.pair.domain.adapter.max_message_bytes as usize;
         while local.len() > most {
             self.waiting.push_back((operation, Span::new(local.start(), most), Signal::Optional));
             local = Span::new(local.start().wrapping_add(most), local.len() - most);
-            if let SendOperation::Read(remote) | SendOperation::Write(remote) = &mut operation {
+            if let SendOperation::Read(remote)
+            | SendOperation::Write(remote)
+            | SendOperation::ReadWithKey(remote, _)
+            | SendOperation::WriteWithKey(remote, _) = &mut operation
+            {
                 *remote = remote.at(most);
             }
         }

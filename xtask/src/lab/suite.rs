@@ -50,7 +50,7 @@ impl Suite {
     /// What the long form adds to the short one.
     pub fn only_long() -> Self {
         let only = ["::long_", "counts"].into_iter().chain(REPEATED).map(Into::into).collect();
-        Self { long: true, only, no_arm: true }
+        Self { long: true, only, no_arm: false }
     }
 
     pub fn run(&self) -> Result<()> {

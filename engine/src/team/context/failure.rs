@@ -1,8 +1,8 @@
 //! How a team fails, tells its peers, and gives back what it holds.
 //!
 //! A failed team lets go in two stages. Its requests get the fault once no worker or host link is using their
-//! buffers. Its slots go back to the pool later, once the fabric has finished with them and no peer can still
-//! write to them.
+//! buffers, and the driver has [fenced](Effects::fence) the direct path. Its slots go back to the pool later,
+//! once the fabric has finished with them and no peer can still write to them.
 //!
 //! A peer promises to put nothing more by sending `ControlMessage::Failed` or `FrameKind::LeaveNotice`. So a node that
 //! gets `Failed` always answers with its own, which lets the other end free its slots.
@@ -13,7 +13,7 @@ use super::TeamContext;
 use crate::Effects;
 use crate::control::shrink::Loss;
 use crate::control::{ControlMessage, Tombstone, tree};
-use crate::graph::StepState;
+use crate::graph::{Step, StepKind, StepState};
 use crate::ids::{LocalRank, Node, Rank};
 use crate::recorder::RankState;
 use crate::team::Team;
@@ -25,6 +25,10 @@ const EXIT_GRACE: Nanos = 300 * MILLISECOND;
 /// How long a close goes on after a peer has finished it and all local ranks have exited. Only a faulty peer
 /// makes a close last that long.
 const CLOSE_GRACE: Nanos = 10_000 * MILLISECOND;
+
+/// How long a team goes on after its direct path has broken. The usual cause is another fault, such as a rank's death
+/// that revokes its keys, and the ranks should be told of that one.
+const BROKEN_PATH_GRACE: Nanos = 1000 * MILLISECOND;
 
 /// The tag of the leave notice that a node sends as it leaves. One without this tag answers a message for an unknown
 /// team.
@@ -42,6 +46,7 @@ impl<E: Effects> TeamContext<'_, E> {
             return;
         }
         self.team.phase.fail(fault, culprit);
+        self.team.pipeline.awaits_fence = !self.effects.fence(self.team.identity.key);
         self.team.peers.channels().for_each(|channel| channel.clear(self.pool));
         self.cancel_transfers(None);
         self.spread_fault();
@@ -120,6 +125,36 @@ impl<E: Effects> TeamContext<'_, E> {
             let steps = self.graph.steps_of(identity.key);
             pipeline.discard(self.graph, self.pool, steps);
         }
+    }
+
+    /// Handles the end of a fence that was not done at once.
+    pub fn on_fenced(&mut self) {
+        assert!(std::mem::take(&mut self.team.pipeline.awaits_fence), "a team is fenced once");
+        self.clean_up();
+    }
+
+    /// Handles the failure of the direct path to `node`, whose transfers will never end by themselves.
+    pub fn on_direct_path_broken(&mut self, node: Node) {
+        let Team { identity, operations, timers, .. } = self.team;
+        let copying_rank = |id| match self.graph[id] {
+            Step { kind: StepKind::Store { local, .. }, state: StepState::Working, .. }
+                if node == identity.node =>
+            {
+                Some(operations.member(local).rank())
+            }
+            _ => None,
+        };
+        let fault = match self.graph.steps_of(identity.key).into_iter().find_map(copying_rank) {
+            Some(Rank(rank)) => Fault::Memory { rank },
+            None => {
+                let layout = &identity.layout;
+                Fault::AgentUnreachable {
+                    agent: layout.agent_name(node),
+                    ranks: layout.ranks_for_fault(node),
+                }
+            }
+        };
+        timers.defer_fault(self.now + BROKEN_PATH_GRACE, fault);
     }
 
     /// Handles a peer's report that the team has failed.

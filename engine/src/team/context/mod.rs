@@ -25,7 +25,7 @@ use crate::graph::Graph;
 use crate::ids::Node;
 use crate::pool::Pool;
 use crate::recorder::Recorder;
-use crate::{Effects, Nanos};
+use crate::{Effects, Nanos, Place, Space};
 
 /// A team together with what it shares with the engine's other teams, for the length of one event.
 pub(crate) struct TeamContext<'a, E: Effects> {
@@ -88,6 +88,22 @@ impl<E: Effects> TeamContext<'_, E> {
     fn send_message(&mut self, to: Node, kind: FrameKind, header: Header, payload: &[u8]) {
         let header = self.address(to, kind, Header { bytes: payload.len() as u32, ..header });
         self.effects.send(self.team.identity.peer(to), &header, payload);
+    }
+
+    /// Counts bytes that are written into the pool.
+    #[inline]
+    fn count_staged(&mut self, bytes: u32) {
+        self.team.payload.staged_bytes += u64::from(bytes);
+        self.pool.payload.staged_bytes += u64::from(bytes);
+    }
+
+    /// Counts a bulk transfer from or to `place`, if it takes the direct path at this end.
+    #[inline]
+    fn count_if_direct(&mut self, place: Place, bytes: u32) {
+        if place.space != Space::Pool && !self.team.identity.fabric_takes_any_memory {
+            self.team.payload.direct_bytes += u64::from(bytes);
+            self.pool.payload.direct_bytes += u64::from(bytes);
+        }
     }
 
     /// The peers that an announcement goes to.

@@ -8,7 +8,6 @@ use zerocopy::IntoBytes;
 use super::TeamContext;
 use crate::graph::{StepId, StepKind, StepState};
 use crate::ids::{LocalRank, Rank};
-use crate::team::placement::Placement;
 use crate::team::telemetry::trace_step;
 use crate::{Access, Effects, MAX_OUTPUTS, Outcome, Place, Side};
 
@@ -76,20 +75,16 @@ impl<E: Effects> TeamContext<'_, E> {
         true
     }
 
-    #[inline]
-    fn placement(&self) -> Placement<'_> {
-        let fabric_takes_any_memory = self.team.identity.fabric_takes_any_memory;
-        Placement { graph: self.graph, operations: &self.team.operations, fabric_takes_any_memory }
-    }
-
     /// Finds a place for the step's value, if it makes one. False if the step must wait for a slot.
     #[inline]
     fn place_value(&mut self, id: StepId) -> bool {
         if self.graph[id].bytes == 0 || !self.graph[id].kind.makes_value() {
             return true;
         }
-        let Some(place) = self.placement().place_in_buffer(id) else {
-            return self.team.pipeline.assign_slot(self.graph, self.pool, id);
+        let Some(place) = self.team.placement(self.graph).place_in_buffer(id, self.effects) else {
+            let has_slot = self.team.pipeline.assign_slot(self.graph, self.pool, id);
+            self.count_staged(if has_slot { self.graph[id].bytes } else { 0 });
+            return has_slot;
         };
         self.graph[id].place = place;
         true
@@ -185,7 +180,9 @@ impl<E: Effects> TeamContext<'_, E> {
         outputs.push(step.place);
         let mut consumers = self.graph.consumers(id);
         while let Some((consumer, _)) = consumers.next(self.graph).filter(|_| !outputs.is_full()) {
-            if let Some(place) = self.placement().store_destination(id, consumer) {
+            if let Some(place) =
+                self.team.placement(self.graph).store_destination(id, consumer, Access::Mapped)
+            {
                 self.graph[consumer].kind = StepKind::Elided;
                 if place != outputs[0] {
                     outputs.push(place);

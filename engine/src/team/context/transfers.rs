@@ -61,6 +61,7 @@ impl<E: Effects> TeamContext<'_, E> {
             let header = self.address(to, FrameKind::Put, Header { remote: clear.remote, ..header });
             self.effects.put(self.team.identity.peer(to), id, &header, self.graph.input(id, 0));
             self.team.pipeline.hand_out(self.graph, id, StepState::Putting);
+            self.count_if_direct(self.graph.input(id, 0), header.bytes);
         }
         // Otherwise the two ranks gave different lengths for a block, and nothing is sent. The block's first
         // piece carries its length, so the receiver fails the team.
@@ -120,6 +121,7 @@ impl<E: Effects> TeamContext<'_, E> {
             let peer = self.team.identity.peer(from);
             let remote = self.effects.post_receive(peer, id, self.graph[id].place, header.bytes);
             self.team.pipeline.hand_out(self.graph, id, StepState::AwaitingPut);
+            self.count_if_direct(self.graph[id].place, header.bytes);
             return self.send_clear(from, Header { remote, ..header });
         }
         if let Some((early, cell)) = self.team.peers.channel(from).receiver.post(TransferKey::of(&header), id)
@@ -154,6 +156,7 @@ impl<E: Effects> TeamContext<'_, E> {
                 let cell = self.pool.take_cell();
                 self.effects.write(cell, payload);
                 receiver.keep_early(header, cell);
+                self.count_staged(header.bytes);
             }
             Ok(None) => {}
         }

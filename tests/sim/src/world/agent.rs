@@ -8,6 +8,7 @@ use outboard_engine::{
 };
 use outboard_proto::{Fault, FrameKind, Opcode};
 
+use super::direct::DirectEvent;
 use super::fabric::{EndpointTable, SimFabric};
 use super::heartbeats::HeartbeatTimer;
 use super::network::{KernelNotice, SimFrame};
@@ -74,6 +75,9 @@ impl SimAgent<'_> {
 
     pub fn on_event(&mut self, engine: &mut Engine, event: SimEvent) {
         engine.set_time(self.env.queue.now);
+        if let SimEvent::Direct(DirectEvent::Lands(serial)) = event {
+            return self.land(serial);
+        }
         let Some(event) = self.defer_or_drop(event) else { return };
         // Whatever else the agent does leads to a turn, so a turn stands for any event other than a heartbeat.
         let extends_heartbeats = matches!(event, SimEvent::Turn);
@@ -148,6 +152,7 @@ impl SimAgent<'_> {
             SimEvent::OutageStarts => {}
             SimEvent::HeartbeatTimer => return self.on_heartbeat_timer(engine),
             SimEvent::Probe(team) => self.probe(team),
+            SimEvent::Direct(event) => return self.on_direct_event(engine, event),
             SimEvent::Turn => return self.turn(engine),
             SimEvent::Timer => {
                 let now = self.env.queue.now;

@@ -35,14 +35,19 @@ impl SimAgent<'_> {
         assert!(self.env.memory.is_local(place), "agent {}: {place:?} is not local", self.id);
     }
 
-    fn takes_any_memory(&self) -> bool {
+    pub fn takes_any_memory(&self) -> bool {
         self.env.agents[self.id as usize].setup.fabric_takes_any_memory
     }
 
-    fn assert_fabric_reaches(&self, place: Place, bytes: u32) {
-        self.assert_local(place);
+    /// Checks that the fabric reaches `place` for `peer`, and returns whether it does so on the direct path.
+    fn assert_fabric_reaches(&mut self, peer: Peer, place: Place, bytes: u32) -> bool {
         self.env.memory.locate(self.id, place, bytes as usize);
-        assert!(place.space == Space::Pool || self.takes_any_memory(), "the fabric cannot reach {place:?}");
+        if self.takes_any_memory() {
+            self.assert_local(place);
+        } else {
+            self.assert_direct(peer, place);
+        }
+        place.space != Space::Pool && !self.takes_any_memory()
     }
 
     /// Tells the connection table of a put or a receive, and returns the agent at the other end.
@@ -132,6 +137,17 @@ impl ConnectedEffects for SimAgent<'_> {
 
 impl Effects for SimAgent<'_> {
     fn copy(&mut self, work_id: WorkRequestId, from: Place, to: Place, bytes: u32) -> Outcome {
+        if let (Space::Host(request, _), [Some(Access::Device), Some(Access::Device)]) =
+            (from.space, [from, to].map(|place| self.env.memory.access(place)))
+        {
+            let team = self.env.memory.requests[request.index()].team;
+            let team = self.driver().key(team);
+            let own = Peer { team, node: self.connections.position(team).1 };
+            [from, to].into_iter().for_each(|place| self.assert_direct(own, place));
+            let pending = self.plan_copy(work_id, from, to, bytes);
+            return pending
+                .map_or(Outcome::Done, |pending| self.start(pending, Work::Loopback(bytes.into())));
+        }
         let memory = &self.env.memory;
         for (one, other) in [(from, to), (to, from)] {
             let reachable = match memory.access(one) {
@@ -213,6 +229,14 @@ impl Effects for SimAgent<'_> {
         self.send(to, header, &payload);
     }
 
+    fn is_direct(&mut self, peer: Peer, place: Place) -> bool {
+        self.prepare_direct(peer, place)
+    }
+
+    fn fence(&mut self, team: TeamKey) -> bool {
+        self.begin_fence(team)
+    }
+
     fn post_receive(
         &mut self,
         from: Peer,
@@ -220,7 +244,7 @@ impl Effects for SimAgent<'_> {
         into: Place,
         bytes: u32,
     ) -> RemoteDescriptor {
-        self.assert_fabric_reaches(into, bytes);
+        let is_direct = self.assert_fabric_reaches(from, into, bytes);
         let receive = SimReceive {
             serial: self.env.network.serial(),
             from: self.start_transfer(from, work_id),
@@ -229,12 +253,18 @@ impl Effects for SimAgent<'_> {
         };
         let earlier = self.env.network.receives.insert((self.id, work_id), receive);
         assert!(earlier.is_none(), "work request {work_id:?} is in use");
+        self.env.direct.granted.extend(is_direct.then_some((receive.serial as u32, into)));
         RemoteDescriptor { address: into.offset, key: receive.serial as u32, work_id }
     }
 
     fn put(&mut self, to: Peer, work_id: WorkRequestId, header: &Header, from: Place) {
-        self.assert_fabric_reaches(from, header.bytes);
         self.env.counters.puts += 1;
+        if self.assert_fabric_reaches(to, from, header.bytes)
+            || self.env.direct.granted.contains_key(&header.remote.key)
+        {
+            self.start_transfer(to, work_id);
+            return self.put_direct(to, work_id, header, from);
+        }
         let (to, serial) = (self.start_transfer(to, work_id), self.env.network.serial());
         let transit = self.env.timing.transfer(self.id, to, self.env.queue.now, header.bytes.into());
         self.env.queue.schedule(transit.reads, (self.id, SimEvent::PutReads { work_id, serial }));
@@ -256,7 +286,9 @@ impl Effects for SimAgent<'_> {
 
     fn cancel(&mut self, _peer: Peer, work_id: WorkRequestId, peer_is_done: bool) -> bool {
         let (key, network) = ((self.id, work_id), &self.env.network);
-        let is_open = network.receives.contains_key(&key) || network.puts.contains_key(&key);
+        let is_open = network.receives.contains_key(&key)
+            || network.puts.contains_key(&key)
+            || self.env.direct.puts.contains_key(&key);
         assert!(is_open, "work request {work_id:?} is not open");
         self.with_connections(|connections, fabric| {
             connections.cancel_transfer(work_id, peer_is_done, fabric)
@@ -307,7 +339,8 @@ impl Effects for SimAgent<'_> {
     }
 
     fn removed(&mut self, team: TeamKey) {
-        self.driver().teams.remove(&team.0).expect("the team exists");
+        let index = self.driver().teams.remove(&team.0).expect("the team exists");
+        self.destroy_pairs(Some(index));
         self.with_connections(|connections, fabric| connections.remove_team(team, fabric));
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use outboard_engine::connections::{ConnectionId, Fabrics};
-use outboard_engine::{Nanos, WorkRequestId};
+use outboard_engine::{Nanos, Space, WorkRequestId};
 use outboard_proto::{FrameKind, Header, NodeSpec, TeamId};
 use slab::Slab;
 
@@ -155,13 +155,16 @@ impl Fabrics for SimFabric<'_> {
         self.endpoints().disconnected.push(peer);
     }
 
-    /// TCP cancels anything. RDMA cancels only a receive that the peer has said it will not fill.
+    /// TCP cancels anything. RDMA cancels what is on the direct path, and a receive that the peer has said it will not
+    /// fill.
     fn cancel(&mut self, _connection: ConnectionId, work_id: WorkRequestId, peer_is_done: bool) -> bool {
         let key = (self.id, work_id);
         let is_tcp = self.env.agents[self.id as usize].setup.fabric_takes_any_memory;
+        self.env.direct.puts.remove(&key);
         let network = &mut self.env.network;
-        if network.receives.contains_key(&key) {
-            return (is_tcp || peer_is_done) && network.receives.remove(&key).is_some();
+        if let Some(receive) = network.receives.get(&key) {
+            let can_cancel = is_tcp || peer_is_done || receive.into.space != Space::Pool;
+            return can_cancel && network.receives.remove(&key).is_some();
         } else if is_tcp && network.puts.contains_key(&key) {
             self.read_put(work_id);
             self.env.network.cancel_put(self.id, work_id);

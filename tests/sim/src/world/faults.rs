@@ -94,6 +94,7 @@ impl World {
 impl SimAgent<'_> {
     pub fn on_crash(&mut self, engine: &mut Engine) {
         self.fabric().end_transfers(None);
+        self.destroy_pairs(None);
         self.env.faults.dead_agents.insert(self.id);
         *engine = Engine::new(self.driver().setup.limits);
         *self.connections = ConnectionTable::new(None);

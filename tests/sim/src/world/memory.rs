@@ -99,6 +99,7 @@ pub(super) struct SimMemory {
     /// The size of each agent's pool, and as much of it as has been used.
     pub pools: Vec<(u64, Vec<u8>)>,
     pub requests: Vec<SimRequest>,
+    pub pool_accesses: u64,
 }
 
 impl SimMemory {
@@ -133,6 +134,7 @@ impl SimMemory {
     }
 
     fn bytes(&mut self, agent: u32, ByteRange(request, range): ByteRange) -> &mut [u8] {
+        self.pool_accesses += if request.is_none() { range.len() as u64 } else { 0 };
         match request {
             _ if self.has_no_data => &mut [],
             Some(id) => &mut self.requests[id as usize].call.memory[range],

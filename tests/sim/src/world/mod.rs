@@ -3,6 +3,7 @@
 //! A world checks how the engines use memory and the network. It does not check the results of collectives.
 
 mod agent;
+mod direct;
 mod effects;
 mod fabric;
 mod faults;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use agent::{DriverState, SimAgent};
+use direct::{DirectEvent, DirectPaths};
 use effects::PendingWork;
 use faults::Faults;
 pub use heartbeats::{HEARTBEAT_PERIOD, LONGEST_SILENCE, SILENCE};
@@ -23,7 +25,7 @@ pub use memory::{BufferLayout, RankCall, RequestIndex, SimRequest, TeamReply};
 use network::Network;
 use outboard_engine::connections::ConnectionTable;
 use outboard_engine::{Access, Engine, Layout, Limits, Nanos, WorkRequestId};
-use outboard_proto::{Collective, Opcode, Signature, TeamSpec};
+use outboard_proto::{Collective, Opcode, PayloadCounts, Signature, TeamSpec};
 use queue::EventQueue;
 
 use crate::Timing;
@@ -36,8 +38,12 @@ pub type TeamIndex = usize;
 pub struct AgentSetup {
     /// The sizes of its engine.
     pub limits: Limits,
-    /// Whether its fabric is like TCP, or like RDMA, which reaches only the pool.
+    /// Whether its fabric is like TCP, or like RDMA, which needs keys.
     pub fabric_takes_any_memory: bool,
+    /// Whether it gets keys for its ranks' buffers, with which a fabric like RDMA can take the direct path.
+    pub has_keys: bool,
+    /// How many queue pairs its teams may have of their own.
+    pub queue_pairs: u32,
     /// How long the agent has been running at time 0. It sets the phase of the agent's heartbeats.
     pub clock_offset: Nanos,
 }
@@ -53,6 +59,10 @@ pub struct Counters {
     pub transfers: u64,
     /// The puts among them.
     pub puts: u64,
+    /// The puts that an adapter wrote while their receiver was fencing their team.
+    pub puts_during_fences: u64,
+    /// Bytes that were read from the pools or written to them, by any means.
+    pub pool_accesses: u64,
     /// The most slots that one agent held after a turn.
     pub most_slots: u32,
 }
@@ -89,6 +99,7 @@ enum SimEvent {
     OutageStarts,
     HeartbeatTimer,
     Probe(TeamIndex),
+    Direct(DirectEvent),
 }
 
 /// All of a world but the engines and the connection tables, which are the code under test.
@@ -97,6 +108,7 @@ struct Environment {
     timing: Box<dyn Timing>,
     memory: SimMemory,
     network: Network,
+    direct: DirectPaths,
     agents: Vec<DriverState>,
     teams: Vec<Arc<Layout>>,
     counters: Counters,
@@ -133,6 +145,7 @@ impl World {
             timing: Box::new(timing),
             memory: SimMemory { pools, ..SimMemory::default() },
             network: Network::default(),
+            direct: DirectPaths::default(),
             agents: agents.iter().copied().map(DriverState::new).collect(),
             teams: Vec::new(),
             counters: Counters::default(),
@@ -262,7 +275,12 @@ impl World {
 
     /// What the agents have done.
     pub fn counters(&self) -> Counters {
-        self.env.counters
+        Counters { pool_accesses: self.env.memory.pool_accesses, ..self.env.counters }
+    }
+
+    /// Which way the payload of all teams has taken on `agent`.
+    pub fn payload(&self, agent: u32) -> PayloadCounts {
+        self.engines[agent as usize].payload(None)
     }
 
     /// For each direction of a connection that has carried anything: the sender, the receiver, and the bytes of
@@ -321,5 +339,6 @@ impl World {
         let in_use = self.connections.iter().position(|connections| !connections.is_empty());
         assert_eq!(in_use, None, "a connection is still in use");
         assert!(network.receives.is_empty() && network.puts.is_empty(), "a transfer is still open");
+        assert!(self.env.direct.puts.is_empty(), "a direct put is still open");
     }
 }

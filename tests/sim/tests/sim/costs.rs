@@ -65,12 +65,13 @@ fn two_agents_send_each_byte_once_each_way_and_copy_none() {
 }
 
 #[test]
-fn over_rdma_the_only_copies_are_the_host_link_s() {
+fn when_staging_over_rdma_the_only_copies_are_the_host_link_s() {
     for (agents, each) in [(2, 1), (5, 1), (5, 3)] {
         let placement = placement::blocked(agents, each);
         let setup = TeamSetup {
             access: Some(Access::Device),
             fabric_takes_any_memory: Some(false),
+            direct: Some(false),
             ..TeamSetup::roomy(placement)
         };
         for (collective, each_rank) in [(Allreduce, 2), (Bcast, 1)] {

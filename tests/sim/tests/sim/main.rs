@@ -6,6 +6,7 @@ mod collectives;
 mod common;
 mod connections;
 mod costs;
+mod direct;
 mod faults;
 mod node_stage;
 mod quiesce;

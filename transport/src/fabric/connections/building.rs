@@ -149,11 +149,11 @@ impl<B: Backend> Connections<B> {
             }
             (Ok(connection), NextStep::Dial) => {
                 let address = address.expect("only a peer with an address is dialled");
-                self.setup.dial(agent, address, &B::encode(&connection, epoch));
+                self.setup.dial(agent, address, &self.backend.encode(&connection, epoch));
                 self.peers[id].state = ConnectionState::Connecting(connection);
             }
             (Ok(connection), NextStep::Reply(request)) => {
-                let stream = request.reply(&B::encode(&connection, epoch));
+                let stream = request.reply(&self.backend.encode(&connection, epoch));
                 self.open(id, connection, stream);
             }
             (Ok(connection), NextStep::Open(stream)) => self.open(id, connection, stream),

@@ -42,7 +42,7 @@ impl Backend for FakeBackend {
             live.upgrade().filter(|_| has_room).ok_or_else(|| io::Error::other("full"))
         }))
     }
-    fn encode(_: &Arc<()>, _: u32) -> Vec<u8> {
+    fn encode(&self, _: &Arc<()>, _: u32) -> Vec<u8> {
         Vec::new()
     }
     fn encode_refusal(error: &io::Error) -> Vec<u8> {

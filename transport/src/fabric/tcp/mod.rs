@@ -128,7 +128,7 @@ impl Backend for TcpBackend {
         }))
     }
 
-    fn encode(_: &TcpConnection, _: u32) -> Vec<u8> {
+    fn encode(&self, _: &TcpConnection, _: u32) -> Vec<u8> {
         Vec::new()
     }
 

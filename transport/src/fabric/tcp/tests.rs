@@ -59,8 +59,11 @@ fn exchange_messages(ends: &mut [TestEnd; 2]) -> [Vec<Event>; 2] {
 
 #[allow(unsafe_code)]
 fn queue_put([sender, receiver]: &mut [TestEnd; 2], from: &mut [u8], into: &mut [u8]) {
-    let range =
-        |bytes: &mut [u8]| KeyedRange { span: Span::new(bytes.as_mut_ptr(), bytes.len()), wire_key: None };
+    let range = |bytes: &mut [u8]| KeyedRange {
+        span: Span::new(bytes.as_mut_ptr(), bytes.len()),
+        wire_key: None,
+        direct_keys: None,
+    };
     // SAFETY: the tests keep both buffers until the transfers have ended.
     unsafe {
         let remote = receiver.fabric.post_receive(receiver.other, WorkRequestId(7), range(into));

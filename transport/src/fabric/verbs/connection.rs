@@ -1,14 +1,14 @@
 //! One peer's queue pair: messages go through a ring with credit-based flow control, and puts go straight into the
-//! peer's pool.
+//! peer's pool. On a team's own queue pair, a put may also come from a rank's buffer or go to one.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use outboard_proto::{FrameKind, Header, MESSAGE_BYTES};
+use outboard_proto::{FrameKind, Header, MESSAGE_BYTES, RemoteDescriptor};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::ring::{RING_BYTES, RingState, UNITS};
+use super::ring::{MOST_UNITS, RingState};
 use crate::Span;
 use crate::fabric::transfers::TransferTable;
 use crate::fabric::{EndpointId, Event, Inbox};
@@ -24,12 +24,25 @@ const REPOST_EVERY: u32 = 16;
 
 /// There is a receive for each credit. The extra ones cover those that wait to be posted again, and empty batches,
 /// which cost no credit.
-pub(super) const CAPACITY: QueueCapacity = QueueCapacity { sends: 128, receives: UNITS + 2 * REPOST_EVERY };
+const fn capacity(units: u32) -> QueueCapacity {
+    QueueCapacity { sends: 128, receives: units + 2 * REPOST_EVERY }
+}
+
+/// That of the largest queue pair.
+pub(super) const CAPACITY: QueueCapacity = capacity(MOST_UNITS);
 
 const HEADER_BYTES: usize = size_of::<Header>();
 
-/// The offset of the staging ring in a connection's buffer. The ring that the peer writes comes before it.
-const OUTGOING: usize = RING_BYTES;
+/// Set in the address of a remote descriptor that names a rank's buffer. Its `key` is then that buffer's rkey.
+pub(super) const IN_RANK_BUFFER: u64 = 1 << 63;
+
+#[inline]
+pub(super) fn names_rank_buffer(descriptor: &RemoteDescriptor) -> bool {
+    descriptor.address & IN_RANK_BUFFER != 0
+}
+
+/// The bit in [`QueuePairInfo::features`] of an agent that gives teams queue pairs of their own.
+const HAS_TEAM_PAIRS: u64 = 1;
 
 /// What one end tells the other when they connect.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -42,13 +55,36 @@ pub(in crate::fabric) struct QueuePairInfo {
     pool_key: u32,
     /// This end's remote descriptors are valid on this connection only if their `key` has this value.
     epoch: u32,
+    /// An agent of the first release does not send this field, and ignores it.
+    features: u64,
+}
+
+impl QueuePairInfo {
+    /// Reads the record of any release.
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (mut info, known) = (Self::new_zeroed(), bytes.len().min(size_of::<Self>()));
+        info.as_mut_bytes()[..known].copy_from_slice(&bytes[..known]);
+        (known >= std::mem::offset_of!(Self, features)).then_some(info)
+    }
+
+    pub fn has_team_pairs(&self) -> bool {
+        self.features & HAS_TEAM_PAIRS != 0
+    }
+}
+
+#[derive(Clone, Copy)]
+struct QueuedPut {
+    id: WorkRequestId,
+    source: Span,
+    /// The lkey of a source in a rank's buffer.
+    local_key: Option<u32>,
 }
 
 /// The messages and puts that wait for the connection or for ring credits. The teams' own flow control bounds them.
 #[derive(Default)]
 pub(in crate::fabric) struct Outbox {
-    /// Each header, with the id and the source if it is a put's.
-    headers: VecDeque<(Header, Option<(WorkRequestId, Span)>)>,
+    /// Each header, with its put if it has one.
+    headers: VecDeque<(Header, Option<QueuedPut>)>,
     /// The payloads of the messages, end to end.
     payloads: VecDeque<u8>,
 }
@@ -61,15 +97,15 @@ impl Outbox {
         self.payloads.extend(payload);
     }
 
-    /// Queues a put. If `source` is not in the pool, posting it fails the connection.
+    /// Queues a put. If `source` has no key and is not in the pool, posting it fails the connection.
     #[inline]
-    pub fn push_put(&mut self, header: &Header, id: WorkRequestId, source: Span) {
-        self.headers.push_back((*header, Some((id, source))));
+    pub fn push_put(&mut self, header: &Header, id: WorkRequestId, source: Span, local_key: Option<u32>) {
+        self.headers.push_back((*header, Some(QueuedPut { id, source, local_key })));
     }
 
     /// Removes a put, and returns false if it has already gone to the send queue.
     pub fn cancel_put(&mut self, id: WorkRequestId) -> bool {
-        let at = self.headers.iter().position(|(_, put)| put.is_some_and(|(queued, _)| queued == id));
+        let at = self.headers.iter().position(|(_, put)| put.is_some_and(|queued| queued.id == id));
         at.and_then(|at| self.headers.remove(at)).is_some()
     }
 
@@ -90,7 +126,7 @@ impl Outbox {
 
 pub(in crate::fabric) struct VerbsConnection {
     pub send_queue: SendQueue,
-    /// The incoming ring and the staging ring.
+    /// The ring that the peer writes, and after it the staging ring.
     buffer: Buffer,
     pool_key: u32,
     rings: RingState,
@@ -102,27 +138,29 @@ pub(in crate::fabric) struct VerbsConnection {
 }
 
 impl VerbsConnection {
-    /// This agent's end, not connected yet. `peer` is known if the other agent has dialled.
+    /// This agent's end, not connected yet, with rings of so many `units`. Its completions carry `tag`, and its address
+    /// suits `peer`, if that is known.
     pub fn new(
         domain: &Arc<ProtectionDomain>,
         completions: &Arc<CompletionQueue>,
         pool: &Buffer,
-        id: EndpointId,
+        units: u32,
+        tag: u32,
         peer: Option<&QueuePairInfo>,
     ) -> io::Result<Self> {
-        let buffer = Buffer::new(domain, 2 * RING_BYTES, Access::RemoteWrite)?;
+        let (rings, capacity) = (RingState::new(units), capacity(units));
+        let buffer = Buffer::new(domain, 2 * rings.ring_bytes(), Access::RemoteWrite)?;
         let mut pair = QueuePair::new(
             domain,
             completions,
-            CAPACITY,
+            capacity,
             &[&buffer, pool],
-            id.0,
+            tag,
             peer.map(|peer| &peer.endpoint),
         )?;
-        pair.post_empty_receives(CAPACITY.receives)?;
-        let (send_queue, rings) = (SendQueue::new(pair), RingState::new());
+        pair.post_empty_receives(capacity.receives)?;
         Ok(Self {
-            send_queue,
+            send_queue: SendQueue::new(pair),
             buffer,
             pool_key: pool.remote().key,
             rings,
@@ -132,9 +170,15 @@ impl VerbsConnection {
         })
     }
 
-    pub fn local_info(&self, epoch: u32) -> QueuePairInfo {
+    pub fn local_info(&self, epoch: u32, has_team_pairs: bool) -> QueuePairInfo {
+        let features = if has_team_pairs { HAS_TEAM_PAIRS } else { 0 };
         let (ring, pool_key) = (self.buffer.remote(), self.pool_key);
-        QueuePairInfo { endpoint: self.send_queue.pair.endpoint, ring, pool_key, epoch }
+        QueuePairInfo { endpoint: self.send_queue.pair.endpoint, ring, pool_key, epoch, features }
+    }
+
+    /// What the peer has said of its end, once the two are connected.
+    pub fn remote_info(&self) -> Option<QueuePairInfo> {
+        self.peer
     }
 
     /// Connects the queue pair to the peer's. The end that does so last queues an empty batch, which tells the other end
@@ -153,18 +197,24 @@ impl VerbsConnection {
         self.may_send
     }
 
+    /// For an owner that finds out by itself when the peer's queue pair is ready.
+    pub fn allow_sending(&mut self) {
+        self.may_send = true;
+    }
+
     /// Posts as much of `outbox` as the credits allow, and returns credits if many are owed.
     pub fn flush(&mut self, outbox: &mut Outbox) -> io::Result<()> {
         let Some(peer) = self.peer.filter(|_| self.may_send) else { return Ok(()) };
         while !outbox.is_empty() {
             let (at, room) = self.rings.room();
-            let (bytes, signal) = self.fill_batch(&peer, outbox, OUTGOING + at, room)?;
+            let staged_at = self.rings.ring_bytes() + at;
+            let (bytes, signal) = self.fill_batch(&peer, outbox, staged_at, room)?;
             if bytes == 0 {
                 break;
             }
             let write = SendOperation::WriteWithImmediate(peer.ring.at(at), self.rings.send(bytes));
             // This part of the staging ring is not overwritten until the peer has returned its credits.
-            self.send_queue.push(write, self.buffer.span(OUTGOING + at, bytes), signal);
+            self.send_queue.push(write, self.buffer.span(staged_at, bytes), signal);
         }
         if self.rings.must_return_credits() {
             self.send_queue.push_empty(SendOperation::WriteWithImmediate(peer.ring, self.rings.send(0)));
@@ -190,12 +240,17 @@ impl VerbsConnection {
         {
             self.buffer.write(at + bytes, header.as_bytes());
             bytes += HEADER_BYTES;
-            if let Some((id, source)) = put {
-                // A remote descriptor from an earlier connection names a slot that may belong to another team by now.
-                if header.remote.key != peer.epoch {
-                    return Err(io::Error::other("the clear-to-send is from an earlier connection"));
-                }
-                let write = SendOperation::Write(Remote::new(header.remote.address, peer.pool_key));
+            if let Some(QueuedPut { id, source, local_key }) = put {
+                let target = match header.remote {
+                    remote if names_rank_buffer(&remote) => {
+                        Remote::new(remote.address & !IN_RANK_BUFFER, remote.key)
+                    }
+                    remote if remote.key == peer.epoch => Remote::new(remote.address, peer.pool_key),
+                    // It names a slot that may belong to another team by now.
+                    _ => return Err(io::Error::other("the clear-to-send is from an earlier connection")),
+                };
+                let write = local_key
+                    .map_or(SendOperation::Write(target), |key| SendOperation::WriteWithKey(target, key));
                 self.send_queue.push(write, source, Signal::Optional);
                 return Ok((bytes, Signal::Completes(id)));
             }

@@ -9,7 +9,8 @@
 //!
 //! # The life of a put
 //!
-//! Both buffers lie in the pools, which are registered once, when the fabric opens.
+//! Here both buffers lie in the pools, which are registered once, when the fabric opens. A put from or to a rank's buffer
+//! takes the same steps on one of the [`team_pairs`], with one of the [`keys`].
 //!
 //! 1. The receiver posts a buffer, and its driver sends the remote descriptor in a clear-to-send message. The
 //!    descriptor is the buffer's address, the connection's epoch and the receiver's work-request id. It has no rkey,
@@ -28,7 +29,11 @@
 //! the order in which they were queued.
 
 mod connection;
+mod direct;
+mod keys;
 mod ring;
+mod self_test;
+mod team_pairs;
 
 use std::io;
 use std::net::TcpStream;
@@ -37,19 +42,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outboard_proto::{Header, RemoteDescriptor};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
-use self::connection::{CAPACITY, Outbox, QueuePairInfo, VerbsConnection};
+use self::connection::{CAPACITY, IN_RANK_BUFFER, Outbox, QueuePairInfo, VerbsConnection, names_rank_buffer};
+use self::direct::Direct;
+use self::keys::VerbsKeys;
+use self::ring::MOST_UNITS;
+use self::team_pairs::{TEAM_TAG, TeamPairs};
 use super::backend::{Backend, CreateEnd};
 use super::connections::Connections;
 use super::peer_table::{ConnectionState, Peer};
 use super::setup::{PRIVATE_DATA_BYTES, Setup};
 use super::transfers::{TransferRole, TransferTable};
-use super::{EndpointId, Inbox};
+use super::{DirectPath, EndpointId, Inbox};
+use crate::direct::DirectConfig;
+use crate::link::LinkConfig;
 use crate::verbs::RdmaConfig;
 use crate::verbs::event_set::EventSet;
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, Finished, ProtectionDomain};
-use crate::{Mapping, MemoryHandle, Span};
+use crate::{KeyedRange, Mapping, MemoryHandle, Span};
 use outboard_proto::WorkRequestId;
 
 /// A queue pair that only receives gets no error when its path fails, so each is sent a keepalive this often.
@@ -58,8 +69,9 @@ const KEEPALIVE_PERIOD: Duration = Duration::from_secs(1);
 /// How many queue pairs share a completion queue, if the device allows one that large. More peers get another queue.
 const PAIRS_PER_QUEUE: u32 = 63;
 
-/// The event set's token for the set-up. The token of a connection's stream is its peer's id.
+/// The event set's tokens for the set-up and for the teams' queue pairs. That of a connection's stream is its peer's id.
 const SETUP: u32 = u32::MAX;
+const TEAM_PAIRS: u32 = SETUP - 1;
 
 /// The teams' credits keep a peer's queue far below this, unless the peer asks for replies and never reads them.
 const MAX_BACKLOG: usize = 1 << 20;
@@ -69,6 +81,7 @@ const INFO: u8 = 1;
 const REFUSAL: u8 = 2;
 
 pub(super) struct VerbsBackend {
+    direct: Option<Direct>,
     domain: Arc<ProtectionDomain>,
     pool: Buffer,
     pool_handle: MemoryHandle,
@@ -89,19 +102,28 @@ fn new_queue(adapter: &Arc<Adapter>) -> io::Result<Arc<CompletionQueue>> {
 }
 
 impl VerbsBackend {
-    pub fn open(config: &RdmaConfig, setup: &Setup, pool: &Arc<Mapping>) -> io::Result<Self> {
-        let domain = ProtectionDomain::new(Adapter::open(
-            config,
-            Some(setup.address().ip()),
-            None,
-            "the verbs fabric",
-        )?)?;
+    pub fn open(
+        config: &RdmaConfig,
+        setup: &Setup,
+        pool: &Arc<Mapping>,
+        direct: Option<(DirectConfig, &[LinkConfig])>,
+    ) -> io::Result<Self> {
+        let adapter = Adapter::open(config, Some(setup.address().ip()), None, "the verbs fabric")?;
+        let (direct_config, links) = direct.unwrap_or_default();
+        let (keys, offer) = VerbsKeys::open(adapter, direct_config, links)?;
+        let domain = keys.domain.clone();
         let registered = Buffer::of(&domain, pool.clone(), Access::RemoteWrite)?;
         let pool_handle = MemoryHandle::of_pool(pool, Some(registered.remote().key));
         let events = EventSet::new(new_queue(&domain.adapter)?, KEEPALIVE_PERIOD)?;
         events.add(setup.fd(), SETUP)?;
         let polled = Vec::with_capacity(CAPACITY.completions() as usize);
-        Ok(Self { domain, pool: registered, pool_handle, events, has_events: false, polled })
+        let start_direct = |_| {
+            let pairs = TeamPairs::start(&domain, &registered, direct_config.queue_pairs)?;
+            events.add(pairs.fd(), TEAM_PAIRS)?;
+            io::Result::Ok(Direct { pairs, key_maker: keys.into_maker(direct_config, &offer)?, offer })
+        };
+        let direct = direct.map(start_direct).transpose()?;
+        Ok(Self { direct, domain, pool: registered, pool_handle, events, has_events: false, polled })
     }
 }
 
@@ -118,8 +140,12 @@ impl Connections<VerbsBackend> {
 
     #[inline]
     fn handle_completions(&mut self, inbox: &mut Inbox) {
+        self.handle_team_completions(inbox);
         for index in 0..self.backend.polled.len() {
             let Finished { tag, queue_pair, result } = self.backend.polled[index];
+            if tag & TEAM_TAG != 0 {
+                continue;
+            }
             let id = EndpointId(tag);
             // A queue pair that has been destroyed can leave completions behind, and its peer may have a new one.
             let Some(Peer { state: ConnectionState::Open(connection, _), .. }) = self.peers.get_mut(id)
@@ -159,6 +185,10 @@ impl Connections<VerbsBackend> {
             Ok(true) => self.send_keepalives(),
             Err(error) => self.fail_all(&error),
         }
+        if ready.contains(&TEAM_PAIRS) {
+            ready.retain(|&token| token != TEAM_PAIRS);
+            self.backend.direct.iter().for_each(|direct| direct.pairs.clear_fd());
+        }
         if !ready.is_empty() {
             // Whatever a peer sent before it closed its stream must be reported before its loss.
             let most = self.peers.iter().len() * CAPACITY.completions() as usize;
@@ -193,6 +223,7 @@ impl Connections<VerbsBackend> {
     /// Ends every connection after a failure of the device or of the completion queue.
     #[cold]
     fn fail_all(&mut self, error: &io::Error) {
+        self.backend.direct.iter_mut().for_each(|direct| direct.pairs.close_all());
         for id in self.peers.ids_where(Peer::has_resources) {
             tracing::error!(%error, "the verbs fabric has failed");
             self.close(id);
@@ -221,11 +252,13 @@ impl Backend for VerbsBackend {
             }
         };
         let (domain, pool) = (self.domain.clone(), self.pool.clone());
-        Ok(Box::new(move |remote| VerbsConnection::new(&domain, &completions, &pool, peer, remote)))
+        Ok(Box::new(move |remote| {
+            VerbsConnection::new(&domain, &completions, &pool, MOST_UNITS, peer.0, remote)
+        }))
     }
 
-    fn encode(connection: &VerbsConnection, epoch: u32) -> Vec<u8> {
-        [&[INFO], connection.local_info(epoch).as_bytes()].concat()
+    fn encode(&self, connection: &VerbsConnection, epoch: u32) -> Vec<u8> {
+        [&[INFO], connection.local_info(epoch, self.direct.is_some()).as_bytes()].concat()
     }
 
     fn encode_refusal(error: &io::Error) -> Vec<u8> {
@@ -234,7 +267,7 @@ impl Backend for VerbsBackend {
 
     fn decode(private_data: &[u8]) -> io::Result<QueuePairInfo> {
         match private_data {
-            [INFO, rest @ ..] => QueuePairInfo::read_from_prefix(rest).map(|(info, _)| info).map_err(|_| {
+            [INFO, rest @ ..] => QueuePairInfo::decode(rest).ok_or_else(|| {
                 io::Error::other("its queue pair's address is cut short; use the same release on all agents")
             }),
             [REFUSAL, reason @ ..] => {
@@ -281,7 +314,7 @@ impl Backend for VerbsBackend {
 
     #[inline]
     fn queue_put(&self, queue: &mut Outbox, id: WorkRequestId, header: &Header, source: Span) {
-        queue.push_put(header, id, source);
+        queue.push_put(header, id, source, None);
     }
 
     #[inline]
@@ -289,10 +322,34 @@ impl Backend for VerbsBackend {
         RemoteDescriptor { address: destination.start() as u64, key: epoch, work_id: id }
     }
 
+    fn direct(fabric: &mut Connections<Self>) -> Option<&mut dyn DirectPath> {
+        fabric.backend.direct.is_some().then_some(fabric)
+    }
+
+    #[inline]
+    fn direct_descriptor(id: WorkRequestId, destination: KeyedRange) -> Option<RemoteDescriptor> {
+        let address = destination.span.start() as u64 | IN_RANK_BUFFER;
+        destination.direct_keys.map(|keys| RemoteDescriptor { address, key: keys.remote, work_id: id })
+    }
+
+    #[inline]
+    fn put_direct(
+        &mut self,
+        peer: EndpointId,
+        id: WorkRequestId,
+        header: &Header,
+        source: KeyedRange,
+    ) -> bool {
+        let is_direct = source.direct_keys.is_some() || names_rank_buffer(&header.remote);
+        let Some(direct) = self.direct.as_mut().filter(|_| is_direct) else { return false };
+        direct.pairs.put(peer, id, header, source.span, source.direct_keys.map(|keys| keys.local));
+        true
+    }
+
     fn cancel(peer: &mut Peer<Self>, id: WorkRequestId, role: &TransferRole, peer_is_done: bool) -> bool {
         match role {
             TransferRole::Send(_) => peer.queue.cancel_put(id),
-            TransferRole::Receive(_) if peer_is_done => {
+            TransferRole::Receive(receive) if peer_is_done || names_rank_buffer(&receive.descriptor) => {
                 // A clear-to-send that still waits for a new connection would let the peer write a freed slot.
                 peer.queue.cancel_clear_to_send(id);
                 true
@@ -320,6 +377,7 @@ impl Backend for VerbsBackend {
         if std::mem::take(&mut fabric.backend.has_events) {
             fabric.handle_events(inbox);
         }
+        fabric.advance_team_pairs(inbox);
         fabric.flush_all();
     }
 
@@ -333,6 +391,7 @@ impl Backend for VerbsBackend {
         }
         fabric.take_completions();
         fabric.backend.polled.is_empty()
+            && fabric.backend.direct.as_ref().is_none_or(|direct| !direct.pairs.is_due())
     }
 
     fn on_readable(&mut self) {

@@ -15,6 +15,7 @@ use super::raw::{OpenDevice, Side};
 use super::server::{LinkServer, Reservation, ServerAddress, ServerHandle};
 use crate::Mapping;
 use crate::MemoryHandle;
+use crate::direct::{DirectKey, KeyMaker};
 use crate::link::table::Table;
 use crate::link::word::{ENTRY_BYTES, load_bytes, store_bytes, words};
 use crate::link::{
@@ -26,7 +27,8 @@ pub(in crate::link) fn acceptor(config: &DocaConfig, pool: &Arc<Mapping>) -> io:
     let device = OpenDevice::open(config, Side::Card)?;
     let ((server, handle), pool) =
         (LinkServer::new(&device)?, Arc::new(CardMemory::new(&device, pool.clone())?));
-    Ok(Box::new(DocaAcceptor { unclaimed_server: Mutex::new(Some(server)), server: handle, pool, device }))
+    let unclaimed_server = Mutex::new(Some(server));
+    Ok(Box::new(DocaAcceptor { unclaimed_server, server: handle, pool, device, expects_direct_keys: false }))
 }
 
 struct DocaAcceptor {
@@ -35,11 +37,20 @@ struct DocaAcceptor {
     server: ServerHandle,
     pool: Arc<CardMemory>,
     device: Arc<OpenDevice>,
+    expects_direct_keys: bool,
 }
 
 impl Acceptor for DocaAcceptor {
     fn take_shared_end(&mut self) -> Option<Box<dyn SharedEnd>> {
         Some(Box::new(self.unclaimed_server.get_mut().ok()?.take()?))
+    }
+
+    fn hint(&self) -> Option<Vec<u8>> {
+        self.expects_direct_keys.then(|| mailbox::WANTS_RDMA_ACCESS.into())
+    }
+
+    fn expect_direct_keys(&mut self) {
+        self.expects_direct_keys = true;
     }
 
     fn accept(
@@ -224,6 +235,11 @@ impl AgentEnd for DocaAgentEnd {
         buffer.address.checked_add(buffer.bytes).ok_or(BufferRefusal::Foreign)?;
         let is_listed = buffer.kind == MemoryKind::Region as u32 && buffer.key % MAX_REGIONS < self.regions;
         is_listed.then(|| MemoryHandle::behind_device(*buffer)).ok_or(BufferRefusal::Foreign)
+    }
+
+    fn direct_key(&mut self, buffer: &MemoryHandle, maker: &KeyMaker) -> Option<Arc<DirectKey>> {
+        let name = buffer.name();
+        maker.serves("doca", name.bytes).then(|| self.dma_queue.direct_key(name.key, maker))?
     }
 
     fn queue_copy(&mut self, copy: CopyRequest) {

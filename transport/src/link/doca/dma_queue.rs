@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use outboard_proto::REQUEST_SLOTS;
 use slab::Slab;
@@ -11,6 +11,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::mailbox::{self, DirectoryEntry, MAX_REGIONS};
 use super::raw::{Dma, MemoryMap, OpenDevice};
 use crate::Mapping;
+use crate::direct::{DirectKey, KeyDomain, KeyMaker};
 use crate::link::word::{load_bytes, words};
 use crate::link::{CopyRequest, Direction, LinkError};
 use outboard_proto::WorkRequestId;
@@ -65,6 +66,32 @@ struct Import {
     key: u32,
     map: MemoryMap,
     tasks: u32,
+    /// What it was imported from. Each fabric imports that again on its own device, for a key of the direct path.
+    export: Arc<[u8]>,
+    direct_keys: Vec<Arc<DirectKey>>,
+}
+
+/// The test that shows whether direct keys reach one client's memory. It uses the client's mailbox.
+struct SelfTest {
+    export: Vec<u8>,
+    mailbox_address: u64,
+    /// Why the test has failed, if it has, once it has run.
+    failure: OnceLock<Option<String>>,
+}
+
+impl SelfTest {
+    /// Runs the test the first time, and afterwards repeats its result.
+    fn require(&self, domain: &dyn KeyDomain) -> io::Result<()> {
+        let failure = self.failure.get_or_init(|| {
+            let address = self.mailbox_address.wrapping_add(mailbox::SELF_TEST as u64);
+            let pattern = mailbox::test_pattern(self.mailbox_address);
+            let error = domain.import(&self.export).and_then(|grant| domain.test(&grant, address, &pattern)).err()?;
+            let causes = "the card cannot do it, or the client's library is of the first release";
+            tracing::warn!(%error, "the direct path has failed its self-test with a client, which is staged; {causes}");
+            Some(format!("the self-test has failed: {error}"))
+        });
+        failure.as_deref().map_or(Ok(()), |failure| Err(io::Error::other(failure)))
+    }
 }
 
 pub struct DmaQueue {
@@ -72,6 +99,7 @@ pub struct DmaQueue {
     dma: Dma,
     mailbox: MemoryMap,
     mailbox_address: u64,
+    self_test: Arc<SelfTest>,
     /// The card's copy of the mailbox, with room for one directory entry.
     pub mirror: CardMemory,
     pool: Arc<CardMemory>,
@@ -101,6 +129,11 @@ impl DmaQueue {
         Ok(Self {
             mailbox: MemoryMap::import(device, export)?,
             mailbox_address,
+            self_test: Arc::new(SelfTest {
+                export: export.into(),
+                mailbox_address,
+                failure: OnceLock::new(),
+            }),
             mirror: CardMemory::new(device, Arc::new(Mapping::private(mailbox::directory_entry(1))?))?,
             dma: Dma::new(device)?,
             pool,
@@ -137,6 +170,22 @@ impl DmaQueue {
             (CopyPurpose::Data { key: host.key, id }, local.start().expose_provenance() as u64);
         let copy = DmaCopy { purpose, direction, host: host.address, local, left: host.bytes, tasks: 0 };
         self.data_copies.push_back(self.open.insert(copy));
+    }
+
+    /// The direct key of the buffer with `key`, once a copy has imported that buffer.
+    pub fn direct_key(&mut self, key: u32, maker: &KeyMaker) -> Option<Arc<DirectKey>> {
+        let import = self
+            .imports
+            .get_mut((key % MAX_REGIONS) as usize)?
+            .as_mut()
+            .filter(|import| import.key == key)?;
+        if !import.direct_keys.iter().any(|made| maker.has_made(made)) {
+            let (export, self_test) = (import.export.clone(), self.self_test.clone());
+            import.direct_keys.push(
+                maker.make(move |domain| self_test.require(domain).and_then(|()| domain.import(&export))),
+            );
+        }
+        import.direct_keys.iter().find(|made| maker.has_made(made)).cloned()
     }
 
     /// Submits what the device has room for. After an error this must only be dropped.
@@ -224,7 +273,9 @@ impl DmaQueue {
             .get(..directory_entry.len as usize)
             .filter(|_| directory_entry.key == key && is_free);
         let export = export.ok_or_else(|| io::Error::other("its directory has no such key"))?;
-        self.imports[index] = Some(Import { key, map: MemoryMap::import(&self.device, export)?, tasks: 0 });
+        let map = MemoryMap::import(&self.device, export)?;
+        self.imports[index] =
+            Some(Import { key, map, tasks: 0, export: export.into(), direct_keys: Vec::new() });
         self.awaits_directory_entry = false;
         Ok(())
     }

@@ -28,21 +28,27 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 const KEEPALIVE_PERIOD: Duration = Duration::from_millis(200);
 
 #[allow(unsafe_code)]
-pub(in crate::link) fn dial(config: &DocaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+pub(in crate::link) fn dial(config: &DocaConfig, hint: &[u8]) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     let device = OpenDevice::open(config, Side::Host)?;
     let mailbox = Mapping::private(mailbox::directory_entry(MAX_REGIONS))?;
     word(&mailbox, mailbox::POSTED).store(mailbox::FIRST_POSITION, Relaxed);
     word(&mailbox, mailbox::ARRIVED).store(mailbox::FIRST_POSITION, Relaxed);
-    // SAFETY: `DocaDialing` and then `DocaHostEnd` keep the mailbox, and both drop the map before it.
-    let (map, export) = unsafe { MemoryMap::export(&device, mailbox.span(), true) }?;
     let offer = DocaOffer { mailbox: mailbox.span().start().expose_provenance() as u64 };
-    Ok(([offer.as_bytes(), &export].concat(), Box::new(DocaDialing { map, mailbox, device })))
+    let for_rdma = hint == mailbox::WANTS_RDMA_ACCESS;
+    if for_rdma {
+        let pattern = mailbox::test_pattern(offer.mailbox);
+        store_bytes(words(&mailbox, mailbox::SELF_TEST, pattern.len()), &pattern);
+    }
+    // SAFETY: `DocaDialing` and then `DocaHostEnd` keep the mailbox, and both drop the map before it.
+    let (map, export) = unsafe { MemoryMap::export(&device, mailbox.span(), true, for_rdma) }?;
+    Ok(([offer.as_bytes(), &export].concat(), Box::new(DocaDialing { map, mailbox, device, for_rdma })))
 }
 
 struct DocaDialing {
     map: MemoryMap,
     mailbox: Mapping,
     device: Arc<OpenDevice>,
+    for_rdma: bool,
 }
 
 impl Dialing for DocaDialing {
@@ -50,7 +56,7 @@ impl Dialing for DocaDialing {
         let (answer, name): (DocaAnswer, _) = mailbox::decode(answer)?;
         let mut channel = Comch::connect(&self.device, &String::from_utf8_lossy(name))?;
         channel.send(0, &answer.secret)?;
-        let Self { map, mailbox, device } = *self;
+        let Self { map, mailbox, device, for_rdma } = *self;
         let link = OpenLink {
             channel,
             _mailbox: map,
@@ -69,6 +75,7 @@ impl Dialing for DocaDialing {
             mailbox,
             device,
             quota,
+            for_rdma,
         }))
     }
 }
@@ -78,6 +85,8 @@ struct DocaHostEnd {
     mailbox: Mapping,
     device: Arc<OpenDevice>,
     quota: MemoryQuota,
+    /// Whether the agent's queue pairs may use the exported memory, on the direct path.
+    for_rdma: bool,
 }
 
 /// The link, and the process that made it. Once the link is an error every memory map has been destroyed, so the agent
@@ -207,8 +216,9 @@ impl DocaHostEnd {
             return Ok(handle(buffer));
         }
         // SAFETY: passed on to the caller.
-        let (map, export) =
-            unsafe { MemoryMap::export(&self.device, memory, permission == Permission::ReadWrite) }?;
+        let (map, export) = unsafe {
+            MemoryMap::export(&self.device, memory, permission == Permission::ReadWrite, self.for_rdma)
+        }?;
         let mut state = self.state.lock();
         // If the link has ended, the post that follows reports that, as on the other links.
         let Ok(link) = &mut *state else { return Ok(handle(buffer)) };

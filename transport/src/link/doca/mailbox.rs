@@ -21,6 +21,7 @@ use outboard_proto::{Descriptor, REQUEST_SLOTS};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::Mapping;
+use crate::direct::PATTERN_BYTES;
 use crate::link::table::TABLE_BYTES;
 use crate::link::word::{ENTRY_BYTES, words};
 
@@ -28,6 +29,8 @@ use crate::link::word::{ENTRY_BYTES, words};
 const RING: usize = TABLE_BYTES;
 pub const POSTED: usize = RING + REQUEST_SLOTS * ENTRY_BYTES;
 pub const RECEIVED: usize = POSTED + 128;
+/// The memory of the direct path's self-test, which starts with the [`test_pattern`].
+pub const SELF_TEST: usize = RECEIVED - 3 * PATTERN_BYTES;
 /// The position after the last descriptor that the agent has a copy of. It is written together with `received`.
 pub const ARRIVED: usize = RECEIVED + WORD_BYTES;
 const DIRECTORY: usize = RECEIVED + 128;
@@ -38,6 +41,14 @@ pub const MAX_REGIONS: u32 = 2048;
 
 /// Positions start just below the limit, so that they wrap early in every run.
 pub const FIRST_POSITION: u64 = u64::MAX - 2;
+
+/// The hint of an agent that wants memory exported for its queue pairs too.
+pub const WANTS_RDMA_ACCESS: &[u8] = b"rdma";
+
+/// What a host that has followed that hint writes at [`SELF_TEST`], in its mailbox at `address`.
+pub fn test_pattern(address: u64) -> [u8; PATTERN_BYTES] {
+    zerocopy::transmute!([u64::from_le_bytes(*b"outboard"), address, !address, address.rotate_left(32)])
+}
 
 /// Where the descriptor at `position` is.
 pub fn ring_entry(position: u64) -> usize {

@@ -30,6 +30,8 @@ pub(super) use host::dial;
 pub use not_built::{Connector, describe, listen, try_server};
 #[cfg(not(feature = "doca"))]
 pub(super) use not_built::{acceptor, dial};
+#[cfg(all(feature = "doca", feature = "verbs"))]
+pub(crate) use raw::Bridge;
 use serde::{Deserialize, Serialize};
 #[cfg(feature = "doca")]
 pub use {raw::describe, stream::Connector, stream::listen, stream::try_server};
@@ -99,7 +101,7 @@ mod not_built {
         Err(io::Error::new(io::ErrorKind::Unsupported, text))
     }
 
-    pub fn dial(_: &DocaConfig) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+    pub fn dial(_: &DocaConfig, _: &[u8]) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
         refuse()
     }
 

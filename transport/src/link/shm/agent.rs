@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use outboard_proto::{BufferRef, Completion, Descriptor, MemoryKind, WorkRequestId};
+use outboard_proto::{Access, BufferRef, Completion, Descriptor, MemoryKind, WorkRequestId};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFlags, Timespec};
 use rustix::net::Shutdown;
@@ -15,9 +15,11 @@ use zerocopy::IntoBytes;
 use super::arena::Windows;
 use super::handshake::{self, Answer, Offer};
 use super::inbox::Inbox;
+use super::keys::KeyCache;
 use super::layout::Shared;
 use super::ring::FIRST_POSITION;
 use crate::MemoryHandle;
+use crate::direct::{DirectKey, KeyMaker};
 use crate::fork::ForkDetector;
 use crate::link::process::{Process, is_ready, peer_credentials, peer_pidfd};
 use crate::link::{Acceptor, AgentEnd, BufferRefusal, Caller, LinkError, MemoryQuota};
@@ -88,6 +90,7 @@ impl Acceptor for ShmAcceptor {
             armed: false,
             completed: false,
             windows: (!has_own_file).then_some(windows),
+            keys: (has_own_file && agent.is_some()).then(KeyCache::default),
             host,
             process_copy,
             events,
@@ -110,6 +113,9 @@ struct ShmAgent {
     completed: bool,
     /// The library buffers of a host that sends no file of its own.
     windows: Option<Windows>,
+    /// `None` if the host cannot have the direct path. It needs a file of its own, and the agent's pidfd to learn when a
+    /// killed agent's queue pairs are gone.
+    keys: Option<KeyCache>,
     host: Option<Arc<Process>>,
     process_copy: bool,
     events: OwnedFd,
@@ -152,6 +158,15 @@ impl AgentEnd for ShmAgent {
         }
     }
 
+    fn direct_key(&mut self, buffer: &MemoryHandle, maker: &KeyMaker) -> Option<Arc<DirectKey>> {
+        let is_served = buffer.access() == Access::Mapped && maker.serves("shm", buffer.name().bytes);
+        let keys = self.keys.as_mut().filter(|_| is_served)?;
+        if self.shared.agent().pins_memory.load(Relaxed) == 0 {
+            self.shared.agent().pins_memory.store(1, SeqCst);
+        }
+        keys.key_for(buffer, self.inbox.windows()?.file(), self.shared.share_log(), maker)
+    }
+
     fn finished_copies(&mut self, _: &mut Vec<WorkRequestId>) -> Result<(), LinkError> {
         Ok(())
     }
@@ -187,6 +202,7 @@ impl AgentEnd for ShmAgent {
     }
 
     fn service(&mut self) -> Result<(), LinkError> {
+        self.keys.iter_mut().for_each(|keys| keys.drop_stale(self.shared.share_log()));
         let mut space = [MaybeUninit::uninit(); 3];
         match epoll::wait(&self.events, &mut space, Some(&Timespec::default())) {
             Ok((events, _)) if events.iter().any(|event| { event.data }.u64() == HOST_GONE) => {

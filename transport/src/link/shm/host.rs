@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use outboard_proto::{Access, BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL};
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::Shutdown;
 use zerocopy::IntoBytes;
 
@@ -68,9 +68,10 @@ impl Dialing for ShmDialing {
                 "the agent's cross_process_copy setting, kernel.yama.ptrace_scope or a sandbox forbids cross-process copy",
             ),
         };
+        let doorbell = Arc::new(next()?);
         Ok(Arc::new(ShmHost {
-            outbox: Outbox::new(answer.quota_bytes),
-            doorbell: next()?,
+            outbox: Outbox::new(answer.quota_bytes, shared.clone(), doorbell.clone()),
+            doorbell,
             agent: next().ok(),
             shared,
             tail: AtomicU64::new(FIRST_POSITION),
@@ -90,7 +91,7 @@ struct ShmHost {
     outbox: Outbox,
     /// What the agent found when the link was made.
     plain_access: Result<Access, &'static str>,
-    doorbell: OwnedFd,
+    doorbell: Arc<OwnedFd>,
     socket: OwnedFd,
     /// The agent's pidfd, where the kernel has them.
     agent: Option<OwnedFd>,
@@ -115,6 +116,16 @@ impl ShmHost {
             (true, _) => Err(self.ended()),
             (false, true) => Err(LinkError::Closed),
             (false, false) => Ok(()),
+        })
+    }
+
+    /// Whether an agent whose socket the kernel has closed has lost its queue pairs too. The kernel closes files one at a
+    /// time, and until it gets to those, a peer's adapter can write this rank's buffers. So this waits for the pidfd.
+    fn has_no_queue_pairs_left(&self) -> bool {
+        const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+        let has_keys = self.shared.agent().pins_memory.load(SeqCst) != 0;
+        self.agent.as_ref().filter(|_| has_keys).is_none_or(|agent| {
+            rustix::event::poll(&mut [PollFd::new(agent, PollFlags::IN)], Some(&PATIENCE)) == Ok(1)
         })
     }
 
@@ -211,7 +222,7 @@ impl HostEnd for ShmHost {
             self.hang_up();
         }
         self.shared.wake();
-        dead
+        dead && self.has_no_queue_pairs_left()
     }
 }
 

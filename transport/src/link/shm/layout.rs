@@ -10,6 +10,7 @@ use outboard_proto::REQUEST_SLOTS;
 use rustix::thread::futex;
 
 use super::arena::MAX_REGIONS;
+use super::keys::ShareLog;
 use super::ring::Ring;
 use super::wake::{Armed, Sleepers};
 use crate::Mapping;
@@ -23,6 +24,7 @@ struct Layout {
     agent: AgentState,
     host: HostState,
     regions: [AtomicU64; MAX_REGIONS],
+    share_log: ShareLog,
 }
 
 const _: () = assert!(REQUEST_SLOTS.is_power_of_two());
@@ -35,6 +37,8 @@ pub(super) struct AgentState {
     pub dropped: AtomicU64,
     /// Not zero once the kernel has stopped letting the agent copy to and from the host's plain memory.
     pub copy_refused: AtomicU64,
+    /// Not zero once the agent has pinned library memory, and so wants to be woken when some is no longer shared.
+    pub pins_memory: AtomicU64,
 }
 
 /// The host's flag, which the agent reads after completions. It does not change while the host spins.
@@ -94,6 +98,10 @@ impl Shared {
     #[inline]
     pub fn regions(&self) -> &[AtomicU64] {
         &self.layout().regions
+    }
+
+    pub fn share_log(&self) -> &ShareLog {
+        &self.layout().share_log
     }
 
     /// Sleeps, unless `done`, until the agent wakes the host or for `timeout`.

@@ -8,6 +8,7 @@ mod arena;
 mod handshake;
 mod host;
 mod inbox;
+mod keys;
 mod layout;
 #[cfg(test)]
 mod model;

@@ -2,40 +2,68 @@
 //! name in it, so sharing a block takes no message.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use outboard_proto::{Access, BufferRef, MemoryKind, format_bytes};
+use zerocopy::IntoBytes;
 
 use super::handshake;
+use super::layout::Shared;
 use crate::allocator::{SharedFile, commit, forbidden_by_limit};
+use crate::fork::ForkDetector;
 use crate::{AccessGuard, MemoryHandle, Permission, Span};
 
 pub(super) struct Outbox {
     sent: Mutex<Option<Arc<SharedFile>>>,
     quota_bytes: u64,
-    shared_bytes: Arc<AtomicU64>,
+    books: Arc<Books>,
 }
 
-/// Counts `bytes` against the quota until it is dropped.
-struct QuotaShare {
-    bytes: u64,
-    shared_bytes: Arc<AtomicU64>,
+/// Counts what is shared, and logs it for the agent's [keys](super::keys).
+struct Books {
+    shared_bytes: AtomicU64,
+    /// The lock lets one thread at a time write the log.
+    link_memory: Mutex<Arc<Shared>>,
+    doorbell: Arc<OwnedFd>,
 }
 
-impl AccessGuard for QuotaShare {}
+impl Books {
+    /// Returns whether the agent has pinned any memory.
+    fn log(&self, range: &Range<u64>) -> bool {
+        let memory = self.link_memory.lock().unwrap_or_else(PoisonError::into_inner);
+        memory.share_log().push(range);
+        memory.agent().pins_memory.load(SeqCst) != 0
+    }
+}
 
-impl Drop for QuotaShare {
+/// A range of the file that is shared, and counts against the quota, until this is dropped.
+struct Share {
+    range: Range<u64>,
+    books: Weak<Books>,
+    fork: ForkDetector,
+}
+
+impl AccessGuard for Share {}
+
+impl Drop for Share {
     fn drop(&mut self) {
-        self.shared_bytes.fetch_sub(self.bytes, Relaxed);
+        // A forked child does not have the link's memory.
+        let Some(books) = self.books.upgrade().filter(|_| !self.fork.is_forked_child()) else { return };
+        books.shared_bytes.fetch_sub(self.range.end - self.range.start, Relaxed);
+        if books.log(&self.range) {
+            let _ = rustix::io::write(&books.doorbell, 1u64.as_bytes());
+        }
     }
 }
 
 impl Outbox {
-    pub fn new(quota_bytes: u64) -> Self {
-        Self { sent: Mutex::default(), quota_bytes, shared_bytes: Arc::default() }
+    pub fn new(quota_bytes: u64, link_memory: Arc<Shared>, doorbell: Arc<OwnedFd>) -> Self {
+        let books = Books { shared_bytes: AtomicU64::new(0), link_memory: Mutex::new(link_memory), doorbell };
+        Self { sent: Mutex::default(), quota_bytes, books: Arc::new(books) }
     }
 
     pub fn share(
@@ -45,18 +73,19 @@ impl Outbox {
         file: Option<&Arc<SharedFile>>,
     ) -> io::Result<MemoryHandle> {
         let file = file.ok_or_else(forbidden_by_limit)?;
-        let share = self.admit(pages.len() as u64)?;
+        let (address, bytes) = (file.locate(pages).offset, pages.len() as u64);
+        let share = self.admit(address, bytes)?;
         self.send_once(socket, file)?;
         commit(pages)?;
-        let (address, kind) = (file.locate(pages).offset, MemoryKind::Region as u32);
-        let name = BufferRef { address, bytes: share.bytes, key: 0, kind };
+        self.books.log(&share.range);
+        let name = BufferRef { address, bytes, key: 0, kind: MemoryKind::Region as u32 };
         Ok(MemoryHandle::registered(name, pages, Access::Mapped, Permission::ReadWrite)
             .guarded_by(Arc::new(share)))
     }
 
-    fn admit(&self, bytes: u64) -> io::Result<QuotaShare> {
+    fn admit(&self, address: u64, bytes: u64) -> io::Result<Share> {
         let add = |held: u64| held.checked_add(bytes).filter(|&total| total <= self.quota_bytes);
-        self.shared_bytes.fetch_update(Relaxed, Relaxed, add).map_err(|held| {
+        self.books.shared_bytes.fetch_update(Relaxed, Relaxed, add).map_err(|held| {
             let [bytes, held, most] = [bytes, held, self.quota_bytes].map(format_bytes);
             let message = format!(
                 "a buffer of {bytes} is over this client's quota: it holds {held}, and the agent allows {most}; \
@@ -64,7 +93,8 @@ impl Outbox {
             );
             io::Error::new(io::ErrorKind::QuotaExceeded, message)
         })?;
-        Ok(QuotaShare { bytes, shared_bytes: self.shared_bytes.clone() })
+        let (books, fork) = (Arc::downgrade(&self.books), ForkDetector::for_this_process());
+        Ok(Share { range: address..address + bytes, books, fork })
     }
 
     fn send_once(&self, socket: &OwnedFd, file: &Arc<SharedFile>) -> io::Result<()> {

@@ -54,7 +54,7 @@ impl Adapter {
         }
         let device =
             devices.into_iter().find(|device| device.name == choice.port.device).expect("it has the port");
-        let adapter = Arc::new(Self {
+        Ok(Self::list(Self {
             max_message_bytes: device.port_attributes(choice.port.number)?.max_msg_sz.min(1 << 30),
             device,
             port: choice.port.number,
@@ -62,11 +62,23 @@ impl Adapter {
             own_address: own,
             tables: Mutex::new(Some(choice.port)),
             failure: OnceLock::new(),
-        });
+        }))
+    }
+
+    /// The same port, on another context of its device.
+    #[cfg(feature = "doca")]
+    pub(super) fn on(&self, device: Device) -> Arc<Self> {
+        let (config, tables) = (self.config.clone(), Mutex::new(lock(&self.tables).clone()));
+        Self::list(Self { device, config, tables, failure: OnceLock::new(), ..*self })
+    }
+
+    /// Adds an adapter to those that [`all`](Self::all) returns.
+    fn list(self) -> Arc<Self> {
+        let adapter = Arc::new(self);
         let mut all = lock(&ADAPTERS);
         all.retain(|adapter| adapter.strong_count() > 0);
         all.push(Arc::downgrade(&adapter));
-        Ok(adapter)
+        adapter
     }
 
     /// The adapters that this process has open.

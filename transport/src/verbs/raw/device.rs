@@ -6,6 +6,7 @@
 use std::ffi::CStr;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::{io, slice};
@@ -24,6 +25,12 @@ use crate::verbs::{Gid, GidKind, LinkLayer, Port, RdmaConfig};
 /// What this process holds on all devices together, for explaining a refusal.
 pub(super) static LOCKED_BYTES: AtomicU64 = AtomicU64::new(0);
 pub(super) static QUEUE_PAIRS: AtomicUsize = AtomicUsize::new(0);
+
+/// The limit on locked memory, if there is one and it binds this process.
+pub(super) fn lock_limit() -> Option<u64> {
+    let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)
+}
 
 /// See [`crate::verbs::ports`].
 pub(crate) fn ports(config: &RdmaConfig) -> io::Result<Vec<Port>> {
@@ -80,6 +87,8 @@ pub(super) struct Device {
     pub name: String,
     pub limits: sys::ibv_device_attr,
     fork: ForkDetector,
+    /// What owns the context, if another library has opened it.
+    lender: Option<Arc<dyn Send + Sync>>,
 }
 
 // SAFETY: libibverbs is thread-safe, and the context's fields never change.
@@ -112,11 +121,32 @@ impl Device {
             name: name.into(),
             limits: Default::default(),
             fork: ForkDetector::for_this_process(),
+            lender: None,
         };
         // SAFETY: the context is open, and the attributes are ours to fill.
         status(unsafe { sys::ibv_query_device(context.as_ptr(), &mut device.limits) })?;
         set_nonblocking(device.events_fd())?;
         Ok(device)
+    }
+
+    /// The same device through another library's context.
+    ///
+    /// # Safety
+    /// `context` must be an open context of this device, for as long as `lender` lives.
+    #[cfg(feature = "doca")]
+    pub unsafe fn through(
+        &self,
+        context: NonNull<sys::ibv_context>,
+        lender: Arc<dyn Send + Sync>,
+    ) -> io::Result<Self> {
+        let (name, limits, fork) = (self.name.clone(), self.limits, self.fork);
+        let device = Self { context, name, limits, fork, lender: Some(lender) };
+        set_nonblocking(device.events_fd()).map(|()| device)
+    }
+
+    /// Whether the context, and the one protection domain that is used with it, belong to another library.
+    pub fn is_borrowed(&self) -> bool {
+        self.lender.is_some()
     }
 
     pub fn context(&self) -> *mut sys::ibv_context {
@@ -223,10 +253,9 @@ impl Device {
 
     /// Adds the likely cause and its remedy to a refusal.
     pub fn refused(&self, error: io::Error, wanted: RdmaResource) -> io::Error {
-        let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
         let usage = ResourceUsage {
             locked_bytes: LOCKED_BYTES.load(Relaxed),
-            lock_limit: getrlimit(Resource::Memlock).current.filter(|_| !exempt),
+            lock_limit: lock_limit(),
             queue_pairs: QUEUE_PAIRS.load(Relaxed),
         };
         explain(error, &self.name, wanted, usage)
@@ -235,7 +264,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        if !self.is_inherited() {
+        if !self.is_inherited() && !self.is_borrowed() {
             // SAFETY: everything made from the context holds the device, so none of it is left.
             unsafe { sys::ibv_close_device(self.context()) };
         }

@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use outboard_verbs_sys as sys;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::device::LOCKED_BYTES;
+use super::device::{LOCKED_BYTES, lock_limit};
 use super::{Adapter, created};
+use crate::direct::KeyPair;
 use crate::verbs::shortage::RdmaResource;
 use crate::{AccessGuard, Mapping, Span};
 
@@ -31,11 +32,29 @@ impl ProtectionDomain {
         let raw = raw.map_err(|error| adapter.device.refused(error, RdmaResource::ProtectionDomain))?;
         Ok(Arc::new(Self { raw, adapter }))
     }
+
+    /// Another library's domain, for the port of `like`.
+    ///
+    /// # Safety
+    /// `raw` must be null, or a domain on the device of `like` that lives as long as `lender`.
+    #[cfg(feature = "doca")]
+    pub unsafe fn borrow(
+        raw: *mut sys::ibv_pd,
+        like: &Adapter,
+        lender: Arc<dyn Send + Sync>,
+    ) -> io::Result<Arc<Self>> {
+        let missing = || io::Error::other("there is no protection domain");
+        let raw = NonNull::new(raw).ok_or_else(missing)?;
+        // SAFETY: the caller's promise, and a domain's context outlives it.
+        let device =
+            unsafe { like.device.through(NonNull::new(raw.read().context).ok_or_else(missing)?, lender) }?;
+        Ok(Arc::new(Self { raw, adapter: like.on(device) }))
+    }
 }
 
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
-        if !self.adapter.device.is_inherited() {
+        if !self.adapter.device.is_inherited() && !self.adapter.device.is_borrowed() {
             // SAFETY: whatever was made in the domain holds it, so none of that is left.
             unsafe { sys::ibv_dealloc_pd(self.raw.as_ptr()) };
         }
@@ -144,6 +163,22 @@ impl Registration {
         // SAFETY: the region was just made.
         let sys::ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
         Ok(Self { raw, span, local_key: lkey, remote_key: rkey, domain: domain.clone() })
+    }
+
+    /// Refuses `bytes` that the process can do without, unless a quarter of its limit on locked memory would be left for
+    /// the clients and connections that it cannot do without.
+    pub fn require_spare_room(bytes: u64) -> io::Result<()> {
+        let needed = LOCKED_BYTES.load(Relaxed) + bytes;
+        let Some(limit) = lock_limit().filter(|limit| needed > limit / 4 * 3) else { return Ok(()) };
+        let [needed, limit] = [needed, limit].map(outboard_proto::format_bytes);
+        Err(io::Error::other(format!(
+            "that would lock {needed} in all, which is too near the limit of {limit}; raise it with `ulimit -l \
+             unlimited`, or LimitMEMLOCK=infinity for a service"
+        )))
+    }
+
+    pub fn keys(&self) -> KeyPair {
+        KeyPair { local: self.local_key, remote: self.remote_key }
     }
 
     /// `span` with its lkey, if it lies inside the region.

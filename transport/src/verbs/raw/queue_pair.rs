@@ -60,6 +60,9 @@ pub(crate) enum SendOperation {
     /// Writes them, and then completes the peer's oldest receive with an immediate value and a solicited event.
     WriteWithImmediate(Remote, u32),
     Read(Remote),
+    /// A WRITE and a READ whose local bytes have this lkey, and need not be mapped in this process.
+    WriteWithKey(Remote, u32),
+    ReadWithKey(Remote, u32),
 }
 
 /// One work request of the send queue.
@@ -74,7 +77,7 @@ pub(crate) struct Request {
 /// A reliable-connected queue pair. Once it is dropped, the adapter touches no memory on its behalf.
 ///
 /// Its work requests can name only the buffers that it was made with, and it keeps those alive. That makes posting
-/// safe.
+/// safe. A request with an lkey of its own reaches only memory that has been registered for the adapter to use.
 pub(crate) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     /// What the other end needs to know.
@@ -230,7 +233,12 @@ impl QueuePair {
         let post = self.domain.adapter.device.ops().post_send.ok_or(io::ErrorKind::Unsupported)?;
         let mut chain = ArrayVec::<(sys::ibv_send_wr, sys::ibv_sge), CHAIN>::new();
         for Request { operation, local, id } in requests {
-            let local = self.locate(local)?;
+            let local = match operation {
+                SendOperation::WriteWithKey(_, key) | SendOperation::ReadWithKey(_, key) => {
+                    Local { span: local, key }
+                }
+                _ => self.locate(local)?,
+            };
             let inline = if local.span.len() <= self.inline_bytes { sys::IBV_SEND_INLINE } else { 0 };
             let (opcode, flags, remote, immediate) = match operation {
                 SendOperation::Send => (sys::IBV_WR_SEND, inline, Remote::default(), 0),
@@ -238,7 +246,11 @@ impl QueuePair {
                 SendOperation::WriteWithImmediate(to, value) => {
                     (sys::IBV_WR_RDMA_WRITE_WITH_IMM, inline | sys::IBV_SEND_SOLICITED, to, value)
                 }
-                SendOperation::Read(from) => (sys::IBV_WR_RDMA_READ, 0, from, 0),
+                // The processor would read inline bytes.
+                SendOperation::WriteWithKey(to, _) => (sys::IBV_WR_RDMA_WRITE, 0, to, 0),
+                SendOperation::Read(from) | SendOperation::ReadWithKey(from, _) => {
+                    (sys::IBV_WR_RDMA_READ, 0, from, 0)
+                }
             };
             let request = sys::ibv_send_wr {
                 wr_id: self.tag | id.map_or(0, |id| u64::from(id.0)),
@@ -258,7 +270,8 @@ impl QueuePair {
             (request.next, request.sg_list) = (next, element);
             next = request;
         }
-        // SAFETY: the chain lives through the call, and the bytes that it names lie in `self.buffers`.
+        // SAFETY: the chain lives through the call, and the bytes that it names lie in `self.buffers`, or are
+        // reached only by the adapter, which checks their key.
         status(unsafe { post(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
     }
 

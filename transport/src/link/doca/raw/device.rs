@@ -17,7 +17,7 @@ pub enum Side {
 
 pub struct OpenDevice {
     pub(super) raw: *mut doca_dev,
-    /// Null on the host.
+    /// Null on the host, and for the RDMA bridge.
     pub(super) representor: *mut doca_dev_rep,
 }
 
@@ -137,6 +137,26 @@ impl OpenDevice {
             seen.join(", ")
         );
         Err(io::Error::new(io::ErrorKind::NotFound, text))
+    }
+
+    /// Opens the card's device with this verbs name, without a representor. It must be able to import the host's memory.
+    #[cfg(feature = "verbs")]
+    pub(super) fn open_for_bridge(name: &str) -> io::Result<Arc<Self>> {
+        let _devices = lock_devices();
+        let list = devices()?;
+        // SAFETY: the list is alive.
+        unsafe {
+            let info =
+                list.entries().iter().find(|&&info| about(info).is_ok_and(|device| device.name == name));
+            let info = *info
+                .ok_or_else(|| io::Error::other(format!("DOCA does not list the fabric's device {name}")))?;
+            if call!(common.doca_mmap_cap_is_create_from_export_pci_supported(info,; _))? == 0 {
+                return Err(io::Error::other(format!(
+                    "the fabric's device {name} cannot import the host's memory"
+                )));
+            }
+            Self::open_listed(info, &DocaConfig::default(), Side::Host).map(Arc::new)
+        }
     }
 
     /// # Safety

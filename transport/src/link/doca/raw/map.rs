@@ -29,7 +29,20 @@ impl MemoryMap {
         unsafe { Self::start(device, memory, DOCA_ACCESS_FLAG_LOCAL_READ_WRITE) }
     }
 
-    /// The host's memory, and the export descriptor with which the card can [import](Self::import) it.
+    /// The card's own memory, which peers may read and write with the map's key.
+    ///
+    /// # Safety
+    /// `memory` must outlive the map.
+    #[cfg(feature = "verbs")]
+    pub unsafe fn local_for_rdma(device: &Arc<OpenDevice>, memory: Span) -> io::Result<Self> {
+        let access =
+            DOCA_ACCESS_FLAG_LOCAL_READ_WRITE | DOCA_ACCESS_FLAG_RDMA_READ | DOCA_ACCESS_FLAG_RDMA_WRITE;
+        // SAFETY: the caller's promise.
+        unsafe { Self::start(device, memory, access) }
+    }
+
+    /// The host's memory, and the export descriptor with which the card can [import](Self::import) it. With
+    /// `for_rdma`, the card's queue pairs get the same access as its DMA engine.
     ///
     /// # Safety
     /// `memory` must stay valid for that access while the map lives.
@@ -37,11 +50,16 @@ impl MemoryMap {
         device: &Arc<OpenDevice>,
         memory: Span,
         writable: bool,
+        for_rdma: bool,
     ) -> io::Result<(Self, Vec<u8>)> {
-        let access = match writable {
-            true => DOCA_ACCESS_FLAG_LOCAL_READ_WRITE | DOCA_ACCESS_FLAG_PCI_READ_WRITE,
-            false => DOCA_ACCESS_FLAG_PCI_READ_ONLY,
+        let (access, rdma_access) = match writable {
+            true => (
+                DOCA_ACCESS_FLAG_LOCAL_READ_WRITE | DOCA_ACCESS_FLAG_PCI_READ_WRITE,
+                DOCA_ACCESS_FLAG_RDMA_READ | DOCA_ACCESS_FLAG_RDMA_WRITE,
+            ),
+            false => (DOCA_ACCESS_FLAG_PCI_READ_ONLY, DOCA_ACCESS_FLAG_RDMA_READ),
         };
+        let access = if for_rdma { access | rdma_access } else { access };
         let mut start = ptr::null();
         // SAFETY: the caller's promise. The export's bytes are the map's, and are copied while it lives.
         unsafe {

@@ -12,6 +12,8 @@ macro_rules! call {
     };
 }
 
+#[cfg(feature = "verbs")]
+mod bridge;
 mod comch;
 mod device;
 mod dma;
@@ -22,6 +24,8 @@ mod map;
 use std::ffi::CStr;
 use std::io;
 
+#[cfg(feature = "verbs")]
+pub(crate) use bridge::Bridge;
 pub(super) use comch::{Comch, ComchEvent, ConnectionId};
 pub use device::describe;
 pub(super) use device::{OpenDevice, Side};
