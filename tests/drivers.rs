@@ -34,7 +34,7 @@ pub fn join(
     rank: u32,
 ) -> Result<(Arc<dyn HostEnd>, u32), JoinTeamError> {
     let (offer, dialing) = link::dial(link).unwrap();
-    let (token, answer) = driver.handle().attach(link.name(), &offer, Caller::Remote, "").unwrap();
+    let (token, answer) = driver.handle().attach(link.name(), &offer, Caller::Remote, "", false).unwrap();
     let host = dialing.finish(&answer).unwrap();
     driver.run_commands();
     Ok((host, driver.join(&token, spec.clone(), rank)?))

@@ -21,6 +21,12 @@ systemd-sysusers outboard.conf
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload
     if systemctl --quiet is-enabled outboard-agent.service; then action=restart; else action=try-restart; fi
+    # An agent that does not catch SIGUSR2, such as that of release 0.1.0, has no handover and must be drained.
+    pid=$(systemctl show --value --property MainPID outboard-agent.service)
+    if grep -q -s '^SigCgt:.*[0-7]..$' "/proc/$pid/status"; then
+        systemctl stop outboard-agent.service || true
+        action=start
+    fi
     systemctl "$action" outboard-agent.service || true
 fi
 

@@ -10,6 +10,7 @@ pub mod card;
 mod config;
 mod connections;
 mod flags;
+mod handover;
 mod listen;
 mod logs;
 mod monitor;
@@ -35,6 +36,7 @@ use tokio::time::{sleep, timeout};
 use self::access::AgentCredentials;
 use self::config::AgentConfig;
 pub use self::flags::{Flags, VERSION};
+use self::handover::HandoverFile;
 use self::listen::Listeners;
 use self::logs::LogFilter;
 use self::monitor::{Monitor, STUCK_AFTER};
@@ -96,16 +98,21 @@ async fn serve(
     log_filter: LogFilter,
 ) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let hang_up = signal(SignalKind::hangup())?;
-    let mut driver = config.driver();
+    let (hang_up, mut restart) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
+    let (mut driver, handover_file, limits) =
+        (config.driver(), &config.handover_file, config.handover_limits());
+    config.check_handover_folder()?;
+    let predecessor = handover_file.as_deref().and_then(|file| HandoverFile::read(file, &mut driver));
     let key = credentials.as_ref().map(AgentCredentials::fabric_key);
     driver.fabrics.iter_mut().for_each(|fabric| fabric.key = key.clone());
-    let driver = Driver::new(&driver)?;
+    let mut driver = Driver::new(&driver)?;
     let handle = driver.handle().clone();
     let listeners = Listeners::bind(&config.listen, &config.doca).await?;
     let addresses = listeners.addresses().join(" ");
     let service = Service::new(handle.clone(), config, credentials);
     let metrics = Monitor::start(config, &service).await?;
+    handover_file.as_deref().map(handover::remove).transpose()?;
+    predecessor.into_iter().for_each(|state| driver.take_over(state, config.reattach_timeout));
     let progress = driver.spawn().context("cannot start the progress thread")?;
     for fabric in handle.fabrics() {
         tracing::info!(fabric = fabric.name, kind = fabric.kind, address = %fabric.address, "fabric open");
@@ -116,30 +123,45 @@ async fn serve(
         let metrics = metrics.map(|address| format!("\nmetrics {address}")).unwrap_or_default();
         writeln!(io::stdout(), "ready {addresses}{metrics}")?;
     }
-    let drained = async {
-        terminate.recv().await;
-        notifier.stopping();
+    // This ends with the file to hand over to, if the teams have been paused for that.
+    let wound_down = async {
+        let (hands_over, is_restart) = tokio::select! {
+            _ = terminate.recv() => (None, false),
+            _ = restart.recv() => (handover_file.as_deref(), true),
+        };
+        if is_restart && hands_over.is_none() {
+            tracing::warn!("there is no `handover_file` in the config, so the agent drains instead");
+        }
+        notifier.stopping(if hands_over.is_some() { "handing over" } else { "draining" });
         tokio::select! {
-            () = operator::drain(&service, config.drain_timeout) => {}
-            _ = terminate.recv() => {}
+            () = handover::pause_teams(&service, limits), if hands_over.is_some() => hands_over,
+            () = operator::drain(&service, config.drain_timeout), if hands_over.is_none() => None,
+            _ = terminate.recv() => None,
         }
     };
-    tokio::select! {
-        () = listeners.serve(service.clone()) => {}
-        () = Reloader { flags, started_with: config, service: &service, log_filter }.run(hang_up) => {}
-        () = drained => {}
+    let hands_over = tokio::select! {
+        () = listeners.serve(service.clone()) => None,
+        () = Reloader { flags, started_with: config, service: &service, log_filter }.run(hang_up) => None,
+        file = wound_down => file,
         error = card::device_failure() => return Err(error),
-        _ = interrupt.recv() => {}
-        () = end_of_input(), if flags.exit_with_stdin => {}
-    }
+        _ = interrupt.recv() => None,
+        () = end_of_input(), if flags.exit_with_stdin => None,
+    };
     tracing::info!("stopping");
+    // The listeners' tasks have been cancelled, and close their sockets when they next run.
+    tokio::task::yield_now().await;
+    let handover = match hands_over {
+        Some(path) => Some((path, HandoverFile::take_from(&service, limits).await?)),
+        None => None,
+    };
     handle.call(Driver::stop);
     let stopped = async {
         while !progress.is_finished() {
             sleep(Duration::from_millis(1)).await;
         }
     };
-    timeout(STUCK_AFTER, stopped).await.context("the progress thread is stuck")
+    timeout(STUCK_AFTER, stopped).await.context("the progress thread is stuck")?;
+    handover.map_or(Ok(()), |(path, file)| file.write(path))
 }
 
 async fn end_of_input() {

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use outboard_driver::{CONNECTION_CHECK_TIMEOUT, Driver, Handle, Token};
+use outboard_driver::{CONNECTION_CHECK_TIMEOUT, Driver, Handle, JoinTeamError, Token};
 use outboard_proto::control::control_server::Control;
 use outboard_proto::control::{
     AttachReply, AttachRequest, DescribeReply, DescribeRequest, DrainReply, DrainRequest, FabricOffer,
@@ -86,6 +86,15 @@ impl Service {
         &self.driver
     }
 
+    /// Checks the token of a client that comes back after a handover.
+    async fn awaited_client(&self, token: Vec<u8>) -> Result<Token, Status> {
+        let (token, caller) = (parse_token(token)?, self.identity.caller);
+        let is_awaited = self.call_driver(move |driver| driver.awaits_client(&token, caller)).await?;
+        is_awaited
+            .then_some(token)
+            .ok_or_else(|| refusal("it has not taken this client over; its log says why"))
+    }
+
     /// Has the progress thread run `command`.
     pub async fn call_driver<T: Send + 'static>(
         &self,
@@ -95,6 +104,10 @@ impl Service {
         self.driver.call(move |driver| drop(reply.send(command(driver))));
         answer.await.map_err(|_| Status::unavailable("the agent is stopping"))
     }
+}
+
+fn parse_token(token: Vec<u8>) -> Result<Token, Status> {
+    Token::try_from(token).map_err(|_| refusal("the token is malformed"))
 }
 
 fn refusal(error: impl ToString) -> Status {
@@ -126,7 +139,16 @@ impl Control for Service {
     }
 
     async fn attach(&self, request: Request<AttachRequest>) -> RpcResult<AttachReply> {
-        let AttachRequest { protocol, link, offer, job, job_token } = request.into_inner();
+        let AttachRequest {
+            protocol,
+            link,
+            offer,
+            job,
+            job_token,
+            follows_handovers,
+            earlier_token,
+            held_requests,
+        } = request.into_inner();
         if job_token.len() > MAX_JOB_TOKEN_BYTES {
             return Err(refusal(format!("OUTBOARD_JOB_TOKEN may have at most {MAX_JOB_TOKEN_BYTES} bytes")));
         }
@@ -141,7 +163,16 @@ impl Control for Service {
         let socket = self.socket.as_deref().map(OwnedFd::try_clone).transpose().map_err(refusal)?;
         let (driver, caller) = (self.driver.clone(), self.identity.caller);
         let may_block = driver.attach_may_block(&link);
-        let attach = move || driver.attach(&link, &offer, caller, &job);
+        let earlier_token = match earlier_token.is_empty() {
+            true => None,
+            false => Some(self.awaited_client(earlier_token).await?),
+        };
+        let attach = move || match earlier_token {
+            Some(token) => {
+                driver.attach_again(&link, &offer, caller, token, held_requests).map(|answer| (token, answer))
+            }
+            None => driver.attach(&link, &offer, caller, &job, follows_handovers),
+        };
         let (token, answer) =
             if may_block { on_own_thread(attach).await? } else { attach() }.map_err(refusal)?;
         if let Some(socket) = socket {
@@ -156,13 +187,16 @@ impl Control for Service {
 
     async fn join_team(&self, request: Request<JoinTeamRequest>) -> RpcResult<JoinTeamReply> {
         let JoinTeamRequest { token, team, rank } = request.into_inner();
-        let token = Token::try_from(token).map_err(|_| refusal("the token is malformed"))?;
+        let token = parse_token(token)?;
         let spec = TeamSpec::decode(&team).map_err(refusal)?;
         let (id, (done, checked)) = (spec.id, oneshot::channel::<()>());
         let join = move |driver: &mut Driver| {
             driver.join(&token, spec, rank).inspect(|_| driver.check_connections(id, done))
         };
-        let handle = self.call_driver(join).await?.map_err(refusal)?;
+        let handle = self.call_driver(join).await?.map_err(|error| match error {
+            JoinTeamError::HandingOver => Status::unavailable(error.to_string()),
+            error => refusal(error),
+        })?;
         tokio::time::timeout(CONNECTION_CHECK_TIMEOUT, checked).await.ok();
         Ok(Response::new(JoinTeamReply { handle }))
     }

@@ -35,9 +35,9 @@ impl Notifier {
 
     /// Says that the agent is on its way out. From now on each feed also postpones the stop's timeout, so that the
     /// config alone decides how long a healthy agent drains.
-    pub fn stopping(&self) {
+    pub fn stopping(&self, status: &str) {
         self.is_stopping.store(true, Relaxed);
-        notify(&[NotifyState::Stopping, NotifyState::Status("draining")]);
+        notify(&[NotifyState::Stopping, NotifyState::Status(status)]);
     }
 
     fn feed(&self, period: Duration) {

@@ -4,16 +4,16 @@
 //! polled. Its next post makes the link's file descriptor readable, and the driver then polls it again.
 
 use outboard_engine::recorder::Label;
-use outboard_engine::{Outcome, RequestId, WorkRequestId};
+use outboard_engine::{Outcome, WorkRequestId};
 use outboard_proto::{Completion, REQUEST_SLOTS};
 use outboard_transport::link::{AgentEnd, LinkError};
-use slab::Slab;
 
 use crate::Driver;
+use crate::handover::Absence;
 use crate::memory::DeviceCopy;
 use crate::poller::EventSource;
 use crate::quota::ClientPermit;
-use crate::teams::Membership;
+use crate::team_handles::{TeamHandle, TeamHandles};
 
 /// The secret that names a client in control calls.
 pub type Token = [u8; 16];
@@ -30,15 +30,19 @@ pub(crate) struct AttachedClient {
     /// The job and the user, for the teams that this client is the first to join.
     pub label: Label,
     pub permit: ClientPermit,
-    /// This is `None` if the client disconnected with device copies open, which only dropping the link can stop.
+    /// This is `None` if the client disconnected with device copies open, which only dropping the link can stop,
+    /// and until it attaches again after a handover.
     link: Option<Box<dyn AgentEnd>>,
     /// Whether the link has closed or failed. The client and its link are kept until its last request has completed:
     /// over shared memory, the host takes the closing of this end to mean that its buffers are no longer touched.
     pub is_disconnected: bool,
-    /// Indexed by the handle that the client's descriptors give for the team.
-    pub memberships: Slab<Membership>,
-    /// The memberships whose close is under way, each with the request of that close.
-    pub closing: Vec<(RequestId, Membership)>,
+    pub teams: TeamHandles,
+    /// The id of its process, if that is on this machine.
+    pub pid: Option<i32>,
+    /// Whether it understands a handover notice.
+    pub follows_handovers: bool,
+    /// Set from a handover until the client has attached again, and has posted again what it had open.
+    pub absence: Option<Box<Absence>>,
     /// The requests that hold one of the client's slots.
     pub open_requests: u32,
     /// The parts of a team's description that have come for the client's next join.
@@ -57,6 +61,29 @@ pub(crate) struct AttachedClient {
 }
 
 impl AttachedClient {
+    /// A client that has no link yet.
+    pub fn new(token: Token, label: Label, pid: Option<i32>, permit: ClientPermit) -> Self {
+        Self {
+            token,
+            label,
+            permit,
+            link: None,
+            is_disconnected: false,
+            teams: TeamHandles::default(),
+            pid,
+            follows_handovers: false,
+            absence: None,
+            open_requests: 0,
+            description: Vec::new(),
+            detached_closes: 0,
+            is_parked: false,
+            was_active: true,
+            is_idle: false,
+            open_copies: Vec::new(),
+            needs_flush: false,
+        }
+    }
+
     #[inline]
     pub fn live_link(&mut self) -> Option<&mut (dyn AgentEnd + 'static)> {
         self.link.as_deref_mut().filter(|_| !self.is_disconnected)
@@ -72,8 +99,7 @@ impl AttachedClient {
     }
 
     #[inline]
-    pub fn complete(&mut self, request_id: RequestId, completion: &Completion<'_>) {
-        self.closing.retain(|&(close, _)| close != request_id);
+    pub fn complete(&mut self, completion: &Completion<'_>) {
         (self.needs_flush, self.was_active, self.is_idle) = (true, true, false);
         if completion.slot == NO_SLOT {
             self.detached_closes -= 1;
@@ -98,37 +124,22 @@ impl AttachedClient {
 }
 
 impl Driver {
-    pub(crate) fn add_client(
-        &mut self,
-        token: Token,
-        link: Box<dyn AgentEnd>,
-        job: String,
-        user: Option<u32>,
-        permit: ClientPermit,
-    ) {
-        let entry = self.io.clients.vacant_entry();
-        if let Err(error) = self.poller.register(link.fd(), EventSource::Client(entry.key())) {
-            return tracing::error!(%error, job, "cannot watch a new client");
+    /// Returns the client's key.
+    pub(crate) fn add_client(&mut self, client: AttachedClient) -> usize {
+        let key = self.io.clients.insert(client);
+        self.polled_clients.push(key);
+        key
+    }
+
+    /// Gives a client that has no link this one.
+    pub(crate) fn connect_client(&mut self, key: usize, link: Box<dyn AgentEnd>) {
+        self.unpark(key);
+        if let Err(error) = self.poller.register(link.fd(), EventSource::Client(key)) {
+            return self.disconnect_client(key, &LinkError::Broken(format!("cannot watch it: {error}")));
         }
-        tracing::debug!(client = entry.key(), job, "client attached");
-        self.polled_clients.push(entry.key());
-        entry.insert(AttachedClient {
-            token,
-            label: Label { job, user, ..Label::default() },
-            permit,
-            link: Some(link),
-            is_disconnected: false,
-            memberships: Slab::new(),
-            closing: Vec::new(),
-            open_requests: 0,
-            description: Vec::new(),
-            detached_closes: 0,
-            is_parked: false,
-            was_active: true,
-            is_idle: false,
-            open_copies: Vec::new(),
-            needs_flush: false,
-        });
+        let client = &mut self.io.clients[key];
+        tracing::debug!(client = key, job = client.label.job, "client attached");
+        client.link = Some(link);
     }
 
     /// Lets whoever shows `job_token` see the teams that the client with `token` joins from now on.
@@ -173,9 +184,10 @@ impl Driver {
 
     fn unpark(&mut self, key: usize) {
         let client = &mut self.io.clients[key];
-        client.disarm();
-        client.is_parked = false;
-        self.polled_clients.push(key);
+        if std::mem::take(&mut client.is_parked) {
+            client.disarm();
+            self.polled_clients.push(key);
+        }
     }
 
     /// Takes descriptors and finished copies from every link. Returns whether there were any.
@@ -221,13 +233,19 @@ impl Driver {
                 return Ok(taken > 0);
             }
             self.on_descriptor(key)?;
+            if self.io.clients[key].absence.is_some() {
+                self.count_repeated_posts(key, 1);
+            }
         }
         Ok(true)
     }
 
-    /// Handles a link whose file descriptor is readable.
+    /// Handles a link whose file descriptor is readable, or the exit of a client that has not come back from a handover.
     pub(crate) fn on_link_readable(&mut self, key: usize) {
-        let Some(link) = self.io.clients.get_mut(key).and_then(AttachedClient::live_link) else { return };
+        let Some(client) = self.io.clients.get_mut(key).filter(|client| !client.is_disconnected) else {
+            return;
+        };
+        let Some(link) = client.live_link() else { return self.disconnect_client(key, &LinkError::Closed) };
         let serviced = link.service();
         let client = &mut self.io.clients[key];
         // A link may also wake the driver only for its own keepalives, and then the client stays parked.
@@ -242,7 +260,8 @@ impl Driver {
     }
 
     #[cold]
-    fn disconnect_client(&mut self, key: usize, error: &LinkError) {
+    pub(crate) fn disconnect_client(&mut self, key: usize, error: &LinkError) {
+        self.unpark(key);
         let client = &mut self.io.clients[key];
         match error {
             LinkError::Closed => tracing::debug!(client = key, job = client.label.job, "client left"),
@@ -251,17 +270,24 @@ impl Driver {
         if let Some(link) = &client.link {
             self.poller.deregister(link.fd());
         }
-        (client.is_disconnected, client.needs_flush) = (true, true);
-        let (copies, memberships) =
-            (std::mem::take(&mut client.open_copies), std::mem::take(&mut client.memberships));
+        // Closing an absent client's pidfd takes it out of the poller.
+        (client.is_disconnected, client.needs_flush, client.absence) = (true, true, None);
+        let copies = std::mem::take(&mut client.open_copies);
         if !copies.is_empty() {
             client.link = None;
         }
-        while let Some((_, member)) = self.io.clients[key].closing.pop() {
-            self.engine.abandon_close(member.team, member.local, &mut self.io);
-        }
-        for (_, member) in memberships {
-            self.engine.rank_died(member.team, member.local, &mut self.io);
+        for handle in client.teams.iter().map(|(handle, _)| handle).collect::<Vec<_>>() {
+            let teams = &mut self.io.clients[key].teams;
+            match teams.get(handle) {
+                Some(&TeamHandle::Closing(member, _)) => {
+                    self.engine.abandon_close(member.team, member.local, &mut self.io)
+                }
+                Some(&TeamHandle::Open(member)) => {
+                    teams.remove(handle);
+                    self.engine.rank_died(member.team, member.local, &mut self.io);
+                }
+                Some(TeamHandle::Ended(_)) | None => {}
+            }
         }
         for work_id in copies {
             self.engine.finished(work_id, Outcome::Died, &mut self.io);
@@ -277,7 +303,7 @@ impl Driver {
             if !std::mem::take(&mut client.needs_flush) {
             } else if let Some(link) = client.live_link() {
                 link.flush();
-            } else if client.open_requests == 0 && client.detached_closes == 0 {
+            } else if client.is_disconnected && client.open_requests == 0 && client.detached_closes == 0 {
                 self.io.clients.remove(key);
             }
         }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use outboard_engine::{Limits, RESERVED_SLOTS};
-use outboard_proto::{MESSAGE_BYTES, REQUEST_SLOTS, format_bytes};
+use outboard_proto::{AgentId, MESSAGE_BYTES, REQUEST_SLOTS, format_bytes};
 use outboard_transport::direct::DirectConfig;
 use outboard_transport::fabric::{FabricConfig, FabricKind};
 use outboard_transport::link::{LinkConfig, MemoryQuota};
@@ -40,6 +40,8 @@ pub enum LaterFabrics {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
+    /// The id that the driver takes over from a predecessor. With `None` it draws a new one.
+    pub agent_id: Option<AgentId>,
     /// The size of the pool through which chunks flow, which bounds the number of teams. With `None` the driver picks
     /// a size that suits the links and fabrics.
     pub pool_bytes: Option<u64>,
@@ -67,7 +69,8 @@ pub struct Config {
     /// Whether the engine records operations and waiting times. Only an agent can export them.
     pub telemetry: bool,
     /// Whether the driver serves many jobs, and keeps their clients from delaying each other. It then pauses large
-    /// collectives for small ones, stops polling idle clients and, once [spawned](crate::Driver::spawn), moves those whose memory is slow to other threads.
+    /// collectives for small ones, stops polling idle clients and, once [spawned](crate::Driver::spawn), moves those
+    /// whose memory is slow to other threads.
     pub isolates_clients: bool,
 }
 
@@ -76,6 +79,7 @@ impl Default for Config {
         let memory = MemoryQuota { bytes: 1 << 40, regions: 4096 };
         let listen = (Ipv4Addr::LOCALHOST, 0).into();
         Self {
+            agent_id: None,
             pool_bytes: None,
             chunk_bytes: None,
             fabrics: vec![FabricConfig { name: "tcp".into(), listen, kind: FabricKind::Tcp, key: None }],

@@ -13,6 +13,7 @@ use crate::Driver;
 use crate::buffers::resolve_buffer;
 use crate::clients::NO_SLOT;
 use crate::stats::Stats;
+use crate::team_handles::TeamHandle;
 use crate::teams::Membership;
 
 impl Driver {
@@ -24,16 +25,21 @@ impl Driver {
         if usize::from(head.slot) >= REQUEST_SLOTS || client.open_requests as usize >= REQUEST_SLOTS {
             return Err(LinkError::Broken("it posted into a request slot that is not free".into()));
         }
+        let is_join = head.opcode == Opcode::Join as u8 || head.opcode == Opcode::JoinPart as u8;
+        if is_join && client.follows_handovers && self.handover.is_leaving() {
+            // The client will post it again, to the successor.
+            return Ok(());
+        }
         client.open_requests += 1;
         self.io.stats.requests_posted += Stats::weight(&head);
         let (request_id, request) = self.io.memory.open();
         (request.client, request.head) = (key, head);
-        if head.opcode == Opcode::Join as u8 || head.opcode == Opcode::JoinPart as u8 {
+        if is_join {
             self.on_join(key, request_id, head.opcode == Opcode::Join as u8);
             return Ok(());
         }
-        let Some(&member) = client.memberships.get(head.team as usize) else {
-            self.io.complete(request_id, Err(&Fault::Misuse { rank: 0, misuse: Misuse::UnknownTeam }));
+        let Some(&TeamHandle::Open(member)) = client.teams.get(head.team) else {
+            self.refuse_without_team(key, request_id);
             return Ok(());
         };
         let Membership { team, rank, local, uses_fabric, .. } = member;
@@ -43,11 +49,11 @@ impl Driver {
             Some(Opcode::Close) => {
                 if self.descriptor.body() == DETACHED_CLOSE {
                     let (slot, generation, status) = (head.slot, head.generation, CompletionStatus::Done);
-                    client.complete(request_id, &Completion { slot, generation, status, body: &[] });
+                    client.complete(&Completion { slot, generation, status, body: &[] });
                     client.detached_closes += 1;
                     request.head.slot = NO_SLOT;
                 }
-                client.closing.push((request_id, client.memberships.remove(head.team as usize)));
+                client.teams.start_close(head.team, member, request_id);
                 self.engine.close(team, local, request_id, head.timeout_ms, &mut self.io);
                 return Ok(());
             }
@@ -75,7 +81,7 @@ impl Driver {
                 return Ok(());
             }
             // A client may exceed its quota by one shrunk team, since it can close the old team only afterwards.
-            Some(Opcode::Shrink) if client.memberships.len() > self.quota.teams as usize => {
+            Some(Opcode::Shrink) if client.teams.open_count() > self.quota.teams as usize => {
                 Err(Misuse::TeamQuota { limit: self.quota.teams })
             }
             Some(Opcode::Shrink) => {
@@ -110,6 +116,22 @@ impl Driver {
             }
         }
         Ok(())
+    }
+
+    /// Fails the request of `self.descriptor`, which names no open team.
+    #[cold]
+    fn refuse_without_team(&mut self, key: usize, request_id: RequestId) {
+        let (head, teams) = (self.descriptor.head, &mut self.io.clients[key].teams);
+        let fault = match teams.get(head.team).cloned() {
+            Some(TeamHandle::Ended(fault)) => {
+                if head.opcode == Opcode::Close as u8 {
+                    teams.remove(head.team);
+                }
+                if head.opcode == Opcode::Shrink as u8 { Fault::Excluded } else { *fault }
+            }
+            _ => Fault::Misuse { rank: 0, misuse: Misuse::UnknownTeam },
+        };
+        self.io.complete(request_id, Err(&fault));
     }
 
     /// Validates the descriptor of a collective, and attaches its buffers to the request. The engine then checks the

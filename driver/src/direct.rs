@@ -72,8 +72,9 @@ impl Io {
     }
 
     #[cold]
-    pub fn on_direct_setup(&mut self, peer: Peer, header: &Header, payload: &[u8]) {
-        let (fabric, route) = self.team_route(peer);
+    pub fn on_direct_setup(&mut self, team: TeamKey, from: EndpointId, header: &Header, payload: &[u8]) {
+        let (fabric, Node(own_node)) = self.connections.position(team);
+        let route = TeamRoute { team: header.team, own_node, peer: Some(from) };
         self.fabrics
             .direct(fabric)
             .into_iter()

@@ -19,6 +19,7 @@ use zerocopy::FromZeros;
 
 use crate::fabrics::FabricSet;
 use crate::handle::{DriverCommand, HandleState};
+use crate::handover::HandoverStage;
 use crate::io::Io;
 use crate::memory::DriverMemory;
 use crate::poller::{EventSource, LONGEST_SLEEP, Poller, ProgressWaker};
@@ -51,6 +52,9 @@ pub struct Driver {
     /// How many teams the pool holds.
     pub(crate) max_teams: u32,
     pub(crate) is_draining: bool,
+    pub(crate) handover: HandoverStage,
+    /// When the clients that have not come back from a handover count as dead.
+    pub(crate) absences_end: Nanos,
     /// The surveys that this driver has started, by their ids.
     pub(crate) survey_listeners: Vec<(u64, SurveyListener)>,
     commands: Receiver<DriverCommand>,
@@ -82,7 +86,8 @@ impl Driver {
         if let Some(&core) = config.cores.iter().find(|&&core| !affinity::may_run_on(core)) {
             return Err(SetupError::Core(core));
         }
-        let agent = AgentId(getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?);
+        let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+        let agent = config.agent_id.unwrap_or(AgentId(random));
         let bytes = config.pool_bytes.unwrap_or(limits.pool_bytes());
         let pool = Mapping::private(limits.pool_bytes() as usize);
         let pool = Arc::new(pool.map_err(|cause| SetupError::PoolMemory { bytes, cause })?);
@@ -153,6 +158,8 @@ impl Driver {
             quota: config.quota,
             max_teams: limits.teams,
             is_draining: false,
+            handover: HandoverStage::None,
+            absences_end: Nanos::MAX,
             survey_listeners: Vec::new(),
             commands,
             core: config.cores.first().copied(),
@@ -266,6 +273,9 @@ impl Driver {
                 self.parking_due = now + PARKING_PERIOD;
                 self.end_parking_period();
                 self.check_one_parked_client();
+                if now >= self.absences_end {
+                    self.give_up_absent_clients();
+                }
             }
             self.park_idle_clients();
             if self.engine.has_notices() {
@@ -344,6 +354,6 @@ impl Driver {
     }
 }
 
-fn saturating_nanos(duration: Duration) -> Nanos {
+pub(crate) fn saturating_nanos(duration: Duration) -> Nanos {
     duration.as_nanos().try_into().unwrap_or(Nanos::MAX)
 }

@@ -190,7 +190,7 @@ impl Driver {
                 let received = connections::on_message(engine, io, connection(peer), header, payload);
                 match received {
                     Received::Survey => self.on_survey_message(connection(peer), header, payload),
-                    Received::DirectSetup(peer) => io.on_direct_setup(peer, header, payload),
+                    Received::DirectSetup(team) => io.on_direct_setup(team, peer, header, payload),
                     Received::TeamMessage | Received::Heartbeat => {}
                 }
                 return received == Received::TeamMessage;
@@ -206,6 +206,7 @@ impl Driver {
             Event::CheckAnswered { peer } => io.connections.on_check_answered(connection(peer)),
             Event::Lost { peer, loss } => {
                 connections::on_connection_lost(engine, io, connection(peer), loss == Loss::Dead);
+                io.fabrics.direct(fabric).into_iter().for_each(|direct| direct.forget_peer(peer));
             }
         }
         true
@@ -217,7 +218,13 @@ impl Driver {
 fn data_bytes(header: &Header) -> u64 {
     let is_control = matches!(
         FrameKind::from_repr(header.kind),
-        Some(FrameKind::Control | FrameKind::Survey | FrameKind::LeaveNotice | FrameKind::DirectSetup)
+        Some(
+            FrameKind::Control
+                | FrameKind::Heartbeat
+                | FrameKind::Survey
+                | FrameKind::LeaveNotice
+                | FrameKind::DirectSetup
+        )
     );
     if is_control { 0 } else { header.payload_bytes() as u64 }
 }

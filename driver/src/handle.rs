@@ -6,11 +6,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
+use outboard_engine::recorder::Label;
 use outboard_proto::AgentId;
 use outboard_transport::direct::DirectOffer;
 use outboard_transport::link::{Acceptor, Caller, MemoryQuota};
 use thiserror::Error;
 
+use crate::clients::AttachedClient;
 use crate::poller::ProgressWaker;
 use crate::quota::ClientCounts;
 use crate::{Driver, Token};
@@ -129,19 +131,45 @@ impl Handle {
         offer: &[u8],
         caller: Caller,
         job: &str,
+        follows_handovers: bool,
     ) -> Result<(Token, Vec<u8>), AttachError> {
-        let unknown = || AttachError::NoSuchLink {
-            asked: link.chars().take(32).collect(),
-            offered: self.links().join(", "),
-        };
-        let (_, acceptor) = self.0.acceptors.iter().find(|(name, _)| *name == link).ok_or_else(unknown)?;
+        let acceptor = self.acceptor(link)?;
         let job: String = job.chars().take(128).collect();
         let permit = self.0.client_counts.admit(caller, &job)?;
         let (agent_end, answer) = acceptor.accept(offer, caller, self.0.memory_quota)?;
         let mut token = Token::default();
         getrandom::fill(&mut token).map_err(|error| io::Error::other(error.to_string()))?;
-        let user = if let Caller::Local { uid, .. } = caller { Some(uid) } else { None };
-        self.call(move |driver| driver.add_client(token, agent_end, job, user, permit));
+        let (pid, user) =
+            if let Caller::Local { pid, uid } = caller { Some((pid, uid)) } else { None }.unzip();
+        let mut client = AttachedClient::new(token, Label { job, user, ..Label::default() }, pid, permit);
+        client.follows_handovers = follows_handovers;
+        self.call(move |driver| {
+            let key = driver.add_client(client);
+            driver.connect_client(key, agent_end);
+        });
         Ok((token, answer))
+    }
+
+    /// Gives a link to the client that [`Driver::awaits_client`] has found for `token`, and returns the answer for the host.
+    /// The client is about to post `held_requests` descriptors again.
+    pub fn attach_again(
+        &self,
+        link: &str,
+        offer: &[u8],
+        caller: Caller,
+        token: Token,
+        held_requests: u32,
+    ) -> Result<Vec<u8>, AttachError> {
+        let (agent_end, answer) = self.acceptor(link)?.accept(offer, caller, self.0.memory_quota)?;
+        self.call(move |driver| driver.on_client_returned(&token, agent_end, held_requests));
+        Ok(answer)
+    }
+
+    fn acceptor(&self, link: &str) -> Result<&dyn Acceptor, AttachError> {
+        let unknown = || AttachError::NoSuchLink {
+            asked: link.chars().take(32).collect(),
+            offered: self.links().join(", "),
+        };
+        Ok(&*self.0.acceptors.iter().find(|(name, _)| *name == link).ok_or_else(unknown)?.1)
     }
 }

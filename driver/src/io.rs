@@ -111,6 +111,14 @@ impl Effects for Io {
         self.fabrics.send(connection, header, payload);
     }
 
+    fn send_unmonitored(&mut self, to: Peer, header: &Header, payload: &[u8]) {
+        self.connections.send_unmonitored(to, header, payload, &mut self.fabrics);
+    }
+
+    fn forget_connections(&mut self, team: TeamKey) {
+        self.connections.forget_routes(team, &mut self.fabrics);
+    }
+
     #[inline]
     fn send_from(&mut self, to: Peer, header: &Header, from: Place) {
         let connection = self.connections.route(to, &mut self.fabrics);
@@ -169,11 +177,19 @@ impl Effects for Io {
             Err(fault) => {
                 self.stats.requests_failed += Stats::weight(&head);
                 encoded = [0; INLINE_BYTES];
-                (CompletionStatus::Failed, fault.encode(&mut encoded))
+                let body = match *fault {
+                    // The first release's library cannot decode this fault.
+                    Fault::HandoverFailed { agent } if !self.clients[client].follows_handovers => {
+                        Fault::AgentDied { agent, ranks: Default::default() }.encode(&mut encoded)
+                    }
+                    _ => fault.encode(&mut encoded),
+                };
+                (CompletionStatus::Failed, body)
             }
         };
-        self.clients[client]
-            .complete(request_id, &Completion { slot: head.slot, generation: head.generation, status, body });
+        let client = &mut self.clients[client];
+        client.teams.on_completion(head.team, request_id);
+        client.complete(&Completion { slot: head.slot, generation: head.generation, status, body });
         self.memory.close(request_id);
     }
 
@@ -182,7 +198,7 @@ impl Effects for Io {
             CallResult::Quiesced(report) => self.reply(request_id, report.as_bytes()),
             CallResult::Shrunk { team, rank, local } => {
                 let client = &mut self.clients[self.memory.request(request_id).client];
-                let handle = client.memberships.insert(self.teams.membership(team, rank, local)) as u32;
+                let handle = client.teams.insert(self.teams.membership(team, rank, local));
                 let id = self.teams.spec(team).id.0;
                 self.reply(request_id, ShrinkReport { id, handle, rank: rank.0 }.as_bytes());
             }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use outboard_transport::link::{Caller, MemoryQuota};
 use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
 
 use crate::AttachError;
 
@@ -35,7 +36,7 @@ impl Quota {
 }
 
 /// Whose share a client counts against. The user of a client on another machine is unknown, so its job name is used.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum QuotaOwner {
     User(u32),
     Job(String),
@@ -90,6 +91,12 @@ impl ClientCounts {
         }
         counts.insert(owner.clone(), held + 1);
         Ok(ClientPermit { owner, counts: self.counts.clone() })
+    }
+
+    /// Counts a client that the agent's predecessor has admitted, whatever the quota is now.
+    pub fn take_over(&self, owner: QuotaOwner) -> ClientPermit {
+        *self.counts.lock().unwrap_or_else(PoisonError::into_inner).entry(owner.clone()).or_default() += 1;
+        ClientPermit { owner, counts: self.counts.clone() }
     }
 }
 

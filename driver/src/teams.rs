@@ -7,6 +7,7 @@ use outboard_engine::{Layout, LocalRank, Node, Rank, TeamKey};
 use outboard_proto::{TeamId, TeamSpec};
 use thiserror::Error;
 
+use crate::clients::AttachedClient;
 use crate::quota::QuotaOwner;
 use crate::{Driver, Token};
 
@@ -40,6 +41,8 @@ pub enum JoinTeamError {
         "the agent is draining and takes no new teams; use another node, or run `outboard drain --cancel`"
     )]
     Draining,
+    #[error("the agent is handing over to its successor")]
+    HandingOver,
     #[error(transparent)]
     Engine(#[from] outboard_engine::JoinError),
 }
@@ -76,6 +79,18 @@ impl TeamTable {
         self.0.iter().flatten().count()
     }
 
+    pub fn keys(&self) -> Vec<TeamKey> {
+        (0..).zip(&self.0).filter(|(_, entry)| entry.is_some()).map(|(key, _)| TeamKey(key)).collect()
+    }
+
+    pub fn owner(&self, team: TeamKey) -> &QuotaOwner {
+        &self.entry(team).owner
+    }
+
+    pub fn layout(&self, team: TeamKey) -> &Arc<Layout> {
+        &self.entry(team).layout
+    }
+
     pub fn spec(&self, team: TeamKey) -> &TeamSpec {
         self.entry(team).layout.spec()
     }
@@ -108,9 +123,12 @@ impl Driver {
     pub fn join(&mut self, token: &Token, spec: TeamSpec, rank: u32) -> Result<u32, JoinTeamError> {
         let found =
             self.io.clients.iter().find(|(_, client)| client.token == *token && !client.is_disconnected);
-        let (client, teams) =
-            found.map(|(key, client)| (key, client.memberships.len())).ok_or(JoinTeamError::UnknownClient)?;
-        if teams >= self.quota.teams as usize {
+        let (client, AttachedClient { teams, follows_handovers, .. }) =
+            found.ok_or(JoinTeamError::UnknownClient)?;
+        let is_drained = self.is_draining || (self.handover.has_begun() && !follows_handovers);
+        if *follows_handovers && self.handover.is_leaving() {
+            return Err(JoinTeamError::HandingOver);
+        } else if teams.open_count() >= self.quota.teams as usize {
             return Err(JoinTeamError::TeamQuota(self.quota.teams));
         }
         let is_here = |node: &&u32| spec.nodes[**node as usize].agent == self.handle.agent_id();
@@ -119,7 +137,7 @@ impl Driver {
         let team = match self.io.connections.team_key(id) {
             Some(team) if *self.io.teams.spec(team) == spec => team,
             Some(_) => return Err(JoinTeamError::Credentials),
-            None if self.is_draining => return Err(JoinTeamError::Draining),
+            None if is_drained => return Err(JoinTeamError::Draining),
             None => {
                 let team = self.add_team(spec, Node(node), self.io.clients[client].permit.owner.clone())?;
                 let client = &self.io.clients[client];
@@ -130,7 +148,7 @@ impl Driver {
         let local = self.engine.join(team, Rank(rank))?;
         let client = &mut self.io.clients[client];
         tracing::info!(job = client.label.job, team = %TeamId(id), rank, ranks, agents, "rank joined");
-        Ok(client.memberships.insert(self.io.teams.membership(team, Rank(rank), local)) as u32)
+        Ok(client.teams.insert(self.io.teams.membership(team, Rank(rank), local)))
     }
 
     /// Pings the connections that are already open to the agents of a new team, and drops `done` once each has
@@ -145,7 +163,12 @@ impl Driver {
         }
     }
 
-    fn add_team(&mut self, spec: TeamSpec, node: Node, owner: QuotaOwner) -> Result<TeamKey, JoinTeamError> {
+    pub(crate) fn add_team(
+        &mut self,
+        spec: TeamSpec,
+        node: Node,
+        owner: QuotaOwner,
+    ) -> Result<TeamKey, JoinTeamError> {
         let held = self.io.teams.0.iter().flatten().filter(|entry| entry.owner == owner).count() as u32;
         let most = self.max_teams;
         if (self.quota.share_of(most)..most).contains(&held) {

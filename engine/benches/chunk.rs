@@ -58,6 +58,12 @@ impl Effects for Idle {
         self.wire.push_back((to.node.0, *header, payload.to_vec()));
     }
 
+    fn send_unmonitored(&mut self, to: Peer, header: &Header, payload: &[u8]) {
+        self.send(to, header, payload);
+    }
+
+    fn forget_connections(&mut self, _: TeamKey) {}
+
     fn send_from(&mut self, to: Peer, header: &Header, _: Place) {
         self.send(to, header, &[]);
     }

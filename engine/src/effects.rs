@@ -164,6 +164,12 @@ pub trait Effects {
     /// Sends a message.
     fn send(&mut self, to: Peer, header: &Header, payload: &[u8]);
 
+    /// Sends a message without making the team depend on the connection. The message is lost if the connection is.
+    fn send_unmonitored(&mut self, to: Peer, header: &Header, payload: &[u8]);
+
+    /// Ends a team's dependence on all its connections, until it uses them again. It has no open transfer.
+    fn forget_connections(&mut self, team: TeamKey);
+
     /// Sends a message whose payload is copied from a local place before the call returns.
     fn send_from(&mut self, to: Peer, header: &Header, from: Place);
 

@@ -1,5 +1,6 @@
 //! The [`Engine`]: the teams of one driver, and the events that reach them.
 
+mod handover;
 mod observe;
 
 use std::collections::VecDeque;

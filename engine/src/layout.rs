@@ -133,12 +133,13 @@ impl Layout {
         transmute_ref!(self.segments.as_slice())
     }
 
-    pub(crate) fn agent_name(&self, node: Node) -> ArrayString<64> {
+    /// What error messages call the agent of a node.
+    pub fn agent_name(&self, node: Node) -> ArrayString<64> {
         self.spec.nodes[node.index()].name
     }
 
     /// The ranks of `node`, in the form that a fault has.
-    pub(crate) fn ranks_for_fault(&self, node: Node) -> Ranks {
+    pub fn ranks_for_fault(&self, node: Node) -> Ranks {
         self.ranks_of(node.0).iter().copied().collect()
     }
 

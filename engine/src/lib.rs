@@ -32,7 +32,7 @@
 //! | `round` | The steps that a schedule is written in |
 //! | `operations`, `graph`, `pool` | The posts, the steps and the slots that are in use |
 //! | `survey` | Asks every node how a team stands, for operators |
-//! | `control`, `recorder` | The signature check, timeouts, quiesce and shrink; the records for operators |
+//! | `control`, `recorder` | The signature check, timeouts, quiesce, handover and shrink; the records for operators |
 #![forbid(unsafe_code)]
 
 mod close;
@@ -54,6 +54,7 @@ mod team;
 mod time;
 mod time_share;
 
+pub use control::handover::{Bookmark, HandoverIntent, HandoverStatus};
 pub use effects::{Buffer, CallResult, Effects, Outcome, Peer, Place, Post, Side, Space, TeamKey};
 pub use engine::{Engine, JoinError};
 pub use ids::{LocalRank, Node, Rank, RequestId};

@@ -269,6 +269,21 @@ impl OperationQueue {
         wire_signature
     }
 
+    /// Makes `first` the number of the next operation of a queue that has had none.
+    pub fn skip_to(&mut self, first: u64) {
+        assert_eq!(self.end(), 0, "the team is new");
+        self.oldest = first;
+    }
+
+    /// Chains the digests of the open operations as if the oldest were the team's first. None may have started.
+    pub fn restart_digests(&mut self, team_id: u64) {
+        self.digest = team_id;
+        for operation in self.open.iter_mut().filter(|_| CHECKS_ENABLED) {
+            self.digest = operation.wire_signature.chain(self.digest);
+            operation.digest = self.digest;
+        }
+    }
+
     /// Keeps a rank's next post. From now on its request completes through this queue, also if the post is
     /// refused.
     #[inline]
@@ -413,7 +428,7 @@ impl OperationQueue {
         None
     }
 
-    /// Moves each deadline on by the time for which a quiesce has held its operation.
+    /// Moves each deadline on by the time for which a quiesce or a handover has held its operation.
     pub fn extend_deadlines(&mut self, held_at: Nanos, now: Nanos) {
         for operation in &mut self.open {
             operation.deadline = operation.deadline.saturating_add(now - held_at.max(operation.opened_at));

@@ -128,7 +128,7 @@ impl Context {
     /// Whether the context can still reach the agent or rank that runs its collectives. If it cannot, make a new
     /// context.
     pub fn is_connected(&self) -> bool {
-        !self.is_inherited() && self.0.sessions().iter().all(|session| session.link.check().is_ok())
+        !self.is_inherited() && self.0.sessions().iter().all(|session| session.check().is_ok())
     }
 
     /// The ranks that found no agent, if that made [`ContextBuilder::build_together`] choose [`Progress::Thread`].
@@ -248,7 +248,7 @@ impl ContextState {
         let mut backoff = Backoff::new(self.settings.spin.saturating_sub(age).min(timeout));
         while !done() {
             if !backoff.spin() {
-                return session.link.sleep(done, timeout);
+                return session.sleep(done, timeout);
             }
         }
     }
@@ -265,7 +265,7 @@ impl Drop for ContextState {
             while let Some(request_id) = session.pending_detached_request() {
                 self.wait(session, &|| session.is_complete(request_id), CHECK_PERIOD, Duration::ZERO);
                 if checked.elapsed() >= CHECK_PERIOD
-                    && session.link.check().inspect(|()| checked = Instant::now()).is_err()
+                    && session.check().inspect(|()| checked = Instant::now()).is_err()
                 {
                     break;
                 }

@@ -7,20 +7,25 @@ use std::time::Duration;
 
 use outboard_driver::Token;
 use outboard_proto::control::{
-    Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest, TeamsRequest, job_token,
+    Address, AgentClient, AttachRequest, DescribeRequest, JoinTeamRequest, StatusRequest, TeamsRequest,
+    job_token,
 };
 use outboard_proto::{AgentId, PROTOCOL, TeamId, TeamSpec};
 use outboard_transport::link::doca::{self, DocaConfig};
-use outboard_transport::link::{self, AgentContact, LinkConfig};
+use outboard_transport::link::{self, AgentContact, HostEnd, LinkConfig};
 
 use crate::form::DriverInfo;
+use crate::handover::Follower;
 use crate::session::Session;
 use crate::settings::{Settings, rdma_port};
 use crate::{Error, Result};
 
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// The limit on a call that only checks whether the agent still works.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// An agent's control service.
+#[derive(Clone)]
 pub(crate) struct Control {
     address: String,
 }
@@ -41,6 +46,7 @@ impl Control {
     fn failed(&self, status: tonic::Status) -> Error {
         match std::error::Error::source(&status) {
             Some(cause) => self.absent(Address::from(self.address.as_str()).explain(cause)),
+            None if status.code() == tonic::Code::Unavailable => self.absent(status.message()),
             None => self.refused(status.message()),
         }
     }
@@ -48,6 +54,7 @@ impl Control {
     /// Makes `calls`, which also get a copy of the connection's socket.
     fn call<T: Send>(
         &self,
+        timeout: Duration,
         calls: impl AsyncFnOnce(AgentClient, Option<OwnedFd>) -> Result<T> + Send,
     ) -> Result<T> {
         let run = || {
@@ -63,8 +70,8 @@ impl Control {
             };
             let timed = runtime
                 .map_err(Error::system("call the agent"))?
-                .block_on(async { tokio::time::timeout(CALL_TIMEOUT, all).await });
-            timed.map_err(|_| self.absent(format!("it did not answer in {CALL_TIMEOUT:?}")))?
+                .block_on(async { tokio::time::timeout(timeout, all).await });
+            timed.map_err(|_| self.absent(format!("it did not answer in {timeout:?}")))?
         };
         // `thread::scope` would leave an allocation in a C program's main thread, which valgrind calls a leak.
         // SAFETY: the thread is joined at once, so what it borrows outlives it.
@@ -79,7 +86,7 @@ impl Control {
     /// Attaches this process to the agent as a client. Returns the agent's description, the name of the host link, and
     /// the session.
     pub fn attach(&self, settings: &Settings) -> Result<(DriverInfo, String, Arc<Session>)> {
-        self.call(async |mut client, socket| {
+        self.call(CALL_TIMEOUT, async |mut client, socket| {
             let about =
                 client.describe(DescribeRequest {}).await.map_err(|status| self.failed(status))?.into_inner();
             if !about.supports_protocol(PROTOCOL) {
@@ -115,11 +122,14 @@ impl Control {
                 offer,
                 job: settings.job.clone(),
                 job_token: job_token(),
+                follows_handovers: true,
+                ..AttachRequest::default()
             };
             let reply = client.attach(request).await.map_err(|status| self.failed(status))?.into_inner();
             let link = dialing.finish(&reply.answer).map_err(Error::system("finish the host link"))?;
             let token = Token::try_from(reply.token).map_err(|_| self.refused("its token is malformed"))?;
-            let session = Session::new(token, about.name.clone(), link, settings);
+            let follower = Follower::new(self.clone(), token, name.clone(), link.clone(), &about.name);
+            let session = Session::new(token, about.name.clone(), link, Some(follower), settings);
             let fabrics = about.fabrics.into_iter().map(|offer| (offer.name, offer.address)).collect();
             let (agent, chunk_bytes) = (AgentId(about.node), about.chunk_bytes);
             Ok((
@@ -138,6 +148,51 @@ impl Control {
         })
     }
 
+    /// Links `end`, whose agent has handed over, to the successor. The client is about to post `held_requests` again.
+    pub fn attach_again(
+        &self,
+        token: &Token,
+        link: &str,
+        end: &Arc<dyn HostEnd>,
+        held_requests: u32,
+    ) -> Result<()> {
+        self.call(CALL_TIMEOUT, async |mut client, socket| {
+            let about = client.describe(DescribeRequest {}).await.map_err(|status| self.failed(status))?;
+            let hint = about.get_ref().link_hints.get(link).cloned().unwrap_or_default();
+            let (offer, dialing) = end
+                .clone()
+                .redial(AgentContact { hint, socket })
+                .map_err(Error::system("start the host link"))?;
+            let request = AttachRequest {
+                protocol: PROTOCOL,
+                link: link.into(),
+                offer,
+                follows_handovers: true,
+                earlier_token: token.to_vec(),
+                held_requests,
+                ..AttachRequest::default()
+            };
+            let reply = client.attach(request).await.map_err(|status| self.failed(status))?.into_inner();
+            if reply.token != token {
+                return Err(self.refused("its release has no handover"));
+            }
+            dialing.finish(&reply.answer).map(drop).map_err(Error::system("finish the host link"))
+        })
+    }
+
+    /// How long ago a handover last paused one of the agent's teams. `None` if none has, or if the agent does not answer.
+    pub fn paused_ago(&self) -> Option<Duration> {
+        let status = async |mut client: AgentClient, _| {
+            Ok(client
+                .status(StatusRequest {})
+                .await
+                .map_err(|status| self.failed(status))?
+                .get_ref()
+                .paused_ago_ns)
+        };
+        self.call(QUERY_TIMEOUT, status).ok()?.map(Duration::from_nanos)
+    }
+
     /// Has the agent ask the team's other agents which ranks have not posted its oldest open operation.
     pub fn late_ranks(&self, team: TeamId) -> Result<Vec<usize>> {
         let request = TeamsRequest {
@@ -146,7 +201,7 @@ impl Control {
             job_token: job_token(),
             ..TeamsRequest::default()
         };
-        self.call(async |mut client, _| {
+        self.call(CALL_TIMEOUT, async |mut client, _| {
             let teams = client.teams(request).await.map_err(|status| self.failed(status))?.into_inner().teams;
             let late = teams.into_iter().filter_map(|team| team.waiting).flat_map(|wait| wait.late_ranks);
             Ok(late.map(|rank| rank as usize).collect())
@@ -156,7 +211,7 @@ impl Control {
     /// Joins a team, and returns the handle for it.
     pub fn join(&self, token: &Token, spec: &TeamSpec, rank: u32) -> Result<u32> {
         let request = JoinTeamRequest { token: token.to_vec(), team: spec.encode(), rank };
-        self.call(async |mut client, _| {
+        self.call(CALL_TIMEOUT, async |mut client, _| {
             Ok(client.join_team(request).await.map_err(|status| self.failed(status))?.get_ref().handle)
         })
     }

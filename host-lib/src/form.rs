@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::exchange;
 use crate::context::{ContextState, Mode};
-use crate::join::join_through_link;
+use crate::join::{join_through_control, join_through_link};
 use crate::node_stage::{Offer, Preparation, Readiness};
 use crate::session::Session;
 use crate::shared_agent::warn_if_shared;
@@ -206,7 +206,9 @@ impl Formation<'_> {
         });
         let spec = self.describe(&agents.collect::<Vec<_>>())?;
         let handle = join_through_link(self.context, session, &spec, self.rank)
-            .and_then(|handle| handle.map_or_else(|| control.join(&session.token, &spec, self.rank), Ok))
+            .and_then(|handle| {
+                handle.map_or_else(|| join_through_control(control, session, &spec, self.rank), Ok)
+            })
             .map_err(|error| self.error_message(error))?;
         Ok(self.team(session.clone(), handle, spec))
     }
@@ -283,6 +285,7 @@ impl Formation<'_> {
                         token,
                         spec.nodes[spec.placement[self.rank as usize] as usize].name.to_string(),
                         link,
+                        None,
                         &self.context.settings,
                     );
                     lock(sessions).push((leader_id, session.clone()));
@@ -305,7 +308,7 @@ impl Formation<'_> {
         let (token, answer) = match request {
             LocalAttachRequest::Attached(token) => (*token, Vec::new()),
             LocalAttachRequest::Offer(offer) => {
-                local.handle.attach(LinkConfig::Shm.name(), offer, caller, "")?
+                local.handle.attach(LinkConfig::Shm.name(), offer, caller, "", false)?
             }
         };
         let spec = spec.clone();

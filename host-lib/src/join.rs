@@ -1,4 +1,5 @@
-//! Joins a team through the host link, with no thread and no connection to the agent's control service.
+//! Joins a team at the agent. That normally goes through the host link, with no thread and no connection to the agent's
+//! control service.
 
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
@@ -8,7 +9,8 @@ use outboard_proto::{CompletionStatus, Descriptor, Head, INLINE_BYTES, MAX_JOIN_
 use zerocopy::FromBytes;
 
 use crate::context::ContextState;
-use crate::control::CALL_TIMEOUT;
+use crate::control::{CALL_TIMEOUT, Control};
+use crate::handover::RETRY_PERIOD;
 use crate::request_state::CHECK_PERIOD;
 use crate::session::{DetachedRequest, RequestSlot, Session};
 use crate::{Error, Result, lock};
@@ -59,6 +61,25 @@ pub(crate) fn join_through_link(
     Ok(handle)
 }
 
+/// Returns the handle of the team. An agent that is handing over takes no joins, so its successor is asked then.
+pub(crate) fn join_through_control(
+    control: &Control,
+    session: &Session,
+    spec: &TeamSpec,
+    rank: u32,
+) -> Result<u32> {
+    let started = Instant::now();
+    loop {
+        let is_in_time = session.waited_since(started) < CALL_TIMEOUT;
+        match control.join(&session.token, spec, rank) {
+            Err(Error::NoAgent { .. }) if is_in_time && session.check().is_ok() => {
+                std::thread::sleep(RETRY_PERIOD)
+            }
+            result => return result,
+        }
+    }
+}
+
 fn detach(session: &Session, request_id: RequestSlot) {
     session.detach(DetachedRequest { request_id, pinned: Default::default(), owned: None, deadline: None });
 }
@@ -73,9 +94,12 @@ fn wait(
     let (posted, is_complete) = (Instant::now(), || session.is_complete(request_id));
     loop {
         context.wait(session, &is_complete, CHECK_PERIOD, posted.elapsed());
-        if is_complete() || posted.elapsed() > timeout {
+        if is_complete() {
+            return Ok(true);
+        }
+        session.check()?;
+        if session.waited_since(posted) > timeout {
             return Ok(is_complete());
         }
-        session.link.check().map_err(|error| session.lost(&error))?;
     }
 }

@@ -29,6 +29,7 @@ mod element;
 mod error;
 mod form;
 mod future;
+mod handover;
 mod join;
 mod late_ranks;
 mod launcher;

@@ -9,6 +9,7 @@ use outboard_engine::node_stage::Step;
 use outboard_proto::{CompletionStatus, DataType, Descriptor, Fault, Head, INLINE_BYTES, Misuse, Opcode};
 use outboard_transport::backoff::{Backoff, SleepRange};
 
+use crate::handover::Follower;
 use crate::node_stage::StageRequest;
 use crate::session::{DetachedRequest, RequestSlot};
 use crate::staging::{BufferLifetime, StagedCall};
@@ -243,7 +244,7 @@ impl RequestState {
     fn check_agent_liveness(&mut self) {
         let now = Instant::now();
         let (since, checked) = self.watch.get_or_insert((now, now));
-        if now - *checked < CHECK_PERIOD {
+        if now - *checked < CHECK_PERIOD && !self.team.session.is_handed_over() {
             return;
         }
         let opcode = Opcode::from_repr(self.head.opcode);
@@ -251,18 +252,25 @@ impl RequestState {
         // `head` has an opcode only for requests that concern the team itself. Their timeouts run even while the team
         // is quiesced.
         let running = if opcode.is_some() { Some(*since) } else { *lock(&self.team.running_since) };
-        let waited = running.map_or(Duration::ZERO, |running| now - running.max(*since));
-        let grace = if shrinks { SHRINK_GRACE } else { TIMEOUT_GRACE };
+        let (started, grace) =
+            (running.map(|running| running.max(*since)), if shrinks { SHRINK_GRACE } else { TIMEOUT_GRACE });
         *checked = now;
         let (session, timeout) = (&self.team.session, Duration::from_millis(self.head.timeout_ms.into()));
-        let error = match session.link.check() {
-            Err(error) => session.lost(&error),
+        // Timeouts do not run during a handover.
+        let is_overdue =
+            || !timeout.is_zero() && started.is_some_and(|at| session.waited_since(at) > timeout + grace);
+        let error = match session.check() {
+            Err(error) => error,
             Ok(()) if !shrinks && self.team.aborted.get().is_some_and(|at| at.elapsed() > ABORT_GRACE) => {
                 self.aborted()
             }
             // A leader's own driver stops whenever the leader does, so its silence is no failure. It will report the
             // timeout itself.
-            Ok(()) if !timeout.is_zero() && waited > timeout + grace && !self.team.context.leads(session) => {
+            Ok(()) if is_overdue() && !self.team.context.leads(session) => {
+                session.follower.iter().for_each(Follower::ask_for_pauses);
+                if !is_overdue() {
+                    return;
+                }
                 let cause = format!("it has not answered a request whose timeout was {timeout:?}");
                 Error::AgentLost { agent: session.agent.clone(), cause }
             }
@@ -360,8 +368,8 @@ impl RequestState {
             return true;
         }
         self.team.context.make_progress();
-        let link = self.team.session.link.clone();
-        if self.result.is_some() && link.check().is_err() && link.disconnect() {
+        let session = &self.team.session;
+        if self.result.is_some() && session.check().is_err() && session.link.disconnect() {
             self.request_id = None;
         }
         self.collect() || self.request_id.is_none() || (self.result.is_some() && !self.staged.is_direct)

@@ -7,19 +7,22 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use outboard_driver::Token;
-use outboard_proto::{Descriptor, Misuse, Opcode, REQUEST_SLOTS};
+use outboard_proto::{Descriptor, HandoverNotice, Misuse, Opcode};
 use outboard_transport::allocator::{Allocator, Contents, Region, Registrar};
 use outboard_transport::link::{HostEnd, KeyLifetime, LinkError};
 use outboard_transport::{MemoryHandle, Permission, Span};
 
 use crate::cache::MemoryCache;
+use crate::handover::{Follower, Journal, RETRY_PERIOD};
 use crate::settings::Settings;
 use crate::staging::PinnedResources;
 use crate::{Error, Result, lock};
 
 /// The number of request slots that collectives leave free, so that teams can still be aborted and closed.
-const RESERVED_SLOTS: usize = 64;
-const TOO_MANY_REQUESTS: Error = Error::TooManyRequests { limit: REQUEST_SLOTS - RESERVED_SLOTS };
+const RESERVED_SLOTS: usize = 63;
+/// The slots before that of the handover notice, which is the last.
+const USABLE_SLOTS: u16 = HandoverNotice::SLOT;
+const TOO_MANY_REQUESTS: Error = Error::TooManyRequests { limit: USABLE_SLOTS as usize - RESERVED_SLOTS };
 
 /// How often a close or an abort that has found no free slot looks for one again.
 const SLOT_POLL_INTERVAL: Duration = Duration::from_micros(200);
@@ -45,6 +48,7 @@ struct Slots {
     /// This is a stack, so that a rank that waits for each request keeps using one cache line of the completion table.
     free: Vec<RequestSlot>,
     detached: Vec<DetachedRequest>,
+    journal: Journal,
 }
 
 pub(crate) struct Session {
@@ -53,6 +57,8 @@ pub(crate) struct Session {
     /// The name of the agent or driver, for error messages.
     pub agent: String,
     pub link: Arc<dyn HostEnd>,
+    /// A driver inside a rank has no handover, and so no follower.
+    pub follower: Option<Follower>,
     slots: Mutex<Slots>,
     blocks: Registrar,
     /// It is locked while the parts of a join are posted, so that those of two threads do not mix.
@@ -61,20 +67,25 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub fn new(token: Token, agent: String, link: Arc<dyn HostEnd>, settings: &Settings) -> Arc<Self> {
+    pub fn new(
+        token: Token,
+        agent: String,
+        link: Arc<dyn HostEnd>,
+        follower: Option<Follower>,
+        settings: &Settings,
+    ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
         // Generations start just below their limit, so that every run exercises the wrap-around.
-        let free = (0..REQUEST_SLOTS as u16)
-            .rev()
-            .map(|slot| RequestSlot { slot, generation: u32::MAX - 2 })
-            .collect();
-        let slots = Mutex::new(Slots { free, detached: Vec::new() });
+        let free =
+            (0..USABLE_SLOTS).rev().map(|slot| RequestSlot { slot, generation: u32::MAX - 2 }).collect();
+        let slots = Mutex::new(Slots { free, detached: Vec::new(), journal: Journal::default() });
         Arc::new(Self {
             id: IDS.fetch_add(1, Relaxed),
             token,
             agent,
             blocks: Registrar::new(link.clone(), Allocator::global().clone()),
             link,
+            follower,
             slots,
             joining: Mutex::default(),
             cache: MemoryCache::new(settings.cache_limit_bytes),
@@ -115,11 +126,59 @@ impl Session {
         } else if slots.free.len() <= reserved {
             return Err(TOO_MANY_REQUESTS);
         }
+        let has_agent = !self.is_handed_over() || self.follow(&mut slots)?;
         let request_id = slots.free.pop().expect("there is a free slot");
         (descriptor.head.slot, descriptor.head.generation) = (request_id.slot, request_id.generation);
         closed.store(closes, Relaxed);
-        self.link.post(descriptor).map_err(|error| self.lost(&error))?;
-        Ok(request_id)
+        if self.follower.is_some() {
+            slots.journal.record(descriptor);
+        }
+        match has_agent.then(|| self.link.post(descriptor)) {
+            Some(Err(error)) if !self.is_handed_over() => Err(self.lost(&error)),
+            _ => Ok(request_id),
+        }
+    }
+
+    /// Whether the agent has left in a handover, and no successor has the session yet.
+    #[inline]
+    pub fn is_handed_over(&self) -> bool {
+        self.follower.as_ref().is_some_and(Follower::is_handed_over)
+    }
+
+    /// See [`Follower::follow`].
+    fn follow(&self, slots: &mut Slots) -> Result<bool> {
+        self.follower.as_ref().map_or(Ok(true), |follower| follower.follow(&mut slots.journal))
+    }
+
+    /// Fails if the agent is lost. During a handover it tries to attach to the successor. It costs a system call.
+    pub fn check(&self) -> Result<()> {
+        if !self.is_handed_over() && self.link.check().is_ok() {
+            return Ok(());
+        }
+        // The lock keeps other threads from starting or finishing a handover between these steps.
+        let mut slots = lock(&self.slots);
+        match self.follow(&mut slots)?.then(|| self.link.check()) {
+            Some(Err(error)) if !self.is_handed_over() => Err(self.lost(&error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// As [`HostEnd::sleep`]. During a handover it returns when it is time for another [`check`](Self::check).
+    pub fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
+        if self.is_handed_over() {
+            std::thread::sleep(timeout.min(RETRY_PERIOD));
+        } else {
+            self.link.sleep(&|| done() || self.is_handed_over(), timeout);
+        }
+    }
+
+    /// The time since `start`, or since a handover last held this session's requests up if that was later.
+    pub fn waited_since(&self, start: Instant) -> Duration {
+        self.follower
+            .as_ref()
+            .and_then(Follower::last_pause)
+            .map_or(start, |pause| pause.max(start))
+            .elapsed()
     }
 
     /// Fails if a collective could not be posted now for want of a request slot.
@@ -157,11 +216,13 @@ impl Session {
         let request_id = loop {
             match self.post(&mut descriptor, closed) {
                 Ok(request_id) => break request_id,
-                Err(Error::TooManyRequests { .. }) if started.elapsed() >= timeout => {
+                Err(Error::TooManyRequests { .. })
+                    if started.elapsed() >= timeout && !self.is_handed_over() =>
+                {
                     self.link.disconnect();
                     return;
                 }
-                Err(Error::TooManyRequests { .. }) if self.link.check().is_ok() => make_progress(),
+                Err(Error::TooManyRequests { .. }) if self.check().is_ok() => make_progress(),
                 // The team has been closed, or has ended with the link.
                 Err(_) => return,
             }
@@ -169,6 +230,10 @@ impl Session {
         };
         self.detach(DetachedRequest { request_id, pinned: Default::default(), owned: None, deadline: None });
         make_progress();
+        // A close may be the process's last call, and a successor that never gets it would take the rank for dead.
+        while descriptor.head.opcode == Opcode::Close as u8 && self.is_handed_over() && self.check().is_ok() {
+            self.sleep(&|| true, RETRY_PERIOD);
+        }
     }
 
     /// Frees the slot of a request that is complete.
@@ -202,7 +267,7 @@ impl Session {
         lock(&self.slots).detached.iter().find(awaited).map(|request| request.request_id)
     }
 
-    pub fn lost(&self, error: &LinkError) -> Error {
+    fn lost(&self, error: &LinkError) -> Error {
         let cause = if matches!(error, LinkError::Closed) {
             "it has exited or was killed".into()
         } else {

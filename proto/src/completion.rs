@@ -40,6 +40,22 @@ pub struct PayloadCounts {
     pub direct_bytes: u64,
 }
 
+/// The last completion that an agent writes before it is replaced. The client then attaches to the successor, and posts
+/// again each request that has not completed. A later release may append to it.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct HandoverNotice {
+    /// How long the successor may take to start.
+    pub timeout_ms: u32,
+}
+
+impl HandoverNotice {
+    /// Its slot in the completion table. A client that follows handovers posts nothing there.
+    pub const SLOT: u16 = crate::REQUEST_SLOTS as u16 - 1;
+    /// Its generation, which never changes. The client clears the slot when it attaches again.
+    pub const GENERATION: u32 = 0;
+}
+
 /// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

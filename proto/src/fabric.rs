@@ -8,6 +8,10 @@ use crate::WireSignature;
 /// The largest payload of a message. Longer data is written to a buffer that the receiver has named in a clear-to-send.
 pub const MESSAGE_BYTES: usize = 4096;
 
+/// The tag of a [`FrameKind::Heartbeat`] that carries a message of a team's handover. Its `extent` is the index of the
+/// receiver's node.
+pub const HANDOVER_TAG: u64 = 2;
+
 /// An operation's sequence number within its team, as it is sent: 32 bits that wrap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]
@@ -49,7 +53,7 @@ pub enum FrameKind {
     Control,
     /// A leave notice: the sender does not have the team, and will write nothing more for it.
     LeaveNotice,
-    /// The sender is alive. It belongs to no team.
+    /// The sender is alive. It belongs to no team, unless it has the [`HANDOVER_TAG`].
     Heartbeat,
     /// A query about a team's state, or its reply. `tag` identifies the survey.
     Survey,

@@ -194,6 +194,8 @@ pub enum Fault {
     NoQuorum { reached: u32, agents: u32 },
     #[error("the team has shrunk without this rank, which called too late or could not be reached")]
     Excluded,
+    #[error("agent {agent} was stopped for a handover, and has not come back with this team; see its log")]
+    HandoverFailed { agent: ArrayString<64> },
 }
 
 fn lateness(late: &Ranks) -> String {

@@ -21,14 +21,16 @@ mod team;
 mod tuning;
 mod units;
 
-pub use completion::{Completion, CompletionStatus, PayloadCounts, QuiesceReport, ShrinkReport};
+pub use completion::{
+    Completion, CompletionStatus, HandoverNotice, PayloadCounts, QuiesceReport, ShrinkReport,
+};
 #[cfg(feature = "control")]
 pub use credentials::{Credentials, FABRIC_KEY_LABEL, Role};
 pub use descriptor::{
     Access, BufferRef, DETACHED_CLOSE, Descriptor, Extent, Head, INLINE_BYTES, MAX_JOIN_BYTES, MemoryKind,
     Opcode, REQUEST_SLOTS,
 };
-pub use fabric::{FrameKind, Header, MESSAGE_BYTES, RemoteDescriptor, Seq, WorkRequestId};
+pub use fabric::{FrameKind, HANDOVER_TAG, Header, MESSAGE_BYTES, RemoteDescriptor, Seq, WorkRequestId};
 pub use fault::{Fault, Field, Misuse, Ranks};
 pub use names::{Algorithm, Collective, DataType, Op};
 pub use signature::{MAX_RADIX, Signature, WireSignature};

@@ -9,7 +9,8 @@ use crate::{MESSAGE_BYTES, Tuning};
 /// The largest team.
 pub const MAX_RANKS: u32 = 1 << 18;
 
-/// Identifies a driver from its start to its exit. It is random, so an agent that restarts gets a new id.
+/// Identifies a driver from its start to its exit. It is random, so an agent that restarts gets a new id,
+/// unless it takes over from its predecessor in a handover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct AgentId(pub u64);
 

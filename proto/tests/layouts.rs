@@ -121,6 +121,7 @@ fn faults() {
         (Fault::QuiesceTimeout { resuming: true, timeout_ms: 2, late: Default::default() }, "0a 01 02 00 00"),
         (Fault::NoQuorum { reached: 1, agents: 2 }, "0b 01 02"),
         (Fault::Excluded, "0c"),
+        (Fault::HandoverFailed { agent }, "0d 0161"),
     ] {
         assert_hex(fault.encode(&mut [0; INLINE_BYTES]), hex);
     }

@@ -15,6 +15,7 @@ use crate::direct::{
 use crate::doctor::Report;
 use crate::harness::{Agent, Job, Memory, OUTBOARD, Operation, Rank, eventually, printed};
 use crate::offload::floats;
+use crate::service::handover::{busy, restart_each};
 
 /// The libraries of both stand-ins.
 fn library_path() -> String {
@@ -252,4 +253,30 @@ fn a_card_stages_when_a_self_test_fails() {
     job.proceed();
     job.finish();
     assert!(agents.iter().all(|agent| agent.figures().direct_bytes == 0));
+}
+
+#[test]
+#[ignore = "needs the verbs stand-in"]
+fn a_job_goes_on_through_handovers_and_is_direct_afterwards() {
+    let network = Network::new();
+    let mut agents = ["a0", "a1"].map(|name| on_host(&network, name, &[]));
+    let busy_job = job(&agents, "shm", ("PATHS", ""), busy);
+    restart_each(&mut agents, busy_job, 4);
+
+    let waiting_job = job(&agents, "shm", ("PATHS", ""), |rank| {
+        let (context, team) = rank.join();
+        let mut buffer = context.buffer::<u8>(1 << 17).ok();
+        for _ in 0..3 {
+            let bcast = || buffer = team.ibcast(buffer.take().unwrap(), 1).unwrap().wait().ok();
+            repeat_until(&team, bcast, is_all_direct);
+            team.barrier().unwrap();
+            rank.pause();
+        }
+    });
+    for index in [0, 1, 0] {
+        waiting_job.arrive();
+        agents[index].restart();
+        waiting_job.proceed();
+    }
+    waiting_job.finish();
 }

@@ -288,3 +288,12 @@ fn the_doctor_tests_the_hardware_and_advises_on_the_card_s_network() {
     network.edit("bluefield-2", "fe80::102", "192.0.2.102");
     report("bluefield-2", &unique_address()).has("rdma", "warning", "pf0hpf");
 }
+
+#[test]
+#[ignore = "needs the verbs stand-in"]
+fn a_job_goes_on_through_handovers() {
+    let network = Network::new();
+    let mut agents = ["a0", "a1"].map(|name| network.agent("bluefield-3", name, &[]));
+    let job = network.job(&agents, 3, crate::service::handover::busy);
+    crate::service::handover::restart_each(&mut agents, job, 4);
+}

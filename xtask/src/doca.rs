@@ -25,6 +25,7 @@ const OVER_THE_LINK: &[&str] = &[
     "offload::",
     "quotas::",
     "requests::",
+    "service::handover",
     "service::isolation::idle_clients",
     "teams::",
 ];

@@ -43,6 +43,7 @@ impl AgentConfig {
                 *credentials = beside;
             }
         }
+        config.handover_file = config.handover_file.map(|file| resolve("handover_file", &file));
         if let Some(tuning) = &config.tuning_file {
             let path = resolve("tuning", tuning);
             config.tuning = outboard_driver::tuning::load(&path)

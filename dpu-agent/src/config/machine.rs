@@ -31,6 +31,7 @@ impl AgentConfig {
                 Address::Abstract(_) | Address::Tcp(_) => {}
             }
         }
+        self.check_handover_folder()?;
         for (key, mut address) in self.tcp_addresses() {
             address.set_port(0);
             let remedy = || format!("{key}: {} is not this machine's; see `ip address`", address.ip());
@@ -52,11 +53,22 @@ impl AgentConfig {
         Driver::new(&devices)?;
         Ok(())
     }
+
+    /// A missing folder would otherwise show only when the file is written, which is too late for the jobs.
+    pub fn check_handover_folder(&self) -> Result<()> {
+        let check =
+            |file| check_folder_of(file).with_context(|| format!("handover_file: {}", file.display()));
+        self.handover_file.as_deref().map_or(Ok(()), check)
+    }
 }
 
 fn check_socket_file(path: &Path) -> Result<()> {
     let is_socket_or_absent = path.symlink_metadata().map_or(true, |found| found.file_type().is_socket());
     ensure!(is_socket_or_absent, "it is a file and no socket; choose another path");
+    check_folder_of(path)
+}
+
+fn check_folder_of(path: &Path) -> Result<()> {
     // systemd makes the folder of the default socket when it starts the service.
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
     let is_absent = |folder: &Path| !folder.is_dir() && Some(folder) != Path::new(DEFAULT_ADDRESS).parent();

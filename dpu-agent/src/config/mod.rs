@@ -11,7 +11,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use outboard_driver::SetupError;
+use outboard_driver::{HandoverLimits, SetupError};
 use outboard_proto::control::DEFAULT_ADDRESS;
 use outboard_proto::{Credentials, REQUEST_SLOTS, Tuning};
 use outboard_transport::direct::{DirectConfig, DirectMode};
@@ -28,6 +28,7 @@ use crate::{access, card, logs};
 const VERSION: u32 = 1;
 const MAX_WORKERS: usize = 256;
 const MAX_NAME_BYTES: usize = 64;
+const LONGEST_HANDOVER: Duration = Duration::from_hours(1);
 const SHORTEST_SILENCE: Duration = Duration::from_millis(100);
 
 /// The keys of the file. `docs/agent.md` says what each means.
@@ -72,6 +73,11 @@ pub struct AgentConfig {
     pub log_format: AnyCase<logs::Format>,
     #[serde(deserialize_with = "duration")]
     pub drain_timeout: Duration,
+    pub handover_file: Option<PathBuf>,
+    #[serde(deserialize_with = "duration")]
+    handover_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub reattach_timeout: Duration,
     pub metrics: MetricsSection,
 }
 
@@ -182,6 +188,9 @@ impl Default for AgentConfig {
             log: "info".into(),
             log_format: AnyCase(logs::Format::Text),
             drain_timeout: Duration::from_secs(60),
+            handover_file: None,
+            handover_timeout: Duration::from_secs(60),
+            reattach_timeout: Duration::from_hours(24),
             metrics: MetricsSection::default(),
         }
     }
@@ -248,6 +257,10 @@ impl AgentConfig {
         driver
     }
 
+    pub fn handover_limits(&self) -> HandoverLimits {
+        HandoverLimits { drain: self.drain_timeout, timeout: self.handover_timeout }
+    }
+
     /// Reads the file that `credentials` names, if it names one.
     pub fn load_credentials(&self) -> anyhow::Result<Option<Credentials>> {
         self.credentials.as_deref().map(access::load_credentials).transpose()
@@ -280,6 +293,8 @@ impl AgentConfig {
         require(!self.links.is_empty(), "links", "ranks could not connect; name a host link")?;
         require(self.workers <= Some(MAX_WORKERS), "workers", format!("at most {MAX_WORKERS} are allowed"))?;
         require(self.silence >= SHORTEST_SILENCE, "silence", format!("the least is {SHORTEST_SILENCE:?}"))?;
+        let timeout_fits = (SHORTEST_SILENCE..=LONGEST_HANDOVER).contains(&self.handover_timeout);
+        require(timeout_fits, "handover_timeout", format!("use {SHORTEST_SILENCE:?} to 1 hour"))?;
         require(self.quota.teams > 0, "quota.teams", "a client needs at least 1")?;
         require(self.quota.regions > 0, "quota.regions", "a client needs at least 1")?;
         require(self.quota.clients > 0, "quota.clients", "ranks could not connect; allow at least 1")?;

@@ -49,6 +49,7 @@ pub fn figures(driver: &mut Driver) -> StatusReply {
         uptime_ns: driver.engine().now(),
         operations: totals.collectives.iter().map(CollectiveStatistics::operations).sum(),
         late_ns: totals.late,
+        paused_ago_ns: driver.engine().paused_ago(),
     }
 }
 

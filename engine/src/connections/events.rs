@@ -1,9 +1,9 @@
 //! Takes what a fabric reports, updates the connection, and passes on to the engine what concerns a team.
 
-use outboard_proto::{FrameKind, Header};
+use outboard_proto::{FrameKind, HANDOVER_TAG, Header};
 
 use super::{ConnectionId, ConnectionTable, Fabrics, UNKNOWN_NODE};
-use crate::{Effects, Engine, Node, Outcome, Peer, WorkRequestId};
+use crate::{Effects, Engine, Node, Outcome, Peer, TeamKey, WorkRequestId};
 
 /// Effects that send through [`ConnectionTable`].
 ///
@@ -23,8 +23,8 @@ pub enum Received {
     Heartbeat,
     /// It belongs to a survey, which is the caller's to handle.
     Survey,
-    /// It sets up the direct path with this peer, which is the caller's to handle.
-    DirectSetup(Peer),
+    /// It sets up the direct path of this team, which is the caller's to handle.
+    DirectSetup(TeamKey),
 }
 
 /// Handles a message that has arrived on `connection`. Nothing in its header is trusted.
@@ -39,17 +39,20 @@ pub fn on_message(
     effects.with_connections(|connections, _| connections.on_traffic(connection));
     if header.kind == FrameKind::Survey as u8 {
         return Received::Survey;
+    } else if header.kind == FrameKind::Heartbeat as u8 && header.tag == HANDOVER_TAG {
+        on_handover_message(engine, effects, connection, header, payload);
     } else if header.kind == FrameKind::Heartbeat as u8 {
         effects
             .with_connections(|connections, fabrics| connections.on_heartbeat(connection, header, fabrics));
         return Received::Heartbeat;
     } else if header.kind == FrameKind::DirectSetup as u8 {
-        // It is dropped if the team is not here, and its sender then goes on staging.
-        let node = Node(header.from);
+        // It is dropped if the team is not here, and its sender then goes on staging. It may arrive while a handover
+        // has paused the team, so it must not make the team depend on the connection.
         let team = effects.with_connections(|connections, fabrics| {
-            connections.authenticate(header.team, node, connection, fabrics)
+            let from = Peer { team: connections.team_key(header.team)?, node: Node(header.from) };
+            connections.leads_to(connection, from, fabrics).then_some(from.team)
         });
-        return team.map_or(Received::TeamMessage, |team| Received::DirectSetup(Peer { team, node }));
+        return team.map_or(Received::TeamMessage, Received::DirectSetup);
     } else if header.kind == FrameKind::LeaveNotice as u8 {
         on_leave_notice(engine, effects, connection, header, payload);
     } else if !deliver(engine, effects, connection, header, payload) {
@@ -105,15 +108,47 @@ fn on_unknown_team(
 ) {
     let tombstone = engine.unknown_team(header.team, effects);
     if !deliver(engine, effects, connection, header, payload) {
-        let notice = Header {
-            kind: FrameKind::LeaveNotice as u8,
-            team: header.team,
-            from: UNKNOWN_NODE,
-            bytes: tombstone.len() as u32,
-            ..Header::default()
-        };
-        effects.with_connections(|_, fabrics| fabrics.send(connection, &notice, &tombstone));
+        send_leave_notice(effects, connection, header.team, UNKNOWN_NODE, &tombstone);
     }
+}
+
+/// Handles a message of a handover, which does not make its team depend on the connection. One for a team that this agent
+/// may yet join is dropped, and its sender repeats it.
+#[cold]
+fn on_handover_message(
+    engine: &mut Engine,
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    header: &Header,
+    payload: &[u8],
+) {
+    match effects.with_connections(|connections, _| connections.team_key(header.team)) {
+        Some(team) => {
+            let from = Peer { team, node: Node(header.from) };
+            if effects
+                .with_connections(|connections, fabrics| connections.leads_to(connection, from, fabrics))
+            {
+                engine.receive_handover_message(from, payload, effects);
+            }
+        }
+        None => {
+            if let Some(tombstone) = engine.leave_notice(header.team) {
+                send_leave_notice(effects, connection, header.team, header.extent as u32, &tombstone);
+            }
+        }
+    }
+}
+
+fn send_leave_notice(
+    effects: &mut impl ConnectedEffects,
+    connection: ConnectionId,
+    team: u64,
+    from: u32,
+    tombstone: &[u8],
+) {
+    let (kind, bytes) = (FrameKind::LeaveNotice as u8, tombstone.len() as u32);
+    let notice = Header { kind, team, from, bytes, ..Header::default() };
+    effects.with_connections(|_, fabrics| fabrics.send(connection, &notice, tombstone));
 }
 
 /// Handles a put that has filled the receive posted under `header.remote.work_id`.

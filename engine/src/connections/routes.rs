@@ -52,10 +52,16 @@ impl ConnectionTable {
 
     /// Carries out `Effects::removed`, and releases the connections that only this team used.
     pub fn remove_team(&mut self, team: TeamKey, fabrics: &mut dyn Fabrics) {
+        self.forget_routes(team, fabrics);
         let routes = self.teams[team.0 as usize].take().expect("a team is removed once");
         self.keys.remove(&routes.layout.spec().id.0);
-        for endpoint in routes.endpoints.into_iter().flatten() {
-            let id = ConnectionId { fabric: routes.fabric, endpoint };
+    }
+
+    /// Carries out `Effects::forget_connections`, and releases the connections that only this team used.
+    pub fn forget_routes(&mut self, team: TeamKey, fabrics: &mut dyn Fabrics) {
+        let TeamRoutes { fabric, ref mut endpoints, .. } = *self.team(team);
+        for endpoint in endpoints.iter_mut().filter_map(Option::take).collect::<Vec<_>>() {
+            let id = ConnectionId { fabric, endpoint };
             self.connection(id).remove_user(team);
             self.release_if_unused(id, fabrics);
         }
@@ -115,7 +121,7 @@ impl ConnectionTable {
     }
 
     /// Sends a message without making the team depend on the connection, so that the team does not fail if the
-    /// connection is lost. Surveys are sent in this way.
+    /// connection is lost. Surveys and most of a handover are sent in this way.
     pub fn send_unmonitored(&mut self, to: Peer, header: &Header, payload: &[u8], fabrics: &mut dyn Fabrics) {
         self.with_unmonitored_route(to, fabrics, |id, fabrics| fabrics.send(id, header, payload));
     }

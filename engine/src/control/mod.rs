@@ -5,6 +5,7 @@
 //! | [`SignatureLog`] | Checks that all ranks posted the same collectives |
 //! | [`LateRankQuery`](late_ranks::LateRankQuery) | Finds the ranks to blame when a deadline passes |
 //! | [`Quiesce`](quiesce::Quiesce) | Brings a team to a standstill, and resumes it |
+//! | [`Handover`](handover::Handover) | Pauses a team while one of its agents is replaced |
 //! | [`Shrink`](shrink::Shrink) | Agrees on the survivors of a failed team |
 //!
 //! Each takes events through its methods and returns what is to be sent or done. None of them knows the team,
@@ -15,6 +16,7 @@
 //! left, and [`AbandonedTeams`] keeps this node from joining a team after it has said that it is not in it.
 
 mod abandoned;
+pub(crate) mod handover;
 pub(crate) mod late_ranks;
 mod message;
 pub(crate) mod quiesce;

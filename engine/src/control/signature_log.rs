@@ -63,15 +63,21 @@ pub(crate) struct SignatureLog {
 }
 
 impl SignatureLog {
-    pub fn new(neighbours: impl Iterator<Item = Node>) -> Self {
+    /// An empty log, whose next operation is `first` here and on every neighbour.
+    pub fn new(neighbours: impl Iterator<Item = Node>, first: u64) -> Self {
         let neighbours = neighbours.map(|node| Neighbour {
             node,
-            sent: 0,
-            received: 0,
-            their_front: 0,
-            announced_front: 0,
+            sent: first,
+            received: first,
+            their_front: first,
+            announced_front: first,
         });
-        Self { front: 0, entries: VecDeque::new(), opened: 0, neighbours: neighbours.collect() }
+        Self { front: first, entries: VecDeque::new(), opened: first, neighbours: neighbours.collect() }
+    }
+
+    /// How many operations have been checked with every neighbour.
+    pub fn front(&self) -> u64 {
+        self.front
     }
 
     fn end(&self) -> u64 {

@@ -47,7 +47,13 @@ impl<T: Merge> TreeReduce<T> {
         }
     }
 
-    fn total_without(&self, neighbour: Option<Node>) -> Option<T> {
+    /// The neighbours whose values have not come.
+    pub fn missing(&self) -> Vec<Node> {
+        self.edges.iter().filter(|edge| edge.received.is_none()).map(|edge| edge.neighbour).collect()
+    }
+
+    /// The combination of the values of all nodes but those on the side of `neighbour`, once they have arrived.
+    pub fn total_without(&self, neighbour: Option<Node>) -> Option<T> {
         let mut total = self.own.clone()?;
         for edge in self.edges.iter().filter(|edge| Some(edge.neighbour) != neighbour) {
             total.merge(edge.received.as_ref()?);

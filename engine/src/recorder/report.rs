@@ -9,7 +9,7 @@ use super::Record;
 use crate::{Layout, Nanos};
 
 /// The job and the user that a team belongs to.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Label {
     /// The launcher's name for the job.
     pub job: String,

@@ -26,12 +26,13 @@ use self::placement::Placement;
 use self::scheduler::Scheduler;
 use self::telemetry::Telemetry;
 use self::timers::Timers;
+use crate::control::handover::{Handover, HandoverIntent, HandoverStatus};
 use crate::control::late_ranks::LateRankQuery;
 use crate::control::quiesce::Quiesce;
 use crate::control::shrink::ShrunkTeam;
 use crate::control::{SignatureLog, tree};
 use crate::graph::Graph;
-use crate::ids::{LocalRank, Node, Rank};
+use crate::ids::{LocalRank, Node, Rank, RequestId};
 use crate::operations::{Member, OperationQueue};
 use crate::recorder::RankState;
 use crate::time::Nanos;
@@ -80,6 +81,9 @@ pub(crate) struct Team {
     signature_log: SignatureLog,
     quiesce: Quiesce,
     late_rank_query: LateRankQuery,
+    handover: Handover,
+    /// The calls of quiesce that wait for a handover to end, each with its timeout.
+    deferred_quiesces: Vec<(LocalRank, RequestId, u32)>,
 
     timers: Timers,
     telemetry: Telemetry,
@@ -101,9 +105,11 @@ impl Team {
             scheduler: Scheduler::default(),
             pipeline: Pipeline::default(),
             peers: Peers::default(),
-            signature_log: SignatureLog::new(tree::neighbours(node, node_count)),
+            signature_log: SignatureLog::new(tree::neighbours(node, node_count), 0),
             quiesce: Quiesce::new(node, node_count, ranks.len()),
             late_rank_query: LateRankQuery::new(layout.clone(), node),
+            handover: Handover::new(node, node_count),
+            deferred_quiesces: Vec::new(),
             timers: Timers::default(),
             telemetry: Telemetry::new(ranks.len()),
             payload: PayloadCounts::default(),
@@ -133,10 +139,39 @@ impl Team {
         self.phase.fault()
     }
 
-    /// Whether it is running collectives, with no quiesce under way.
+    /// Whether it is running collectives, with no quiesce or handover under way.
     #[inline]
     pub fn is_running(&self) -> bool {
-        matches!(self.phase, Phase::Running)
+        matches!(self.phase, Phase::Running) && !self.handover.is_active()
+    }
+
+    pub fn set_handover_intent(&mut self, intent: HandoverIntent) {
+        self.handover.set_intent(intent);
+    }
+
+    pub fn handover_status(&self) -> HandoverStatus {
+        let is_shrinking = self.phase.shrink().is_some_and(|shrink| shrink.decided_id().is_none());
+        if self.phase.has_failed() {
+            if is_shrinking { HandoverStatus::Unsettled } else { HandoverStatus::Failed }
+        } else if self.operations.members().iter().any(|member| member.state() == RankState::Dead) {
+            // The team is about to fail, and the other nodes must hear why.
+            HandoverStatus::Unsettled
+        } else {
+            self.handover.status()
+        }
+    }
+
+    pub fn last_paused_at(&self, now: Nanos) -> Option<Nanos> {
+        self.handover.last_silent_at(now).filter(|_| !self.phase.has_failed())
+    }
+
+    /// Whether a call of quiesce has to wait. A quiesce that began now would keep a settled team from pausing.
+    fn defers_quiesce(&self) -> bool {
+        self.handover.is_limiting() && !self.phase.is_quiescing()
+    }
+
+    pub fn posted_by(&self, local: LocalRank) -> u64 {
+        self.operations.posted_by(local)
     }
 
     /// The length of the longest buffer of its oldest open operation, if it is running one.

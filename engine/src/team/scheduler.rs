@@ -28,6 +28,11 @@ impl Scheduler {
         self.operation
     }
 
+    /// Makes a scheduler that has had no operation start with this one.
+    pub fn skip_to(&mut self, operation: u64) {
+        self.operation = operation;
+    }
+
     /// Whether that operation has had a round already.
     #[inline]
     pub fn is_mid_operation(&self) -> bool {

@@ -84,7 +84,8 @@ impl From<Error> for CallError {
                 Fault::RankDied { .. }
                 | Fault::RankLeft { .. }
                 | Fault::AgentDied { .. }
-                | Fault::AgentUnreachable { .. },
+                | Fault::AgentUnreachable { .. }
+                | Fault::HandoverFailed { .. },
             ) => OUTBOARD_ERROR_PEER_LOST,
             Error::Fault(Fault::Timeout { .. } | Fault::QuiesceTimeout { .. }) => OUTBOARD_ERROR_TIMEOUT,
             Error::Fault(Fault::Aborted { .. }) => OUTBOARD_ERROR_ABORTED,

@@ -14,6 +14,7 @@ mod communicator;
 mod datatype;
 mod errors;
 mod exports;
+mod fallback;
 mod handle_cache;
 mod heap;
 mod idle;

@@ -150,7 +150,9 @@ impl OffloadedCall {
                 Err(Error::TooManyRequests { limit }) => self.start_when_a_slot_is_free(layer, limit),
                 started => started,
             };
-            started.map_err(|error| error.to_string())
+            started
+                .inspect_err(|error| self.lease.note_failure(layer, error))
+                .map_err(|error| error.to_string())
         });
         self.stall_watch.restart();
         self.result = started.is_err().then_some(Ok(()));
@@ -208,7 +210,7 @@ impl OffloadedCall {
                 }
                 // SAFETY: the promise to `new`, and the agent has finished.
                 Ok(true) => unsafe { self.output.unpack(layer.only_self) },
-                Err(error) => Err(self.release_after(&error)),
+                Err(error) => Err(self.release_after(layer, &error)),
             };
             self.result = Some(outcome.map_err(|message| code_for(&message)));
         }
@@ -218,8 +220,8 @@ impl OffloadedCall {
     /// Waits until the agent has released the caller's memory after `error`, and returns the error's message. MPI has
     /// no way to report an error while buffers are still in use, so the job is aborted if the wait times out.
     #[cold]
-    fn release_after(&mut self, error: &Error) -> String {
-        self.lease.note_failure();
+    fn release_after(&mut self, layer: &Layer, error: &Error) -> String {
+        self.lease.note_failure(layer, error);
         let since = Instant::now();
         while !self.request.is_released() {
             if since.elapsed() > RELEASE_TIMEOUT {

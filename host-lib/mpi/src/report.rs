@@ -29,6 +29,7 @@ pub enum Reason {
     OtherWorld,
     Session,
     NoTeam,
+    HandoverFailed,
     Invalid,
 }
 
@@ -36,7 +37,10 @@ impl Reason {
     /// Whether the call could be offloaded with other agents or other rules.
     pub fn is_avoidable(self) -> bool {
         use Reason::*;
-        matches!(self, NoAgent | Refused | Small(_) | Blocking | Never | UnknownSize | NoTeam)
+        matches!(
+            self,
+            NoAgent | Refused | Small(_) | Blocking | Never | UnknownSize | NoTeam | HandoverFailed
+        )
     }
 
     pub fn describe(self, policy: &Policy) -> String {
@@ -61,6 +65,7 @@ impl Reason {
             Self::OtherWorld => "communicator that reaches beyond MPI_COMM_WORLD",
             Self::Session => "communicator that may belong to a session",
             Self::NoTeam => "communicator without a team",
+            Self::HandoverFailed => "an agent did not come back from a handover",
             Self::Invalid => "invalid arguments",
         }
         .into()

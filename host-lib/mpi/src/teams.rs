@@ -5,10 +5,12 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use outboard::{Context, Team, TeamOptions};
+use outboard::{Context, Error, Fault, Team, TeamOptions};
 use outboard_proto::MAX_RANKS;
 
 use crate::abi::{Comm, MPI};
+use crate::fallback::{CallCount, Fallbacks};
+use crate::layer::Layer;
 use crate::report::Reason;
 use crate::{lock, sessions};
 
@@ -36,6 +38,7 @@ struct TeamCache {
 
 pub struct Teams {
     pub context: Context,
+    fallbacks: Fallbacks,
     options: TeamOptions,
     cache: Arc<Mutex<TeamCache>>,
 }
@@ -44,6 +47,7 @@ pub struct Teams {
 pub struct TeamLease {
     formed: Option<FormedTeam>,
     has_failed: AtomicBool,
+    calls: Mutex<CallCount>,
     cache: Arc<Mutex<TeamCache>>,
 }
 
@@ -65,8 +69,9 @@ pub enum Origin {
 }
 
 impl Teams {
+    /// This is a blocking collective call on `MPI_COMM_WORLD`.
     pub fn new(context: Context, options: TeamOptions) -> Self {
-        Self { context, options, cache: Arc::default() }
+        Self { context, fallbacks: Fallbacks::new(), options, cache: Arc::default() }
     }
 
     /// Returns a cached or new team of the ranks of an intra-communicator. This is a blocking collective call on
@@ -86,11 +91,11 @@ impl Teams {
         drop(cache);
 
         // Ranks free communicators at different times, so a cached team is reused only if all ranks propose the same
-        // one.
-        let id = idle.as_ref().map_or(0, |formed| formed.id);
+        // one. A rank that has lost its agent proposes none.
+        let id = idle.as_ref().filter(|_| self.context.is_connected()).map_or(0, |formed| formed.id);
         let [highest, negated_lowest, fresh_id, any_is_full] =
             comm.allreduce_max([id, -id, fresh_id, is_full.into()]).ok_or(Reason::NoTeam)?;
-        let formed = match idle.filter(|_| highest == -negated_lowest) {
+        let formed = match idle.filter(|_| highest == -negated_lowest && highest != 0) {
             Some(formed) => formed,
             None if any_is_full != 0 => return Err(Reason::NoTeam),
             None => match self.context.team(&mut comm, &self.options) {
@@ -102,7 +107,12 @@ impl Teams {
             },
         };
         lock(&self.cache).in_use += 1;
-        Ok(Arc::new(TeamLease { formed: Some(formed), has_failed: false.into(), cache: self.cache.clone() }))
+        Ok(Arc::new(TeamLease {
+            formed: Some(formed),
+            has_failed: false.into(),
+            calls: Mutex::default(),
+            cache: self.cache.clone(),
+        }))
     }
 
     /// Why a team last failed to form.
@@ -115,18 +125,24 @@ impl Teams {
         let mut cache = lock(&self.cache);
         cache.is_closed = true;
         cache.idle.clear();
+        self.fallbacks.close();
     }
 }
 
 impl TeamLease {
     #[inline]
+    fn formed(&self) -> &FormedTeam {
+        self.formed.as_ref().expect("it is taken only by drop")
+    }
+
+    #[inline]
     pub fn team(&self) -> &Team {
-        &self.formed.as_ref().expect("it is taken only by drop").team
+        &self.formed().team
     }
 
     /// The members' ranks in `MPI_COMM_WORLD`.
     pub fn members(&self) -> &[c_int] {
-        &self.formed.as_ref().expect("it is taken only by drop").members
+        &self.formed().members
     }
 
     /// Aborts the team, so that the other ranks fail too instead of waiting for this one.
@@ -137,8 +153,20 @@ impl TeamLease {
     }
 
     /// Records that the team has already failed, so that it is not cached for reuse.
-    pub fn note_failure(&self) {
+    #[cold]
+    pub fn note_failure(&self, layer: &Layer, error: &Error) {
         self.has_failed.store(true, Relaxed);
+        if let (Error::Fault(Fault::HandoverFailed { .. }), Some(teams)) = (error, &layer.teams) {
+            teams.fallbacks.announce(self.formed().id, self.members(), &mut lock(&self.calls));
+        }
+    }
+
+    /// Counts a call of the communicator that has this team, and says whether the call [goes to MPI](crate::fallback).
+    #[inline]
+    pub fn count_call(&self, teams: &Teams) -> Result<(), Reason> {
+        let Some((number, announced)) = lock(&self.calls).count() else { return Ok(()) };
+        let of_others = teams.fallbacks.most_calls_of_others(self.formed().id, self.members().len());
+        if number < announced.max(of_others) { Ok(()) } else { Err(Reason::HandoverFailed) }
     }
 }
 

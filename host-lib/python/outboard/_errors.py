@@ -66,6 +66,7 @@ _CLASSES: dict[str, type[Error]] = {
     **dict.fromkeys(["system", "forked", "too_many_requests"], Error),
     **dict.fromkeys(["rank_died", "rank_left", "agent_died", "agent_unreachable"], PeerLostError),
     **dict.fromkeys(["no_quorum", "excluded"], ExcludedError),
+    "handover_failed": PeerLostError,
     "formation": FormationError,
     "mismatch": MismatchError,
     "timeout": LateRankError,

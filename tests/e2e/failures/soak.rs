@@ -1,7 +1,7 @@
 //! Months of service in minutes: the jobs of several users, among kills, cuts, reloads and restarts.
 //!
-//! The agents of hosts 0 and 1 run throughout, and must end as small as they began. That of host 2 is killed, restarted
-//! and cut off. In each round one job is the victim, and three others run beside it on the agents that stay.
+//! The agents of hosts 0 and 1 run throughout, and must end as small as they began. That of host 2 is killed, replaced
+//! through handovers and cut off. In each round one job is the victim, and three others run beside it.
 
 use std::env::current_exe;
 use std::fs::{self, Permissions};
@@ -83,7 +83,8 @@ impl Soak {
         let mut users = USERS;
         self.rng.shuffle(&mut users);
         let job = self.start(users[0], &[0, 1, 2], victim);
-        let placements: [&[usize]; 3] = [&[0, 1], &[0, 0], &[1, 0, 1]];
+        let has_handover = number % 10 == 5;
+        let placements: [&[usize]; 3] = [&[0, 1], &[0, 0], &[1, 0, if has_handover { 2 } else { 1 }]];
         let others = [0, 1, 2].map(|index| self.start(users[index + 1], placements[index], mixed));
         others.iter().chain([&job]).for_each(Job::arrive);
         others.iter().for_each(Job::proceed);
@@ -103,6 +104,9 @@ impl Soak {
                     cluster.connect(&[1], "island");
                     sleep(Duration::from_secs(1));
                     cluster.connect(&[1], "main");
+                }
+                if has_handover {
+                    cluster.agents[2].restart();
                 }
                 cluster.agents[number % 3].signal(Signal::HUP);
                 job.ranks[2].signal(Signal::KILL);

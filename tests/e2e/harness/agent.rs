@@ -4,13 +4,16 @@ use std::ops::{Deref, DerefMut};
 use std::process::Command;
 
 use outboard_proto::control::{Address, AgentClient, StatusReply, StatusRequest};
+use rustix::process::Signal;
 
 use super::process::TestProcess;
-use super::{OUTBOARD, unique_address};
+use super::{OUTBOARD, eventually, unique_address};
 
 pub struct Agent {
     process: TestProcess,
     pub address: String,
+    name: String,
+    command: Command,
 }
 
 /// Agents called `a0`, `a1` and so on.
@@ -32,11 +35,47 @@ impl Agent {
         if !flags.contains(&"--listen") {
             command.args(["--listen", &unique_address()]);
         }
+        // The successor removes the file.
+        let handover_file = std::env::temp_dir().join(&unique_address()[1..]);
+        command.args(["--set", &format!("handover_file={}", handover_file.display())]);
         command.args(["--log", &std::env::var("OUTBOARD_LOG").unwrap_or("warn".into())]);
         command.args(std::env::var("E2E_AGENT_FLAGS").unwrap_or_default().split_whitespace());
-        let process = TestProcess::start(format!("agent {name}"), &mut command);
+        let name = format!("agent {name}");
+        let process = TestProcess::start(name.clone(), &mut command);
         let address = process.read_line().split(' ').nth(1).unwrap().into();
-        Self { process, address }
+        Self { process, address, name, command }
+    }
+
+    /// Tells it to hand over, and waits until it has exited.
+    #[track_caller]
+    pub fn leave(&mut self) {
+        self.signal(Signal::USR2);
+        eventually("the agent exits", || self.status().is_some());
+    }
+
+    /// Starts the same command again, after the agent has left.
+    #[track_caller]
+    pub fn start_successor(&mut self) {
+        assert!(
+            self.status().is_some_and(|status| status.success()),
+            "{}: {:?}",
+            self.name,
+            self.process.status()
+        );
+        self.process = TestProcess::start(self.name.clone(), &mut self.command);
+        self.process.read_line();
+    }
+
+    #[track_caller]
+    pub fn start_successor_if_gone(&mut self) -> bool {
+        self.status().inspect(|_| self.start_successor()).is_some()
+    }
+
+    /// Replaces it through a handover.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        self.leave();
+        self.start_successor();
     }
 
     /// Makes calls to its control service.
@@ -48,7 +87,7 @@ impl Agent {
     /// Waits until it has no client, team or slot in use.
     #[track_caller]
     pub fn empties(&self) {
-        super::eventually("the agent holds nothing", || {
+        eventually("the agent holds nothing", || {
             let figures = self.figures();
             (figures.client_count, figures.team_count, figures.slots_in_use) == (0, 0, 0)
         });

@@ -15,6 +15,7 @@ fn the_check_refuses_what_the_start_refuses() {
         ("pool = \"1000TiB\"\nchunk = \"16M\"", "set a smaller `pool`"),
         ("cores = [1000]", "core 1000"),
         ("listen = [\"/no/such/folder/agent.sock\"]", "folder"),
+        ("handover_file = \"/no/such/folder/handover.json\"", "folder"),
         ("listen = [\"/proc/version\"]", "no socket"),
         ("metrics.listen = \"192.0.2.1:9747\"", "192.0.2.1"),
         ("links = [\"rdma\"]\nrdma.device = \"no_such_device\"", "host link rdma"),

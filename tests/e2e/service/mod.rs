@@ -1,6 +1,7 @@
 //! The agent as a service that many jobs share for months.
 
 mod config;
+pub mod handover;
 pub mod isolation;
 mod log;
 mod memory;

@@ -1,4 +1,7 @@
-"""Heat trains a dense classifier on random data, with its default data parallelism. The argument is the number of steps."""
+"""Heat trains a dense classifier on random data, with its default data parallelism.
+
+The argument is the number of steps.
+"""
 
 import sys
 

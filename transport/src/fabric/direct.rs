@@ -50,4 +50,8 @@ pub trait DirectPath {
 
     /// Forgets a team that has been fenced or has no open transfer.
     fn remove(&mut self, team: u64);
+
+    /// Forgets the routes to a peer whose shared connection is lost. The teams that had an open transfer with it must
+    /// have been fenced. The others may open their routes again, to the peer's successor.
+    fn forget_peer(&mut self, peer: EndpointId);
 }

@@ -298,6 +298,12 @@ pub trait AgentEnd: Send {
     /// Sends what is queued, and wakes the host if it sleeps.
     fn flush(&mut self);
 
+    /// Goes on sending, and returns whether every queued completion has reached the host or never will.
+    fn finish_sending(&mut self) -> bool {
+        self.flush();
+        true
+    }
+
     /// Has the next post make [`fd`](Self::fd) readable, because the driver will sleep or will poll only other clients.
     /// False if there is work already.
     fn arm(&mut self) -> bool;
@@ -381,6 +387,11 @@ pub trait HostEnd: Send + Sync {
 
     /// Asks the kernel or the adapter whether the link is still up. It costs a system call.
     fn check(&self) -> Result<(), LinkError>;
+
+    /// Starts to link this end to the successor of an agent that has written a handover notice, and clears the notice.
+    /// Finishing gives this same end back, with its completions and with every name of memory still valid. Nothing may be
+    /// posted meanwhile. After a failure it may be called again.
+    fn redial(self: Arc<Self>, agent: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)>;
 
     /// Disconnects, and returns whether the agent has thereby lost all access to this process's memory.
     fn disconnect(&self) -> bool;

@@ -6,7 +6,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use outboard_proto::{Completion, CompletionStatus, INLINE_BYTES, REQUEST_SLOTS};
+use outboard_proto::{Completion, CompletionStatus, HandoverNotice, INLINE_BYTES, REQUEST_SLOTS};
 
 use super::word::{ENTRY_BYTES, Entry, Word, entries, load_bytes, store_bytes};
 use crate::Mapping;
@@ -22,6 +22,19 @@ impl<'a> Table<'a> {
     #[inline]
     pub fn at_start_of(mapping: &'a Mapping) -> Self {
         Self(entries(mapping, REQUEST_SLOTS))
+    }
+
+    /// Removes the handover notice, from a table that no agent writes at present.
+    pub fn clear_notice(&self) {
+        self.0[usize::from(HandoverNotice::SLOT)].word.store(0, Release);
+    }
+
+    /// Copies the completions of all requests to a table in which none has been posted yet.
+    pub fn copy_to(&self, other: &Table<'_>) {
+        for (from, to) in self.0.iter().zip(other.0).take(HandoverNotice::SLOT.into()) {
+            let words = from.payload.iter().zip(&to.payload).chain([(&from.word, &to.word)]);
+            words.for_each(|(from, to)| to.store(from.load(Acquire), Release));
+        }
     }
 }
 

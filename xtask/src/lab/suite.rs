@@ -22,11 +22,12 @@ const AGENT_FLAGS: &str =
     "E2E_AGENT_FLAGS=--link rdma --fabric verbs --set pool=4M --set spin=0us --set silence=1min";
 
 /// The ordinary end-to-end tests that the long form repeats over RDMA.
-const REPEATED: [&str; 4] = [
+const REPEATED: [&str; 5] = [
     "collectives::three_agents",
     "failures::shrink::a_team_shrinks_down_to_one_rank_as_ranks_and_agents_are_killed",
     "offload::eight_bytes_complete_while_the_ranks_are_stopped",
     "offload::a_rank_has_no_hidden_thread",
+    "service::handover::a_job_goes_on_while_two_agents_are_replaced_in_turn",
 ];
 
 /// The tests give the Arm guest its commands through a shell on the wire, which nothing else can reach.

@@ -114,13 +114,17 @@ impl<E: Effects> TeamContext<'_, E> {
 
     /// Completes the requests and frees the slots of a failed team, as far as that is safe by now.
     pub(super) fn clean_up(&mut self) {
-        let Team { identity, phase, operations, pipeline, quiesce, .. } = self.team;
+        let Team { identity, phase, operations, pipeline, quiesce, deferred_quiesces, .. } = self.team;
         let fault = phase.fault().expect("the team has failed");
         if pipeline.has_open_work() {
             return;
         }
         operations.fail_requests(|request| self.effects.complete(request, Err(fault)));
-        quiesce.take_requests().for_each(|request| self.effects.complete(request, Err(fault)));
+        let deferred = deferred_quiesces.drain(..).map(|(_, request, _)| request);
+        quiesce
+            .take_requests()
+            .chain(deferred)
+            .for_each(|request| self.effects.complete(request, Err(fault)));
         if pipeline.is_idle() {
             let steps = self.graph.steps_of(identity.key);
             pipeline.discard(self.graph, self.pool, steps);
@@ -224,6 +228,8 @@ impl<E: Effects> TeamContext<'_, E> {
 
     /// Handles the end of the connection to `node`, which has also ended every transfer with that node.
     pub fn on_peer_lost(&mut self, node: Node, loss: Loss) {
+        // An agent that has left a paused team may come back, so a shrink must not count it as dead.
+        let loss = if self.team.handover.is_paused() { Loss::Unreachable } else { loss };
         let peer = self.team.peers.contact(node);
         let was_gone = peer.on_gone(loss);
         peer.on_connection_lost();

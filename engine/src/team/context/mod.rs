@@ -6,11 +6,13 @@
 //! | `steps` | The team gets a turn to run steps, or a step ends |
 //! | `transfers` | A send or a receive starts, or data, a clear-to-send or credits arrive |
 //! | `protocols` | A control message arrives, a timer fires, or a rank calls quiesce, resume or shrink |
+//! | `handover` | An agent of the team is about to be replaced, or has been |
 //! | `failure` | A rank or a peer is lost, or the team fails or is left |
 //!
 //! Almost any of these can fail the team. Code that goes on after such a call must check the phase again.
 
 mod failure;
+mod handover;
 mod posts;
 mod protocols;
 mod steps;
@@ -38,16 +40,17 @@ pub(crate) struct TeamContext<'a, E: Effects> {
 }
 
 impl<E: Effects> TeamContext<'_, E> {
-    /// The turn of a team in any phase but `Running`. Returns whether there is more to do without a new
+    /// The turn of a team that does more than run collectives. Returns whether there is more to do without a new
     /// event.
     #[cold]
     pub fn advance_recovery(&mut self) -> bool {
-        match self.team.phase {
-            Phase::Running => unreachable!("a running team only runs steps"),
+        let has_more = match self.team.phase {
+            Phase::Running => self.run_steps(),
             Phase::Draining | Phase::Held => self.advance_quiesce(),
             Phase::Failed(_) => false,
             Phase::Shrinking(..) => self.advance_shrink(),
-        }
+        };
+        self.advance_handover() | has_more
     }
 
     /// Fires the timers that are due. Those of a shrink fire in the turn that follows.

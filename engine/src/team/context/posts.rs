@@ -77,7 +77,9 @@ impl<E: Effects> TeamContext<'_, E> {
         // end.
         let has_formed =
             self.team.operations.members().iter().all(|member| member.state() != RankState::Absent);
-        if !has_formed || self.team.quiesce.has_open_call(local) {
+        let awaits_quiesce = self.team.quiesce.has_open_call(local)
+            || self.team.deferred_quiesces.iter().any(|&(caller, ..)| caller == local);
+        if !has_formed || awaits_quiesce {
             self.abort(self.team.operations.member(local).rank());
         }
         self.team.quiesce.on_close(local);
@@ -146,6 +148,7 @@ impl<E: Effects> TeamContext<'_, E> {
         if sends_only(&post.signature, team.operations.member(local).rank())
             && post.buffers.iter().all(is_unused)
             && !team.phase.is_quiescing()
+            && !team.handover.is_limiting()
             && let Some(request) = team.operations.take_request(number, local)
         {
             self.effects.complete(request, Ok(()));
@@ -189,7 +192,8 @@ impl<E: Effects> TeamContext<'_, E> {
     #[inline]
     pub(super) fn may_start_operation(&mut self) -> bool {
         let number = self.team.scheduler.operation();
-        if (CHECKS_ENABLED && !self.team.signature_log.has_room_for(number))
+        if number >= self.team.handover.limit()
+            || (CHECKS_ENABLED && !self.team.signature_log.has_room_for(number))
             || (number == self.team.operations.end() && !self.open_remote_bcast())
         {
             return false;

@@ -73,7 +73,7 @@ impl<E: Effects> TeamContext<'_, E> {
     }
 
     pub(super) fn send_due_signatures(&mut self) {
-        if self.team.timers.take_due_signatures(self.now) {
+        if self.team.timers.take_due_signatures(self.now) && !self.team.handover.is_silent() {
             while let Some((to, batch)) = self.team.signature_log.next_batch() {
                 let header = Header { tag: SIGNATURES_TAG, seq: batch.front, ..Header::default() };
                 self.send_message(to, FrameKind::Control, header, batch.runs.as_bytes());
@@ -96,6 +96,7 @@ impl<E: Effects> TeamContext<'_, E> {
         }
         // The time for which an operation is held does not count against its timeout.
         if !team.phase.is_held()
+            && !team.handover.is_silent()
             && let Some((number, timeout_ms)) =
                 team.operations.find_overdue(self.now, |due| team.timers.wake_at(due))
         {
@@ -138,6 +139,8 @@ impl<E: Effects> TeamContext<'_, E> {
         let team = &mut *self.team;
         if let Some(fault) = team.phase.fault() {
             return self.effects.complete(request, Err(fault));
+        } else if !resumes && team.defers_quiesce() {
+            return team.deferred_quiesces.push((local, request, timeout_ms));
         }
         match team.quiesce.on_call(local, resumes, request, timeout_ms, self.now) {
             Ok(actions) => {

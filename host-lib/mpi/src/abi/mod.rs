@@ -70,6 +70,9 @@ calls! {
     fn PMPI_Grequest_complete(request: Request);
     fn PMPI_Iprobe(source: c_int, tag: c_int, comm: Comm, has: &mut c_int, status: usize);
     unsafe fn PMPI_Send(data: *const u8, count: c_int, datatype: Datatype, to: c_int, tag: c_int, comm: Comm);
+    unsafe fn PMPI_Isend(
+        data: *const u8, count: c_int, datatype: Datatype, to: c_int, tag: c_int, comm: Comm, new: &mut Request
+    );
     unsafe fn PMPI_Recv(
         data: *mut u8, count: c_int, datatype: Datatype, from: c_int, tag: c_int, comm: Comm, status: Statuses
     );
@@ -185,6 +188,25 @@ impl Comm {
         let mut bytes = vec![0; usize::from_le_bytes(length)];
         fill(&mut bytes);
         bytes
+    }
+
+    /// Starts to send two numbers to a rank that calls [`take_pair`](Self::take_pair), and does not wait.
+    pub fn post_pair(self, rank: c_int, pair: &'static [i64; 2]) {
+        let mut request = MPI.no_request;
+        // SAFETY: the two numbers are never freed.
+        if unsafe { PMPI_Isend(pair.as_ptr().cast(), 2, MPI.int64, rank, 0, self, &mut request) } == SUCCESS {
+            request.free();
+        }
+    }
+
+    /// Two numbers from any rank, if some have arrived. Only one thread may call this at a time.
+    pub fn take_pair(self) -> Option<[i64; 2]> {
+        let (mut pair, mut has_arrived, status) = ([0; 2], 0, Statuses::ignored());
+        PMPI_Iprobe(MPI.any_source, 0, self, &mut has_arrived, MPI.no_status);
+        // SAFETY: the array has room for two numbers.
+        let mut receive =
+            || unsafe { PMPI_Recv(pair.as_mut_ptr().cast(), 2, MPI.int64, MPI.any_source, 0, self, status) };
+        (has_arrived != 0 && receive() == SUCCESS).then_some(pair)
     }
 
     /// Lets MPI make progress, by probing this communicator. No message may be pending on it.

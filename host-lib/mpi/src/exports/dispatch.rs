@@ -174,7 +174,7 @@ unsafe fn offload(
     let lease = match form {
         // Ranks may start their persistent requests in different orders, so each needs a team of its own.
         CallForm::Persistent(_) => teams.lease(comm, communicator.origin(), Need::Now)?,
-        _ => communicator.team()?,
+        _ => communicator.team().and_then(|lease| lease.count_call(teams).map(|()| lease))?,
     };
     // SAFETY: the caller's promise.
     Ok(unsafe { run(layer, &plan, lease, communicator, form) })

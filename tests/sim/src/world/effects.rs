@@ -222,6 +222,16 @@ impl Effects for SimAgent<'_> {
         fabric.send(connection, header, payload);
     }
 
+    fn send_unmonitored(&mut self, to: Peer, header: &Header, payload: &[u8]) {
+        self.with_connections(|connections, fabric| {
+            connections.send_unmonitored(to, header, payload, fabric)
+        });
+    }
+
+    fn forget_connections(&mut self, team: TeamKey) {
+        self.with_connections(|connections, fabric| connections.forget_routes(team, fabric));
+    }
+
     fn send_from(&mut self, to: Peer, header: &Header, from: Place) {
         self.assert_local(from);
         let mut payload = self.take(from, header.payload_bytes());

@@ -20,7 +20,9 @@ use std::time::{Duration, Instant};
 
 use outboard_proto::AgentId;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use rustix::time::{
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, clock_gettime,
+};
 
 pub use self::hello::FabricKey;
 #[cfg(feature = "verbs")]
@@ -118,6 +120,12 @@ pub(crate) struct Setup {
     ready: VecDeque<u64>,
 }
 
+/// An agent's successor in a handover has its name, and so must not repeat its serial numbers. They start at the time since
+/// boot in nanoseconds, which grows faster than they do.
+fn first_serial() -> u64 {
+    Duration::try_from(clock_gettime(ClockId::Boottime)).expect("that time is positive").as_nanos() as u64
+}
+
 impl Setup {
     pub fn listen(config: &FabricConfig, agent: AgentId) -> io::Result<Self> {
         let address = config.listen;
@@ -137,7 +145,7 @@ impl Setup {
             accept_due: None,
             events,
             timer,
-            serial: TIMER,
+            serial: first_serial(),
             unauthenticated: BTreeMap::new(),
             attempts: HashMap::new(),
             dials: HashMap::new(),

@@ -91,4 +91,8 @@ impl DirectPath for Connections<VerbsBackend> {
     fn remove(&mut self, team: u64) {
         self.team_pairs().remove(team);
     }
+
+    fn forget_peer(&mut self, peer: EndpointId) {
+        self.team_pairs().forget_peer(peer);
+    }
 }

@@ -14,8 +14,10 @@
 //! | Connecting | The queue pair can receive. This end says that it is *ready* | Connected |
 //! | Any | Either end refuses, or the queue pair fails | Closed |
 //!
-//! A route is open when this end is connected and the peer is ready. A closed route is never opened again, so a
-//! clear-to-send cannot outlive the queue pair that it was meant for. Creating, connecting and destroying wait for the
+//! A route is open when this end is connected and the peer is ready. A closed route is not opened again while the
+//! shared connection lasts, so a clear-to-send cannot outlive the queue pair that it was meant for.
+//!
+//! Creating, connecting and destroying wait for the
 //! adapter's firmware, and happen on two other threads, so that a fence never waits for a slow connect.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -506,6 +508,14 @@ impl TeamPairs {
         if !pairs.is_empty() {
             self.closing_thread.dispose(pairs);
         }
+    }
+
+    /// See [`DirectPath::forget_peer`](crate::fabric::DirectPath::forget_peer).
+    pub fn forget_peer(&mut self, peer: EndpointId) {
+        self.messages.retain(|(to, ..)| *to != peer);
+        let tags = self.tags.extract_if(.., |(_, other), _| *other == Some(peer.0));
+        tags.filter_map(|(_, tag)| self.pairs.remove(&tag))
+            .for_each(|pair| self.closing_thread.dispose(pair));
     }
 }
 

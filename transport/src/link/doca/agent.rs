@@ -274,6 +274,11 @@ impl AgentEnd for DocaAgentEnd {
         self.attempt(Self::advance);
     }
 
+    fn finish_sending(&mut self) -> bool {
+        self.flush();
+        self.ended.is_some() || self.dma_queue.is_idle()
+    }
+
     /// A copy takes microseconds, so the driver polls while there is one.
     fn arm(&mut self) -> bool {
         let inbox = &self.reservation.inbox;

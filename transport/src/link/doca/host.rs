@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use outboard_proto::{Access, BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind};
+use outboard_proto::{
+    Access, BufferRef, CompletionStatus, Descriptor, HandoverNotice, INLINE_BYTES, MemoryKind,
+};
 use slab::Slab;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -14,9 +16,9 @@ use super::raw::{Comch, ComchEvent, MemoryMap, OpenDevice, Side};
 use super::{DocaConfig, POLLING_SLEEPS};
 use crate::backoff::Backoff;
 use crate::fork::ForkDetector;
-use crate::link::table::DeviceTable;
+use crate::link::table::{DeviceTable, Table};
 use crate::link::word::{store_bytes, words};
-use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota};
+use crate::link::{AgentContact, Dialing, HostEnd, KeyLifetime, LinkError, MemoryQuota};
 use crate::memory::device_fence;
 use crate::{AccessGuard, Mapping, MemoryHandle, Permission, Span};
 
@@ -31,52 +33,48 @@ const KEEPALIVE_PERIOD: Duration = Duration::from_millis(200);
 pub(in crate::link) fn dial(config: &DocaConfig, hint: &[u8]) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
     let device = OpenDevice::open(config, Side::Host)?;
     let mailbox = Mapping::private(mailbox::directory_entry(MAX_REGIONS))?;
-    word(&mailbox, mailbox::POSTED).store(mailbox::FIRST_POSITION, Relaxed);
-    word(&mailbox, mailbox::ARRIVED).store(mailbox::FIRST_POSITION, Relaxed);
     let offer = DocaOffer { mailbox: mailbox.span().start().expose_provenance() as u64 };
     let for_rdma = hint == mailbox::WANTS_RDMA_ACCESS;
     if for_rdma {
         let pattern = mailbox::test_pattern(offer.mailbox);
         store_bytes(words(&mailbox, mailbox::SELF_TEST, pattern.len()), &pattern);
     }
-    // SAFETY: `DocaDialing` and then `DocaHostEnd` keep the mailbox, and both drop the map before it.
+    // SAFETY: the host's end keeps the mailbox, and drops the map before it.
     let (map, export) = unsafe { MemoryMap::export(&device, mailbox.span(), true, for_rdma) }?;
-    Ok(([offer.as_bytes(), &export].concat(), Box::new(DocaDialing { map, mailbox, device, for_rdma })))
+    let link = OpenLink {
+        channel: None,
+        _mailbox: map,
+        regions: Slab::new(),
+        exported_bytes: 0,
+        key_bases: vec![0; MAX_REGIONS as usize],
+        quota: MemoryQuota { bytes: 0, regions: 0 },
+    };
+    let state = Arc::new(SharedState(Mutex::new(Ok(link)), ForkDetector::for_this_process()));
+    let offer = [offer.as_bytes(), &export].concat();
+    Arc::new(DocaHostEnd { state, mailbox, device, offer, for_rdma }).redial(AgentContact::default())
 }
 
-struct DocaDialing {
-    map: MemoryMap,
-    mailbox: Mapping,
-    device: Arc<OpenDevice>,
-    for_rdma: bool,
-}
+struct DocaDialing(Arc<DocaHostEnd>);
 
 impl Dialing for DocaDialing {
     fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
         let (answer, name): (DocaAnswer, _) = mailbox::decode(answer)?;
-        let mut channel = Comch::connect(&self.device, &String::from_utf8_lossy(name))?;
-        channel.send(0, &answer.secret)?;
-        let Self { map, mailbox, device, for_rdma } = *self;
-        let link = OpenLink {
-            channel,
-            _mailbox: map,
-            regions: Slab::new(),
-            exported_bytes: 0,
-            key_bases: vec![0; MAX_REGIONS as usize],
+        let mut comch = Comch::connect(&self.0.device, &String::from_utf8_lossy(name))?;
+        comch.send(0, &answer.secret)?;
+        let mut state = self.0.state.lock();
+        let link = state.as_mut().map_err(|error| io::Error::other(error.clone()))?;
+        link.quota =
+            MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions.min(MAX_REGIONS) };
+        link.channel = Some(Channel {
+            comch,
             window: answer.window.into(),
             sent: 0,
             fetched_up_to: None,
             last_keepalive: Instant::now(),
             backoff: Backoff::default(),
-        };
-        let quota = MemoryQuota { bytes: answer.quota_bytes, regions: answer.quota_regions.min(MAX_REGIONS) };
-        Ok(Arc::new(DocaHostEnd {
-            state: Arc::new(SharedState(Mutex::new(Ok(link)), ForkDetector::for_this_process())),
-            mailbox,
-            device,
-            quota,
-            for_rdma,
-        }))
+        });
+        drop(state);
+        Ok(self.0)
     }
 }
 
@@ -84,7 +82,8 @@ struct DocaHostEnd {
     state: Arc<SharedState>,
     mailbox: Mapping,
     device: Arc<OpenDevice>,
-    quota: MemoryQuota,
+    /// What tells an agent where the mailbox is.
+    offer: Vec<u8>,
     /// Whether the agent's queue pairs may use the exported memory, on the direct path.
     for_rdma: bool,
 }
@@ -94,13 +93,20 @@ struct DocaHostEnd {
 struct SharedState(Mutex<Result<OpenLink, LinkError>>, ForkDetector);
 
 struct OpenLink {
-    channel: Comch,
+    /// It is `None` until the link is finished, and during a handover.
+    channel: Option<Channel>,
     _mailbox: MemoryMap,
     /// The exported buffers and their lengths, by index in the directory.
     regions: Slab<(MemoryMap, u64)>,
     exported_bytes: u64,
     /// For each index in the directory, `MAX_REGIONS` times the number of its uses. The key is that plus the index.
     key_bases: Vec<u32>,
+    quota: MemoryQuota,
+}
+
+/// The Comch connection to one agent process.
+struct Channel {
+    comch: Comch,
     /// The most messages that may be sent beyond the agent's `received` count.
     window: u64,
     /// The number of messages sent, not counting the secret.
@@ -116,24 +122,12 @@ impl SharedState {
     fn lock(&self) -> MutexGuard<'_, Result<OpenLink, LinkError>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-
-    /// Works on the link, and ends it if that fails.
-    fn with<T>(&self, work: impl FnOnce(&mut OpenLink) -> io::Result<T>) -> Result<T, LinkError> {
-        let mut state = self.lock();
-        work(state.as_mut().map_err(|error| error.clone())?).map_err(|error| {
-            let causes = "it has exited, or has ended the link and its log says why";
-            let error =
-                LinkError::Broken(format!("the Comch connection to the agent is lost ({error}); {causes}"));
-            *state = Err(error.clone());
-            error
-        })
-    }
 }
 
-impl OpenLink {
+impl Channel {
     fn poll(&mut self) -> io::Result<()> {
         let mut is_lost = false;
-        self.channel.poll(|_, event| is_lost |= matches!(event, ComchEvent::Lost))?;
+        self.comch.poll(|_, event| is_lost |= matches!(event, ComchEvent::Lost))?;
         if is_lost { Err(io::Error::other("a message was not delivered")) } else { Ok(()) }
     }
 
@@ -143,10 +137,10 @@ impl OpenLink {
         if self.sent.wrapping_sub(word(mailbox, mailbox::RECEIVED).load(Relaxed)) >= self.window {
             return Ok(false);
         }
-        let is_whole = message.len() <= self.channel.message_bytes;
+        let is_whole = message.len() <= self.comch.message_bytes;
         let message = if is_whole { message } else { &message[..WORD_BYTES] };
         let mut since = None;
-        while !self.channel.send(0, message)? {
+        while !self.comch.send(0, message)? {
             self.poll()?;
             if since.get_or_insert_with(Instant::now).elapsed() > SEND_TIMEOUT {
                 return Err(io::ErrorKind::TimedOut.into());
@@ -177,7 +171,7 @@ impl OpenLink {
     /// Waits until every descriptor has left this host, the link fails, or the time is up.
     fn flush(&mut self, mailbox: &Mapping) {
         let (started, mut backoff) = (Instant::now(), Backoff::default());
-        while (self.channel.is_sending() || self.awaits_fetch(mailbox))
+        while (self.comch.is_sending() || self.awaits_fetch(mailbox))
             && started.elapsed() < CLOSE_TIMEOUT
             && self.check(mailbox).is_ok()
         {
@@ -205,6 +199,22 @@ impl Drop for ExportGuard {
 }
 
 impl DocaHostEnd {
+    /// Works on the channel. If that fails, it ends the link, unless the agent has a successor that needs the exports.
+    fn with_channel<T>(&self, work: impl FnOnce(&mut Channel) -> io::Result<T>) -> Result<T, LinkError> {
+        let mut state = self.state.lock();
+        let link = state.as_mut().map_err(|error| error.clone())?;
+        let absent = || LinkError::Broken("the link has not been finished".into());
+        work(link.channel.as_mut().ok_or_else(absent)?).map_err(|error| {
+            let causes = "it has exited, or has ended the link and its log says why";
+            let error =
+                LinkError::Broken(format!("the Comch connection to the agent is lost ({error}); {causes}"));
+            if !self.is_complete(HandoverNotice::SLOT, HandoverNotice::GENERATION) {
+                *state = Err(error.clone());
+            }
+            error
+        })
+    }
+
     /// # Safety
     /// As for [`MemoryMap::export`].
     #[allow(unsafe_code)]
@@ -222,7 +232,7 @@ impl DocaHostEnd {
         let mut state = self.state.lock();
         // If the link has ended, the post that follows reports that, as on the other links.
         let Ok(link) = &mut *state else { return Ok(handle(buffer)) };
-        self.quota.admit(link.regions.len(), link.exported_bytes, bytes)?;
+        link.quota.admit(link.regions.len(), link.exported_bytes, bytes)?;
         let (index, mut directory_entry) = (link.regions.vacant_key(), DirectoryEntry::new_zeroed());
         let too_long = || io::Error::other(format!("DOCA's export of {} bytes is too long", export.len()));
         directory_entry.export.get_mut(..export.len()).ok_or_else(too_long)?.copy_from_slice(&export);
@@ -256,7 +266,7 @@ impl HostEnd for DocaHostEnd {
     }
 
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {
-        self.state.with(|link| {
+        self.with_channel(|channel| {
             let posted = word(&self.mailbox, mailbox::POSTED);
             let position = posted.load(Relaxed);
             let message = Message { posted: position.wrapping_add(1), descriptor: *descriptor };
@@ -267,10 +277,10 @@ impl HostEnd for DocaHostEnd {
             posted.store(message.posted, Relaxed);
             // The store of `posted` must come before the load of `received` in `notify_agent`.
             device_fence();
-            link.backoff.reset();
+            channel.backoff.reset();
             // The agent takes descriptors in order, so it fetches even one that was sent if an earlier one is missing.
-            if !link.notify_agent(&self.mailbox, bytes)? || link.awaits_fetch(&self.mailbox) {
-                link.fetched_up_to = Some(message.posted);
+            if !channel.notify_agent(&self.mailbox, bytes)? || channel.awaits_fetch(&self.mailbox) {
+                channel.fetched_up_to = Some(message.posted);
             }
             Ok(())
         })
@@ -295,14 +305,26 @@ impl HostEnd for DocaHostEnd {
         let started = Instant::now();
         while !done()
             && let Some(left) = timeout.checked_sub(started.elapsed())
-            && let Ok(pause) = self.state.with(|link| Ok(link.backoff.next_sleep(POLLING_SLEEPS)))
+            && let Ok(pause) = self.with_channel(|channel| Ok(channel.backoff.next_sleep(POLLING_SLEEPS)))
         {
             thread::sleep(pause.min(left));
         }
     }
 
     fn check(&self) -> Result<(), LinkError> {
-        self.state.with(|link| link.check(&self.mailbox))
+        self.with_channel(|channel| channel.check(&self.mailbox))
+    }
+
+    /// The directory and the exports stay as they are, and the successor imports them afresh.
+    fn redial(self: Arc<Self>, _: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+        self.state.lock().as_mut().map_err(|error| io::Error::other(error.clone()))?.channel = None;
+        Table::at_start_of(&self.mailbox).clear_notice();
+        let first = mailbox::FIRST_POSITION;
+        for (offset, value) in [(mailbox::POSTED, first), (mailbox::ARRIVED, first), (mailbox::RECEIVED, 0)] {
+            word(&self.mailbox, offset).store(value, Relaxed);
+        }
+        device_fence();
+        Ok((self.offer.clone(), Box::new(DocaDialing(self))))
     }
 
     fn disconnect(&self) -> bool {
@@ -311,7 +333,7 @@ impl HostEnd for DocaHostEnd {
         }
         let mut state = self.state.lock();
         if let Ok(link) = &mut *state {
-            link.flush(&self.mailbox);
+            link.channel.iter_mut().for_each(|channel| channel.flush(&self.mailbox));
             *state = Err(LinkError::Broken("this process has closed its link to the agent".into()));
         }
         true

@@ -271,6 +271,17 @@ impl AgentEnd for RdmaAgentEnd {
         }
     }
 
+    /// The last work requests may be unsignalled, so a keepalive follows them.
+    fn finish_sending(&mut self) -> bool {
+        self.poll_completions();
+        let has_finished = self.ended.is_some() || self.send_queue.is_idle();
+        if !has_finished && self.awaits_hello.is_none() {
+            let result = self.send_queue.send_keepalive();
+            self.fail_on(result);
+        }
+        has_finished
+    }
+
     fn arm(&mut self) -> bool {
         let result = self.events.arm();
         self.fail_on(result);

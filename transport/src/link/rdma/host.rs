@@ -8,13 +8,14 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use outboard_proto::Access::Device;
 use outboard_proto::{
-    BufferRef, Completion, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, REQUEST_SLOTS,
+    BufferRef, Completion, CompletionStatus, Descriptor, HandoverNotice, INLINE_BYTES, MemoryKind,
+    REQUEST_SLOTS,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
@@ -22,7 +23,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::{AnswerExtension, GOODBYE_BYTES, MAX_MTU_BYTES, OfferExtension, RdmaOffer, UNWATCHED_RETRY_MS};
 use super::{decode, hang_up, has_hung_up};
 use crate::backoff::{Backoff, SleepRange};
-use crate::link::table::{DeviceTable, TABLE_BYTES};
+use crate::link::table::{DeviceTable, TABLE_BYTES, Table};
 use crate::link::word::{ENTRY_BYTES, entries};
 use crate::link::{AgentContact, Dialing, HostEnd, KeyLifetime, LinkError};
 use crate::verbs::raw::{Access, Adapter, Buffer, CompletionQueue, Done, ProtectionDomain, SendOperation};
@@ -50,43 +51,49 @@ pub(in crate::link) fn dial(
     config: &RdmaConfig,
     agent: AgentContact,
 ) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
-    let hint = Endpoint::read_from_prefix(&agent.hint).ok().map(|(endpoint, _)| endpoint);
-    let adapter = Adapter::open(config, None, hint.as_ref().and_then(Endpoint::gid), "the rdma link")?;
-    let domain = ProtectionDomain::new(adapter)?;
-    let table = Buffer::new(&domain, TABLE_BYTES, Access::RemoteWriteInOrder)?;
-    let outgoing = Buffer::new(&domain, REQUEST_SLOTS * ENTRY_BYTES, Access::LocalWrite)?;
-    let completions = CompletionQueue::new(&domain.adapter, CAPACITY.completions())?;
-    let mut pair = QueuePair::new(&domain, &completions, CAPACITY, &[&outgoing], 0, hint.as_ref())?;
-    pair.post_empty_receives(CAPACITY.receives)?;
-    let offer = RdmaOffer { endpoint: pair.endpoint, table: table.remote() };
+    let gid = endpoint_in(&agent).as_ref().and_then(Endpoint::gid);
+    let domain = ProtectionDomain::new(Adapter::open(config, None, gid, "the rdma link")?)?;
     let state = RdmaHostState {
-        send_queue: Ok(SendQueue::new(pair)),
-        outgoing,
+        send_queue: Err(not_connected()),
+        outgoing: Buffer::new(&domain, REQUEST_SLOTS * ENTRY_BYTES, Access::LocalWrite)?,
         posts_since_poll: 0,
         has_watcher: false,
     };
-    let extension = OfferExtension { keeps_socket: agent.socket.is_some().into() };
     let host = RdmaHostEnd {
         state: Mutex::new(state),
         watcher_woke: Condvar::new(),
-        table,
-        confirmed: None,
-        socket: agent.socket,
-        completions,
+        table: Buffer::new(&domain, TABLE_BYTES, Access::RemoteWriteInOrder)?,
+        confirmed: OnceLock::new(),
+        socket: Mutex::new(None),
+        completions: CompletionQueue::new(&domain.adapter, CAPACITY.completions())?,
         domain,
     };
-    Ok(([offer.as_bytes(), extension.as_bytes()].concat(), Box::new(host)))
+    Arc::new(host).redial(agent)
+}
+
+fn endpoint_in(agent: &AgentContact) -> Option<Endpoint> {
+    Endpoint::read_from_prefix(&agent.hint).ok().map(|(endpoint, _)| endpoint)
+}
+
+fn not_connected() -> LinkError {
+    LinkError::Broken("the link has not been finished".into())
+}
+
+struct RdmaDialing {
+    host: Arc<RdmaHostEnd>,
+    pair: QueuePair,
+    socket: Option<OwnedFd>,
 }
 
 struct RdmaHostEnd {
     state: Mutex<RdmaHostState>,
     watcher_woke: Condvar,
     table: Buffer,
-    /// For each slot, the word that its last polled work completion vouches for. It is `None` if the agent is of the
+    /// For each slot, the word that its last polled work completion vouches for. It is not set if the agent is of the
     /// first release, whose work completions do not name their slots.
-    confirmed: Option<Box<[AtomicU64]>>,
+    confirmed: OnceLock<Box<[AtomicU64]>>,
     /// The control socket, which the agent closes when it exits or ends the link.
-    socket: Option<OwnedFd>,
+    socket: Mutex<Option<OwnedFd>>,
     completions: Arc<CompletionQueue>,
     domain: Arc<ProtectionDomain>,
 }
@@ -121,6 +128,10 @@ impl RdmaHostEnd {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn socket(&self) -> MutexGuard<'_, Option<OwnedFd>> {
+        self.socket.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Handles every work completion, posts the consumed receives again, and flushes the send queue.
     fn poll_completions(&self, send_queue: &mut SendQueue) -> io::Result<()> {
         let (mut received, mut failure) = (0, None);
@@ -147,7 +158,7 @@ impl RdmaHostEnd {
 
     #[inline]
     fn confirm(&self, slot: usize) {
-        if let Some(confirmed) = &self.confirmed {
+        if let Some(confirmed) = self.confirmed.get() {
             // Release: a thread that sees the copy also sees what the work completion has made visible to this one.
             confirmed[slot]
                 .store(entries(self.table.mapping(), REQUEST_SLOTS)[slot].word.load(Relaxed), Release);
@@ -156,7 +167,7 @@ impl RdmaHostEnd {
 
     /// Whether the work completion of a request has come, given that its word has.
     fn is_confirmed(&self, slot: u16, generation: u32) -> bool {
-        let Some(confirmed) = &self.confirmed else { return true };
+        let Some(confirmed) = self.confirmed.get() else { return true };
         let is_confirmed =
             || Completion::read_word(confirmed[usize::from(slot)].load(Acquire), generation).is_some();
         if !is_confirmed() && !self.domain.adapter.is_inherited() {
@@ -174,7 +185,7 @@ impl RdmaHostEnd {
 
     /// Polls as [`poll_completions`](Self::poll_completions) does, and then fails if the agent had closed the socket.
     fn poll_unless_closed(&self, send_queue: &mut SendQueue) -> io::Result<()> {
-        let is_closed = has_hung_up(self.socket.as_ref());
+        let is_closed = has_hung_up(self.socket().as_ref());
         self.poll_completions(send_queue)?;
         match is_closed {
             true => Err(io::Error::other("it has exited, or has ended the link and its log says why")),
@@ -245,26 +256,30 @@ impl RdmaHostEnd {
     }
 }
 
-impl Dialing for RdmaHostEnd {
-    fn finish(mut self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
+impl Dialing for RdmaDialing {
+    fn finish(self: Box<Self>, answer: &[u8]) -> io::Result<Arc<dyn HostEnd>> {
+        let Self { host, pair, socket } = *self;
         let (agent, extension) = decode::<Endpoint, AnswerExtension>(answer)?;
-        match extension {
-            Some(_) => self.confirmed = Some((0..REQUEST_SLOTS).map(|_| AtomicU64::new(0)).collect()),
-            // Such an agent closes the socket whenever it needs the room.
-            None => self.socket = None,
+        // An agent of the first release closes the socket whenever it needs the room.
+        if extension.is_some() {
+            host.confirmed.get_or_init(|| (0..REQUEST_SLOTS).map(|_| AtomicU64::new(0)).collect());
+            *host.socket() = socket;
         }
         let retry_ms = extension.as_ref().map_or(UNWATCHED_RETRY_MS, |extension| extension.retry_ms);
-        let packet = self.state().outgoing.span(0, MAX_MTU_BYTES);
-        let connected = self.state().with_send_queue(|send_queue| {
+        let mut state = host.state();
+        state.send_queue = Ok(SendQueue::new(pair));
+        let packet = state.outgoing.span(0, MAX_MTU_BYTES);
+        let connected = state.with_send_queue(|send_queue| {
             let mtu_bytes = send_queue.pair.connect(&agent, retry_ms)?;
             // The agent's adapter acknowledges it, which proves the path in both directions.
             send_queue.push_empty(SendOperation::Send);
-            self.poll_until(send_queue, SendQueue::is_idle)?;
+            host.poll_until(send_queue, SendQueue::is_idle)?;
             let packet = packet.get(0, mtu_bytes.into()).expect("no MTU is larger");
-            extension.map_or(Ok(()), |agent| self.exchange_full_hello(send_queue, packet, &agent))
+            extension.map_or(Ok(()), |agent| host.exchange_full_hello(send_queue, packet, &agent))
         });
+        drop(state);
         connected.map_err(io::Error::other)?;
-        Ok(Arc::<Self>::from(self))
+        Ok(host)
     }
 }
 
@@ -358,6 +373,24 @@ impl HostEnd for RdmaHostEnd {
         })
     }
 
+    /// The keys belong to the protection domain, so a new queue pair is all that it takes.
+    fn redial(self: Arc<Self>, agent: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+        let mut state = self.state();
+        state.send_queue = Err(not_connected());
+        // The notice came last, so only the old queue pair's failures are left.
+        while self.completions.poll(drop)? {}
+        Table::at_start_of(self.table.mapping()).clear_notice();
+        self.confirm(HandoverNotice::SLOT.into());
+        let (buffers, hint) = ([&state.outgoing], endpoint_in(&agent));
+        let mut pair = QueuePair::new(&self.domain, &self.completions, CAPACITY, &buffers, 0, hint.as_ref())?;
+        drop(state);
+        pair.post_empty_receives(CAPACITY.receives)?;
+        let offer = RdmaOffer { endpoint: pair.endpoint, table: self.table.remote() };
+        let extension = OfferExtension { keeps_socket: agent.socket.is_some().into() };
+        let dialing = RdmaDialing { host: self, pair, socket: agent.socket };
+        Ok(([offer.as_bytes(), extension.as_bytes()].concat(), Box::new(dialing)))
+    }
+
     fn disconnect(&self) -> bool {
         if self.domain.adapter.is_inherited() {
             return true;
@@ -374,7 +407,7 @@ impl HostEnd for RdmaHostEnd {
         if sent.is_ok() {
             state.send_queue = Err(LinkError::Broken("this process has closed its link to the agent".into()));
         }
-        hang_up(self.socket.as_ref());
+        hang_up(self.socket().as_ref());
         true
     }
 }

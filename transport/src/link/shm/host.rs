@@ -2,9 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use outboard_proto::{Access, BufferRef, CompletionStatus, Descriptor, INLINE_BYTES, MemoryKind, PROTOCOL};
@@ -14,12 +14,12 @@ use zerocopy::IntoBytes;
 
 use super::handshake::{self, Answer, Offer};
 use super::layout::Shared;
-use super::outbox::Outbox;
+use super::outbox::{Outbox, WayToAgent};
 use super::ring::FIRST_POSITION;
 use crate::allocator::{Allocator, SharedFile};
 use crate::fork::ForkDetector;
 use crate::link::process::{is_ready, peer_credentials};
-use crate::link::{Dialing, HostEnd, KeyLifetime, LinkError};
+use crate::link::{AgentContact, Dialing, HostEnd, KeyLifetime, LinkError};
 use crate::{AccessGuard, MemoryHandle, Permission, Span};
 
 /// The word on which agents try cross-process copy. It is static because an agent may get to the offer
@@ -28,10 +28,20 @@ static PROBE: AtomicU64 = AtomicU64::new(u64::from_le_bytes(*b"outboard"));
 
 pub(in crate::link) struct ShmDialing {
     listener: OwnedFd,
+    process_copy: bool,
+    /// The end that is dialling again after a handover, if one is.
+    renewed: Option<Arc<ShmHost>>,
 }
 
 impl ShmDialing {
     pub fn start(process_copy: bool) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+        Self::start_for(process_copy, None)
+    }
+
+    fn start_for(
+        process_copy: bool,
+        renewed: Option<Arc<ShmHost>>,
+    ) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
         let offer = Offer {
             protocol: PROTOCOL.into(),
             name: handshake::random()?,
@@ -40,7 +50,7 @@ impl ShmDialing {
         };
         Ok((
             [offer.as_bytes(), handshake::OWN_FILE].concat(),
-            Box::new(Self { listener: handshake::listen(offer.name)? }),
+            Box::new(Self { listener: handshake::listen(offer.name)?, process_copy, renewed }),
         ))
     }
 }
@@ -68,37 +78,80 @@ impl Dialing for ShmDialing {
                 "the agent's cross_process_copy setting, kernel.yama.ptrace_scope or a sandbox forbids cross-process copy",
             ),
         };
-        let doorbell = Arc::new(next()?);
-        Ok(Arc::new(ShmHost {
-            outbox: Outbox::new(answer.quota_bytes, shared.clone(), doorbell.clone()),
-            doorbell,
+        let way = WayToAgent { shared, doorbell: Arc::new(next()?), socket: Arc::new(socket) };
+        let connection = Connection {
+            shared: way.shared.clone(),
+            doorbell: way.doorbell.clone(),
+            socket: way.socket.clone(),
             agent: next().ok(),
-            shared,
             tail: AtomicU64::new(FIRST_POSITION),
             severed: AtomicBool::new(false),
             plain_access,
-            socket,
-            fork: ForkDetector::for_this_process(),
-        }))
+            successor: OnceLock::new(),
+        };
+        let Some(host) = self.renewed else {
+            let first = Arc::new(connection);
+            return Ok(Arc::new(ShmHost {
+                plain_guard: Arc::new(PlainAccess(Arc::downgrade(&first))),
+                first,
+                outbox: Outbox::new(answer.quota_bytes, way),
+                process_copy: self.process_copy,
+                fork: ForkDetector::for_this_process(),
+            }));
+        };
+        let earlier = host.first.latest();
+        earlier.shared.table().copy_to(&connection.shared.table());
+        host.outbox.renew(way)?;
+        earlier.successor.get_or_init(|| Box::new(connection));
+        earlier.shared.wake();
+        Ok(host)
     }
 }
 
 struct ShmHost {
+    /// Threads read the completion table without a lock, so a connection is kept even after a handover has replaced it.
+    first: Arc<Connection>,
+    plain_guard: Arc<PlainAccess>,
+    outbox: Outbox,
+    /// Whether the agent is asked to try cross-process copy.
+    process_copy: bool,
+    fork: ForkDetector,
+}
+
+/// What the rank has of one agent process.
+struct Connection {
     shared: Arc<Shared>,
     /// The position of the next descriptor.
     tail: AtomicU64,
     severed: AtomicBool,
-    outbox: Outbox,
     /// What the agent found when the link was made.
     plain_access: Result<Access, &'static str>,
     doorbell: Arc<OwnedFd>,
-    socket: OwnedFd,
+    socket: Arc<OwnedFd>,
     /// The agent's pidfd, where the kernel has them.
     agent: Option<OwnedFd>,
-    fork: ForkDetector,
+    successor: OnceLock<Box<Self>>,
 }
 
-impl ShmHost {
+impl Connection {
+    #[inline]
+    fn latest(&self) -> &Self {
+        let mut connection = self;
+        while let Some(successor) = connection.successor.get() {
+            connection = successor;
+        }
+        connection
+    }
+
+    fn plain_access(&self) -> Result<Access, &'static str> {
+        match self.plain_access {
+            Ok(_) if self.shared.agent().copy_refused.load(Relaxed) != 0 => {
+                Err("the kernel has stopped allowing cross-process copy")
+            }
+            at_first => at_first,
+        }
+    }
+
     /// Whether either end has ended the link on purpose.
     #[inline]
     fn is_ended(&self) -> bool {
@@ -144,24 +197,23 @@ impl ShmHost {
     }
 }
 
-/// The agent's access to plain memory lasts until it reports that the kernel refuses it.
-impl AccessGuard for Shared {
+/// The agent's access to plain memory, which lasts until it reports that the kernel refuses it.
+struct PlainAccess(Weak<Connection>);
+
+impl AccessGuard for PlainAccess {
     fn is_revoked(&self) -> bool {
-        self.agent().copy_refused.load(Relaxed) != 0
+        self.0.upgrade().is_some_and(|first| first.latest().plain_access().is_err())
     }
 }
 
 impl HostEnd for ShmHost {
     #[allow(unsafe_code)] // The trait's signature.
     unsafe fn register_block(&self, pages: Span, file: Option<&Arc<SharedFile>>) -> io::Result<MemoryHandle> {
-        self.outbox.share(&self.socket, pages, file)
+        self.outbox.share(pages, file)
     }
 
     fn plain_access(&self) -> Result<Access, &'static str> {
-        match self.plain_access {
-            Ok(_) if self.shared.is_revoked() => Err("the kernel has stopped allowing cross-process copy"),
-            at_first => at_first,
-        }
+        self.first.latest().plain_access()
     }
 
     #[allow(unsafe_code)] // The trait's signature.
@@ -174,25 +226,28 @@ impl HostEnd for ShmHost {
         let (address, bytes) = (memory.start().expose_provenance() as u64, memory.len() as u64);
         let name = BufferRef { address, bytes, key: 0, kind: MemoryKind::Process as u32 };
         let handle = |access| {
-            MemoryHandle::registered(name, memory, access, permission).guarded_by(self.shared.clone())
+            MemoryHandle::registered(name, memory, access, permission).guarded_by(self.plain_guard.clone())
         };
         Ok(self.plain_access().ok().map(handle))
     }
 
     fn post(&self, descriptor: &Descriptor) -> Result<(), LinkError> {
-        if self.is_ended() {
-            return Err(self.ended());
+        let connection = self.first.latest();
+        if connection.is_ended() {
+            return Err(connection.ended());
         }
-        self.shared.ring().push(&self.tail, descriptor);
-        if self.shared.agent().armed.take() && rustix::io::write(&self.doorbell, 1u64.as_bytes()).is_err() {
+        connection.shared.ring().push(&connection.tail, descriptor);
+        if connection.shared.agent().armed.take()
+            && rustix::io::write(&connection.doorbell, 1u64.as_bytes()).is_err()
+        {
             // The agent may act on the descriptor all the same, so the request counts as posted and keeps its buffers.
-            self.hang_up();
+            connection.hang_up();
         }
         Ok(())
     }
 
     fn is_complete(&self, slot: u16, generation: u32) -> bool {
-        self.shared.table().is_complete(slot, generation)
+        self.first.latest().shared.table().is_complete(slot, generation)
     }
 
     fn completion<'a>(
@@ -201,35 +256,41 @@ impl HostEnd for ShmHost {
         generation: u32,
         body: &'a mut [u8; INLINE_BYTES],
     ) -> Option<(CompletionStatus, &'a [u8])> {
-        self.shared.table().read(slot, generation, body)
+        self.first.latest().shared.table().read(slot, generation, body)
     }
 
     fn sleep(&self, done: &dyn Fn() -> bool, timeout: Duration) {
-        self.shared.sleep(done, timeout);
+        self.first.latest().shared.sleep(done, timeout);
     }
 
     fn check(&self) -> Result<(), LinkError> {
-        self.status().map_err(|error| LinkError::Broken(format!("cannot watch the agent: {error}")))?
+        let status = self.first.latest().status();
+        status.map_err(|error| LinkError::Broken(format!("cannot watch the agent: {error}")))?
+    }
+
+    fn redial(self: Arc<Self>, _: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
+        self.first.latest().shared.table().clear_notice();
+        ShmDialing::start_for(self.process_copy, Some(self))
     }
 
     fn disconnect(&self) -> bool {
         if self.fork.is_forked_child() {
             return false;
         }
-        let dead = matches!(self.check(), Err(LinkError::Closed));
+        let (connection, dead) = (self.first.latest(), matches!(self.check(), Err(LinkError::Closed)));
         // A dead agent's link is left as it is, so that it goes on being reported as dead.
         if !dead {
-            self.hang_up();
+            connection.hang_up();
         }
-        self.shared.wake();
-        dead && self.has_no_queue_pairs_left()
+        connection.shared.wake();
+        dead && connection.has_no_queue_pairs_left()
     }
 }
 
 impl Drop for ShmHost {
     fn drop(&mut self) {
         if !self.fork.is_forked_child() {
-            self.hang_up();
+            self.first.latest().hang_up();
         }
     }
 }
