@@ -27,6 +27,7 @@ impl DeviceThread {
     }
 
     /// Waits until the jobs that have been queued so far have run.
+    #[cfg(feature = "verbs")]
     pub fn wait(&self) {
         let (sender, done) = mpsc::channel::<()>();
         let _ = self.0.send(Box::new(move || drop(sender)));

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -39,9 +40,17 @@ def unique_address():
 class Agent:
     def __init__(self, name, *flags):
         self.address = unique_address()
-        command = [SCRIPTS / "outboard-agent", "--ready", "--name", name, "--listen", self.address, "--log", "warn"]
-        self.process = subprocess.Popen([*command, *flags], stdout=subprocess.PIPE)
+        self.command = [SCRIPTS / "outboard-agent", "--ready", "--name", name, "--listen", self.address]
+        self.command += ["--log", "warn", *flags]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE)
         assert self.process.stdout.readline().startswith(b"ready")
+
+    def stop(self, how=signal.SIGKILL):
+        self.process.send_signal(how)
+        self.process.communicate(timeout=HANG_SECONDS)
 
 
 @contextlib.contextmanager
@@ -53,8 +62,7 @@ def agents(count, *flags):
         yield {"OUTBOARD_AGENT": ",".join(agent.address for agent in started), "TEST_AGENT_PIDS": pids}
     finally:
         for agent in started:
-            agent.process.kill()
-            agent.process.communicate()
+            agent.stop()
 
 
 @dataclass

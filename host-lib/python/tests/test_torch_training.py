@@ -1,6 +1,8 @@
 """Training with each of torch's kinds of parallelism, against a single process."""
 
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from harness import run
+from harness import Agent, run
 from outboard.torch import _memory
 
 # The ranks add their gradients in another order than one process does. docs/pytorch.md states this tolerance.
@@ -69,6 +71,48 @@ def test_ddp_gives_a_single_process_s_weights_and_copies_no_bucket(options):
 
 def test_ddp_without_an_agent():
     run(ddp, 2, {}, agent_count=0)
+
+
+def ddp_again_and_again(job, folder):
+    """Trains the same model from the start until `folder` has the file `stop`, and adds a dot to `runs` each time."""
+    job.init_process_group()
+    stop, first = torch.zeros(1), None
+    while not stop:
+        weights = train(DistributedDataParallel(network()), job.rank, job.size)
+        first = first or weights
+        assert all(weight.equal(undisturbed) for weight, undisturbed in zip(weights, first, strict=True))
+        if job.rank == 0:
+            with open(folder / "runs", "a") as runs:
+                runs.write(".")
+            stop.fill_((folder / "stop").exists())
+        dist.broadcast(stop, 0)
+
+
+def test_ddp_has_the_same_bits_while_each_agent_is_replaced(tmp_path):
+    runs = tmp_path / "runs"
+    runs.touch()
+    agents = [Agent(name, "--set", f"handover_file={tmp_path / name}") for name in ("a0", "a1")]
+    variables = {"OUTBOARD_AGENT": ",".join(agent.address for agent in agents)}
+
+    def goes_on(job):
+        before = runs.stat().st_size
+        while runs.stat().st_size < before + 2:
+            assert not job.done(), job.exception()
+            time.sleep(0.01)
+
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(run, ddp_again_and_again, 3, tmp_path, agent_count=0, variables=variables)
+        try:
+            goes_on(job)
+            for agent in agents:
+                agent.stop(signal.SIGUSR2)
+                agent.start()
+                goes_on(job)
+            (tmp_path / "stop").touch()
+            job.result()
+        finally:
+            for agent in agents:
+                agent.stop()
 
 
 def hooks(job):

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use self::guest::{Guest, Plan};
+pub use self::guest::{Guest, Plan, Wire};
 pub use self::suite::{SETTINGS, Suite};
 use crate::debian::Arch;
 

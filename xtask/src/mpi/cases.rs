@@ -1,13 +1,13 @@
 //! Runs the cases of `tests/mpi/layer`, each in the setting that it needs.
 
 use std::ffi::OsString;
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
 use super::job::{Job, Outcome};
 use super::library::{Mpi, sources};
+use super::own_agent::OwnAgent;
 use super::{loading, profile};
 
 type Case = fn(&Mpi) -> Result<()>;
@@ -36,6 +36,8 @@ pub const QUICK: &[(&str, Case)] = &[
             .map(drop)
     }),
     ("lost-agent", lost_agent),
+    ("handover", handover),
+    ("failed-handover", failed_handover),
     ("draining-agent", draining_agent),
     ("no-agent", no_agent),
     ("require", require),
@@ -130,34 +132,29 @@ fn fallback(mpi: &Mpi) -> Result<()> {
     .try_for_each(|reason| outcome.says_once(&format!("1 passed to MPI: {reason}")).map(drop))
 }
 
-/// Runs `test` with the address and the process id of an agent that `outboard run` does not watch.
-fn with_own_agent(mpi: &Mpi, test: impl FnOnce(&str, u32) -> Result<()>) -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let address = folder.path().join("agent").display().to_string();
-    let mut agent = Command::new(&mpi.outboard);
-    agent.args(["agent", "--ready", "--log", "error", "--listen", &address]);
-    let mut agent = agent.stdout(Stdio::piped()).spawn()?;
-    let ready = BufReader::new(agent.stdout.take().context("it has a pipe")?).read_line(&mut String::new());
-    let outcome = test(&address, agent.id());
-    agent.kill().and_then(|()| agent.wait()).and(ready)?;
-    outcome
+fn lost_agent(mpi: &Mpi) -> Result<()> {
+    let agent = OwnAgent::start(mpi, &[])?;
+    passes(agent.serve(offloading_all(mpi, "lost_agent")?)).map(drop)
 }
 
-fn lost_agent(mpi: &Mpi) -> Result<()> {
-    let job = offloading_all(mpi, "lost_agent")?.agents(None);
-    with_own_agent(mpi, |address, pid| {
-        passes(job.set(format!("OUTBOARD_AGENT={address}")).set(format!("AGENT_PID={pid}"))).map(drop)
-    })
+fn handover(mpi: &Mpi) -> Result<()> {
+    let mut agent = OwnAgent::start(mpi, &[])?;
+    let job = agent.serve(offloading_all(mpi, "handover")?);
+    agent.when_it_exits(OwnAgent::start_again, || quiet(job))
+}
+
+fn failed_handover(mpi: &Mpi) -> Result<()> {
+    let mut agent = OwnAgent::start(mpi, &["--set", "handover_timeout=100ms"])?;
+    let job = agent.serve(offloading_all(mpi, "failed_handover")?);
+    agent.when_it_exits(|_| Ok(()), || passes(job)?.says("handover").map(drop))
 }
 
 fn draining_agent(mpi: &Mpi) -> Result<()> {
-    let job = job(mpi, "plain")?.agents(None);
-    with_own_agent(mpi, |address, _| {
-        crate::tools::read(Command::new(&mpi.outboard).args(["drain", "--agent", address]))?;
-        let outcome = passes(job.set(format!("OUTBOARD_AGENT={address}")))?;
-        outcome.says_once("warning")?.says("is draining")?;
-        outcome.require(!outcome.errors.contains("no agent"), "no word of a missing agent").map(drop)
-    })
+    let agent = OwnAgent::start(mpi, &[])?;
+    crate::tools::read(Command::new(&mpi.outboard).args(["drain", "--agent", &agent.address]))?;
+    let outcome = passes(agent.serve(job(mpi, "plain")?))?;
+    outcome.says_once("warning")?.says("is draining")?;
+    outcome.require(!outcome.errors.contains("no agent"), "no word of a missing agent").map(drop)
 }
 
 fn no_agent(mpi: &Mpi) -> Result<()> {

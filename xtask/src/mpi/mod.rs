@@ -8,6 +8,7 @@ mod job;
 mod lab;
 mod library;
 mod loading;
+mod own_agent;
 mod profile;
 mod programs;
 

@@ -75,8 +75,8 @@ pub struct Package {
     /// Build without optimisation, which is quicker.
     #[arg(long)]
     dev: bool,
-    /// Then try them: the .rpm files with the oldest glibc, this machine's outside the checkout, and the
-    /// BlueField's in a guest with systemd.
+    /// Then try them: the .rpm files with the oldest glibc, this machine's outside the checkout and in an
+    /// upgrade of two guests with systemd, and the BlueField's in one such guest.
     #[arg(long)]
     test: bool,
 }
@@ -105,6 +105,7 @@ impl Package {
             }
             if self.test && arch == Arch::NATIVE {
                 trials::unpacked(&files)?;
+                trials::upgrade(built, &files)?;
             }
             if self.test && arch == Arch::Arm64 {
                 trials::service(built, &files)?;

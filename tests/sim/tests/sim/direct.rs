@@ -172,7 +172,9 @@ fn run_with_trouble(trouble: Trouble, seed: u64) -> u64 {
     assert!(handed_back.iter().all(|(id, memory)| world.request(*id).call.memory == *memory));
     beside.iter().for_each(|posted| assert_eq!(posted.compare(&world, &allreduce.outputs()), Ok(())));
     let ended = |id| world.request(id).ended.clone().expect("no request hangs");
-    match (trouble, ended(failing[3])) {
+    // The barrier does not use the direct path, and may overtake the alltoall that does.
+    let watched = if let Trouble::BrokenPath = trouble { failing[0] } else { failing[3] };
+    match (trouble, ended(watched)) {
         (Trouble::Abort, (time, Err(Fault::Aborted { rank: 0 }))) => assert!(time < at + SECOND),
         (Trouble::Timeout, (_, Ok(()) | Err(Fault::Timeout { .. }))) => {}
         (
