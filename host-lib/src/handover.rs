@@ -6,21 +6,26 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once, Weak};
 use std::time::{Duration, Instant};
 
 use outboard_driver::Token;
 use outboard_proto::{Descriptor, Fault, HandoverNotice, INLINE_BYTES};
 use outboard_transport::link::HostEnd;
+use outboard_transport::thread;
+use rustix::event::{PollFd, PollFlags, poll};
 use zerocopy::FromBytes;
 
 use crate::control::Control;
+use crate::session::Session;
 use crate::{Error, Result, lock};
 
 /// The least time between two attempts to attach.
 pub(crate) const RETRY_PERIOD: Duration = Duration::from_millis(20);
 /// A successor that has started just in time needs a moment before it listens.
 const STARTING_TIME: Duration = Duration::from_secs(2);
+/// How often a watcher looks for a notice if its link has no socket to sleep on.
+const WATCHING_PERIOD: Duration = Duration::from_secs(1);
 
 /// The part of a session that knows how to reach its agent again.
 pub(crate) struct Follower {
@@ -126,7 +131,7 @@ impl Follower {
                 self.has_no_agent.store(false, SeqCst);
                 Ok(true)
             }
-            Err(Error::NoAgent { .. }) if now < until => {
+            Err(Error::NoAgent { .. } | Error::System { .. }) if now < until => {
                 journal.stage = Stage::Waiting { next_attempt: Instant::now() + RETRY_PERIOD, until };
                 Ok(false)
             }
@@ -159,5 +164,46 @@ impl Follower {
         let paused_at = self.control.paused_ago().and_then(|ago| Instant::now().checked_sub(ago));
         let mut last_pause = lock(&self.last_pause);
         *last_pause = paused_at.max(*last_pause);
+    }
+}
+
+/// A thread that sleeps until the agent exits, and then follows its handover in place of the program's next call.
+pub(crate) struct Watcher {
+    session: Weak<Session>,
+    started: Once,
+}
+
+impl Watcher {
+    pub fn new(session: Weak<Session>) -> Self {
+        Self { session, started: Once::new() }
+    }
+
+    /// Starts the thread, unless that has been done. It ends with the session.
+    #[inline]
+    pub fn start(&self) {
+        self.started.call_once(|| {
+            let session = self.session.clone();
+            let watch = move || while Self::follow_and_sleep(&session).is_some() {};
+            if let Err(error) = thread::without_signals(|| thread::builder("outboard-follow").spawn(watch)) {
+                crate::warn(format_args!("a handover will wait for this rank's next call: {error}"));
+            }
+        });
+    }
+
+    /// Returns `None` if the session or its agent is gone for good.
+    fn follow_and_sleep(session: &Weak<Session>) -> Option<()> {
+        let session = session.upgrade()?;
+        // The socket is taken first. If the agent is replaced after that, this socket has hung up.
+        let socket = session.link.agent_socket();
+        session.check().ok()?;
+        let is_handed_over = session.is_handed_over();
+        // Dropping the session hangs up the socket too.
+        drop(session);
+        match socket {
+            _ if is_handed_over => std::thread::sleep(RETRY_PERIOD),
+            Some(socket) => _ = poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None),
+            None => std::thread::sleep(WATCHING_PERIOD),
+        }
+        Some(())
     }
 }

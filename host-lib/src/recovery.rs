@@ -54,7 +54,9 @@ impl Team {
         RequestState::run_team_request(old, Opcode::Shrink, timeout_ms, &[], report.as_mut_bytes())?;
         let mut bits = vec![0u8; self.size().div_ceil(8)];
         for (first, page) in (0u32..).step_by(INLINE_BYTES).zip(bits.chunks_mut(INLINE_BYTES)) {
-            RequestState::run_team_request(old, Opcode::Survivors, old.timeout_ms, first.as_bytes(), page)?;
+            // The agent has put this rank into the new team, whose other ranks would otherwise wait for it.
+            RequestState::run_team_request(old, Opcode::Survivors, old.timeout_ms, first.as_bytes(), page)
+                .inspect_err(|_| old.abandon_handle(report.handle))?;
         }
         let stays = |rank: usize| bits[rank / 8] >> (rank % 8) & 1 == 1;
         let spec = old.layout.spec().shrunk(TeamId(report.id), |rank| stays(rank as usize));

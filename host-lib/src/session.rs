@@ -13,7 +13,7 @@ use outboard_transport::link::{HostEnd, KeyLifetime, LinkError};
 use outboard_transport::{MemoryHandle, Permission, Span};
 
 use crate::cache::MemoryCache;
-use crate::handover::{Follower, Journal, RETRY_PERIOD};
+use crate::handover::{Follower, Journal, RETRY_PERIOD, Watcher};
 use crate::settings::Settings;
 use crate::staging::PinnedResources;
 use crate::{Error, Result, lock};
@@ -26,6 +26,9 @@ const TOO_MANY_REQUESTS: Error = Error::TooManyRequests { limit: USABLE_SLOTS as
 
 /// How often a close or an abort that has found no free slot looks for one again.
 const SLOT_POLL_INTERVAL: Duration = Duration::from_micros(200);
+
+/// How long dropping a context waits for the agent to read a detached close, or to say that it has handed over instead.
+const CLOSING_TIME: Duration = Duration::from_secs(3);
 
 /// Identifies a posted request by its slot in the completion table, and by which use of that slot it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +62,7 @@ pub(crate) struct Session {
     pub link: Arc<dyn HostEnd>,
     /// A driver inside a rank has no handover, and so no follower.
     pub follower: Option<Follower>,
+    watcher: Option<Watcher>,
     slots: Mutex<Slots>,
     blocks: Registrar,
     /// It is locked while the parts of a join are posted, so that those of two threads do not mix.
@@ -79,13 +83,15 @@ impl Session {
         let free =
             (0..USABLE_SLOTS).rev().map(|slot| RequestSlot { slot, generation: u32::MAX - 2 }).collect();
         let slots = Mutex::new(Slots { free, detached: Vec::new(), journal: Journal::default() });
-        Arc::new(Self {
+        let is_watched = follower.is_some() && settings.watches_for_handovers;
+        Arc::new_cyclic(|session| Self {
             id: IDS.fetch_add(1, Relaxed),
             token,
             agent,
             blocks: Registrar::new(link.clone(), Allocator::global().clone()),
             link,
             follower,
+            watcher: is_watched.then(|| Watcher::new(session.clone())),
             slots,
             joining: Mutex::default(),
             cache: MemoryCache::new(settings.cache_limit_bytes),
@@ -125,6 +131,9 @@ impl Session {
             return Err(Misuse::UnknownTeam.into());
         } else if slots.free.len() <= reserved {
             return Err(TOO_MANY_REQUESTS);
+        }
+        if let Some(watcher) = self.watcher.as_ref().filter(|_| reserved != 0) {
+            watcher.start();
         }
         let has_agent = !self.is_handed_over() || self.follow(&mut slots)?;
         let request_id = slots.free.pop().expect("there is a free slot");
@@ -228,10 +237,12 @@ impl Session {
             }
             std::thread::sleep(SLOT_POLL_INTERVAL);
         };
-        self.detach(DetachedRequest { request_id, pinned: Default::default(), owned: None, deadline: None });
-        make_progress();
         // A close may be the process's last call, and a successor that never gets it would take the rank for dead.
-        while descriptor.head.opcode == Opcode::Close as u8 && self.is_handed_over() && self.check().is_ok() {
+        let must_arrive = descriptor.head.opcode == Opcode::Close as u8 && self.follower.is_some();
+        let deadline = must_arrive.then(|| Instant::now() + CLOSING_TIME);
+        self.detach(DetachedRequest { request_id, pinned: Default::default(), owned: None, deadline });
+        make_progress();
+        while must_arrive && self.is_handed_over() && self.check().is_ok() {
             self.sleep(&|| true, RETRY_PERIOD);
         }
     }

@@ -40,6 +40,7 @@ pub struct ContextBuilder {
     spin: Option<Duration>,
     cache_memory: Option<bool>,
     caches_by_default: bool,
+    watches_for_handovers: bool,
     combine: Option<Combine>,
     default_combine: Combine,
 }
@@ -58,6 +59,7 @@ pub(crate) struct Settings {
     /// The most idle bytes that the memory cache keeps registered, or `None` if the cache is off.
     pub cache_limit_bytes: Option<u64>,
     pub combine: Combine,
+    pub watches_for_handovers: bool,
     /// The ranks that found no agent, if that made the job fall back to `thread` mode.
     pub ranks_without_agent: Option<Ranks>,
 }
@@ -176,6 +178,13 @@ impl ContextBuilder {
         Self { caches_by_default: true, ..self }
     }
 
+    /// Lets a thread follow a handover if the program makes no call. This is for the MPI layer and the Python package,
+    /// whose programs may block in another library's call until a collective of theirs has ended on another rank.
+    #[doc(hidden)]
+    pub fn watch_for_handovers(self) -> Self {
+        Self { watches_for_handovers: true, ..self }
+    }
+
     /// `OUTBOARD_COMBINE`: who does the part of a collective that stays inside a node, in teams whose options do not say.
     pub fn combine(self, combine: Combine) -> Self {
         Self { combine: Some(combine), ..self }
@@ -214,6 +223,7 @@ impl ContextBuilder {
             link: name(self.link, "OUTBOARD_LINK"),
             fabric: name(self.fabric, "OUTBOARD_FABRIC"),
             job: launcher::job_name(),
+            watches_for_handovers: self.watches_for_handovers,
             group: self.group.or_else(|| text("OUTBOARD_GROUP")).unwrap_or_default(),
             listen: self
                 .listen

@@ -71,11 +71,22 @@ impl TeamState {
 
     /// Posts a close or an abort without waiting for it.
     fn post_detached(&self, opcode: Opcode, body: &[u8]) {
+        self.post_detached_on(self.handle, &self.closed, opcode, body);
+    }
+
+    /// Aborts and closes another team of this session, for which no value has been made.
+    pub fn abandon_handle(&self, handle: u32) {
+        let closed = AtomicBool::new(false);
+        self.post_detached_on(handle, &closed, Opcode::Abort, &[]);
+        self.post_detached_on(handle, &closed, Opcode::Close, DETACHED_CLOSE);
+    }
+
+    fn post_detached_on(&self, handle: u32, closed: &AtomicBool, opcode: Opcode, body: &[u8]) {
         let descriptor =
-            Descriptor::new(Head { opcode: opcode as u8, team: self.handle, ..Head::default() }, body);
+            Descriptor::new(Head { opcode: opcode as u8, team: handle, ..Head::default() }, body);
         if !self.context.fork.is_forked_child() {
             let timeout = self.options.timeout.unwrap_or(self.context.settings.timeout);
-            self.session.post_detached(descriptor, &self.closed, timeout, || self.context.make_progress());
+            self.session.post_detached(descriptor, closed, timeout, || self.context.make_progress());
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use outboard::{Call, Collective, Op, Team};
-use outboard_proto::PayloadCounts;
+use outboard::{Algorithm, Call, Collective, Op, Team};
+use outboard_proto::{PayloadCounts, Signature};
 use rustix::process::Signal;
 
 use crate::harness::{Agent, Job, Memory, Operation, Rank, eventually};
@@ -47,8 +47,10 @@ pub fn checks_every_collective(rank: &Rank) {
     let with_data =
         Collective::ALL.iter().filter(|collective| !matches!(collective, Barrier | FanIn | FanOut));
     for (seed, &collective) in (1..).zip([Alltoall].iter().chain(with_data)) {
-        let mut operation =
-            Operation::new(&context, &team, floats(collective, BLOCK_BYTES), Memory::Library, seed);
+        // In a ring, every node has chunks to which it adds nothing.
+        let algorithm = if collective == Allreduce { Algorithm::Ring } else { Algorithm::Auto };
+        let signature = Signature { algorithm, ..floats(collective, BLOCK_BYTES) };
+        let mut operation = Operation::new(&context, &team, signature, Memory::Library, seed);
         let mut check = || {
             operation.poison();
             operation.check(&team);

@@ -66,7 +66,13 @@ fn direct_and_staged_agents_give_the_right_results_together() {
         status(&agents[2])
             .contains("staged for ranks on the shm link, because the config has `direct = \"off\"`")
     );
-    Report::of(&agents[0].address, &[], &[]).has("data path", "ok", "direct for ranks on the shm link");
+    let variables = network.variables("hdr");
+    let variables = variables.each_ref().map(|(name, value)| (*name, &**value));
+    Report::of(&agents[0].address, &[], &variables).has(
+        "data path",
+        "ok",
+        "direct for ranks on the shm link",
+    );
 }
 
 #[test]
@@ -77,7 +83,8 @@ fn data_is_staged_beyond_the_quota_of_queue_pairs() {
     let agents =
         agents.map(|(name, quota)| on_host(&network, name, &[&format!("quota.queue_pairs={quota}")]));
     job(&agents, "shm", ("PATHS", "?s?"), checks_every_collective).finish();
-    assert_eq!(network.commands(agents[1].pid(), "create_qp").len(), 2, "it has only the shared connections");
+    // It has only the shared connections, each of which is made twice if both ends dial at once.
+    assert!(network.commands(agents[1].pid(), "create_qp").len() <= 4);
 
     // The quota comes back when a team ends.
     let [first, _, last] = agents;

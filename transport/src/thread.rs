@@ -14,6 +14,20 @@ pub fn builder(name: impl Into<String>) -> Builder {
     Builder::new().name(name.into()).stack_size(STACK_BYTES + thread_local_bytes())
 }
 
+/// Runs `spawn` with every signal blocked, so that the thread that it starts never runs a handler of the program's.
+#[allow(unsafe_code)]
+pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: signal sets are plain integers, and both outlive the calls.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let result = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        result
+    }
+}
+
 /// How many times the calling thread has blocked. Being preempted does not count.
 #[allow(unsafe_code)]
 pub fn voluntary_switches() -> u64 {

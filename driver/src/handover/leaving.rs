@@ -6,7 +6,7 @@ use outboard_engine::{HandoverIntent, HandoverStatus, Nanos, TeamKey};
 use outboard_proto::{Completion, CompletionStatus, Fault, HandoverNotice, INLINE_BYTES};
 use zerocopy::IntoBytes;
 
-use super::state::{HandoverState, HeldClose, PausedTeam, SavedClient, SavedHandle};
+use super::state::{EndedTeam, HandoverState, HeldClose, PausedTeam, SavedClient, SavedHandle};
 use crate::Driver;
 use crate::clients::NO_SLOT;
 use crate::driver::saturating_nanos;
@@ -94,7 +94,8 @@ impl Driver {
                         _ => {}
                     }
                 }
-                HandoverStage::Pausing(after(limits.timeout))
+                // The teams that pause at once are waiting from now on, so a slow one must leave the successor some time.
+                HandoverStage::Pausing(after(limits.timeout / 2))
             }
             HandoverStage::Pausing(end) if now >= end || !self.is_pausing_any(&teams) => {
                 HandoverStage::Flushing(after(FLUSH_TIME))
@@ -156,7 +157,8 @@ impl Driver {
                 }),
                 status => {
                     let fault = self.fault_on_leaving(team, status != HandoverStatus::Unanswered);
-                    ended_teams.push((self.io.teams.spec(team).id.0, encoded(&fault)));
+                    let (id, shrunk_team) = (self.io.teams.spec(team).id.0, self.engine.shrunk_id(team));
+                    ended_teams.push(EndedTeam { id, fault: encoded(&fault), shrunk_team });
                 }
             }
         }

@@ -19,8 +19,7 @@ pub struct HandoverState {
     pub(super) fabrics: Vec<(String, SocketAddr)>,
     pub(super) chunk_bytes: u32,
     pub(super) paused_teams: Vec<PausedTeam>,
-    /// The id and the encoded fault of each team that could not be paused.
-    pub(super) ended_teams: Vec<(u64, Vec<u8>)>,
+    pub(super) ended_teams: Vec<EndedTeam>,
     pub(super) clients: Vec<SavedClient>,
 }
 
@@ -31,6 +30,16 @@ pub(super) struct PausedTeam {
     pub bookmark: Bookmark,
     pub owner: QuotaOwner,
     pub label: Label,
+}
+
+/// A team that could not be paused.
+#[derive(Serialize, Deserialize)]
+pub(super) struct EndedTeam {
+    pub id: u64,
+    /// Its encoded fault.
+    pub fault: Vec<u8>,
+    /// The id of the team that it has shrunk to.
+    pub shrunk_team: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

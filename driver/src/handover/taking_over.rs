@@ -36,14 +36,19 @@ impl Driver {
     /// [adapted](HandoverState::adapt). A client that has not attached again within `patience` counts as dead.
     pub fn take_over(&mut self, state: HandoverState, patience: Duration) {
         self.absences_end = self.read_clock().saturating_add(saturating_nanos(patience));
-        let decoded = state.ended_teams.iter().filter_map(|(id, fault)| Some((*id, Fault::decode(fault)?)));
+        let decoded =
+            state.ended_teams.iter().filter_map(|team| Some((team.id, Fault::decode(&team.fault)?)));
         let (mut faults, mut ranks): (HashMap<u64, Fault>, _) = (decoded.collect(), RestoredRanks::new());
         for team in state.paused_teams {
             if let Err(error) = self.restore_team(team, &mut ranks, &mut faults) {
                 tracing::warn!(error, "cannot take a team over");
             }
         }
-        faults.iter().for_each(|(&id, fault)| self.engine.abandon_team(TeamId(id), fault.clone()));
+        for (&id, fault) in &faults {
+            let shrunk_team =
+                state.ended_teams.iter().find(|team| team.id == id).and_then(|team| team.shrunk_team);
+            self.engine.abandon_team(TeamId(id), fault.clone(), shrunk_team);
+        }
         tracing::info!(teams = self.io.teams.len(), clients = state.clients.len(), "took over");
         let restore = |client| self.restore_client(client, &mut ranks, &faults);
         let exited: Vec<usize> = state.clients.into_iter().filter_map(restore).collect();

@@ -28,6 +28,11 @@ impl Engine {
         self.teams[team.0 as usize].as_ref()?.fault()
     }
 
+    /// The id of the team that a failed team has shrunk to, if this engine knows of one.
+    pub fn shrunk_id(&self, team: TeamKey) -> Option<u64> {
+        self.teams[team.0 as usize].as_ref()?.shrunk_id()
+    }
+
     /// The job and the user of a team.
     pub fn label_of(&self, team: TeamKey) -> &Label {
         self.teams[team.0 as usize].as_ref().expect("the team exists").label()
@@ -44,10 +49,10 @@ impl Engine {
         self.event(team, effects, |context| context.restore(bookmark));
     }
 
-    /// Gives up a paused team that this engine cannot take from its predecessor. Peers that ask get `fault`.
-    pub fn abandon_team(&mut self, id: TeamId, fault: Fault) {
+    /// Gives up a team that this engine cannot take from its predecessor. Peers that ask get `fault` and `shrunk_team`.
+    pub fn abandon_team(&mut self, id: TeamId, fault: Fault, shrunk_team: Option<u64>) {
         self.abandoned.insert(id.0);
-        self.tombstones.insert(id.0, Tombstone { fault: Some(fault), shrunk_team: None });
+        self.tombstones.insert(id.0, Tombstone { fault: Some(fault), shrunk_team });
     }
 
     /// Takes a handover's message that is known to come from `from`.

@@ -135,6 +135,11 @@ impl Team {
         self.operations.join(rank)
     }
 
+    /// The id of the team that this one has shrunk to, if this node knows of one.
+    pub fn shrunk_id(&self) -> Option<u64> {
+        self.phase.shrink()?.decided_id()
+    }
+
     pub fn fault(&self) -> Option<&Fault> {
         self.phase.fault()
     }
@@ -165,9 +170,9 @@ impl Team {
         self.handover.last_silent_at(now).filter(|_| !self.phase.has_failed())
     }
 
-    /// Whether a call of quiesce has to wait. A quiesce that began now would keep a settled team from pausing.
+    /// Whether a call of quiesce has to wait for a handover.
     fn defers_quiesce(&self) -> bool {
-        self.handover.is_limiting() && !self.phase.is_quiescing()
+        self.handover.defers_quiesce() && !self.phase.is_quiescing()
     }
 
     pub fn posted_by(&self, local: LocalRank) -> u64 {

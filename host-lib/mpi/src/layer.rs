@@ -67,6 +67,7 @@ pub fn start() {
     // A wait must keep progressing MPI, so the layer polls and the library does not.
     let context = Context::builder()
         .cache_memory_by_default()
+        .watch_for_handovers()
         .default_combine(Combine::Auto)
         .progress(Progress::Offload)
         .spin(Duration::ZERO)

@@ -19,7 +19,10 @@ const COMBINES: [Combine; 3] = [Combine::Auto, Combine::Host, Combine::Agent];
 
 /// The library's builder, with the defaults that Python has.
 fn builder() -> ContextBuilder {
-    outboard::Context::builder().cache_memory_by_default().default_combine(Combine::Auto)
+    outboard::Context::builder()
+        .cache_memory_by_default()
+        .watch_for_handovers()
+        .default_combine(Combine::Auto)
 }
 
 /// What a context's teams and requests hold, and drop last.

@@ -14,7 +14,7 @@ use std::thread;
 
 use outboard_transport::fork::ForkDetector;
 
-use super::userfaultfd::{Userfaultfd, without_signals};
+use super::userfaultfd::Userfaultfd;
 use crate::lock;
 
 /// The most ranges that a process watches at once.
@@ -65,7 +65,7 @@ impl Monitor {
         let monitor =
             Arc::new(Self { events: Userfaultfd::open()?, slots, reads: 0.into(), is_running: false.into() });
         let (own, builder) = (monitor.clone(), outboard_transport::thread::builder("outboard-unmap"));
-        let thread = without_signals(|| builder.spawn(move || own.run()))
+        let thread = outboard_transport::thread::without_signals(|| builder.spawn(move || own.run()))
             .map_err(|error| format!("no thread can be started to watch for unmaps: {error}"))?;
         // Starting a thread allocates, so nothing may be watched before it is in its loop.
         while !monitor.is_running.load(SeqCst) && !thread.is_finished() {

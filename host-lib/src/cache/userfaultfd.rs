@@ -131,19 +131,6 @@ fn is_new_enough(release: &str) -> bool {
     numbers.take(2).ge(OLDEST_KERNEL)
 }
 
-/// Runs `spawn` with every signal blocked, so that the thread that it starts never runs a handler of the program's.
-pub(super) fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: signal sets are plain integers, and both outlive the calls.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let result = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        result
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

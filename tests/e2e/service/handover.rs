@@ -256,3 +256,26 @@ fn sigterm_ends_a_handover_that_is_waiting() {
     });
     assert!(agents[0].status().unwrap().success());
 }
+
+/// The handover cannot go on before rank 1 posts, which that rank does only after the quiesce.
+#[test]
+fn a_quiesce_is_made_while_a_handover_waits() {
+    let mut agents = agents(2, &["--set", "drain_timeout=1h"]);
+    let job = Job::start(&agents, 2, &[], |rank| {
+        let (_, team) = rank.join();
+        team.barrier().unwrap();
+        let post = || team.iallreduce(vec![1u32; 50_000], Op::Sum).unwrap();
+        let early = (rank.rank == 0).then(post);
+        rank.pause();
+        team.quiesce().unwrap();
+        team.resume().unwrap();
+        assert_eq!(early.unwrap_or_else(post).wait().unwrap(), [2; 50_000]);
+        team.close().unwrap();
+    });
+    job.arrive();
+    agents[0].signal(Signal::USR2);
+    sleep(Duration::from_millis(300));
+    job.proceed();
+    eventually("it is replaced", || agents[0].start_successor_if_gone());
+    job.finish();
+}

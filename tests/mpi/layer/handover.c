@@ -25,6 +25,27 @@ void test_handover(void) {
     }
 }
 
+/* Rank 0's post is held, and it makes no further call that the layer sees until the others have their results. */
+void test_handover_behind_a_receive(void) {
+    int sum = rank;
+    MPI_Request request;
+    CHECK(!OFFLOADED(MPI_Barrier(MPI_COMM_WORLD)));
+    if (rank == 0) OFFLOADED(MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request));
+    native_barrier();
+    if (rank == 1) {
+        CHECK(!signal_agent(SIGUSR2));
+        while (!signal_agent(0)) usleep(1000);
+    }
+    if (rank == 0) {
+        MPI_Recv(NULL, 0, MPI_INT, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    } else {
+        OFFLOADED(MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &request));
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    if (rank == 1) MPI_Send(NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD);
+    CHECK(sum == sum_from(0, MPI_COMM_WORLD));
+}
+
 /* Rank 0 has posted two calls when it learns of the failure, and the others one. Two fail on every rank. */
 void test_failed_handover(void) {
     int sums[3] = {rank, rank, rank}, codes[2] = {0}, early = rank == 0 ? 2 : 1;

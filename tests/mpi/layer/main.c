@@ -39,7 +39,7 @@ static const struct {
     CASE(threads),     CASE(defaults),   CASE(threshold), CASE(fallback),     CASE(memory),     CASE(plain),
     CASE(mismatch),    CASE(invalid),    CASE(fatal),     CASE(timeout),      CASE(lost_agent),  CASE(refused),
     CASE(files),       CASE(truncated),  CASE(rules),     CASE(direct_wait),  CASE(window),     CASE(erroneous),
-    CASE(straddle),    CASE(handover),   CASE(failed_handover),
+    CASE(straddle),    CASE(handover),   CASE(failed_handover), CASE(handover_behind_a_receive),
 };
 
 int main(int count, char **words) {

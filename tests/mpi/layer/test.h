@@ -36,6 +36,6 @@ void test_defaults(void), test_threshold(void), test_fallback(void), test_memory
 void test_mismatch(void), test_invalid(void), test_fatal(void), test_timeout(void), test_lost_agent(void);
 void test_refused(void), test_files(void), test_truncated(void), test_rules(void);
 void test_direct_wait(void), test_window(void), test_erroneous(void), test_straddle(void);
-void test_handover(void), test_failed_handover(void);
+void test_handover(void), test_handover_behind_a_receive(void), test_failed_handover(void);
 
 #endif

@@ -388,6 +388,11 @@ pub trait HostEnd: Send + Sync {
     /// Asks the kernel or the adapter whether the link is still up. It costs a system call.
     fn check(&self) -> Result<(), LinkError>;
 
+    /// A copy of the socket that hangs up when the present agent exits or this end is dropped, if the link has one.
+    fn agent_socket(&self) -> Option<OwnedFd> {
+        None
+    }
+
     /// Starts to link this end to the successor of an agent that has written a handover notice, and clears the notice.
     /// Finishing gives this same end back, with its completions and with every name of memory still valid. Nothing may be
     /// posted meanwhile. After a failure it may be called again.

@@ -36,7 +36,8 @@ pub const QUICK: &[(&str, Case)] = &[
             .map(drop)
     }),
     ("lost-agent", lost_agent),
-    ("handover", handover),
+    ("handover", |mpi| handover(mpi, "handover")),
+    ("handover-behind-a-receive", |mpi| handover(mpi, "handover_behind_a_receive")),
     ("failed-handover", failed_handover),
     ("draining-agent", draining_agent),
     ("no-agent", no_agent),
@@ -137,9 +138,9 @@ fn lost_agent(mpi: &Mpi) -> Result<()> {
     passes(agent.serve(offloading_all(mpi, "lost_agent")?)).map(drop)
 }
 
-fn handover(mpi: &Mpi) -> Result<()> {
+fn handover(mpi: &Mpi, case: &str) -> Result<()> {
     let mut agent = OwnAgent::start(mpi, &[])?;
-    let job = agent.serve(offloading_all(mpi, "handover")?);
+    let job = agent.serve(offloading_all(mpi, case)?);
     agent.when_it_exits(OwnAgent::start_again, || quiet(job))
 }
 

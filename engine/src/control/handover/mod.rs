@@ -35,6 +35,8 @@ use crate::time::{MILLISECOND, NEVER, Nanos, after_ms};
 const POLL_PERIOD: Nanos = 100 * MILLISECOND;
 /// How long a round of the agree stage waits for this node's ranks to post more.
 const AGREE_PERIOD: Nanos = 10 * MILLISECOND;
+/// How long the agree stage puts off a quiesce. The agent may be unable to leave until that quiesce has been made.
+const QUIESCE_DELAY: Nanos = 1000 * MILLISECOND;
 
 /// What an agent wants of one of its teams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +125,10 @@ pub(crate) struct Handover {
     /// No operation from this number on may start. From the drain stage on, it is the cut.
     limit: u64,
     is_settled: bool,
+    /// From this time on, a quiesce may begin in the agree stage.
+    quiesce_at: Nanos,
+    /// Whether one may begin now. This node's next tally then reports it, which keeps the team from pausing.
+    allows_quiesce: bool,
     leaver: Leaver,
     /// When this node last resumed after a pause.
     resumed_at: Option<Nanos>,
@@ -146,6 +152,8 @@ impl Handover {
             reductions: [None, None, None],
             limit: u64::MAX,
             is_settled: false,
+            quiesce_at: NEVER,
+            allows_quiesce: false,
             leaver: Leaver::default(),
             resumed_at: None,
             silent_at: None,
@@ -186,10 +194,15 @@ impl Handover {
         self.limit
     }
 
-    /// Whether the team keeps to the limit. Nothing may then complete ahead of its operation, and no quiesce may begin.
+    /// Whether the team keeps to the limit. Nothing may then complete ahead of its operation.
     #[inline]
     pub fn is_limiting(&self) -> bool {
         self.stage != Stage::RollCall
+    }
+
+    /// Whether a quiesce that began now could keep a team from pausing that has been found to be settled.
+    pub fn defers_quiesce(&self) -> bool {
+        self.is_limiting() && !self.allows_quiesce
     }
 
     /// Whether this node sends nothing but this protocol's messages and faults. Timeouts do not run meanwhile.
@@ -268,13 +281,16 @@ impl Handover {
             if !self.has_contributed() && self.do_stage(progress, &mut peers, now, &mut actions) {
                 let tally = self.own_tally(progress);
                 self.reduction(0).contribute(tally);
-                self.contribute_at = NEVER;
+                (self.contribute_at, self.allows_quiesce) = (NEVER, false);
             }
             while let Some((node, tally)) = self.reduction(0).next_to_send() {
                 actions.push(self.send(node, HandoverMessage::Tally(self.round, tally)));
             }
             let Some(total) = self.reduction(0).total() else { break };
             self.end_round(total, progress, now, &mut actions);
+            if self.allows_quiesce {
+                break;
+            }
         }
         if now >= self.give_up_at {
             actions.push(HandoverAction::GiveUp(Node(self.leaver.node.min(self.node_count - 1))));
@@ -371,7 +387,7 @@ impl Handover {
         (self.round, self.poll_at) = (self.round.wrapping_add(1), now + POLL_PERIOD);
         match self.stage {
             Stage::RollCall => {
-                (self.stage, self.is_settled) = (Stage::Agree, false);
+                (self.stage, self.is_settled, self.quiesce_at) = (Stage::Agree, false, now + QUIESCE_DELAY);
                 (self.limit, self.contribute_at) = (progress.started, now);
             }
             Stage::Agree => {
@@ -380,7 +396,10 @@ impl Handover {
                 self.limit = self.limit.max(total.most_started).max(total.least_posted);
                 match total.leaver.filter(|_| self.is_settled) {
                     Some(leaver) => (self.stage, self.leaver) = (Stage::Drain, leaver),
-                    None => self.contribute_at = now + AGREE_PERIOD,
+                    None => {
+                        (self.contribute_at, self.allows_quiesce) =
+                            (now + AGREE_PERIOD, now >= self.quiesce_at)
+                    }
                 }
             }
             Stage::Drain => {

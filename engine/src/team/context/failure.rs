@@ -271,12 +271,12 @@ impl<E: Effects> TeamContext<'_, E> {
     /// Tells the peers and the driver that this team, which is over, is gone. Returns its tombstone if it has
     /// failed.
     pub fn leave(&mut self) -> Option<Tombstone> {
+        let shrunk_team = self.team.shrunk_id();
         let Team { identity, phase, peers, pipeline, .. } = self.team;
         // Steps are left only if a faulty peer has announced a broadcast after the close.
         let steps = self.graph.steps_of(identity.key);
         pipeline.discard(self.graph, self.pool, steps);
         peers.channels().for_each(|channel| channel.clear(self.pool));
-        let shrunk_team = phase.shrink().and_then(|shrink| shrink.decided_id());
         let tombstone = phase.fault().map(|fault| Tombstone { fault: Some(fault.clone()), shrunk_team });
         let payload = tombstone.as_ref().map(Tombstone::encode).unwrap_or_default();
         // A team that has failed has contacted its neighbours already, unless they are lost.

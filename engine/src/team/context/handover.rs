@@ -54,7 +54,7 @@ impl<E: Effects> TeamContext<'_, E> {
         self.take_up_deferred_quiesces() | (self.team.handover.limit() != limit)
     }
 
-    /// Makes the calls of quiesce that a handover has put off, if that has ended or a quiesce is under way anyway.
+    /// Makes the calls of quiesce that a handover has put off, once it allows them.
     fn take_up_deferred_quiesces(&mut self) -> bool {
         if self.team.defers_quiesce() || self.team.deferred_quiesces.is_empty() {
             return false;

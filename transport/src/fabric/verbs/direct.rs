@@ -8,7 +8,7 @@ use crate::KeyedRange;
 use crate::direct::{DirectOffer, KeyMaker};
 use crate::fabric::connections::Connections;
 use crate::fabric::peer_table::ConnectionState;
-use crate::fabric::{DirectPath, EndpointId, Inbox, TeamRoute};
+use crate::fabric::{DirectPath, EndpointId, Event, Inbox, TeamRoute};
 
 /// The direct path of one fabric.
 pub(super) struct Direct {
@@ -57,7 +57,14 @@ impl Connections<VerbsBackend> {
         };
         direct.pairs.advance(&mut self.backend.events, shared, inbox);
         for (peer, header, payload) in std::mem::take(&mut direct.pairs.messages) {
-            self.send_message(peer, &header, &payload);
+            // The driver is about to forget the routes to a lost peer, so their messages must not reach its successor.
+            if !inbox
+                .events
+                .iter()
+                .any(|event| matches!(event, Event::Lost { peer: lost, .. } if *lost == peer))
+            {
+                self.send_message(peer, &header, &payload);
+            }
         }
     }
 }

@@ -37,7 +37,9 @@ use crate::device_thread::DeviceThread;
 use crate::fabric::transfers::TransferTable;
 use crate::fabric::{EndpointId, Event, Inbox, TeamRoute};
 use crate::verbs::event_set::EventSet;
-use crate::verbs::raw::{Buffer, CompletionQueue, Done, Finished, ProtectionDomain, Remote, SendOperation};
+use crate::verbs::raw::{
+    Buffer, CompletionQueue, Done, Finished, ProtectionDomain, Registration, Remote, SendOperation,
+};
 use crate::verbs::send_queue::Signal;
 use crate::{KeyedRange, Span};
 
@@ -70,6 +72,8 @@ enum State {
 struct Pair {
     route: TeamRoute,
     state: State,
+    /// This end's offer.
+    offer: Option<QueuePairInfo>,
     /// The peer's offer.
     remote: Option<QueuePairInfo>,
     is_peer_ready: bool,
@@ -223,7 +227,15 @@ impl TeamPairs {
         let (state, outbox) = (State::Queued(self.permits.clone()), Outbox::default());
         self.pairs.insert(
             tag,
-            Pair { route, state, remote: None, is_peer_ready: false, outbox, copies: Vec::new() },
+            Pair {
+                route,
+                state,
+                offer: None,
+                remote: None,
+                is_peer_ready: false,
+                outbox,
+                copies: Vec::new(),
+            },
         );
         self.tags.insert(key, tag);
         self.queued.push_back(tag);
@@ -249,6 +261,10 @@ impl TeamPairs {
                 let offer = QueuePairInfo::read_from_prefix(payload).ok().map(|(offer, _)| offer);
                 match offer.and_then(|offer| Some((offer, self.find_or_queue(route)?))) {
                     Some((offer, tag)) if !matches!(self.pairs[&tag].state, State::Closed) => {
+                        // The peer has dropped this end's earlier offer if it did not have the team yet.
+                        if let Pair { offer: Some(own), remote: None, .. } = *self.pair(tag) {
+                            self.send(route, OFFER, own.as_bytes());
+                        }
                         self.pair(tag).remote.get_or_insert(offer);
                         self.connect_if_offered(tag);
                     }
@@ -324,7 +340,9 @@ impl TeamPairs {
             let (is_new, queue) = (queue.is_none(), queue.map_or_else(|| new_queue(&domain.adapter), Ok));
             let new_queue = queue.as_ref().ok().filter(|_| is_new).cloned();
             let remote = shared.as_ref().map(|shared| &shared.remote);
-            let result = queue
+            // A team can do without its own queue pair, whose rings are small beside the room that is kept.
+            let result = Registration::require_spare_room(0)
+                .and(queue)
                 .and_then(|queue| VerbsConnection::new(&domain, &queue, &pool, FEWEST_UNITS, tag, remote));
             let result = result.map(|connection| Box::new(OwnConnection { connection, _permit: permit }));
             Report::Created { tag, result, new_queue, epoch: shared.map_or(0, |shared| shared.epoch) }
@@ -357,7 +375,7 @@ impl TeamPairs {
         let Some(own) = self.take_result(tag, result) else { return };
         let (offer, pair) = (own.connection.local_info(epoch, true), self.pair(tag));
         let route = pair.route;
-        pair.state = State::Offered(own);
+        (pair.state, pair.offer) = (State::Offered(own), Some(offer));
         if route.peer.is_none() {
             (pair.remote, pair.is_peer_ready) = (Some(offer), true);
         }

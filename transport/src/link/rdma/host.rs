@@ -374,6 +374,10 @@ impl HostEnd for RdmaHostEnd {
     }
 
     /// The keys belong to the protection domain, so a new queue pair is all that it takes.
+    fn agent_socket(&self) -> Option<OwnedFd> {
+        self.socket().as_ref()?.try_clone().ok()
+    }
+
     fn redial(self: Arc<Self>, agent: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
         let mut state = self.state();
         state.send_queue = Err(not_connected());

@@ -268,6 +268,10 @@ impl HostEnd for ShmHost {
         status.map_err(|error| LinkError::Broken(format!("cannot watch the agent: {error}")))?
     }
 
+    fn agent_socket(&self) -> Option<OwnedFd> {
+        self.first.latest().socket.try_clone().ok()
+    }
+
     fn redial(self: Arc<Self>, _: AgentContact) -> io::Result<(Vec<u8>, Box<dyn Dialing>)> {
         self.first.latest().shared.table().clear_notice();
         ShmDialing::start_for(self.process_copy, Some(self))

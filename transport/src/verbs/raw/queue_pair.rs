@@ -313,7 +313,11 @@ impl Drop for QueuePair {
         if !self.domain.adapter.device.is_inherited() {
             // SAFETY: the queue pair is this value's own, and each of its events has been acknowledged
             // or is about to be. The kernel returns once the adapter has stopped working for it.
-            unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) };
+            if unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) } != 0 {
+                // It still exists. In the error state it takes no more writes, and a device that refuses that has failed.
+                let broken = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+                let _ = self.modify(broken, sys::IBV_QP_STATE);
+            }
             QUEUE_PAIRS.fetch_sub(1, Relaxed);
             LOCKED_BYTES.fetch_sub(self.capacity.bytes(), Relaxed);
         }
