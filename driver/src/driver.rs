@@ -21,7 +21,7 @@ use crate::fabrics::FabricSet;
 use crate::handle::{DriverCommand, HandleState};
 use crate::handover::HandoverStage;
 use crate::io::Io;
-use crate::memory::DriverMemory;
+use crate::memory::{DriverMemory, POOL_PADDING};
 use crate::poller::{EventSource, LONGEST_SLEEP, Poller, ProgressWaker};
 use crate::process_copies::ProcessCopies;
 use crate::quota::ClientCounts;
@@ -89,7 +89,7 @@ impl Driver {
         let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
         let agent = config.agent_id.unwrap_or(AgentId(random));
         let bytes = config.pool_bytes.unwrap_or(limits.pool_bytes());
-        let pool = Mapping::private(limits.pool_bytes() as usize);
+        let pool = Mapping::private(POOL_PADDING + limits.pool_bytes() as usize);
         let pool = Arc::new(pool.map_err(|cause| SetupError::PoolMemory { bytes, cause })?);
         let poller = Poller::new()?;
         let waker = Arc::new(ProgressWaker::new()?);

@@ -354,7 +354,7 @@ unsafe fn copy_blocks(from: Span, to: Span, blocks: Option<&[Extent]>) {
     for block in blocks.unwrap_or(&all).iter().filter(|block| block.bytes != 0) {
         let (offset, bytes) = (block.offset as usize, block.bytes as usize);
         // SAFETY: the caller's promise.
-        unsafe { ptr::copy_nonoverlapping(from.start().add(offset), to.start().add(offset), bytes) };
+        unsafe { outboard_kernels::copy(from.start().add(offset), to.start().add(offset), bytes) };
     }
 }
 

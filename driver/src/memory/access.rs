@@ -264,7 +264,7 @@ impl CpuWork {
         match self {
             Self::Copy { from, to } if from.start() == to.start() => {}
             // SAFETY: the spans are mapped and equally long, and this kind of copy allows them to overlap.
-            Self::Copy { from, to } => unsafe { ptr::copy(from.start(), to.start(), to.len()) },
+            Self::Copy { from, to } => unsafe { outboard_kernels::copy(from.start(), to.start(), to.len()) },
             Self::ProcessCopy { memory, direction, offset, local } => {
                 // SAFETY: `local` is mapped.
                 match unsafe { memory.copy(*direction, *offset, *local) } {

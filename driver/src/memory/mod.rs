@@ -61,9 +61,15 @@ enum ResolvedPlace<'a> {
     Remote { client: usize, handle: &'a MemoryHandle, offset: u64 },
 }
 
+/// The slots start this far into the pool's mapping. From the start of a page, the kernel's copies to the memory of `malloc`
+/// would be [very slow](outboard_kernels::copy).
+pub(crate) const POOL_PADDING: usize = 2048;
+
 /// The pool and the open requests. While it is borrowed, no request can be closed, so all its memory stays mapped.
 pub(crate) struct DriverMemory {
     pool: Arc<Mapping>,
+    /// The part of the pool after its padding.
+    slots: Span,
     /// Indexed by the request id. A closed entry is kept, so that its inline buffers are allocated only once.
     requests: Vec<OpenRequest>,
     free_ids: Vec<RequestId>,
@@ -71,7 +77,9 @@ pub(crate) struct DriverMemory {
 
 impl DriverMemory {
     pub fn new(pool: Arc<Mapping>) -> Self {
-        Self { pool, requests: Vec::new(), free_ids: Vec::new() }
+        let slots =
+            pool.span().get(POOL_PADDING, pool.span().len() - POOL_PADDING).expect("it has its padding");
+        Self { pool, slots, requests: Vec::new(), free_ids: Vec::new() }
     }
 
     pub fn pool(&self) -> &Arc<Mapping> {
@@ -114,7 +122,7 @@ impl DriverMemory {
     #[inline]
     fn resolve(&self, place: Place, bytes: usize) -> ResolvedPlace<'_> {
         let whole = match place.space {
-            Space::Pool => self.pool.span(),
+            Space::Pool => self.slots,
             Space::Host(id, side) => {
                 let request = &self.requests[id.index()];
                 match &request.buffers[side as usize] {
@@ -145,12 +153,12 @@ impl DriverMemory {
     /// The `bytes` bytes at `place`, for a fabric whose handle for the pool is `pool`.
     #[inline]
     fn keyed_range(&self, pool: Option<&MemoryHandle>, place: Place, bytes: usize) -> KeyedRange {
-        let handle = match place.space {
-            Space::Pool => pool,
-            Space::Host(id, side) => self.requests[id.index()].buffers[side as usize].as_ref(),
+        let (handle, start) = match place.space {
+            Space::Pool => (pool, POOL_PADDING),
+            Space::Host(id, side) => (self.requests[id.index()].buffers[side as usize].as_ref(), 0),
         };
         handle
-            .and_then(|handle| handle.keyed_range(place.offset as usize, bytes))
+            .and_then(|handle| handle.keyed_range(start + place.offset as usize, bytes))
             .expect("the engine puts only to and from memory that is mapped or direct")
     }
 

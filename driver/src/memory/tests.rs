@@ -16,7 +16,7 @@ fn request_on(memory: &mut DriverMemory, mapping: &Arc<Mapping>) -> [Place; 2] {
 #[test]
 fn a_reduction_whose_output_partly_overlaps_an_input_reads_the_input_as_it_was() {
     const BYTES: usize = 4096;
-    let mut memory = DriverMemory::new(Arc::new(Mapping::private(BYTES).unwrap()));
+    let mut memory = DriverMemory::new(Arc::new(Mapping::private(POOL_PADDING + BYTES).unwrap()));
     let shared = Arc::new(Mapping::private(3 * BYTES).unwrap());
     let ([input, _], [_, output]) = (request_on(&mut memory, &shared), request_on(&mut memory, &shared));
     let (input, ones) = (input.plus(BYTES as u64), Place { space: Space::Pool, offset: 0 });

@@ -153,3 +153,28 @@ impl Isa {
         unsafe { self.reduce(r, &pointers[..inputs.len()], &[output.as_mut_ptr()], elements) }
     }
 }
+
+/// Does what [`std::ptr::copy`] does, but avoids a case in which that is very slow.
+///
+/// The C library and the kernel make long copies with `rep movsb`. On AMD's Zen cores that takes up to 16 times as long
+/// if the destination lies 1 to 31 bytes further into its page than the source does. Large blocks from `malloc` start 16
+/// bytes into a page, so this is the usual case of a copy from library memory.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy`].
+#[inline]
+pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+    let is_slow = cfg!(target_arch = "x86_64")
+        && bytes >= 2048
+        && (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
+        && to.addr().abs_diff(from.addr()) >= bytes;
+    // SAFETY: the caller's promise, and the kernel is given only ranges that do not overlap.
+    unsafe {
+        if is_slow {
+            Isa::chosen().reduce(&Reduction::COPY, &[from], &[to], bytes)
+        } else {
+            std::ptr::copy(from, to, bytes)
+        }
+    }
+}

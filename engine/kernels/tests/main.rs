@@ -350,3 +350,16 @@ fn subnormals_survive_a_caller_that_flushes_them() {
         assert_eq!(afterwards.to_bits(), 0, "the caller's mode comes back");
     }
 }
+
+#[test]
+fn a_copy_is_right_at_every_distance_within_a_page_and_when_it_overlaps() {
+    let original: Vec<u8> = (0..20_000u32).map(|index| (index % 251) as u8).collect();
+    for (to, bytes) in (0..40).flat_map(|shift| [(shift, 5001), (4096 + shift, 5001), (8192 + shift, 5001)]) {
+        let (mut memory, mut expected) = (original.clone(), original.clone());
+        expected.copy_within(..bytes, to);
+        let start = memory.as_mut_ptr();
+        // SAFETY: both ranges lie inside the vector.
+        unsafe { outboard_kernels::copy(start, start.add(to), bytes) };
+        assert!(memory == expected, "to {to}");
+    }
+}

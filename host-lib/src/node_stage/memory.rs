@@ -234,7 +234,7 @@ impl StageMemory for CallMemory<'_> {
             }
             // SAFETY: both spans are mapped and `bytes` long, and this kind of copy allows them to overlap.
             Source::Mapped((span, _mapping)) => unsafe {
-                std::ptr::copy(span.start(), into.0.start(), span.len())
+                outboard_kernels::copy(span.start(), into.0.start(), span.len())
             },
         }
         Ok(())
