@@ -58,6 +58,10 @@ static const struct {
     ENTRY(Allgather), ENTRY(Allgatherv), ENTRY(Alltoall), ENTRY(Alltoallv),
 };
 
+/* The buffers of the calls that go past the layer, and of those that go through it. They are separate because the layer gives
+ * huge pages to memory that it uses again, which a program on plain MPI would not have. */
+static double *inputs[2], *outputs[2];
+
 static void work(long turns) {
     double value = 1;
     while (turns--) value = value * 0.999 + 0.5;
@@ -67,6 +71,7 @@ static void work(long turns) {
 
 /* The nanoseconds of one step, on the slowest rank. */
 static double batch(call_fn *call, int through, enum form form, MPI_Request *request, int steps, long turns) {
+    in = inputs[through], out = outputs[through];
     NATIVE(Barrier)(WORLD);
     double time = -MPI_Wtime();
     for (int step = 0; step < steps; step++) {
@@ -97,6 +102,7 @@ static void measure(const char *name, call_fn *call, enum form form, int bytes, 
     double plain[BATCHES], ratios[BATCHES], differences[BATCHES], times[2];
     long turns = form == WITH_WORK ? turns_like(call) : 0;
     for (int through = 0; through < 2; through++) {
+        in = inputs[through], out = outputs[through];
         if (form == PERSISTENT) call(through, form, requests + through);
         times[through] = batch(call, through, form, requests + through, bytes < 1 << 20 ? 8 : 1, turns);
     }
@@ -120,8 +126,10 @@ int main(int count, char **words) {
     MPI_Init(&count, &words);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
     if (size > MOST_RANKS) MPI_Abort(WORLD, 2);
-    in = malloc(MOST_BYTES), out = malloc(MOST_BYTES);
-    for (size_t i = 0; i < MOST_BYTES / sizeof(double); i++) in[i] = out[i] = rank + 1;
+    for (int through = 0; through < 2; through++) {
+        in = inputs[through] = malloc(MOST_BYTES), out = outputs[through] = malloc(MOST_BYTES);
+        for (size_t i = 0; i < MOST_BYTES / sizeof(double); i++) in[i] = out[i] = rank + 1;
+    }
     for (size_t c = 0; c < sizeof collectives / sizeof *collectives; c++) {
         int is_wanted = count == 1, has_data = collectives[c].call != call_Barrier;
         for (int word = 1; word < count; word++) is_wanted |= !strcasecmp(words[word], collectives[c].name);
@@ -134,6 +142,6 @@ int main(int count, char **words) {
             }
         }
     }
-    free(in), free(out);
+    for (int through = 0; through < 2; through++) free(inputs[through]), free(outputs[through]);
     return MPI_Finalize();
 }

@@ -12,16 +12,19 @@ use crate::report::Reason;
 ///
 /// They are set for `malloc` memory. Library buffers gain sooner, but a rank cannot know what memory the others have.
 const DEFAULT_RULES: &str = "
-    allreduce blocking        from 32M
-    nonblocking persistent    from 32K
+    allreduce reduce scan reduce-scatter reduce-scatterv blocking from 32M
+    nonblocking persistent link=shm nodes=1 from 8M
+    nonblocking persistent link=shm from 1M
+    nonblocking persistent from 32K
     never
 ";
 
 /// The rules that come before those if this rank's node has a node stage. They cover only communicators inside the node,
 /// whose ranks all have the same answer to that.
 const NODE_STAGE_RULES: &str = "
-    allreduce reduce scan reduce-scatter reduce-scatterv blocking nodes=1 from 1M
-    allgather allgatherv alltoall blocking nodes=1 from 8M
+    allreduce scan reduce-scatter reduce-scatterv nodes=1 from 256K
+    reduce allgather allgatherv nonblocking persistent nodes=1 from 256K
+    bcast gather scatter allgather allgatherv alltoall nodes=1 from 8M
 ";
 
 /// The sources of thresholds for a job, in the order in which they apply.

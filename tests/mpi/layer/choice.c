@@ -29,7 +29,7 @@ static void gather_unevenly(int blocks) {
 
 void test_defaults(void) {
     PASSED(sum(8, 0)), PASSED(sum(8, 1)), PASSED(MPI_Barrier(WORLD));
-    OFFLOADED(sum(256 << 10, 0)), PASSED(sum(2 << 20, 1)), OFFLOADED(sum(32 << 20, 1));
+    PASSED(sum(256 << 10, 0)), OFFLOADED(sum(1 << 20, 0)), PASSED(sum(2 << 20, 1)), OFFLOADED(sum(32 << 20, 1));
     PASSED(gather_unevenly(0)), PASSED(gather_unevenly(1));
 }
 
