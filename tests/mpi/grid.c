@@ -6,6 +6,7 @@
 #include "timing.h"
 
 #include <string.h>
+#include <sys/resource.h>
 
 enum { BATCHES = 7, MOST_BYTES = 64 << 20, MOST_RANKS = 64 };
 enum form { BLOCKING, NONBLOCKING, PERSISTENT, WITH_WORK };
@@ -58,8 +59,8 @@ static const struct {
     ENTRY(Allgather), ENTRY(Allgatherv), ENTRY(Alltoall), ENTRY(Alltoallv),
 };
 
-/* The buffers of the calls that go past the layer, and of those that go through it. They are separate because the layer gives
- * huge pages to memory that it uses again, which a program on plain MPI would not have. */
+/* The buffers of the calls that go past the layer, and of those that go through it. Each point has new ones, because the
+ * layer gives huge pages to memory that it uses again, which a program on plain MPI would not have. */
 static double *inputs[2], *outputs[2];
 
 static void work(long turns) {
@@ -100,6 +101,10 @@ static long turns_like(call_fn *call) {
 static void measure(const char *name, call_fn *call, enum form form, int bytes, int rank) {
     MPI_Request requests[2];
     double plain[BATCHES], ratios[BATCHES], differences[BATCHES], times[2];
+    for (int through = 0; through < 2; through++) {
+        in = inputs[through] = malloc(MOST_BYTES), out = outputs[through] = malloc(MOST_BYTES);
+        for (int i = 0; i < whole; i++) in[i] = out[i] = rank + 1;
+    }
     long turns = form == WITH_WORK ? turns_like(call) : 0;
     for (int through = 0; through < 2; through++) {
         in = inputs[through], out = outputs[through];
@@ -114,6 +119,7 @@ static void measure(const char *name, call_fn *call, enum form form, int bytes, 
         plain[i] = times[0], ratios[i] = times[1] / times[0], differences[i] = times[1] - times[0];
     }
     for (int through = 0; through < 2 && form == PERSISTENT; through++) CALL(Request_free)(requests + through);
+    for (int through = 0; through < 2; through++) free(inputs[through]), free(outputs[through]);
     if (rank == 0)
         printf("%s\t%s\t%d\t%.0f\t%.3f\t%.0f\n", name, form_names[form], bytes, median(plain, BATCHES),
                median(ratios, BATCHES), median(differences, BATCHES));
@@ -126,10 +132,11 @@ int main(int count, char **words) {
     MPI_Init(&count, &words);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
     if (size > MOST_RANKS) MPI_Abort(WORLD, 2);
-    for (int through = 0; through < 2; through++) {
-        in = inputs[through] = malloc(MOST_BYTES), out = outputs[through] = malloc(MOST_BYTES);
-        for (size_t i = 0; i < MOST_BYTES / sizeof(double); i++) in[i] = out[i] = rank + 1;
-    }
+    /* Open MPI 4's own Ireduce recurses once for each segment, which at 64 MiB can overflow the usual stack. */
+    struct rlimit stack;
+    getrlimit(RLIMIT_STACK, &stack);
+    if (stack.rlim_cur < 100 << 20) stack.rlim_cur = 100 << 20;
+    setrlimit(RLIMIT_STACK, &stack);
     for (size_t c = 0; c < sizeof collectives / sizeof *collectives; c++) {
         int is_wanted = count == 1, has_data = collectives[c].call != call_Barrier;
         for (int word = 1; word < count; word++) is_wanted |= !strcasecmp(words[word], collectives[c].name);
@@ -142,6 +149,5 @@ int main(int count, char **words) {
             }
         }
     }
-    for (int through = 0; through < 2; through++) free(inputs[through]), free(outputs[through]);
     return MPI_Finalize();
 }

@@ -22,8 +22,8 @@ const DEFAULT_RULES: &str = "
 /// The rules that come before those if this rank's node has a node stage. They cover only communicators inside the node,
 /// whose ranks all have the same answer to that.
 const NODE_STAGE_RULES: &str = "
-    allreduce scan reduce-scatter reduce-scatterv nodes=1 from 256K
-    reduce allgather allgatherv nonblocking persistent nodes=1 from 256K
+    allreduce scan reduce-scatter reduce-scatterv nodes=1 from 1M
+    reduce nonblocking persistent nodes=1 from 256K
     bcast gather scatter allgather allgatherv alltoall nodes=1 from 8M
 ";
 
