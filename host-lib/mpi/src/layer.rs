@@ -78,9 +78,16 @@ pub fn start() {
         (Ok(settings), _) => (settings, None),
     };
 
+    if settings.heap
+        && let Err(cause) = crate::heap::start()
+        && rank == 0
+    {
+        print_message(format!("warning: the heap is off, because {cause}"));
+    }
+
     // Lower ranks have greater marks, so the maximum finds the lowest rank with each problem. Only that rank prints it.
     let mark = (size - rank) as i64;
-    let Some([misconfigured, agentless, require, min_bytes, rules_bytes, profiles, link]) =
+    let Some([misconfigured, agentless, require, min_bytes, rules_bytes, profiles, lacks_heap, link]) =
         MPI.world.allreduce_max([
             if settings_error.is_some() { mark } else { 0 },
             if context.is_err() { mark } else { 0 },
@@ -88,6 +95,7 @@ pub fn start() {
             settings.min_bytes.map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX)),
             settings.rules.len() as i64,
             settings.profile.is_some().into(),
+            (!crate::heap::is_on()).into(),
             Placement::LINKS
                 .iter()
                 .position(|link| context.as_ref().is_ok_and(|own| own.link() == *link))
@@ -99,13 +107,6 @@ pub fn start() {
     if misconfigured != 0 {
         settings_error.filter(|_| misconfigured == mark).into_iter().for_each(print_message);
         exit_job();
-    }
-
-    if settings.heap
-        && let Err(cause) = crate::heap::start()
-        && rank == 0
-    {
-        print_message(format!("warning: the heap is off, because {cause}"));
     }
 
     // MPI allows a rank to be arbitrarily late, so by default there is no timeout.
@@ -143,6 +144,7 @@ pub fn start() {
         String::from_utf8_lossy(&rules).parse().expect("rank 0 has checked the rules"),
         min_bytes.try_into().ok(),
         Placement::LINKS[link as usize],
+        lacks_heap == 0,
         communicators.world().team().as_ref().ok().map(|lease| lease.team()),
     );
     let only_self = MPI.only_self.dup();

@@ -12,8 +12,9 @@ use crate::report::Reason;
 ///
 /// They are set for `malloc` memory. Library buffers gain sooner, but a rank cannot know what memory the others have.
 const DEFAULT_RULES: &str = "
-    allreduce reduce scan reduce-scatter reduce-scatterv blocking from 32M
-    nonblocking persistent link=shm nodes=1 from 8M
+    allreduce scan reduce-scatter reduce-scatterv blocking from 32M
+    allreduce reduce scan exscan reduce-scatter reduce-scatterv nonblocking persistent link=shm nodes=1 from 32M
+    link=shm nodes=1 never
     nonblocking persistent link=shm from 1M
     nonblocking persistent from 32K
     never
@@ -24,7 +25,11 @@ const DEFAULT_RULES: &str = "
 const NODE_STAGE_RULES: &str = "
     allreduce scan reduce-scatter reduce-scatterv nodes=1 from 1M
     reduce nonblocking persistent nodes=1 from 256K
-    bcast gather scatter allgather allgatherv alltoall nodes=1 from 8M
+";
+
+/// The rules that join those if every rank has the heap. The ranks then copy from each other without the kernel.
+const HEAP_RULES: &str = "
+    bcast gather scatter allgather allgatherv alltoall reduce exscan nodes=1 from 1M
 ";
 
 /// The sources of thresholds for a job, in the order in which they apply.
@@ -44,15 +49,17 @@ pub struct Policy {
 pub struct Thresholds([[Threshold; Form::ALL.len()]; Collective::ALL.len()]);
 
 impl Policy {
-    pub fn new(user_rules: Rules, min_bytes: Option<u64>, link: &'static str, world: Option<&Team>) -> Self {
+    pub fn new(user_rules: Rules, min_bytes: Option<u64>, link: &'static str, has_heap: bool, world: Option<&Team>) -> Self {
         let nodes =
             |team: &Team| (0..team.size() as u32).map(|rank| team.layout().node_index_of(rank)).collect();
-        let node_stage_rules = if world.is_some_and(Team::has_node_stage) { NODE_STAGE_RULES } else { "" };
+        let has_node_stage = world.is_some_and(Team::has_node_stage);
+        let node_stage_rules = if has_node_stage { NODE_STAGE_RULES } else { "" };
+        let heap_rules = if has_node_stage && has_heap { HEAP_RULES } else { "" };
         Self {
             user_rules,
             min_bytes: min_bytes.map(Threshold),
             tuned: world.and_then(Team::offload_from_bytes).map(Threshold),
-            default_rules: format!("{node_stage_rules}{DEFAULT_RULES}")
+            default_rules: format!("{node_stage_rules}{heap_rules}{DEFAULT_RULES}")
                 .parse()
                 .expect("the default rules are valid"),
             link,
