@@ -20,7 +20,7 @@ program power
 #ifdef OPEN_MPI_4
 #define MPI_Allgatherv_init MPIX_Allgatherv_init
 #endif
-   integer, parameter :: n = 16384, columns = 48
+   integer, parameter :: n = 131072, columns = 12
    double precision, allocatable :: a(:, :)
    double precision, asynchronous :: y(n), norm(1), joined(64), own(1)
    double precision :: x(columns)

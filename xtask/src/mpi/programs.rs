@@ -97,7 +97,7 @@ impl Program {
                     if binding == 2008 { ["-Wall", "-Werror"] } else { ["-fallow-argument-mismatch", "-w"] }
                         .map(Into::into),
                 );
-                Job::new(mpi, [mpi.compile("mpifort", self.name(), &words)?.into(), amount("6", "600")])
+                Job::new(mpi, [mpi.compile("mpifort", self.name(), &words)?.into(), amount("6", "300")])
             }
             Self::Mpi4py => python("python3-numpy", "arrays.py", amount("3", "200"))?,
             Self::PipMpi4py => with_pip_mpi4py(python_with_pip_mpi4py()?, "arrays.py", amount("3", "200"))
