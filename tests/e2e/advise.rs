@@ -55,6 +55,16 @@ fn calls_with_computing_to_hide_behind_gain_and_small_ones_do_not() {
 }
 
 #[test]
+fn calls_that_would_have_to_be_packed_are_not_advised() {
+    let mut packed = row("alltoallv", "nonblocking", 1 << 20, 2e-3, 5e-3);
+    let rules = |row: &Value| advise(std::slice::from_ref(row), "--rules job.rules").0.read("job.rules");
+    assert!(rules(&packed).ends_with("alltoallv nonblocking from 0 B\n"), "{}", rules(&packed));
+    packed["packed"] = true.into();
+    assert!(rules(&packed).ends_with("alltoallv nonblocking never\n"));
+    assert!(advise(&[packed], "").1.contains("would have to be packed"));
+}
+
+#[test]
 fn it_says_when_there_is_nothing_to_gain() {
     let mut late = row("barrier", "blocking", 0, 5e-3, 0.0);
     late["late_seconds"] = 39.99.into();

@@ -81,7 +81,11 @@ impl Forecast {
             (BTreeMap::new(), vec![None; rows.len()], vec![0.0; rows.len()]);
         for (key, group) in groups {
             let least_gain = LEAST_GAIN_OF_A_RULE * profile.seconds;
-            if group.iter().map(|&index| own_seconds(rows[index].row)).sum::<f64>() >= least_gain {
+            // No predictor knows what packing costs, and it can be more than the whole call takes in MPI.
+            let is_packed = group.iter().any(|&index| rows[index].row.packed);
+            if !is_packed
+                && group.iter().map(|&index| own_seconds(rows[index].row)).sum::<f64>() >= least_gain
+            {
                 group
                     .iter()
                     .for_each(|&index| costs[index] = predictor.cost(shape(profile, rows[index].row)));
@@ -284,7 +288,9 @@ impl RowAdvice<'_> {
     pub fn remark(&self) -> Option<String> {
         match self.row.route {
             Route::Offloaded => Some("already offloaded".into()),
-            Route::Passed => None,
+            Route::Passed => {
+                self.row.packed.then(|| "not advised: its datatypes would have to be packed".into())
+            }
             Route::Unsupported => {
                 Some(format!("cannot be offloaded: {}", self.row.reason.as_deref().unwrap_or_default()))
             }

@@ -49,7 +49,13 @@ pub struct Policy {
 pub struct Thresholds([[Threshold; Form::ALL.len()]; Collective::ALL.len()]);
 
 impl Policy {
-    pub fn new(user_rules: Rules, min_bytes: Option<u64>, link: &'static str, has_heap: bool, world: Option<&Team>) -> Self {
+    pub fn new(
+        user_rules: Rules,
+        min_bytes: Option<u64>,
+        link: &'static str,
+        has_heap: bool,
+        world: Option<&Team>,
+    ) -> Self {
         let nodes =
             |team: &Team| (0..team.size() as u32).map(|rank| team.layout().node_index_of(rank)).collect();
         let has_node_stage = world.is_some_and(Team::has_node_stage);

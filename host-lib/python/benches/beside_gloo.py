@@ -82,15 +82,26 @@ def collectives() -> None:
         for name, call in calls_on(size).items():
             repeats = 100 if size < 1 << 20 else 30 if size < 16 << 20 else 5
             report(collective=name, bytes=size, time_us=slowest(call, repeats, time.perf_counter))
+
+
+def cpu_time() -> None:
+    """A rank's CPU time for an allreduce that it overlaps with a sleep, and for one that it waits for at once."""
     size = 25 << 20
-    call = calls_on(size)["all_reduce"]
-    report(collective="cpu", bytes=size, time_us=slowest(call, 30, time.process_time))
+    tensor = torch.zeros(size // 4)
+
+    def overlapped() -> None:
+        work = dist.all_reduce(tensor, async_op=True)
+        time.sleep(0.05)
+        work.wait()
+
+    report(collective="cpu", bytes=size, time_us=slowest(overlapped, 30, time.process_time))
+    report(collective="blocking cpu", bytes=size, time_us=slowest(lambda: dist.all_reduce(tensor), 30, time.process_time))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["gloo", "outboard", "none"], help="none is DDP without communication")
-    parser.add_argument("cases", nargs="+", help="collectives, or MODEL:PARALLEL:STEPS")
+    parser.add_argument("cases", nargs="+", help="collectives, cpu, or MODEL:PARALLEL:STEPS")
     arguments = parser.parse_args()
     rank, size = int(os.environ["OUTBOARD_RANK"]), int(os.environ["OUTBOARD_SIZE"])
     backend = "gloo" if arguments.backend == "none" else arguments.backend
@@ -99,6 +110,8 @@ def main() -> None:
     for case in arguments.cases:
         if case == "collectives":
             collectives()
+        elif case == "cpu":
+            cpu_time()
         else:
             model, parallel, steps = case.split(":")
             training(model, parallel, int(steps), arguments.backend != "none")

@@ -30,7 +30,7 @@ pub fn plan(plan: &mut Plan) -> Result<()> {
             .env("HF_HUB_OFFLINE", "1");
         plan.add(backend, setting, command);
     };
-    for cases in [LINEAR, MODELS, "collectives"] {
+    for cases in [LINEAR, MODELS, "collectives cpu"] {
         add(GLOO, "torch", "--", cases);
         add(OURS, "torch", "--", cases);
         if cases == LINEAR {
@@ -69,8 +69,10 @@ pub fn print(rows: &Rows<'_>) {
     contest("DDP step, two agents over TCP", ["torch", "torch over tcp"], linear, 1.3);
     contest("DDP step, agents on a core of their own", ["torch with a card"; 2], linear, 1.0);
     contest("The same, beside no communication", ["torch alone", "torch with a card"], linear, 1.0 / 1.1);
-    contest("A rank's CPU time, allreduce 25 MiB", ["torch"; 2], Point("cpu", 25 << 20), 100.0);
-    let mut listed = vec![linear, Point("cpu", 25 << 20)];
+    let [overlapped, blocking] = ["cpu", "blocking cpu"].map(|name| Point(name, 25 << 20));
+    contest("A rank's CPU time, overlapped allreduce 25 MiB", ["torch"; 2], overlapped, 100.0);
+    contest("The same, blocking", ["torch"; 2], blocking, 100.0);
+    let mut listed = vec![linear, overlapped, blocking];
     for row in rows.0.iter().filter(|row| row["setting"] == "torch") {
         let point = Point(row["collective"].as_str().unwrap_or_default(), row["bytes"].as_u64().unwrap_or(0));
         if !listed.contains(&point) {

@@ -51,6 +51,9 @@ pub struct ProfileRow {
     pub comm_size: u32,
     /// The size class: 0, or a power of two. Each call has at least this size, and less than twice as much.
     pub size_class: u64,
+    /// Whether the calls have datatypes with gaps, which the layer must pack in order to offload them.
+    #[serde(default)]
+    pub packed: bool,
     /// What the layer did.
     pub route: Route,
     /// Why the calls were passed to MPI.

@@ -5,11 +5,14 @@ use outboard::{Collective, Op};
 use outboard_mpi_formats::{Form, Route};
 
 use crate::abi::{Datatype, MPI};
-use crate::arguments::Arguments;
+use crate::arguments::{Arguments, Flow};
 use crate::communicator::Communicator;
 use crate::datatype::{predefined_op, reduction};
 use crate::policy::Policy;
 use crate::report::Reason;
+
+/// Packing a smaller call costs little, and finding out would slow the profile down.
+const LEAST_PACKED_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RowKey {
@@ -17,6 +20,7 @@ pub struct RowKey {
     pub form: Form,
     pub size_class: u64,
     pub comm_size: u32,
+    pub packed: bool,
     outcome: Result<(), Reason>,
     /// The datatype and operator of a reduction that the layer cannot do. The datatype is null unless it is predefined.
     reduction: Option<(Datatype, Option<Op>)>,
@@ -27,6 +31,15 @@ pub struct RowKey {
 pub struct CallKind {
     pub key: RowKey,
     pub bytes: u64,
+}
+
+fn needs_packing(flow: &Flow) -> bool {
+    let operands = match *flow {
+        Flow::Apart { input, output } => [input, output],
+        Flow::InPlace(operand) | Flow::KeepsOwn(operand) => [Some(operand), None],
+    };
+    let mut blocks = operands.iter().flatten().flat_map(|operand| operand.blocks());
+    blocks.any(|block| block.count != 0 && !block.datatype.is_dense())
 }
 
 impl CallKind {
@@ -61,7 +74,8 @@ impl CallKind {
         });
         let size_class = bytes.checked_ilog2().map_or(0, |exponent| 1 << exponent);
         let comm_size = communicator.size as u32;
-        Self { key: RowKey { collective, form, size_class, comm_size, outcome, reduction }, bytes }
+        let packed = bytes >= LEAST_PACKED_BYTES && flow.is_some_and(|flow| needs_packing(&flow));
+        Self { key: RowKey { collective, form, size_class, comm_size, packed, outcome, reduction }, bytes }
     }
 
     pub fn is_persistent(&self) -> bool {

@@ -25,6 +25,7 @@ struct RowName {
     form: Form,
     comm_size: u32,
     size_class: u64,
+    packed: bool,
     route: Route,
     reason: Option<String>,
 }
@@ -51,12 +52,13 @@ impl PartialProfile {
         let (mut own, files) =
             (Self { ranks: 1, hosts: [host].into(), time, rows: BTreeMap::new() }, LoadedFile::all());
         for (key, (totals, stacks)) in rows {
-            let RowKey { collective, form, comm_size, size_class, .. } = key;
+            let RowKey { collective, form, comm_size, size_class, packed, .. } = key;
             let name = RowName {
                 collective,
                 form,
                 comm_size,
                 size_class,
+                packed,
                 route: key.route(),
                 reason: key.reason(policy),
             };
@@ -92,12 +94,13 @@ impl PartialProfile {
 
     pub fn into_profile(self, started: SystemTime) -> Profile {
         let row = |(name, RowSums { totals, sites })| {
-            let RowName { collective, form, comm_size, size_class, route, reason } = name;
+            let RowName { collective, form, comm_size, size_class, packed, route, reason } = name;
             ProfileRow {
                 collective,
                 form,
                 comm_size,
                 size_class,
+                packed,
                 route,
                 reason,
                 calls: totals.calls,
