@@ -195,7 +195,9 @@ fn run_with_trouble(trouble: Trouble, seed: u64) -> u64 {
 #[test]
 fn nothing_is_written_to_a_buffer_that_has_been_handed_back_and_other_teams_go_on() {
     use Trouble::*;
-    let runs = [Abort, Timeout, CutLink, StoppedPeer, BrokenPath].into_iter().flat_map(|it| [it; 24]);
+    let runs = [Timeout, CutLink, StoppedPeer, BrokenPath].into_iter().flat_map(|it| [it; 24]);
+    // About one abort in thirty has a put land during its fence.
+    let runs = runs.chain([Abort; 200]);
     let puts_during_fences: u64 = runs.zip(0..).map(|(trouble, seed)| run_with_trouble(trouble, seed)).sum();
     assert!(puts_during_fences > 0, "no put raced with a fence");
 }
