@@ -37,7 +37,7 @@ impl TestAgent {
     }
 
     fn keyed(&self, span: Span) -> outboard_transport::KeyedRange {
-        outboard_transport::KeyedRange { span, wire_key: self.fabric.pool().wire_key() }
+        outboard_transport::KeyedRange { span, wire_key: self.fabric.pool().wire_key(), direct_keys: None }
     }
 
     fn send(&mut self, to: EndpointId, tag: usize, bytes: usize) {
