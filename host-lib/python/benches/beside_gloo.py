@@ -94,8 +94,11 @@ def cpu_time() -> None:
         time.sleep(0.05)
         work.wait()
 
+    def blocking() -> None:
+        dist.all_reduce(tensor)
+
     report(collective="cpu", bytes=size, time_us=slowest(overlapped, 30, time.process_time))
-    report(collective="blocking cpu", bytes=size, time_us=slowest(lambda: dist.all_reduce(tensor), 30, time.process_time))
+    report(collective="blocking cpu", bytes=size, time_us=slowest(blocking, 30, time.process_time))
 
 
 def main() -> None:

@@ -87,8 +87,9 @@ fn under_mpirun_only_the_layers_configuration_reaches_the_agents() {
         );
         (agents[0].figures().bytes_sent - before) >> 20
     };
-    // Asking for the MPI layer also measures plain offload, and each of the two runs the collective eight times.
-    assert_eq!(mebibytes_sent("mpi,mpi-blocking,mpi-layer"), 16);
+    // Asking for the MPI layer also measures plain offload, and each of the two runs the collective eight times. Plain
+    // offload runs it once more, to count the staged bytes.
+    assert_eq!(mebibytes_sent("mpi,mpi-blocking,mpi-layer"), 17);
 }
 
 #[test]
