@@ -22,7 +22,7 @@ on() {
     if [ "$1" = 1 ]; then
         sh -ec "$2"
     else
-        answer=$(echo "cd $here; ($2) </dev/null 2>&1 && echo succeeded; exit" | nc 192.0.2.2 2222)
+        answer=$(printf '%s\n' "cd $here; ($2) </dev/null 2>&1 && echo succeeded; exit" | nc 192.0.2.2 2222)
         printf %s "${answer%succeeded}"
         [ "$answer" != "${answer%succeeded}" ]
     fi
@@ -41,18 +41,25 @@ install_node() {
 ulimit -l unlimited
 export OUTBOARD_FABRIC=verbs OUTBOARD_SPIN=0us OUTBOARD_RDMA_TIMEOUT_MS=5000 OUTBOARD_CREDENTIALS=/etc/outboard/client.pem
 case $1 in
-install) install_node "$2" && exit ;;
-# Open MPI starts its daemon with this, as with ssh.
-shell) shift 2 && on 2 "$*" && exit ;;
-2)
-    nc -ll -p 2222 -e /bin/sh &
-    until [ -e /run/done ]; do sleep 1; done
+install)
+    install_node "$2"
     exit
     ;;
+# Open MPI starts its daemon with this, as with ssh.
+shell)
+    shift 2
+    on 2 "$*"
+    exit
+    ;;
+2) exec nc -ll -p 2222 -e /bin/sh ;;
 1) ;;
 esac
-trap 'status=$?; [ $status = 0 ] || tail -n 20 /run/*.out; on 2 "[ $status = 0 ] || journalctl --no-pager --lines 30 --unit $unit; touch /run/done"
-      [ $status = 0 ] || journalctl --no-pager --lines 30 --unit $unit' EXIT
+
+explain() {
+    tail -n 20 /run/*.out || true
+    for node in 1 2; do on $node "journalctl --no-pager --lines 20 --unit $unit"; done
+}
+trap '[ $? = 0 ] || explain' EXIT
 
 # The MPI job reaches its agents over the rdma link, as with cards. The other job uses shm, and so the direct path.
 start_jobs() {
@@ -76,7 +83,10 @@ finish_jobs() {
     [ "$(wc -l <"$1")" = 4 ]
 }
 steps() { grep -c ^step "/run/$1.out" || true; }
-has_passed() { [ "$(steps "$1")" -gt "$2" ]; }
+has_passed() {
+    for running in $jobs; do kill -0 "$running" || exit 1; done
+    [ "$(steps "$1")" -gt "$2" ]
+}
 go_on() {
     for job in mpi c1; do eventually has_passed $job $(($(steps $job) + 3)); done
 }
