@@ -35,9 +35,11 @@ impl Agent {
         if !flags.contains(&"--listen") {
             command.args(["--listen", &unique_address()]);
         }
-        // The successor removes the file.
-        let handover_file = std::env::temp_dir().join(&unique_address()[1..]);
-        command.args(["--set", &format!("handover_file={}", handover_file.display())]);
+        if !flags.iter().any(|flag| flag.starts_with("handover_file=")) {
+            // The successor removes the file.
+            let handover_file = std::env::temp_dir().join(&unique_address()[1..]);
+            command.args(["--set", &format!("handover_file={}", handover_file.display())]);
+        }
         command.args(["--log", &std::env::var("OUTBOARD_LOG").unwrap_or("warn".into())]);
         command.args(std::env::var("E2E_AGENT_FLAGS").unwrap_or_default().split_whitespace());
         let name = format!("agent {name}");

@@ -279,3 +279,14 @@ fn a_quiesce_is_made_while_a_handover_waits() {
     eventually("it is replaced", || agents[0].start_successor_if_gone());
     job.finish();
 }
+
+/// An agent wrote this file for a job of two ranks. Only its expiry, its port and its process ids have been edited. It is
+/// never made again, since the next release must take over from the agents that write this version.
+#[test]
+fn a_file_of_version_1_is_taken_over_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("handover.json");
+    std::fs::write(&file, include_str!("handover-v1.json")).unwrap();
+    let figures = Agent::start("a0", &["--set", &format!("handover_file={}", file.display())]).figures();
+    assert_eq!((figures.team_count, file.exists()), (1, false));
+}

@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use outboard::{Call, DataType, RawBuffer, RawBuffers};
+
 use super::cable::{Cable, device_count, sh};
 use crate::direct::{
     Obstacle, check_guard_pattern, checks_every_collective, guards_its_buffer, is_all_direct, repeat_until,
@@ -33,13 +35,15 @@ fn a_freed_buffer_is_unpinned_and_its_successor_gets_a_new_key() {
     let agents = ["a0", "a1"].map(|name| agent_on("rxe0", name, &[]));
     let job = job(&agents, ("PATHS", ""), |rank| {
         let (context, team) = rank.join();
-        let addresses = [1, 2].map(|value| {
-            // The allocator does not keep so large a block at first. Only its start crosses the wire.
+        // The allocator keeps the first 4 MiB of the freed block, and starts the next one where it has given pages back.
+        let addresses = [(1, 4 << 20), (2, 0)].map(|(value, offset)| {
             let mut block = context.buffer::<u8>(BYTES).unwrap();
-            let (address, sent) = (block.as_ptr(), 0..1 << 16);
+            let (address, sent) = (block.as_raw_ptr().wrapping_add(offset), offset..offset + (1 << 16));
             let broadcast = || {
                 block[sent.clone()].fill(if rank.rank == 0 { value } else { 0 });
-                team.bcast(&mut block[sent.clone()], 0).unwrap();
+                let part = RawBuffers::One(RawBuffer::within(&block, address, sent.len()).unwrap());
+                // SAFETY: the block outlives the request.
+                unsafe { team.post_raw(Call::bcast(0), DataType::U8, part) }.unwrap().wait().unwrap();
                 assert!(block[sent.clone()].iter().all(|&byte| byte == value));
             };
             repeat_until(&team, broadcast, is_all_direct);
