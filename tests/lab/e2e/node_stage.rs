@@ -44,7 +44,7 @@ fn long_eight_ranks_of_a_node_send_each_distinct_byte_over_the_link_once() {
         let (agent, device) = if rank == 0 { (&other, "rxe0") } else { (&crowded, &*cable.ends[1]) };
         let mut command = Command::new(env::current_exe().unwrap());
         command.env("OUTBOARD_AGENT", &agent.address).env("OUTBOARD_RDMA_DEVICE", device);
-        command.env("OUTBOARD_COMBINE", "host").env("OUTBOARD_SPIN", "0us");
+        command.env("OUTBOARD_COMBINE", "host").env("OUTBOARD_SPIN", "0us").env("OUTBOARD_FABRIC", "tcp");
         command
     });
     job.arrive();
