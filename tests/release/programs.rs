@@ -9,7 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{current_build, released};
-use crate::harness::{OUTBOARD, printed};
+use crate::harness::{Agent, OUTBOARD, TestProcess, eventually, printed, unique_address};
 
 const C_EXAMPLE: &str = "source/host-lib/c/examples";
 const RELEASED_HEADERS: &str = "source/host-lib/c/include";
@@ -141,4 +141,17 @@ fn the_rust_library_gets_right_results_for_every_collective_from_todays_agent() 
             "{collective} did not run"
         );
     }
+}
+
+#[test]
+#[ignore = "needs a build of the release"]
+fn a_handover_waits_for_a_job_of_the_release() {
+    let mut agent = Agent::start("a0", &["--set", "drain_timeout=1h"]);
+    let mut bench = Command::new(released("bin/outboard"));
+    bench.args("bench --progress offload --sizes 8 --iters 10000 --time-only --json".split(' '));
+    bench.env("OUTBOARD_AGENT", &agent.address).env("OUTBOARD_RENDEZVOUS", unique_address());
+    let rank = TestProcess::start("rank".into(), bench.env("OUTBOARD_RANK", "0").env("OUTBOARD_SIZE", "1"));
+    eventually("it runs", || agent.figures().requests_done > 100);
+    agent.restart();
+    assert_eq!(serde_json::from_str::<Value>(&rank.read_line()).unwrap()["verified"], true);
 }
