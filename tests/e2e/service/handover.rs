@@ -287,6 +287,7 @@ fn a_file_of_version_1_is_taken_over_once() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("handover.json");
     std::fs::write(&file, include_str!("handover-v1.json")).unwrap();
-    let figures = Agent::start("a0", &["--set", &format!("handover_file={}", file.display())]).figures();
+    let setting = format!("handover_file={}", file.display());
+    let figures = Agent::start("a0", &["--set", &setting, "--set", "chunk=512K"]).figures();
     assert_eq!((figures.team_count, file.exists()), (1, false));
 }
