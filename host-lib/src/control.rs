@@ -58,7 +58,6 @@ impl Control {
         calls: impl AsyncFnOnce(AgentClient, Option<OwnedFd>) -> Result<T> + Send,
     ) -> Result<T> {
         let run = || {
-            block_signals();
             let mut connector = doca::Connector::new(DocaConfig::from_env());
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             let address = Address::from(self.address.as_str());
@@ -76,8 +75,9 @@ impl Control {
         // `thread::scope` would leave an allocation in a C program's main thread, which valgrind calls a leak.
         // SAFETY: the thread is joined at once, so what it borrows outlives it.
         #[allow(unsafe_code)]
-        let thread = unsafe { outboard_transport::thread::builder("ob-control").spawn_unchecked(run) };
-        thread
+        let spawn = || unsafe { outboard_transport::thread::builder("ob-control").spawn_unchecked(run) };
+        // Blocking the signals also keeps an agent that hangs up from killing a C program with SIGPIPE.
+        outboard_transport::thread::without_signals(spawn)
             .map_err(Error::system("call the agent"))?
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -227,17 +227,5 @@ fn link_config(name: &str) -> Result<LinkConfig> {
             value: name.into(),
             remedy: "this release of the library has shm, rdma and doca".into(),
         }),
-    }
-}
-
-/// Keeps the application's signals off this thread, and keeps an agent that hangs up from killing a C program with
-/// SIGPIPE.
-#[allow(unsafe_code)]
-fn block_signals() {
-    let mut all = std::mem::MaybeUninit::uninit();
-    // SAFETY: the first call fills the set, and the second changes only this thread's mask.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
     }
 }
