@@ -7,18 +7,11 @@ unit=outboard-agent.service
 config=/etc/outboard/agent.toml
 trap '[ $? = 0 ] || journalctl --no-pager --lines 40 --unit $unit' EXIT
 
-step() { echo "[$(cut -d. -f1 /proc/uptime) s] $*"; }
+# shellcheck source=tests/packages/guest.sh
+. "$(dirname "$0")/guest.sh"
 property() { systemctl show --value --property "$1" $unit; }
 is() { [ "$(property "$1")" = "$2" ]; }
 differs() { ! is "$@"; }
-eventually() {
-    for _ in $(seq 300); do
-        if "$@"; then return; fi
-        sleep 1
-    done
-    echo "gave up waiting for: $*"
-    return 1
-}
 
 # Starts two ranks as an ordinary user. They wait for /run/go after joining.
 start_job() {

@@ -7,15 +7,8 @@ set -eu
 unit=outboard-agent.service
 here=$PWD
 
-step() { echo "[$(cut -d. -f1 /proc/uptime) s] $*"; }
-eventually() {
-    for _ in $(seq 300); do
-        if "$@"; then return; fi
-        sleep 1
-    done
-    echo "gave up waiting for: $*"
-    return 1
-}
+# shellcheck source=tests/packages/guest.sh
+. "$(dirname "$0")/guest.sh"
 
 # `on NODE COMMAND` runs a command in this folder on that node, and has its output and its status.
 on() {

@@ -145,16 +145,18 @@ fn posts_around_a_pause(rank: &Rank) {
     team.close().unwrap();
 }
 
+fn runs_a_batch_after_a_pause(rank: &Rank) {
+    let (context, team) = rank.join();
+    team.barrier().unwrap();
+    rank.pause();
+    batch(&context, &team, &mut fastrand::Rng::with_seed(1));
+    team.close().unwrap();
+}
+
 #[test]
 fn posts_are_held_while_there_is_no_agent_and_timeouts_and_peers_wait() {
     let mut agents = agents(2, &["--set", "silence=2s"]);
-    let job = Job::start(&agents, 3, &[("OUTBOARD_TIMEOUT", "3s")], |rank| {
-        let (context, team) = rank.join();
-        team.barrier().unwrap();
-        rank.pause();
-        batch(&context, &team, &mut fastrand::Rng::with_seed(1));
-        team.close().unwrap();
-    });
+    let job = Job::start(&agents, 3, &[("OUTBOARD_TIMEOUT", "3s")], runs_a_batch_after_a_pause);
     job.arrive();
     agents[0].leave();
     job.proceed();
@@ -190,13 +192,7 @@ fn reports_a_fault(rank: &Rank) {
 #[test]
 fn ranks_that_make_no_call_sleep_through_several_handovers() {
     let mut agents = agents(2, &[]);
-    let job = Job::start(&agents, 3, &[], |rank| {
-        let (context, team) = rank.join();
-        team.barrier().unwrap();
-        rank.pause();
-        batch(&context, &team, &mut fastrand::Rng::with_seed(1));
-        team.close().unwrap();
-    });
+    let job = Job::start(&agents, 3, &[], runs_a_batch_after_a_pause);
     job.arrive();
     [0, 0, 1, 0].into_iter().for_each(|index| agents[index].restart());
     job.proceed();

@@ -103,7 +103,9 @@ fn guest_folder(arch: Arch, built: &Built<'_>, packages: &[PathBuf], script: &st
         put(deb, folder.join("first").join(deb.file_name().unwrap_or_default()), "644")?;
     }
     Bundle { name: "outboard-agent", arch, revision: "2", built }.debs(folder)?;
-    put(Path::new("tests/packages").join(script), folder.join(script), "755")?;
+    for name in [script, "guest.sh"] {
+        put(Path::new("tests/packages").join(name), folder.join(name), "755")?;
+    }
     Ok(shared)
 }
 
