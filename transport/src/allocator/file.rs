@@ -39,6 +39,14 @@ pub(crate) fn forbidden_by_limit() -> io::Error {
 }
 
 impl SharedFile {
+    /// Grows the process's table of descriptors to the size that such a file needs. That is instant while the process has
+    /// one thread, and takes 10 ms or more afterwards, because the kernel then waits for a grace period.
+    pub fn grow_descriptor_table() {
+        let any_file = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+        // If this fails, making the file is only slower.
+        let _ = any_file.and_then(|file| rustix::io::fcntl_dupfd_cloexec(file, LOWEST_FD));
+    }
+
     /// Returns `None` if the process has a file size limit, since sizing the file would then raise SIGXFSZ.
     pub(super) fn create() -> io::Result<Option<Arc<Self>>> {
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < ADDRESS_LIMIT as u64) {

@@ -2,12 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 
+use outboard_transport::allocator::SharedFile;
+
 use crate::abi::{Comm, Group, Handles, Info, MPI, PMPI_Info_get_valuelen, SUCCESS};
 use crate::teams::Need;
 use crate::{idle, layer, library, memory, sessions, waiter};
 
 fn init(native: impl FnOnce() -> c_int) -> c_int {
     idle::note_init();
+    // MPI is about to start threads.
+    SharedFile::grow_descriptor_table();
     let code = native();
     if code == SUCCESS {
         library::abi().map_or_else(idle::stand_aside, |_| layer::start());
