@@ -11,6 +11,7 @@ use outboard_proto::control::{
     TraceRequest,
 };
 use outboard_proto::{OLDEST_PROTOCOL, PROTOCOL, TeamSpec, Tuning};
+use outboard_transport::cores;
 use tokio::sync::{oneshot, watch};
 use tonic::{Request, Response, Status};
 
@@ -60,6 +61,7 @@ impl Service {
             group: config.group.clone(),
             chunk_bytes: driver.chunk_bytes(),
             last_opcode: outboard_proto::Opcode::LAST as u32,
+            cores: config.cores.first().map_or_else(cores::allowed, |&core| cores::mask([core])),
             ..DescribeReply::default()
         };
         let tuning = watch::Sender::new(config.tuning.encode());

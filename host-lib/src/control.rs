@@ -141,6 +141,7 @@ impl Control {
                     fabrics,
                     tuning: about.tuning,
                     last_opcode: about.last_opcode,
+                    host_cores: if name == LinkConfig::Shm.name() { about.cores } else { Vec::new() },
                 },
                 name,
                 session,

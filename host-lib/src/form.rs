@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::exchange;
 use crate::context::{ContextState, Mode};
+use crate::core_use::{Affinity, CoreUse};
 use crate::join::{join_through_control, join_through_link};
 use crate::node_stage::{Offer, Preparation, Readiness};
 use crate::session::Session;
@@ -43,6 +44,8 @@ pub struct DriverInfo {
     pub fabrics: Vec<(String, String)>,
     pub tuning: Vec<u8>,
     pub last_opcode: u32,
+    /// The mask of the host's cores on which an agent may run. It is empty for an agent on a card, or if it is unknown.
+    pub host_cores: Vec<u64>,
 }
 
 /// What each rank sends to all others in the first exchange.
@@ -52,6 +55,8 @@ struct RankDescription {
     split_key: Option<SplitKey>,
     fabric: Option<String>,
     machine: u64,
+    /// The mask of the cores on which the rank may run.
+    cores: Vec<u64>,
     /// A tuning table. If rank 0 gives one, the team uses it instead of the table of rank 0's driver.
     tuning: Option<Vec<u8>>,
     /// Random numbers. Those of rank 0 become the team's id and secret.
@@ -132,6 +137,7 @@ pub(crate) fn form(
             split_key,
             fabric,
             machine: context.machine,
+            cores: outboard_transport::cores::allowed(),
             tuning,
             random,
             driver,
@@ -193,7 +199,17 @@ impl Formation<'_> {
     }
 
     fn team(&self, session: Arc<Session>, handle: u32, spec: TeamSpec) -> Team {
-        Team(Arc::new(TeamState::new(self.context, session, self.options, spec, self.rank, handle)))
+        let mut state = TeamState::new(self.context, session, self.options, spec, self.rank, handle);
+        let affinities = self.descriptions.iter().map(|description| Affinity {
+            machine: description.machine,
+            rank_cores: &description.cores,
+            agent_cores: match &description.driver {
+                DriverLocation::Agent(agent) => &agent.host_cores,
+                DriverLocation::InRank { .. } => &[],
+            },
+        });
+        state.core_use = CoreUse::of(affinities, self.context.machine);
+        Team(Arc::new(state))
     }
 
     fn join_agent(&self) -> RankResult<Team> {

@@ -25,6 +25,7 @@ mod cache;
 mod call;
 mod context;
 mod control;
+mod core_use;
 mod element;
 mod error;
 mod form;
@@ -56,6 +57,8 @@ pub use buffer::Buffer;
 pub use cache::MemoryReport;
 pub use call::{Blocks, Call};
 pub use context::Context;
+#[doc(hidden)]
+pub use core_use::CoreUse;
 pub use element::{Complex, Element, Indexed};
 pub use error::{Error, Result};
 pub use future::Awaited;

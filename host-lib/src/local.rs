@@ -104,6 +104,7 @@ impl LocalDriver {
             chunk_bytes: self.handle.chunk_bytes(),
             fabrics: vec![self.fabric(fabric.unwrap_or(FabricKind::Tcp.name()))?],
             tuning: Vec::new(),
+            host_cores: Vec::new(),
         })
     }
 

@@ -150,6 +150,19 @@ impl<B: Buffers> Persistent<B> {
         self.0.state.start()
     }
 
+    /// Lets another thread have the core, as a part of the start that has just been made. This is for the MPI layer.
+    #[doc(hidden)]
+    pub fn yield_core(&mut self) {
+        self.0.state.yield_core();
+    }
+
+    /// Says that the tests which follow are a wait. This is for the MPI layer, which lets MPI make progress between them.
+    #[doc(hidden)]
+    #[inline]
+    pub fn note_wait(&mut self) {
+        self.0.state.note_wait();
+    }
+
     /// Whether the last start has finished.
     #[inline]
     pub fn test(&mut self) -> Result<bool> {

@@ -192,6 +192,21 @@ impl RequestState {
         true
     }
 
+    /// Lets another thread have the core, unless the request is on the ranks' route and so needs this one. The node stage
+    /// does not take that time for the program's own work.
+    pub fn yield_core(&mut self) {
+        if self.last_step().is_none() {
+            std::thread::yield_now();
+            self.node_stage.iter_mut().for_each(|request| request.on_return());
+        }
+    }
+
+    /// Tells the node stage that the tests which follow are a wait.
+    #[inline]
+    pub fn note_wait(&mut self) {
+        self.node_stage.iter_mut().for_each(|request| request.on_look(true));
+    }
+
     /// Returns the result, or `None` while the request runs.
     #[inline]
     pub fn test(&mut self) -> Option<Result<()>> {

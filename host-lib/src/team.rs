@@ -10,6 +10,7 @@ use outboard_engine::{Layout, schedule};
 use outboard_proto::{DETACHED_CLOSE, Descriptor, Fault, Head, INLINE_BYTES, Opcode, TeamSpec};
 
 use crate::context::ContextState;
+use crate::core_use::CoreUse;
 use crate::form::{self, SplitKey};
 use crate::node_stage::NodeStage;
 use crate::request_state::{RequestState, to_timeout_ms};
@@ -36,6 +37,7 @@ pub(crate) struct TeamState {
     pub former_ranks: Option<Vec<usize>>,
     /// It is set while the team forms, if all ranks of this node want a node stage and can have one.
     pub node_stage: OnceLock<Arc<NodeStage>>,
+    pub core_use: CoreUse,
 }
 
 impl TeamState {
@@ -61,6 +63,7 @@ impl TeamState {
             running_since: Some(Instant::now()).into(),
             former_ranks: None,
             node_stage: OnceLock::new(),
+            core_use: CoreUse::default(),
         }
     }
 
@@ -147,6 +150,12 @@ impl Team {
     #[doc(hidden)]
     pub fn would_combine(&self, collective: Collective, bytes: u64, is_blocking: bool) -> bool {
         self.0.node_stage.get().is_some_and(|stage| stage.wants_ranks(collective, bytes, is_blocking))
+    }
+
+    /// How the ranks that formed the team and their agents shared cores at that time. This is for the MPI layer.
+    #[doc(hidden)]
+    pub fn core_use(&self) -> CoreUse {
+        self.0.core_use
     }
 
     /// The team's nodes and tuning table. This is for `outboard tune` and `outboard compare`.

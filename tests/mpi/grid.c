@@ -1,16 +1,17 @@
 /* Every collective in every form and at every size, on malloc memory, through the layer and past it in alternating
  * batches. Rank 0 prints a line for each point: the collective, the form, the bytes, and the medians of the time past the
  * layer, of the ratio of the two times, and of their difference. Times are in nanoseconds. The arguments name the
- * collectives to measure, which are all by default. With GRID_FORMS="with work" it measures only the steps that compute
- * between post and wait, and otherwise only the other forms. */
+ * collectives to measure, which are all by default. GRID_SPARE_CORE says that the agents have a core of their own. It
+ * then measures only large non-blocking calls, with and without work between post and wait. */
 #include "timing.h"
 
 #include <string.h>
 #include <sys/resource.h>
 
-enum { BATCHES = 7, MOST_BYTES = 64 << 20, MOST_RANKS = 64 };
-enum form { BLOCKING, NONBLOCKING, PERSISTENT, WITH_WORK };
-static const char *const form_names[] = {"blocking", "nonblocking", "persistent", "with work"};
+/* Where the pages of a buffer happen to lie changes its speed, so a point has several rounds on new buffers. */
+enum { ROUNDS = 5, BATCHES = 7, MOST_BYTES = 64 << 20, MOST_RANKS = 64 };
+enum form { BLOCKING, NONBLOCKING, PERSISTENT, WITH_WORK, WITHOUT_WORK };
+static const char *const form_names[] = {"blocking", "nonblocking", "persistent", "with work", "without work"};
 
 #define WORLD MPI_COMM_WORLD
 #define DOUBLE MPI_DOUBLE
@@ -59,7 +60,7 @@ static const struct {
     ENTRY(Allgather), ENTRY(Allgatherv), ENTRY(Alltoall), ENTRY(Alltoallv),
 };
 
-/* The buffers of the calls that go past the layer, and of those that go through it. Each point has new ones, because the
+/* The buffers of the calls that go past the layer, and of those that go through it. Each round has new ones, because the
  * layer gives huge pages to memory that it uses again, which a program on plain MPI would not have. */
 static double *inputs[2], *outputs[2];
 
@@ -98,9 +99,10 @@ static long turns_like(call_fn *call) {
     return turns;
 }
 
-static void measure(const char *name, call_fn *call, enum form form, int bytes, int rank) {
+/* Writes one entry of each array for each pair of batches. */
+static void round_of(call_fn *call, enum form form, int bytes, int rank, double *plain, double *ratios, double *differences) {
     MPI_Request requests[2];
-    double plain[BATCHES], ratios[BATCHES], differences[BATCHES], times[2];
+    double times[2];
     for (int through = 0; through < 2; through++) {
         in = inputs[through] = malloc(MOST_BYTES), out = outputs[through] = malloc(MOST_BYTES);
         for (int i = 0; i < whole; i++) in[i] = out[i] = rank + 1;
@@ -111,8 +113,8 @@ static void measure(const char *name, call_fn *call, enum form form, int bytes, 
         if (form == PERSISTENT) call(through, form, requests + through);
         times[through] = batch(call, through, form, requests + through, bytes < 1 << 20 ? 8 : 1, turns);
     }
-    /* A batch lasts about 3 ms. */
-    int steps = 1 + (int)(3e6 / (times[0] + 1000));
+    /* A batch lasts about 1 ms. */
+    int steps = 1 + (int)(1e6 / (times[0] + 1000));
     for (int i = 0; i < BATCHES; i++) {
         for (int turn = 0, through = i % 2; turn < 2; turn++, through = !through)
             times[through] = batch(call, through, form, requests + through, steps, turns);
@@ -120,15 +122,21 @@ static void measure(const char *name, call_fn *call, enum form form, int bytes, 
     }
     for (int through = 0; through < 2 && form == PERSISTENT; through++) CALL(Request_free)(requests + through);
     for (int through = 0; through < 2; through++) free(inputs[through]), free(outputs[through]);
+}
+
+static void measure(const char *name, call_fn *call, enum form form, int bytes, int rank) {
+    double plain[ROUNDS * BATCHES], ratios[ROUNDS * BATCHES], differences[ROUNDS * BATCHES];
+    /* The largest buffers have so many pages that one round is enough. */
+    int count = bytes == MOST_BYTES ? BATCHES : ROUNDS * BATCHES;
+    for (int at = 0; at < count; at += BATCHES) round_of(call, form, bytes, rank, plain + at, ratios + at, differences + at);
     if (rank == 0)
-        printf("%s\t%s\t%d\t%.0f\t%.3f\t%.0f\n", name, form_names[form], bytes, median(plain, BATCHES),
-               median(ratios, BATCHES), median(differences, BATCHES));
+        printf("%s\t%s\t%d\t%.0f\t%.3f\t%.0f\n", name, form_names[form], bytes, median(plain, count),
+               median(ratios, count), median(differences, count));
 }
 
 int main(int count, char **words) {
     static const int sizes[] = {8, 1 << 10, 32 << 10, 256 << 10, 1 << 20, 8 << 20, MOST_BYTES};
-    const char *forms = getenv("GRID_FORMS");
-    int rank, size, with_work = forms && !strcmp(forms, form_names[WITH_WORK]);
+    int rank, size, has_spare_core = getenv("GRID_SPARE_CORE") != NULL;
     MPI_Init(&count, &words);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
     if (size > MOST_RANKS) MPI_Abort(WORLD, 2);
@@ -140,11 +148,11 @@ int main(int count, char **words) {
     for (size_t c = 0; c < sizeof collectives / sizeof *collectives; c++) {
         int is_wanted = count == 1, has_data = collectives[c].call != call_Barrier;
         for (int word = 1; word < count; word++) is_wanted |= !strcasecmp(words[word], collectives[c].name);
-        for (enum form form = BLOCKING; is_wanted && form <= WITH_WORK; form++) {
+        for (enum form form = BLOCKING; is_wanted && form <= WITHOUT_WORK; form++) {
             for (size_t s = 0; s < (has_data ? sizeof sizes / sizeof *sizes : 1); s++) {
                 whole = sizes[s] / (int)sizeof(double), block = whole < size ? 1 : whole / size;
                 for (int other = 0; other < size; other++) counts[other] = block, offsets[other] = other * block;
-                if (with_work ? form == WITH_WORK && sizes[s] >= 1 << 20 : form != WITH_WORK)
+                if (has_spare_core ? form >= WITH_WORK && sizes[s] >= 1 << 20 : form < WITH_WORK)
                     measure(collectives[c].name, collectives[c].call, form, sizes[s], rank);
             }
         }

@@ -4,6 +4,7 @@
 
 pub mod allocator;
 pub mod backoff;
+pub mod cores;
 mod device_thread;
 pub mod direct;
 pub mod fabric;
@@ -16,4 +17,4 @@ pub mod thread;
 pub mod verbs;
 
 pub use handle::{AccessGuard, KeyedRange, MemoryHandle, Permission};
-pub use memory::{Mapping, Span};
+pub use memory::{HUGE_PAGE_BYTES, Mapping, Span};

@@ -14,8 +14,8 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use crate::fork::ForkDetector;
 
-/// With pages of 4 KiB. Larger pages gain little from huge ones.
-pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// The size of a huge page where pages have 4 KiB. Larger pages gain little from huge ones.
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 const MADV_COLLAPSE: libc::c_int = 25;
 
 /// A range of addresses. It neither owns nor borrows them, so using it is `unsafe`.

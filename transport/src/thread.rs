@@ -1,4 +1,5 @@
-//! Starts the threads that outboard runs inside other people's programs, and tells whether a thread has blocked.
+//! Starts the threads that outboard runs inside other people's programs, and reads the kernel's counts of what
+//! threads have done.
 
 use std::ffi::{c_int, c_void};
 use std::thread::Builder;
@@ -28,15 +29,24 @@ pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
     }
 }
 
-/// How many times the calling thread has blocked. Being preempted does not count.
 #[allow(unsafe_code)]
-pub fn voluntary_switches() -> u64 {
+fn usage_of(who: c_int) -> libc::rusage {
     // SAFETY: the structure is plain integers, and the kernel writes only to it.
     unsafe {
         let mut usage = std::mem::zeroed::<libc::rusage>();
-        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
-        usage.ru_nvcsw as u64
+        libc::getrusage(who, &mut usage);
+        usage
     }
+}
+
+/// How many times the calling thread has blocked. Being preempted does not count.
+pub fn voluntary_switches() -> u64 {
+    usage_of(libc::RUSAGE_THREAD).ru_nvcsw as u64
+}
+
+/// How many page faults all threads of the process have had that needed no I/O.
+pub fn minor_page_faults() -> u64 {
+    usage_of(libc::RUSAGE_SELF).ru_minflt as u64
 }
 
 /// The size of the thread-local variables of the program and of all its libraries.

@@ -59,7 +59,7 @@ pub struct AgentConfig {
     default_rdma: RdmaConfig,
     fabric: Vec<FabricSection>,
     workers: Option<usize>,
-    cores: Vec<usize>,
+    pub cores: Vec<usize>,
     #[serde(deserialize_with = "some_size")]
     pool: Option<u64>,
     #[serde(deserialize_with = "some_size")]

@@ -43,11 +43,11 @@ impl AgentBuffer {
     pub const EMPTY: Self =
         Self { start: std::ptr::null_mut(), bytes: 0, counts: Vec::new(), offsets: Vec::new(), copy: None };
 
-    /// `is_for_agent` says that the agent, and not the node stage, is expected to read or write the operand.
+    /// `may_copy` allows a copy of a contiguous operand, where that is faster than the agent's copy through the kernel.
     #[inline]
-    pub fn new(operand: &Operand, dtype: DataType, is_for_agent: bool) -> Result<Self, String> {
+    pub fn new(operand: &Operand, dtype: DataType, may_copy: bool) -> Result<Self, String> {
         Self::direct(operand, dtype)
-            .filter(|buffer| !(is_for_agent && is_better_copied(buffer.start, buffer.bytes)))
+            .filter(|buffer| !(may_copy && is_better_copied(buffer.start, buffer.bytes)))
             .map_or_else(|| Self::packed(operand, dtype), Ok)
     }
 

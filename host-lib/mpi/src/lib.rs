@@ -21,6 +21,7 @@ mod idle;
 mod layer;
 mod library;
 mod memory;
+mod offload_plan;
 mod offloaded_call;
 mod pack_buffer;
 mod policy;

@@ -5,15 +5,15 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outboard::{Call, Collective, DataType, Error, Op, Persistent, RawBuffers};
-use outboard_mpi_formats::{Form, Threshold};
+use outboard::{Call, Collective, Error, Persistent, RawBuffers};
+use outboard_mpi_formats::Form;
 
 use crate::abi::{MPI, PMPI_Abort};
 use crate::agent_buffer::AgentBuffer;
-use crate::arguments::{Flow, Operand};
 use crate::communicator::Communicator;
 use crate::errors::{MpiError, code_for};
 use crate::layer::Layer;
+use crate::offload_plan::OffloadPlan;
 use crate::print_message;
 use crate::stall::StallWatch;
 use crate::teams::TeamLease;
@@ -23,18 +23,6 @@ use crate::waiter::Waiter;
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 /// After waiting this long for a free request slot, the rank prints what it is waiting for.
 const SLOT_WARNING_DELAY: Duration = Duration::from_secs(10);
-
-/// A call that all ranks have chosen to offload.
-pub struct OffloadPlan {
-    pub collective: Collective,
-    pub form: Form,
-    /// The size from which calls like this one are offloaded.
-    pub threshold: Threshold,
-    pub flow: Flow,
-    pub dtype: DataType,
-    pub op: Op,
-    pub root: usize,
-}
 
 pub struct OffloadedCall {
     /// This field is dropped before the operands that the request uses.
@@ -48,42 +36,12 @@ pub struct OffloadedCall {
     result: Option<Result<(), c_int>>,
     pub collective: Collective,
     stall_watch: StallWatch,
+    is_overlapped: bool,
 }
 
 // SAFETY: its pointers are to memory that the application keeps valid for the request, whichever thread
 // completes it.
 unsafe impl Send for OffloadedCall {}
-
-/// Returns the input, which is `None` for an in-place call, and the output.
-#[inline]
-fn agent_buffers(
-    flow: &Flow,
-    dtype: DataType,
-    is_for_agent: bool,
-) -> Result<(Option<AgentBuffer>, AgentBuffer), String> {
-    let buffer = |operand: &Option<Operand>| {
-        operand
-            .as_ref()
-            .map_or(Ok(AgentBuffer::EMPTY), |operand| AgentBuffer::new(operand, dtype, is_for_agent))
-    };
-    match flow {
-        Flow::InPlace(operand) => Ok((None, AgentBuffer::new(operand, dtype, is_for_agent)?)),
-        // The send buffer may be read-only, so the root's own block goes to a temporary and is not written onto itself.
-        Flow::KeepsOwn(operand) => Ok((
-            Some(AgentBuffer::new(operand, dtype, is_for_agent)?),
-            AgentBuffer::temporary(operand.own_bytes() as usize)?,
-        )),
-        Flow::Apart { input, output } => match ((input, buffer(input)?), (output, buffer(output)?)) {
-            ((Some(input), from), (Some(output), to)) if from.overlaps(&to) => {
-                Ok(match from.bytes < to.bytes {
-                    true => (Some(AgentBuffer::packed(input, dtype)?), to),
-                    false => (Some(from), AgentBuffer::packed(output, dtype)?),
-                })
-            }
-            ((_, from), (_, to)) => Ok((Some(from), to)),
-        },
-    }
-}
 
 impl OffloadedCall {
     /// # Safety
@@ -96,16 +54,11 @@ impl OffloadedCall {
         communicator: &Arc<Communicator>,
     ) -> Result<Self, MpiError> {
         let prepare = || {
-            let is_blocking = plan.form == Form::Blocking;
-            // A persistent request keeps its buffers, and may take either route at each start.
-            let may_combine = is_blocking || plan.form == Form::Persistent;
-            let is_for_agent =
-                !lease.team().would_combine(plan.collective, plan.flow.longest_bytes(), may_combine);
-            let (input, output) = agent_buffers(&plan.flow, plan.dtype, is_for_agent)?;
+            let (input, output) = plan.agent_buffers(lease.team())?;
             let call = Call::new(plan.collective)
                 .op(plan.op)
                 .root(plan.root)
-                .blocking(is_blocking)
+                .blocking(plan.form == Form::Blocking)
                 .output_blocks(output.blocks());
             let (call, buffers) = match &input {
                 Some(input) => (
@@ -128,6 +81,7 @@ impl OffloadedCall {
                 result: Some(Ok(())),
                 collective: plan.collective,
                 stall_watch: StallWatch::new(plan),
+                is_overlapped: plan.is_overlapped,
             }),
             Err(message) => {
                 lease.fail();
@@ -154,6 +108,10 @@ impl OffloadedCall {
                 .inspect_err(|error| self.lease.note_failure(layer, error))
                 .map_err(|error| error.to_string())
         });
+        if self.is_overlapped && layer.policy.core_use.ranks_share_cores {
+            // A rank that shares this core could otherwise not post until this one had done its computing.
+            self.request.yield_core();
+        }
         self.stall_watch.restart();
         self.result = started.is_err().then_some(Ok(()));
         started.map_err(|message| self.refuse(&message))
@@ -241,8 +199,16 @@ impl OffloadedCall {
         let _ = self.request.wait_timeout(time);
     }
 
+    /// Tells the library that the program has begun to wait. It could not tell that from the polls, because MPI may give
+    /// the core away between two of them.
+    #[inline]
+    pub fn note_wait(&mut self) {
+        self.request.note_wait();
+    }
+
     #[inline]
     pub fn wait(&mut self, layer: &Layer) -> Result<(), MpiError> {
+        self.note_wait();
         let mut waiter = Waiter::new(layer);
         loop {
             if let Some(result) = self.poll(layer) {

@@ -2,7 +2,7 @@
 //!
 //! Over the `shm` link the agent reaches a rank's own memory only through the kernel, which is several times slower than
 //! a copy made by the rank. So a pack buffer of medium size is a library buffer, which the agent has mapped,
-//! and even contiguous operands of that size are copied into one. Ranks do not have to agree on any of this.
+//! and even a contiguous operand of that size may be copied into one. Ranks do not have to agree on any of this.
 #![allow(unsafe_code)]
 
 use std::ops::Range;

@@ -92,6 +92,12 @@ impl Report {
                 let _ = write!(text, " ({})", refusal.unwrap_or("none formed yet"));
             }
         }
+        if policy.wants_spare_cores() && counts.contains_key(&Err(Reason::Never)) {
+            text.push_str(
+                "\noutboard:   the ranks leave an agent no spare core, so the default rules offload fewer \
+                 non-blocking calls",
+            );
+        }
         text.extend(crate::heap::report().map(|line| format!("\noutboard:   {line}")));
         text
     }

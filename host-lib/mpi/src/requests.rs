@@ -312,6 +312,10 @@ impl RequestEntry {
         self.with(|offloaded| offloaded.wait(layer))
     }
 
+    pub fn note_wait(&self) {
+        self.with(OffloadedCall::note_wait);
+    }
+
     pub fn sleep(&self, time: Duration) {
         self.with(|offloaded| offloaded.sleep(time));
     }

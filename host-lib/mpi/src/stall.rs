@@ -13,7 +13,7 @@ use outboard_mpi_formats::{Form, Threshold};
 use outboard_proto::{Ranks, format_bytes};
 
 use crate::layer::Layer;
-use crate::offloaded_call::OffloadPlan;
+use crate::offload_plan::OffloadPlan;
 use crate::print_message;
 
 const WARNING_DELAY: Duration = Duration::from_secs(10);

@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use outboard_proto::Access;
 use outboard_transport::link::KeyLifetime;
-use outboard_transport::{MemoryHandle, Permission, Span};
+use outboard_transport::{HUGE_PAGE_BYTES, MemoryHandle, Permission, Span, thread};
 use rustix::process::{Resource, getrlimit};
 
 use self::history::History;
@@ -142,7 +142,8 @@ impl MemoryCache {
         if self.limit_bytes.is_none() {
             return false;
         }
-        let advice = lock(&self.state).history.record_miss(addresses(span));
+        let page_faults = (span.len() >= HUGE_PAGE_BYTES).then(thread::minor_page_faults);
+        let advice = lock(&self.state).history.record_miss(addresses(span), page_faults);
         if advice.use_huge_pages && span.collapse_resident_pages() {
             self.counters.huge_page_ranges.fetch_add(1, Relaxed);
         }

@@ -106,7 +106,7 @@ impl Observer {
         (!is_prompt || is_wait || std::mem::replace(&mut self.has_tested, true)).then_some(is_prompt)
     }
 
-    /// Notes the end of a test that has not decided it.
+    /// Notes the end of a call to the library that has not decided it.
     pub fn on_return(&mut self) {
         self.left = Instant::now();
     }

@@ -18,7 +18,7 @@ use super::memory::{CallBuffers, name_of};
 use super::run::{AgentPart, LaneHold, Run};
 use crate::call::ResolvedCall;
 use crate::session::RequestSlot;
-use crate::staging::{BufferLifetime, StagedCall};
+use crate::staging::{BufferLifetime, StagedCall, addresses};
 use crate::team::TeamState;
 use crate::{Error, RawBuffer, Result, lock};
 
@@ -158,7 +158,9 @@ impl StageRequest {
         let (stage, call) = (&self.stage, self.rank_call(team));
         let (input, output) = (self.call.input.span, self.call.output.span);
         let (name, is_mappable) = name_of(input);
-        for span in [input, output].into_iter().filter(|span| !span.is_empty()) {
+        // The buffer of an in-place call is used once, and not twice.
+        let other_input = (addresses(input) != addresses(output)).then_some(input);
+        for span in other_input.into_iter().chain([output]).filter(|span| !span.is_empty()) {
             team.session.note_use(span);
         }
         let share =
@@ -240,7 +242,7 @@ impl StageRequest {
         }
     }
 
-    /// Notes that a test is about to return.
+    /// Notes that the library is about to return to the program.
     #[inline]
     pub fn on_return(&mut self) {
         self.observer.iter_mut().for_each(Observer::on_return);

@@ -27,10 +27,16 @@ static void gather_unevenly(int blocks) {
     free(data);
 }
 
+/* Two agents that have a core of their own. */
 void test_defaults(void) {
     PASSED(sum(8, 0)), PASSED(sum(8, 1)), PASSED(MPI_Barrier(WORLD));
     PASSED(sum(256 << 10, 0)), OFFLOADED(sum(1 << 20, 0)), PASSED(sum(2 << 20, 1)), OFFLOADED(sum(32 << 20, 1));
     PASSED(gather_unevenly(0)), PASSED(gather_unevenly(1));
+}
+
+/* Agents that take the ranks' core get only the calls that they make faster without any overlap. */
+void test_defaults_without_a_core(void) {
+    PASSED(sum(1 << 20, 0)), PASSED(sum(8 << 20, 0)), OFFLOADED(sum(32 << 20, 1));
 }
 
 /* Three ranks on two agents, with the rules that `cargo xtask mpi rules` gives. */

@@ -40,6 +40,7 @@ static const struct {
     CASE(mismatch),    CASE(invalid),    CASE(fatal),     CASE(timeout),      CASE(lost_agent),  CASE(refused),
     CASE(files),       CASE(truncated),  CASE(rules),     CASE(direct_wait),  CASE(window),     CASE(erroneous),
     CASE(straddle),    CASE(handover),   CASE(failed_handover), CASE(handover_behind_a_receive),
+    CASE(defaults_without_a_core),
 };
 
 int main(int count, char **words) {

@@ -22,8 +22,15 @@ pub const QUICK: &[(&str, Case)] = &[
         passes(offloading_all(mpi, "crowd")?.agents(Some(FEW_TEAMS)))?.says("quota of 12 teams").map(drop)
     }),
     ("threads", |mpi| quiet(offloading_all(mpi, "threads")?.ranks(2))),
-    ("sleep", |mpi| quiet(job(mpi, "sleep")?.ranks(4))),
-    ("defaults", |mpi| quiet(job(mpi, "defaults")?)),
+    ("sleep", |mpi| quiet(job(mpi, "sleep")?.ranks(4).core_for_the_agents())),
+    ("defaults", |mpi| quiet(job(mpi, "defaults")?.core_for_the_agents())),
+    ("defaults-without-a-core", |mpi| {
+        passes(job(mpi, "defaults_without_a_core")?.on_one_core())?.says_once("no spare core").map(drop)
+    }),
+    ("shared-core", |mpi| {
+        let job = offloading_all(mpi, "memory persistent")?;
+        quiet(job.ranks(2).agents(Some("--agents 1")).core_for_the_agents())
+    }),
     ("threshold", |mpi| quiet(job(mpi, "threshold")?.at_rank_one("export OUTBOARD_MPI_MIN_BYTES=' 1k'"))),
     ("tuning", tuning),
     ("files", |mpi| offloading_all(mpi, "files")?.run()?.success().map(drop)),
@@ -187,5 +194,6 @@ fn linked(mpi: &Mpi) -> Result<()> {
     let folder = layer.parent().context("the layer is in a folder")?.display();
     let flags = [&format!("-L{folder}"), "-loutboard_mpi"];
     let program = mpi.compile_c("linked", &sources().join("layer"), &flags)?;
-    quiet(Job::new(mpi, command(program, "defaults")).set(format!("LD_LIBRARY_PATH={folder}")).with_report())
+    let job = Job::new(mpi, command(program, "defaults")).core_for_the_agents();
+    quiet(job.set(format!("LD_LIBRARY_PATH={folder}")).with_report())
 }

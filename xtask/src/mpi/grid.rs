@@ -12,7 +12,9 @@ const MOST_RATIO: f64 = 1.1;
 const MOST_ADDED_NS: f64 = 100.0;
 /// A step with work to overlap should be this many times as fast.
 const LEAST_GAIN_WITH_WORK: f64 = 1.3;
+/// The forms that are measured while the agents have a core of their own. Both are non-blocking calls.
 const WITH_WORK: &str = "with work";
+const WITHOUT_WORK: &str = "without work";
 
 struct Point<'a> {
     collective: &'a str,
@@ -62,14 +64,14 @@ pub fn run(mpi: &Mpi, collectives: &[String], rules: Option<&str>) -> Result<()>
             ("--agents 1", "One agent, against shared memory")
         };
         let on_all_cores = job().agents(Some(agents)).core_for_each_rank().run()?;
-        let agents = format!("{agents} --agent-set cores=[1]");
         let beside_agents =
-            job().agents(Some(&agents)).inside(&["taskset", "-c", "0"]).set("GRID_FORMS=with work").run()?;
+            job().agents(Some(agents)).core_for_the_agents().set("GRID_SPARE_CORE=1").run()?;
         let lines = on_all_cores.success()?.output.lines().chain(beside_agents.success()?.output.lines());
         let points: Option<Vec<Point>> = lines.map(Point::parse).collect();
         println!(
             "\n{wire} on {}: the time through the layer over the time past it. A star marks a missed target. The two \
-             ranks have a core each; with work they share core 0, and the agents have core 1.\n",
+             ranks have a core each. In the rows {WITH_WORK:?} and {WITHOUT_WORK:?} they share one, and the agents have \
+             the other.\n",
             mpi.name()
         );
         print_table(points.context("the benchmark printed something else")?);
@@ -97,11 +99,14 @@ fn print_table(mut points: Vec<Point>) {
         };
         println!("| {} | {} |{}", row[0].collective, row[0].form, sizes.iter().map(cell).collect::<String>());
     }
-    for (with_work, target) in [
-        (false, format!("take at most {MOST_RATIO} times as long, or {MOST_ADDED_NS} ns more")),
-        (true, format!("with work are {LEAST_GAIN_WITH_WORK} times as fast")),
+    let never_slower = format!("take at most {MOST_RATIO} times as long, or {MOST_ADDED_NS} ns more");
+    for (group, target) in [
+        (None, never_slower.clone()),
+        (Some(WITH_WORK), format!("with work are {LEAST_GAIN_WITH_WORK} times as fast")),
+        (Some(WITHOUT_WORK), format!("without work {never_slower}")),
     ] {
-        let all = || points.iter().filter(|point| (point.form == WITH_WORK) == with_work);
+        let group_of = |point: &Point| [WITH_WORK, WITHOUT_WORK].into_iter().find(|form| *form == point.form);
+        let all = || points.iter().filter(|point| group_of(point) == group);
         println!(
             "\n{} of {} points {target}.",
             all().filter(|point| point.meets_target()).count(),

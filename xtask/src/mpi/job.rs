@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::library::Mpi;
 use crate::tools::on_loopback;
@@ -27,8 +28,8 @@ pub struct Job<'a> {
     ranks: u32,
     /// The flags of `outboard run`, or `None` for no agents.
     agents: Option<String>,
-    /// Before the launcher.
-    wrapper: &'a [&'a str],
+    /// The one core of all the ranks and that of the agents, as indices into this process's cores.
+    pinned_cores: Option<[usize; 2]>,
     launcher_flags: &'a [&'a str],
     /// As `NAME=VALUE`, for every rank.
     variables: Vec<OsString>,
@@ -55,7 +56,7 @@ impl<'a> Job<'a> {
             mpi,
             ranks: 3,
             agents: Some("--agents 2".into()),
-            wrapper: &[],
+            pinned_cores: None,
             launcher_flags: if mpi.is_open_mpi() { &["--bind-to", "none"] } else { &[] },
             variables: Vec::new(),
             at_rank_one: None,
@@ -73,10 +74,6 @@ impl<'a> Job<'a> {
         Self { agents: flags.map(Into::into), ..self }
     }
 
-    pub fn inside(self, wrapper: &'a [&'a str]) -> Self {
-        Self { wrapper, ..self }
-    }
-
     pub fn core_for_each_rank(self) -> Self {
         let flags: &[&str] = match self.mpi.is_open_mpi() {
             true => &["--bind-to", "hwthread", "--use-hwthread-cpus", "--mca", "mpi_yield_when_idle", "0"],
@@ -88,6 +85,16 @@ impl<'a> Job<'a> {
     /// Two ranks with a core each, and one agent that has no core of its own.
     pub fn on_two_cores(self) -> Self {
         self.ranks(2).agents(Some("--agents 1")).core_for_each_rank()
+    }
+
+    /// The ranks share one core, and the agents have another.
+    pub fn core_for_the_agents(self) -> Self {
+        Self { pinned_cores: Some([0, 1]), ..self }
+    }
+
+    /// The ranks and the agents all share one core.
+    pub fn on_one_core(self) -> Self {
+        Self { pinned_cores: Some([0, 0]), ..self }
     }
 
     pub fn set(mut self, variable: impl Into<OsString>) -> Self {
@@ -143,15 +150,26 @@ impl<'a> Job<'a> {
         {
             command.env_remove(name);
         }
+        let allowed = sched_getaffinity(None)?;
+        let core = |index| {
+            let mut cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+            cores.nth(index).context("this job needs two cores")
+        };
+        let (mut agent_pinning, mut rank_pinning) = (Vec::new(), Vec::new());
+        if let Some([ranks, agents]) = self.pinned_cores {
+            agent_pinning = vec!["--agent-set".into(), format!("cores=[{}]", core(agents)?)];
+            rank_pinning = vec!["taskset".into(), "-c".into(), core(ranks)?.to_string()];
+        }
         match &self.agents {
             Some(flags) => command
                 .arg(&self.mpi.outboard)
                 .args(self.subcommand.split(' '))
                 .args(flags.split(' '))
+                .args(agent_pinning)
                 .arg("--"),
             None => command.env("OUTBOARD_AGENT", folder.path().join("no-agent")),
         };
-        command.args(self.wrapper).arg(self.mpi.command("mpiexec")).args(self.launcher_flags);
+        command.args(rank_pinning).arg(self.mpi.command("mpiexec")).args(self.launcher_flags);
         command.args(if self.mpi.is_open_mpi() { &["--oversubscribe"][..] } else { &["-iface", "lo"] });
         command.args(["-n", &self.ranks.to_string()]);
         if let Some(shell) = self.at_rank_one {

@@ -122,7 +122,7 @@ impl Program {
     pub fn compare(self, mpi: &Mpi) -> Result<()> {
         let job = || anyhow::Ok(self.job(mpi, false)?.ranks(4));
         let plain = job()?.run()?;
-        let by_default = job()?.with_layer().with_report().run()?;
+        let by_default = job()?.core_for_the_agents().with_layer().with_report().run()?;
         same_results(&plain, &by_default)?;
         let has_large_calls = !self.is_application();
         by_default

@@ -65,6 +65,19 @@ impl Batch {
         self.ours().next().is_some()
     }
 
+    /// Notes that the program has begun to wait for the layer's requests, before anything can give the core away.
+    fn note_wait(&self) {
+        self.ours().for_each(|(_, entry)| entry.note_wait());
+    }
+
+    /// Implements `MPI_Waitall`. The time for which `native` waits for MPI's own requests overlaps with the layer's.
+    pub fn wait_all(&self, native: impl FnOnce() -> c_int) -> c_int {
+        if self.theirs().next().is_none() {
+            self.note_wait();
+        }
+        self.report_all(native())
+    }
+
     /// MPI's own requests, with their indices. Null requests are left out.
     fn theirs(&self) -> impl Iterator<Item = (usize, Request)> {
         let mut ours = self.entries.iter().peekable();
@@ -128,7 +141,7 @@ impl Batch {
 
     /// Waits for all of the layer's requests, after MPI has reported its own with `code`. MPI's requests go first,
     /// since only they need this rank in order to make progress.
-    pub fn report_all(&self, code: c_int) -> c_int {
+    fn report_all(&self, code: c_int) -> c_int {
         let mut failures = Vec::new();
         for (index, entry) in self.ours().filter(|_| Self::was_accepted(code)) {
             failures.extend(entry.wait(self.layer).err().map(|failure| (index, failure)));
@@ -257,6 +270,7 @@ impl Batch {
     /// Polls until a request has finished. It sleeps only while none of MPI's own requests is active, because only the
     /// agent can wake it.
     pub fn until_found(&self, mut poll: impl FnMut() -> PollOutcome) -> c_int {
+        self.note_wait();
         let mut waiter = Waiter::new(self.layer);
         loop {
             match (poll(), self.ours().next()) {

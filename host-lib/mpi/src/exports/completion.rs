@@ -84,7 +84,7 @@ completions! { true:
     "MPI_Test" (request: Requests, flag: Int, status: Statuses) [1, request, status, flag] |batch, _| batch.test_one(flag);
 
     "MPI_Waitall" (count: c_int, requests: Requests, statuses: Statuses) [count, requests, statuses]
-        |batch, theirs| batch.report_all(theirs());
+        |batch, theirs| batch.wait_all(theirs);
     "MPI_Testall" (count: c_int, requests: Requests, flag: Int, statuses: Statuses) [count, requests, statuses, flag]
         |batch, theirs| batch.test_all(flag, theirs);
 

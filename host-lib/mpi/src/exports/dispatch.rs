@@ -14,7 +14,8 @@ use crate::communicator::Communicator;
 use crate::datatype::reduction;
 use crate::errors::{MpiError, finish};
 use crate::layer::{self, Layer};
-use crate::offloaded_call::{OffloadPlan, OffloadedCall};
+use crate::offload_plan::OffloadPlan;
+use crate::offloaded_call::OffloadedCall;
 use crate::profile::{CallKind, Profiler};
 use crate::report::Reason;
 use crate::teams::{Need, TeamLease, Teams};
@@ -221,7 +222,18 @@ unsafe fn plan(
     }
     let (collective, form) = (arguments.collective, form.form());
     let threshold = communicator.thresholds(&layer.policy).get(collective, form);
-    Ok(OffloadPlan { collective, form, threshold, flow, dtype, op, root: arguments.root as usize })
+    let is_overlapped = form != Form::Blocking && !layer.policy.core_use.an_agent_lacks_a_core;
+    Ok(OffloadPlan {
+        collective,
+        form,
+        is_overlapped,
+        agents_keep_up: layer.policy.agents_keep_up,
+        threshold,
+        flow,
+        dtype,
+        op,
+        root: arguments.root as usize,
+    })
 }
 
 /// # Safety
