@@ -8,8 +8,8 @@
 //!
 //! Idle and dirty pages are *spare*. A program that frees memory for good should get it back, and one that needs the
 //! same temporaries in every step should not fault them in each time. So the allowance of spare pages starts small,
-//! and grows whenever pages that were given back are needed again. Whatever the allowance, spare pages raise the
-//! process's peak memory by only a little.
+//! and grows whenever pages that were given back are needed again, up to a limit. Whatever the allowance, spare pages
+//! raise the allocator's peak by only a little.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -24,6 +24,8 @@ use crate::memory::HUGE_PAGE_BYTES;
 
 /// The allowance of spare bytes before it has grown.
 const BASE_SPARE_BYTES: usize = 4 << 20;
+/// The most by which it grows. The program may need the memory for something other than this allocator's blocks.
+const MOST_LEARNT_BYTES: usize = 1 << 30;
 /// Spare pages may raise the peak by at most this, plus one part in `PEAK_PARTS`.
 const MOST_ABOVE_PEAK_BYTES: usize = 128 << 20;
 const PEAK_PARTS: usize = 32;
@@ -137,7 +139,10 @@ impl State {
         self.add_block(start, bytes);
         let needed_again = bytes.min(self.returned_bytes);
         self.returned_bytes -= needed_again;
-        self.learnt_bytes = (self.learnt_bytes + needed_again).min(self.peak_bytes);
+        if bytes <= MOST_LEARNT_BYTES {
+            self.learnt_bytes =
+                (self.learnt_bytes + needed_again).min(self.peak_bytes).min(MOST_LEARNT_BYTES);
+        }
         Ok(start)
     }
 
@@ -181,8 +186,13 @@ impl State {
     }
 
     #[inline]
+    pub fn spare_bytes(&self) -> usize {
+        self.idle_bytes + self.dirty.bytes()
+    }
+
+    #[inline]
     fn surplus_bytes(&self) -> usize {
-        (self.idle_bytes + self.dirty.bytes()).saturating_sub(self.most_spare_bytes())
+        self.spare_bytes().saturating_sub(self.most_spare_bytes())
     }
 
     #[inline]

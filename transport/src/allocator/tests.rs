@@ -89,6 +89,20 @@ fn only_the_pages_that_are_touched_are_committed_even_when_a_block_moves() {
 }
 
 #[test]
+fn at_most_a_gibibyte_is_kept_however_often_it_is_needed_again() {
+    let kept_mib = |blocks: usize, bytes: usize| {
+        let allocator = Arc::<Allocator>::default();
+        for _ in 0..3 {
+            drop((0..blocks).map(|_| allocator.block(bytes, Contents::Any).unwrap()).collect::<Vec<_>>());
+        }
+        allocator.lock().spare_bytes() / MIB
+    };
+    assert_eq!(kept_mib(3, 256 * MIB), 768);
+    assert!((1024..=1028).contains(&kept_mib(16, 256 * MIB)));
+    assert!(kept_mib(1, 4096 * MIB) <= 4);
+}
+
+#[test]
 fn memory_goes_back_to_the_kernel_unless_it_has_been_needed_again() {
     let allocator = Arc::<Allocator>::default();
     let step = || drop([0; 4].map(|_| filled(&allocator, 10 * MIB)));
