@@ -43,7 +43,7 @@ const QUICK: &[Check] = &[
 /// What is too slow for that.
 const SLOW: &[Check] = &[
     ("release", crate::release::check),
-    ("slow-tests", || run(cargo("test").args(["--release", "--no-fail-fast", "--", "--ignored", "slow_"]))),
+    ("slow-tests", slow_tests),
     ("fuzz", crate::fuzz::check),
     ("check-cost", crate::instructions::check_cost),
     ("c-installed", crate::package::trials::installed),
@@ -106,6 +106,18 @@ impl Checks {
 
 fn clippy(flags: &[&str]) -> Result<()> {
     run(cargo("clippy").args(["--workspace", "--all-targets"]).args(flags).args(["--", "-D", "warnings"]))
+}
+
+fn slow_tests() -> Result<()> {
+    /// These take all of the machine's memory or cores, and would make a test beside them miss its timeouts.
+    const ALONE: [&str; 2] = ["slow_sizes_past_4_gib", "slow_a_team_of_4096"];
+    let test = || {
+        let mut test = cargo("test");
+        test.args(["--release", "--no-fail-fast", "--", "--ignored"]);
+        test
+    };
+    let together = run(test().arg("slow_").args(ALONE.iter().flat_map(|name| ["--skip", name])));
+    together.and(run(test().args(ALONE).arg("--test-threads=1")))
 }
 
 /// Lints every tracked file that names a shell on its first line.
