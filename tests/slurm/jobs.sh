@@ -52,7 +52,8 @@ SLURM_MPI_TYPE=pmi2 submit "$example" \
 [ -s report/report.html ] || { cat printed; exit 1; }
 cat report/results.csv >>printed
 for progress in offload host thread mpi; do
-    expect 2 ",$progress,.*true"
+    expect 2 ",$progress,.*,true,library"
+    expect 2 ",$progress,.*,true,plain"
 done
 
 echo "ranks on two machines that use one agent get a warning"
