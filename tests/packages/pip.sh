@@ -4,7 +4,8 @@
 set -eu
 python3 -m venv venv
 export PATH="$PWD/venv/bin:$PATH"
-pip install --quiet "outboard[torch] @ git+file://$1"
+# Older releases of pip refuse a URL that has no host.
+pip install --quiet "outboard[torch] @ git+file://localhost$1"
 readme=$(grep -o -m 1 '^outboard run -- torchrun [^#]*' "$1/README.md")
 sh -c "$readme" | tee printed
 grep -q 'outboard used offload progress' printed
