@@ -103,7 +103,10 @@ static long turns_like(call_fn *call) {
 static void round_of(call_fn *call, enum form form, int bytes, int rank, double *plain, double *ratios, double *differences) {
     MPI_Request requests[2];
     double times[2];
-    for (int through = 0; through < 2; through++) {
+    /* The kernel hands out the pages that the last round has freed, so the two sides take turns to allocate first. */
+    static int first;
+    first = !first;
+    for (int turn = 0, through = first; turn < 2; turn++, through = !through) {
         in = inputs[through] = malloc(MOST_BYTES), out = outputs[through] = malloc(MOST_BYTES);
         for (int i = 0; i < whole; i++) in[i] = out[i] = rank + 1;
     }
