@@ -44,6 +44,8 @@ impl Driver {
         };
         let Membership { team, rank, local, uses_fabric, .. } = member;
         request.uses_fabric = uses_fabric;
+        self.ranks_have_the_work =
+            head.opcode == Opcode::NodeStage as u8 && !uses_fabric && client.pid.is_some();
         self.io.requests_on_fabric += usize::from(uses_fabric);
         let post = match Opcode::from_repr(head.opcode) {
             Some(Opcode::Close) => {

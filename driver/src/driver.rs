@@ -60,6 +60,8 @@ pub struct Driver {
     commands: Receiver<DriverCommand>,
     pub(crate) core: Option<usize>,
     pub(crate) spin_time: Duration,
+    /// Whether the latest descriptor was that of a collective which ranks on this machine do entirely by themselves.
+    pub(crate) ranks_have_the_work: bool,
     pub(crate) is_stopping: bool,
     isolates_clients: bool,
 
@@ -164,6 +166,7 @@ impl Driver {
             commands,
             core: config.cores.first().copied(),
             spin_time: config.spin,
+            ranks_have_the_work: false,
             is_stopping: false,
             isolates_clients: config.isolates_clients,
             started: Instant::now(),
@@ -226,9 +229,16 @@ impl Driver {
     pub(crate) fn progress_or_wait(&mut self, backoff: &mut Backoff) {
         if self.progress() || self.io.process_copies.has_queued_jobs() {
             backoff.reset();
-        } else if !backoff.spin() {
+        } else if self.is_in_the_ranks_way() || !backoff.spin() {
             self.sleep(LONGEST_SLEEP);
         }
+    }
+
+    /// Whether polling might take a core from ranks that are at work. Yielding would not help them, because it has no
+    /// effect between scheduling groups, such as those of a service and a job, or of two sessions.
+    #[inline]
+    fn is_in_the_ranks_way(&self) -> bool {
+        self.ranks_have_the_work && self.core.is_none() && self.io.requests_on_fabric == 0
     }
 
     /// Reads the clock, and sets the engine's time to it.
