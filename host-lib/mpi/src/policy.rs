@@ -12,11 +12,11 @@ use crate::report::Reason;
 ///
 /// They are set for `malloc` memory. Library buffers gain sooner, but a rank cannot know what memory the others have.
 const DEFAULT_RULES: &str = "
+    reduce-scatter reduce-scatterv link=shm nodes=2.. never
     allreduce scan reduce-scatter reduce-scatterv blocking from 32M
     allreduce reduce scan exscan reduce-scatter reduce-scatterv nonblocking persistent link=shm nodes=1 from 32M
     link=shm nodes=1 never
-    reduce nonblocking persistent link=shm from 1M
-    reduce-scatter reduce-scatterv nonblocking persistent link=shm from 8M
+    reduce nonblocking persistent link=shm from 4M
     scan exscan nonblocking link=shm from 32M
     link=shm never
     nonblocking persistent from 32K
