@@ -7,6 +7,7 @@
 
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 
 /* Where the pages of a buffer happen to lie changes its speed, so a point has several rounds on new buffers. */
 enum { ROUNDS = 5, BATCHES = 7, MOST_BYTES = 64 << 20, MOST_RANKS = 64 };
@@ -71,32 +72,48 @@ static void work(long turns) {
     (void)kept;
 }
 
-/* The nanoseconds of one step, on the slowest rank. */
+/* All ranks are on one machine, so they have the same clock. */
+static double nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1e9 + now.tv_nsec;
+}
+
+/* The nanoseconds of one step, from the first rank's start to the last rank's end. Ranks that share a core may run one after
+ * the other, so no rank's own time would cover that. */
 static double batch(call_fn *call, int through, enum form form, MPI_Request *request, int steps, long turns) {
     in = inputs[through], out = outputs[through];
+    /* This barrier goes through the layer, whose ranks agree in it on what they have seen of the earlier calls. */
+    MPI_Barrier(WORLD);
     NATIVE(Barrier)(WORLD);
-    double time = -MPI_Wtime();
+    double times[2] = {-nanoseconds()};
     for (int step = 0; step < steps; step++) {
         if (form == PERSISTENT) CALL(Start)(request);
         else call(through, form, request);
         if (form == WITH_WORK) work(turns);
         if (form != BLOCKING) CALL(Wait)(request, MPI_STATUS_IGNORE);
     }
-    time += MPI_Wtime();
-    NATIVE(Allreduce)(MPI_IN_PLACE, &time, 1, DOUBLE, MPI_MAX, WORLD);
-    return time * 1e9 / steps;
+    times[1] = nanoseconds();
+    NATIVE(Allreduce)(MPI_IN_PLACE, times, 2, DOUBLE, MPI_MAX, WORLD);
+    return (times[0] + times[1]) / steps;
 }
 
-/* How much work takes as long as MPI's own non-blocking call, while all ranks do it. */
+static void call_nothing(int through, enum form form, MPI_Request *request) {
+    (void)through, (void)form;
+    *request = MPI_REQUEST_NULL;
+}
+
+/* How much work takes as long as MPI's own non-blocking call, while all ranks do it. Both times are medians, because the
+ * first call on new buffers is slow. */
 static long turns_like(call_fn *call) {
-    enum { TURNS = 1 << 21 };
+    enum { SAMPLES = 3, TURNS = 1 << 18 };
     MPI_Request request;
-    double time = batch(call, 0, NONBLOCKING, &request, 2, 0), start = MPI_Wtime();
-    work(TURNS);
-    NATIVE(Barrier)(WORLD);
-    long turns = (long)(TURNS * time * 1e-9 / (MPI_Wtime() - start));
-    NATIVE(Bcast)(&turns, 1, MPI_LONG, 0, WORLD);
-    return turns;
+    double calls[SAMPLES], works[SAMPLES];
+    for (int i = 0; i < SAMPLES; i++) {
+        calls[i] = batch(call, 0, NONBLOCKING, &request, 2, 0);
+        works[i] = batch(call_nothing, 0, WITH_WORK, &request, 1, TURNS);
+    }
+    return (long)(TURNS * median(calls, SAMPLES) / median(works, SAMPLES));
 }
 
 /* Writes one entry of each array for each pair of batches. */
@@ -119,8 +136,11 @@ static void round_of(call_fn *call, enum form form, int bytes, int rank, double 
     /* A batch lasts about 1 ms. */
     int steps = 1 + (int)(1e6 / (times[0] + 1000));
     for (int i = 0; i < BATCHES; i++) {
-        for (int turn = 0, through = i % 2; turn < 2; turn++, through = !through)
+        for (int turn = 0, through = i % 2; turn < 2; turn++, through = !through) {
+            /* The other side's batch has emptied the caches, and only one of the two sides follows a batch of its own. */
+            if (bytes < MOST_BYTES) batch(call, through, form, requests + through, 1, turns);
             times[through] = batch(call, through, form, requests + through, steps, turns);
+        }
         plain[i] = times[0], ratios[i] = times[1] / times[0], differences[i] = times[1] - times[0];
     }
     for (int through = 0; through < 2 && form == PERSISTENT; through++) CALL(Request_free)(requests + through);
