@@ -15,7 +15,6 @@ use std::process::{Command, ExitCode, Stdio};
 use anyhow::{Context, ensure};
 use outboard::Launch;
 use rustix::process::Pid;
-use rustix::thread::{CpuSet, sched_getaffinity};
 
 use children::{ChildRole, Children};
 
@@ -123,8 +122,8 @@ impl LocalJob {
 
 /// The cores for agent `index`, taken from the highest down. The list is empty if there are fewer cores than agents.
 fn cores_of(index: u32, agents: u32) -> std::io::Result<Vec<usize>> {
-    let allowed = sched_getaffinity(None)?;
-    let cores = (0..CpuSet::MAX_CPU).rev().filter(|&core| allowed.is_set(core) && agents <= allowed.count());
+    let allowed = outboard_transport::cores::of(None)?;
+    let cores = allowed.iter().copied().rev().filter(|_| agents as usize <= allowed.len());
     Ok(cores.skip(index as usize).step_by(agents as usize).collect())
 }
 

@@ -22,8 +22,7 @@ impl CoreSplit {
     pub fn find() -> Option<Self> {
         let agents = local::agent_pids();
         // A launcher may have bound this rank, but not the agents.
-        let allowed = sched_getaffinity(Some(*agents.first()?)).ok()?;
-        let mut ranks: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+        let mut ranks = outboard_transport::cores::of(Some(*agents.first()?)).ok()?;
         let agents = ranks.split_off(ranks.len() - agents.len().min(ranks.len() / 2));
         (!agents.is_empty()).then_some(Self { ranks, agents })
     }
