@@ -15,12 +15,18 @@ pub(crate) struct Affinity<'a> {
 }
 
 /// How a job's ranks and agents share their machines' cores. This is for the MPI layer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CoreUse {
     /// Whether some agent can run only by taking a core from a rank. Every rank has the same answer.
     pub an_agent_lacks_a_core: bool,
-    /// Whether the ranks on this rank's machine outnumber their cores.
-    pub ranks_share_cores: bool,
+    /// How many ranks there are for each of the ranks' cores on this rank's machine, rounded up.
+    pub ranks_per_core: u32,
+}
+
+impl Default for CoreUse {
+    fn default() -> Self {
+        Self { an_agent_lacks_a_core: false, ranks_per_core: 1 }
+    }
 }
 
 /// The ranks of one machine.
@@ -64,9 +70,10 @@ impl CoreUse {
                 let machine = &machines[&machine];
                 !agent_cores.is_empty() && machine.cores_with(agent_cores) == machine.busy_cores()
             }),
-            ranks_share_cores: machines
+            ranks_per_core: machines
                 .get(&own_machine)
-                .is_some_and(|own| (1..own.ranks).contains(&own.busy_cores())),
+                .filter(|own| own.busy_cores() != 0)
+                .map_or(1, |own| own.ranks.div_ceil(own.busy_cores())),
         }
     }
 }
@@ -78,7 +85,7 @@ mod tests {
     use super::*;
 
     /// Each entry is a machine, the rank's cores and the agent's. The answer is that of a rank on machine 0.
-    fn lacks_and_shares(affinities: &[(u64, &[usize], &[usize])]) -> (bool, bool) {
+    fn lacks_and_shares(affinities: &[(u64, &[usize], &[usize])]) -> (bool, u32) {
         let masks = affinities
             .iter()
             .map(|(machine, rank, agent)| (*machine, mask(rank.to_vec()), mask(agent.to_vec())));
@@ -89,20 +96,20 @@ mod tests {
             agent_cores,
         });
         let found = CoreUse::of(affinities, 0);
-        (found.an_agent_lacks_a_core, found.ranks_share_cores)
+        (found.an_agent_lacks_a_core, found.ranks_per_core)
     }
 
     #[test]
     fn an_agent_has_a_core_if_no_rank_may_use_it_or_there_are_more_cores_than_ranks() {
-        assert_eq!(lacks_and_shares(&[(0, &[0], &[0, 1]), (0, &[1], &[0, 1])]), (true, false));
-        assert_eq!(lacks_and_shares(&[(0, &[0, 1][..], &[1][..]); 3]), (true, true));
-        assert_eq!(lacks_and_shares(&[(0, &[0][..], &[70][..]); 2]), (false, true));
-        assert_eq!(lacks_and_shares(&[(0, &[0, 1, 130][..], &[1][..]); 2]), (false, false));
+        assert_eq!(lacks_and_shares(&[(0, &[0], &[0, 1]), (0, &[1], &[0, 1])]), (true, 1));
+        assert_eq!(lacks_and_shares(&[(0, &[0, 1][..], &[1][..]); 3]), (true, 2));
+        assert_eq!(lacks_and_shares(&[(0, &[0][..], &[70][..]); 2]), (false, 2));
+        assert_eq!(lacks_and_shares(&[(0, &[0, 1, 130][..], &[1][..]); 2]), (false, 1));
     }
 
     #[test]
     fn one_full_machine_decides_for_the_job_and_a_card_needs_no_core() {
-        assert_eq!(lacks_and_shares(&[(0, &[0], &[1]), (1, &[1], &[1]), (1, &[1], &[1])]), (true, false));
-        assert_eq!(lacks_and_shares(&[(0, &[0], &[]), (1, &[0], &[])]), (false, false));
+        assert_eq!(lacks_and_shares(&[(0, &[0], &[1]), (1, &[1], &[1]), (1, &[1], &[1])]), (true, 1));
+        assert_eq!(lacks_and_shares(&[(0, &[0], &[]), (1, &[0], &[])]), (false, 1));
     }
 }

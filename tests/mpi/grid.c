@@ -10,7 +10,7 @@
 #include <time.h>
 
 /* Where the pages of a buffer happen to lie changes its speed, so a point has several rounds on new buffers. */
-enum { ROUNDS = 5, BATCHES = 7, MOST_BYTES = 64 << 20, MOST_RANKS = 64 };
+enum { ROUNDS = 5, BATCHES = 7, LEARNING_BATCHES = 8, MOST_BYTES = 64 << 20, MOST_RANKS = 64 };
 enum form { BLOCKING, NONBLOCKING, PERSISTENT, WITH_WORK, WITHOUT_WORK };
 static const char *const form_names[] = {"blocking", "nonblocking", "persistent", "with work", "without work"};
 
@@ -83,7 +83,7 @@ static double nanoseconds(void) {
  * the other, so no rank's own time would cover that. */
 static double batch(call_fn *call, int through, enum form form, MPI_Request *request, int steps, long turns) {
     in = inputs[through], out = outputs[through];
-    /* This barrier goes through the layer, whose ranks agree in it on what they have seen of the earlier calls. */
+    /* This barrier goes through the layer, whose ranks may agree in it on what they have seen of the earlier calls. */
     MPI_Barrier(WORLD);
     NATIVE(Barrier)(WORLD);
     double times[2] = {-nanoseconds()};
@@ -117,7 +117,8 @@ static long turns_like(call_fn *call) {
 }
 
 /* Writes one entry of each array for each pair of batches. */
-static void round_of(call_fn *call, enum form form, int bytes, int rank, double *plain, double *ratios, double *differences) {
+static void round_of(call_fn *call, enum form form, int bytes, int rank, int is_first, double *plain, double *ratios,
+                     double *differences) {
     MPI_Request requests[2];
     double times[2];
     /* The kernel hands out the pages that the last round has freed, so the two sides take turns to allocate first. */
@@ -133,6 +134,8 @@ static void round_of(call_fn *call, enum form form, int bytes, int rank, double 
         if (form == PERSISTENT) call(through, form, requests + through);
         times[through] = batch(call, through, form, requests + through, bytes < 1 << 20 ? 8 : 1, turns);
     }
+    /* Beside a spare core, the layer first has to see how calls of this size are used. */
+    for (int i = 0; is_first && form >= WITH_WORK && i < LEARNING_BATCHES; i++) batch(call, 1, form, requests + 1, 1, turns);
     /* A batch lasts about 1 ms. */
     int steps = 1 + (int)(1e6 / (times[0] + 1000));
     for (int i = 0; i < BATCHES; i++) {
@@ -151,7 +154,8 @@ static void measure(const char *name, call_fn *call, enum form form, int bytes, 
     double plain[ROUNDS * BATCHES], ratios[ROUNDS * BATCHES], differences[ROUNDS * BATCHES];
     /* The largest buffers have so many pages that one round is enough. */
     int count = bytes == MOST_BYTES ? BATCHES : ROUNDS * BATCHES;
-    for (int at = 0; at < count; at += BATCHES) round_of(call, form, bytes, rank, plain + at, ratios + at, differences + at);
+    for (int at = 0; at < count; at += BATCHES)
+        round_of(call, form, bytes, rank, at == 0, plain + at, ratios + at, differences + at);
     if (rank == 0)
         printf("%s\t%s\t%d\t%.0f\t%.3f\t%.0f\n", name, form_names[form], bytes, median(plain, count),
                median(ratios, count), median(differences, count));

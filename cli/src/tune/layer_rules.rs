@@ -40,10 +40,10 @@ pub fn text(outcomes: &[Outcome]) -> String {
         let never_loses =
             outcomes.iter().all(|outcome| outcome.0 != collective || outcome.2 != Comparison::Loss);
         let threshold = match threshold(outcomes, collective) {
-            Some(bytes) if has_agreed_size(collective) => Threshold(bytes),
-            // Without a size that all ranks know, either every call is offloaded or none is.
-            Some(_) if never_loses => Threshold(0),
-            _ => Threshold::NEVER,
+            // The ranks need not agree on a size first if every call is offloaded.
+            Some(_) if never_loses && !has_agreed_size(collective) => Threshold(0),
+            Some(bytes) => Threshold(bytes),
+            None => Threshold::NEVER,
         };
         format!("{collective} nonblocking persistent {threshold}\n")
     };
@@ -65,9 +65,11 @@ mod tests {
             (Reduce, 8, Noise),
             (Gatherv, 8, Loss),
             (Gatherv, 1024, Win),
+            (Scatterv, 8, Noise),
+            (Scatterv, 1024, Win),
         ];
         let expected = "bcast nonblocking persistent from 1 KiB\nreduce nonblocking persistent never\n\
-                        gatherv nonblocking persistent never\n";
+                        gatherv nonblocking persistent from 1 KiB\nscatterv nonblocking persistent from 0 B\n";
         assert_eq!(text(&outcomes), expected);
     }
 }

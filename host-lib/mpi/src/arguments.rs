@@ -174,6 +174,11 @@ impl Flow {
         operand.bytes()?.checked_mul(if is_one_of_many { operand.comm_rank.size as u64 } else { 1 }).map(Some)
     }
 
+    /// The size of the call if the ranks agree on one, and otherwise the bytes of this rank's longer buffer.
+    pub fn bytes(&self, collective: Collective) -> u64 {
+        self.agreed_bytes(collective).flatten().unwrap_or_else(|| self.longest_bytes())
+    }
+
     fn operands(&self) -> impl Iterator<Item = Operand> {
         let operands = match *self {
             Self::Apart { input, output } => [input, output],

@@ -9,8 +9,11 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use outboard::Collective;
+
 use crate::abi::{self, Comm, MPI, SUCCESS};
 use crate::arguments::CommRank;
+use crate::habits::Habits;
 use crate::handle_cache::HandleCache;
 use crate::lock;
 use crate::policy::{Policy, Thresholds};
@@ -30,6 +33,7 @@ pub struct Communicator {
     pub size: usize,
     descends_from_world: AtomicBool,
     thresholds: OnceLock<Box<Thresholds>>,
+    pub habits: Arc<Habits>,
     /// This rank and the communicator's size, or the reason why no call on the communicator is ever offloaded.
     pub comm_rank: Result<CommRank, Reason>,
     /// Whether a call has been passed to MPI because there was no team. This and `team` change in the same way on every
@@ -65,6 +69,7 @@ impl Communicator {
             size,
             descends_from_world: (comm == MPI.world).into(),
             thresholds: OnceLock::new(),
+            habits: Arc::default(),
             comm_rank,
             wants_team: false.into(),
             team,
@@ -84,7 +89,20 @@ impl Communicator {
     /// The thresholds that apply to an intra-communicator, which depend on where its ranks are.
     #[inline(always)]
     pub fn thresholds(&self, policy: &Policy) -> &Thresholds {
-        self.thresholds.get_or_init(|| policy.thresholds(self.comm))
+        self.thresholds.get_or_init(|| policy.thresholds(self.comm, self.origin()))
+    }
+
+    /// Whether a collective's habit decides about its non-blocking calls on this communicator.
+    #[inline(always)]
+    pub fn depends_on_habit(&self, policy: &Policy, collective: Collective) -> bool {
+        self.comm_rank.is_ok() && self.thresholds(policy).depends_on_habit(collective)
+    }
+
+    /// Follows a blocking call that MPI has completed. It may itself be a blocking collective call.
+    pub fn review_if_due(&self, policy: &Policy, collective: Collective) {
+        if self.habits.counts_blocking(collective) && self.habits.count_blocking() {
+            self.habits.review(policy.core_use.ranks_per_core, |own| self.comm.allreduce_max(own));
+        }
     }
 
     /// The communicator whose error handler gets the errors. Requests may outlive their own communicator.

@@ -3,18 +3,20 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use outboard::{Combine, Context, Progress, TeamOptions};
+use outboard::{Collective, Combine, Context, Progress, TeamOptions};
 use outboard_mpi_formats::Placement;
 
 use crate::abi::{self, Comm, MPI, SUCCESS, Status};
 use crate::communicator::Communicators;
+use crate::habits::Habits;
 use crate::policy::Policy;
 use crate::print_message;
 use crate::profile::Profiler;
 use crate::report::{Reason, Report};
+use crate::request_timer::RequestTimer;
 use crate::requests::RequestTable;
 use crate::settings::LayerSettings;
 use crate::teams::{Need, Teams};
@@ -29,6 +31,8 @@ pub struct Layer {
     pub policy: Policy,
     pub communicators: Communicators,
     pub requests: RequestTable,
+    /// Times the calls whose overlap decides whether later ones are offloaded.
+    pub habit_timer: RequestTimer<(Arc<Habits>, Collective)>,
     /// This is `Some` only on the rank that prints the report.
     pub report: Option<Report>,
     /// This is `Some` on every rank or on none.
@@ -156,6 +160,7 @@ pub fn start() {
         policy,
         communicators,
         requests: RequestTable::default(),
+        habit_timer: RequestTimer::new(),
         report: (settings.report && rank == 0).then(Report::default),
         spin: settings.spin,
         empty_status: Status::empty(),

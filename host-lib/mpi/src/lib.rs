@@ -2,7 +2,8 @@
 //!
 //! Three rules hold throughout:
 //!
-//! - Whether a call is offloaded depends only on values that are equal on every rank.
+//! - Whether a call is offloaded depends only on values that are equal on every rank. Timing plays a part only
+//!   where it cannot change the result.
 //! - An offloaded call is posted before it returns, so it needs no later call to finish.
 //! - No lock that another request could want is held during a call to MPI, which may call back into the layer.
 
@@ -15,6 +16,8 @@ mod datatype;
 mod errors;
 mod exports;
 mod fallback;
+mod habit_sample;
+mod habits;
 mod handle_cache;
 mod heap;
 mod idle;
@@ -27,6 +30,7 @@ mod pack_buffer;
 mod policy;
 mod profile;
 mod report;
+mod request_timer;
 mod requests;
 mod sessions;
 mod settings;

@@ -24,16 +24,17 @@ pub struct OffloadPlan {
 
 impl OffloadPlan {
     /// Whether the rank should copy its input and its output, if they are plain memory of medium size. Otherwise the agent
-    /// reaches them through the kernel, which takes it longer and takes the rank no time.
+    /// reaches them through the kernel, which takes it longer and takes the rank no time. Between nodes the rank's copy of
+    /// the input also saves the agent's copy into the socket.
     #[inline]
     fn rank_copies(&self, team: &Team) -> [bool; 2] {
         // A persistent request keeps its buffers, and may take either route at each start.
         let may_combine = self.form != Form::Nonblocking;
         if team.would_combine(self.collective, self.flow.longest_bytes(), may_combine) {
             [false, false]
-        } else if self.is_overlapped && self.agents_keep_up {
-            // Inside one node, the agent would take longer over a reduction's copies alone than MPI over the whole call.
-            [false, team.agents() == 1 && self.collective.reduces()]
+        } else if team.agents() == 1 && self.is_overlapped && self.agents_keep_up {
+            // The agent would take longer over its copies in both directions than MPI over the whole call.
+            [false, true]
         } else {
             [true, true]
         }

@@ -108,7 +108,7 @@ impl OffloadedCall {
                 .inspect_err(|error| self.lease.note_failure(layer, error))
                 .map_err(|error| error.to_string())
         });
-        if self.is_overlapped && layer.policy.core_use.ranks_share_cores {
+        if self.is_overlapped && layer.policy.core_use.ranks_per_core > 1 {
             // A rank that shares this core could otherwise not post until this one had done its computing.
             self.request.yield_core();
         }
@@ -140,7 +140,7 @@ impl OffloadedCall {
             if since.take_if(|since| since.elapsed() > SLOT_WARNING_DELAY).is_some() {
                 print_message(format!(
                     "rank {} has {limit} collectives in flight, and waits for one to finish before it posts another; \
-                     if the program hangs here, raise OUTBOARD_MPI_MIN_BYTES",
+                     if the program hangs here, offload fewer calls (OUTBOARD_MPI_RULES)",
                     MPI.world.rank()
                 ));
             }

@@ -1,4 +1,4 @@
-//! Decides which calls are worth offloading. The decision never depends on timing, and is the same on every rank.
+//! Decides which calls are worth offloading. The decision is the same on every rank.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,9 @@ use outboard::{Collective, CoreUse, Team};
 use outboard_mpi_formats::{Form, Placement, Rules, Threshold, has_agreed_size};
 
 use crate::abi::Comm;
+use crate::habits::Habit;
 use crate::report::Reason;
+use crate::teams::Origin;
 
 /// The rules that apply where the user has given none. `cargo xtask mpi --bench grid` checks them against plain MPI.
 ///
@@ -24,15 +26,25 @@ const DEFAULT_RULES: &str = "
 ";
 
 /// The rules that come before those if no agent has to take a core from a rank. Only then does an overlapped call gain
-/// where the agents have more work to do than MPI would have.
+/// where the agents have more work to do than MPI would have. They cover a non-blocking call that [only
+/// copies](only_copies) only while the ranks are seen to overlap it.
 const SPARE_CORE_RULES: &str = "
     exscan nonblocking persistent link=shm nodes=1 from 8M
-    nonblocking persistent link=shm nodes=2.. from 1M
+    scan exscan nonblocking persistent link=shm nodes=2.. from 32M
+    allreduce reduce reduce-scatter reduce-scatterv persistent link=shm nodes=2.. from 1M
+    nonblocking link=shm nodes=2.. from 1M
 ";
 
-/// The rule that joins those if the agents also [keep up](Policy::agents_keep_up).
+/// The rule that comes before those if every rank also has the heap, so that nobody has to copy for the agents.
+const SPARE_CORE_HEAP_RULES: &str = "
+    nonblocking persistent link=shm from 1M
+";
+
+/// The rules that come after them if the agents also [keep up](Policy::agents_keep_up).
 const FEW_RANKS_RULES: &str = "
-    nonblocking persistent link=shm nodes=1 from 32M
+    bcast nonblocking link=shm nodes=1 from 1M
+    nonblocking link=shm nodes=1 from 4M
+    persistent link=shm nodes=1 from 32M
 ";
 
 /// While the program computes, an agent on a spare core can copy the plain memory of this many ranks through the kernel.
@@ -42,6 +54,7 @@ const MOST_RANKS_FOR_KERNEL_COPIES: u32 = 2;
 /// The rules that come first if this rank's node has a node stage. They cover only communicators inside the node,
 /// whose ranks all have the same answer to that.
 const NODE_STAGE_RULES: &str = "
+    scan nonblocking nodes=1 from 4M
     allreduce scan reduce-scatter reduce-scatterv nodes=1 from 1M
     reduce nonblocking persistent nodes=1 from 256K
 ";
@@ -59,6 +72,8 @@ pub struct Policy {
     /// The `offload_from` of the agents' tuning file.
     tuned: Option<Threshold>,
     default_rules: Rules,
+    /// The default rules without those that need a spare core.
+    rules_without_overlap: Rules,
     link: &'static str,
     pub core_use: CoreUse,
     /// Whether the agents have spare cores, and so few of the job's ranks that they can do all their copying.
@@ -67,8 +82,20 @@ pub struct Policy {
     nodes: Vec<u32>,
 }
 
-/// One communicator's threshold for each collective and form.
-pub struct Thresholds([[Threshold; Form::ALL.len()]; Collective::ALL.len()]);
+/// One communicator's thresholds.
+pub struct Thresholds {
+    by_form: [[Threshold; Form::ALL.len()]; Collective::ALL.len()],
+    /// The thresholds of non-blocking calls that the ranks have not been seen to overlap.
+    without_overlap: [Threshold; Collective::ALL.len()],
+    /// Whether the ranks can agree on more than a call's arguments say.
+    can_agree: bool,
+}
+
+/// Whether a collective moves data and computes nothing, so that MPI and the agents give the same bits.
+#[inline(always)]
+fn only_copies(collective: Collective) -> bool {
+    !collective.reduces() && collective != Collective::Barrier
+}
 
 /// The number of nodes that some ranks are on, and the most of them on one node. `nodes` has each rank's node.
 fn spread(nodes: impl Iterator<Item = u32>) -> (u32, u32) {
@@ -89,22 +116,28 @@ impl Policy {
             |team: &Team| (0..team.size() as u32).map(|rank| team.layout().node_index_of(rank)).collect();
         let nodes: Vec<u32> = world.map(nodes_of).unwrap_or_default();
         let has_node_stage = world.is_some_and(Team::has_node_stage);
-        let node_stage_rules = if has_node_stage { NODE_STAGE_RULES } else { "" };
-        let heap_rules = if has_node_stage && has_heap { HEAP_RULES } else { "" };
         let core_use = world.map(Team::core_use).unwrap_or_default();
-        let spare_core_rules = if core_use.an_agent_lacks_a_core { "" } else { SPARE_CORE_RULES };
-        let agents_keep_up = !core_use.an_agent_lacks_a_core
-            && spread(nodes.iter().copied()).1 <= MOST_RANKS_FOR_KERNEL_COPIES;
-        let few_ranks_rules = if agents_keep_up { FEW_RANKS_RULES } else { "" };
+        let has_spare_cores = !core_use.an_agent_lacks_a_core;
+        let agents_keep_up =
+            has_spare_cores && spread(nodes.iter().copied()).1 <= MOST_RANKS_FOR_KERNEL_COPIES;
+        let defaults = |is_overlapped: bool| {
+            let sets = [
+                (has_node_stage, NODE_STAGE_RULES),
+                (has_node_stage && has_heap, HEAP_RULES),
+                (is_overlapped && has_heap, SPARE_CORE_HEAP_RULES),
+                (is_overlapped, SPARE_CORE_RULES),
+                (is_overlapped && agents_keep_up, FEW_RANKS_RULES),
+                (true, DEFAULT_RULES),
+            ];
+            let text: String = sets.into_iter().filter_map(|(applies, set)| applies.then_some(set)).collect();
+            text.parse().expect("the default rules are valid")
+        };
         Self {
             user_rules,
             min_bytes: min_bytes.map(Threshold),
             tuned: world.and_then(Team::offload_from_bytes).map(Threshold),
-            default_rules: format!(
-                "{node_stage_rules}{heap_rules}{spare_core_rules}{few_ranks_rules}{DEFAULT_RULES}"
-            )
-            .parse()
-            .expect("the default rules are valid"),
+            default_rules: defaults(has_spare_cores),
+            rules_without_overlap: defaults(false),
             link,
             core_use,
             agents_keep_up,
@@ -112,21 +145,41 @@ impl Policy {
         }
     }
 
+    /// Only ranks of one world are sure to have the same rules, and so to [review](crate::habits) at the same calls.
     #[cold]
-    pub fn thresholds(&self, comm: Comm) -> Box<Thresholds> {
+    pub fn thresholds(&self, comm: Comm, origin: Origin) -> Box<Thresholds> {
         let node_of = |member: i32| self.nodes.get(member as usize).copied().unwrap_or(0);
         let (nodes, ranks_per_node) = spread(comm.members().unwrap_or_default().into_iter().map(node_of));
         let placement = Placement { link: self.link, nodes, ranks_per_node };
-        let row =
-            |index: usize| Form::ALL.map(|form| self.threshold(Collective::ALL[index], form, placement));
-        Box::new(Thresholds(std::array::from_fn(row)))
+        let can_agree = origin == Origin::World;
+        let threshold = |index: usize, form: Form, is_seen_to_gain: bool| {
+            let collective = Collective::ALL[index];
+            let must_be_seen = form == Form::Nonblocking && only_copies(collective);
+            let defaults = if must_be_seen && !is_seen_to_gain {
+                &self.rules_without_overlap
+            } else {
+                &self.default_rules
+            };
+            self.threshold(defaults, collective, form, placement)
+        };
+        Box::new(Thresholds {
+            by_form: std::array::from_fn(|index| Form::ALL.map(|form| threshold(index, form, can_agree))),
+            without_overlap: std::array::from_fn(|index| threshold(index, Form::Nonblocking, false)),
+            can_agree,
+        })
     }
 
-    fn threshold(&self, collective: Collective, form: Form, placement: Placement) -> Threshold {
+    fn threshold(
+        &self,
+        defaults: &Rules,
+        collective: Collective,
+        form: Form,
+        placement: Placement,
+    ) -> Threshold {
         if let Some(threshold) = self.user_rules.threshold(collective, form, placement) {
             return threshold;
         }
-        let default = self.default_rules.threshold(collective, form, placement).unwrap_or(Threshold::NEVER);
+        let default = defaults.threshold(collective, form, placement).unwrap_or(Threshold::NEVER);
         match (self.min_bytes, self.tuned) {
             (Some(_), _) if form != Form::Blocking && !has_agreed_size(collective) => Threshold(0),
             (Some(min_bytes), _) => min_bytes,
@@ -157,19 +210,67 @@ impl Policy {
 impl Thresholds {
     #[inline(always)]
     pub fn get(&self, collective: Collective, form: Form) -> Threshold {
-        self.0[collective as usize][form as usize]
+        self.by_form[collective as usize][form as usize]
+    }
+
+    /// Whether it matters if the ranks overlap a collective's non-blocking calls.
+    #[inline(always)]
+    pub fn depends_on_overlap(&self, collective: Collective) -> bool {
+        only_copies(collective)
+            && self.get(collective, Form::Nonblocking).0 < self.without_overlap[collective as usize].0
+    }
+
+    /// Whether the ranks must agree on the size of a call before its threshold can apply.
+    #[inline(always)]
+    pub fn depends_on_agreed_size(&self, collective: Collective, form: Form) -> bool {
+        !has_agreed_size(collective)
+            && self.can_agree
+            && ![Threshold(0), Threshold::NEVER].contains(&self.get(collective, form))
+    }
+
+    /// Whether a collective's [habit](crate::habits) decides about its non-blocking calls.
+    #[inline(always)]
+    pub fn depends_on_habit(&self, collective: Collective) -> bool {
+        self.depends_on_overlap(collective) || self.depends_on_agreed_size(collective, Form::Nonblocking)
     }
 
     /// Succeeds if the call is worth offloading. `bytes` is `None` where the ranks do not all know the size of the whole
-    /// call, and then only a threshold of 0 admits it.
+    /// call. A non-blocking call then counts as large as those before it, a persistent one passes until the ranks
+    /// have agreed on its size, and a blocking one needs a threshold of 0.
     #[inline(always)]
-    pub fn admit(&self, collective: Collective, form: Form, bytes: Option<u64>) -> Result<(), Reason> {
+    pub fn admit(
+        &self,
+        collective: Collective,
+        form: Form,
+        bytes: Option<u64>,
+        habit: impl FnOnce() -> Option<Habit>,
+    ) -> Result<(), Reason> {
         match (self.get(collective, form), bytes) {
             (Threshold::NEVER, _) if form == Form::Blocking => Err(Reason::Blocking),
             (Threshold::NEVER, _) => Err(Reason::Never),
-            (Threshold(1..), None) => Err(Reason::UnknownSize),
             (Threshold(least), Some(bytes)) if bytes < least => Err(Reason::Small(least)),
+            _ if form == Form::Nonblocking && self.depends_on_habit(collective) => {
+                self.admit_by_habit(collective, bytes, habit())
+            }
+            _ if form == Form::Persistent && self.depends_on_agreed_size(collective, form) => Ok(()),
+            (Threshold(1..), None) => Err(Reason::UnknownSize),
             _ => Ok(()),
+        }
+    }
+
+    fn admit_by_habit(
+        &self,
+        collective: Collective,
+        bytes: Option<u64>,
+        habit: Option<Habit>,
+    ) -> Result<(), Reason> {
+        let Threshold(least) = self.get(collective, Form::Nonblocking);
+        match (bytes.or(habit.map(|habit| habit.bytes)), habit) {
+            (Some(bytes), _) if bytes < least => Err(Reason::UsuallySmall(least)),
+            (Some(bytes), _) if bytes >= self.without_overlap[collective as usize].0 => Ok(()),
+            (_, Some(Habit { gains: true, .. })) => Ok(()),
+            (_, Some(_)) => Err(Reason::NoGain),
+            (_, None) => Err(Reason::NotReviewed),
         }
     }
 }

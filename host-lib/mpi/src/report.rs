@@ -22,6 +22,11 @@ pub enum Reason {
     /// The rules never offload this non-blocking or persistent collective.
     Never,
     UnknownSize,
+    /// Its [habit](crate::habits) decides, and no review that still holds has covered it.
+    NotReviewed,
+    /// The recent calls of its collective were smaller than this threshold, on average.
+    UsuallySmall(u64),
+    NoGain,
     Operator,
     Datatype,
     OneRank,
@@ -39,7 +44,17 @@ impl Reason {
         use Reason::*;
         matches!(
             self,
-            NoAgent | Refused | Small(_) | Blocking | Never | UnknownSize | NoTeam | HandoverFailed
+            NoAgent
+                | Refused
+                | Small(_)
+                | Blocking
+                | Never
+                | UnknownSize
+                | NotReviewed
+                | UsuallySmall(_)
+                | NoGain
+                | NoTeam
+                | HandoverFailed
         )
     }
 
@@ -58,6 +73,17 @@ impl Reason {
             Self::UnknownSize => {
                 "no rank knows its whole size, and its rule is not \"from 0\" (OUTBOARD_MPI_RULES)"
             }
+            Self::NotReviewed => {
+                "its size and overlap are not known until a blocking barrier or allreduce on its communicator"
+            }
+            Self::UsuallySmall(bytes) => {
+                return format!(
+                    "its recent calls were smaller than {} ({})",
+                    format_bytes(bytes),
+                    policy.variable()
+                );
+            }
+            Self::NoGain => "not seen to gain from the work between its post and its wait",
             Self::Operator => "user-defined operator",
             Self::Datatype => "no such reduction for the datatype",
             Self::OneRank => "communicator of one rank",

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use outboard_proto::Collective;
 
+use crate::CoreUse;
+
 /// Who does the part of a collective that stays inside a node. The result's bits are the same with each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -92,17 +94,25 @@ pub(super) struct Observer {
     thread: ThreadId,
     /// When the program last left the library.
     left: Instant,
+    at_once: Duration,
     has_tested: bool,
 }
 
 impl Observer {
-    pub fn after_post() -> Self {
-        Self { thread: std::thread::current().id(), left: Instant::now(), has_tested: false }
+    pub fn after_post(core_use: CoreUse) -> Self {
+        // Ranks that share a core work in turn, and an agent on a spare core has the time of all their turns.
+        let turns = if core_use.an_agent_lacks_a_core { 1 } else { core_use.ranks_per_core };
+        Self {
+            thread: std::thread::current().id(),
+            left: Instant::now(),
+            at_once: AT_ONCE / turns,
+            has_tested: false,
+        }
     }
 
     /// Notes the start of a test or a wait. Returns whether the request is waited for at once, if that is now known.
     pub fn on_look(&mut self, is_wait: bool) -> Option<bool> {
-        let is_prompt = self.left.elapsed() <= AT_ONCE && std::thread::current().id() == self.thread;
+        let is_prompt = self.left.elapsed() <= self.at_once && std::thread::current().id() == self.thread;
         (!is_prompt || is_wait || std::mem::replace(&mut self.has_tested, true)).then_some(is_prompt)
     }
 
@@ -139,10 +149,25 @@ mod tests {
     }
 
     #[test]
+    fn ranks_that_take_turns_beside_a_spare_core_need_less_work_to_overlap() {
+        let core_use = CoreUse { an_agent_lacks_a_core: false, ranks_per_core: 4 };
+        let mut observer = Observer { left: Instant::now() - AT_ONCE / 2, ..Observer::after_post(core_use) };
+        assert_eq!(observer.on_look(true), Some(false));
+        assert_eq!(
+            Observer::after_post(CoreUse { an_agent_lacks_a_core: true, ..core_use }).at_once,
+            AT_ONCE
+        );
+    }
+
+    #[test]
     fn a_late_look_or_another_threads_is_not_a_wait_at_once() {
-        let mut late = Observer { left: Instant::now() - 2 * AT_ONCE, ..Observer::after_post() };
+        let mut late =
+            Observer { left: Instant::now() - 2 * AT_ONCE, ..Observer::after_post(CoreUse::default()) };
         assert_eq!(late.on_look(true), Some(false));
-        let prompt = || Observer { left: Instant::now() + Duration::from_secs(60), ..Observer::after_post() };
+        let prompt = || Observer {
+            left: Instant::now() + Duration::from_secs(60),
+            ..Observer::after_post(CoreUse::default())
+        };
         let (mut tested, mut moved) = (prompt(), prompt());
         assert_eq!([tested.on_look(false), tested.on_look(false)], [None, Some(true)]);
         assert_eq!(std::thread::spawn(move || moved.on_look(true)).join().unwrap(), Some(false));

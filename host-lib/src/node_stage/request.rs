@@ -130,7 +130,7 @@ impl StageRequest {
         drop(router);
         // The other ranks have seen the call, so it cannot be refused without harm to the team.
         let slot = started.inspect_err(|error| self.fail(team, error))?;
-        self.observer = (!self.is_blocking).then(Observer::after_post);
+        self.observer = (!self.is_blocking).then(|| Observer::after_post(team.core_use));
         Ok(slot)
     }
 

@@ -40,7 +40,8 @@ static const struct {
     CASE(mismatch),    CASE(invalid),    CASE(fatal),     CASE(timeout),      CASE(lost_agent),  CASE(refused),
     CASE(files),       CASE(truncated),  CASE(rules),     CASE(direct_wait),  CASE(window),     CASE(erroneous),
     CASE(straddle),    CASE(handover),   CASE(failed_handover), CASE(handover_behind_a_receive),
-    CASE(defaults_without_a_core),
+    CASE(defaults_without_a_core), CASE(usual_size), CASE(overlap), CASE(no_overlap), CASE(changing_habits),
+    CASE(reviews_after_a_failure),
 };
 
 int main(int count, char **words) {

@@ -38,5 +38,7 @@ void test_mismatch(void), test_invalid(void), test_fatal(void), test_timeout(voi
 void test_refused(void), test_files(void), test_truncated(void), test_rules(void);
 void test_direct_wait(void), test_window(void), test_erroneous(void), test_straddle(void);
 void test_handover(void), test_handover_behind_a_receive(void), test_failed_handover(void);
+void test_usual_size(void), test_overlap(void), test_no_overlap(void), test_changing_habits(void);
+void test_reviews_after_a_failure(void);
 
 #endif

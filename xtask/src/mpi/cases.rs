@@ -27,6 +27,14 @@ pub const QUICK: &[(&str, Case)] = &[
     ("defaults-without-a-core", |mpi| {
         passes(job(mpi, "defaults_without_a_core")?.on_one_core())?.says_once("no spare core").map(drop)
     }),
+    ("habit-size", |mpi| quiet(job(mpi, "usual_size")?.set(ALLTOALLV_RULE))),
+    ("habit-failure", |mpi| {
+        passes(job(mpi, "reviews_after_a_failure")?.set(ALLTOALLV_RULE).set("OUTBOARD_TIMEOUT=200ms"))
+            .map(drop)
+    }),
+    ("habit-overlap", |mpi| quiet(job(mpi, "overlap")?.core_for_the_agents())),
+    ("habit-no-overlap", no_overlap),
+    ("habit-changing", changing_habits),
     ("shared-core", |mpi| {
         let job = offloading_all(mpi, "memory persistent")?;
         quiet(job.ranks(2).agents(Some("--agents 1")).core_for_the_agents())
@@ -63,6 +71,7 @@ pub const QUICK: &[(&str, Case)] = &[
 pub const SLOW: &[(&str, Case)] = &[("huge", huge), ("straddle", straddle)];
 
 const FEW_TEAMS: &str = "--agents 2 --agent-set quota.teams=12";
+const ALLTOALLV_RULE: &str = "OUTBOARD_MPI_RULES=alltoallv from 64K";
 const LOSE_AGENT: &str = "export OUTBOARD_AGENT=$PWD/no-agent";
 
 fn command(program: impl Into<OsString>, cases: &str) -> impl Iterator<Item = OsString> {
@@ -99,6 +108,18 @@ fn quiet(job: Job<'_>) -> Result<()> {
     let outcome = passes(job)?;
     let is_report = |line: &str| line.starts_with("outboard: offloaded") || line.starts_with("outboard:   ");
     outcome.require(outcome.errors.lines().all(is_report), "nothing but the report").map(drop)
+}
+
+fn no_overlap(mpi: &Mpi) -> Result<()> {
+    let outcome = job(mpi, "no_overlap")?.ranks(2).core_for_the_agents().run()?;
+    let (offloaded, _) = outcome.success()?.says("not seen to gain")?.offloaded()?;
+    outcome.require(offloaded <= 12, "at most half of the 24 calls to be offloaded").map(drop)
+}
+
+fn changing_habits(mpi: &Mpi) -> Result<()> {
+    let outcome = job(mpi, "changing_habits")?.core_for_the_agents().run()?;
+    let (offloaded, _) = outcome.success()?.says("its recent calls were smaller")?.offloaded()?;
+    outcome.require(offloaded != 0, "some calls to be offloaded").map(drop)
 }
 
 fn straddle(mpi: &Mpi) -> Result<()> {

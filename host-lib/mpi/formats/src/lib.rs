@@ -55,7 +55,8 @@ impl Form {
     }
 }
 
-/// Whether every rank knows the size of the whole call. Where they do not, no threshold can apply.
+/// Whether every rank knows the size of the whole call. Where they do not, a threshold can apply only to a size that
+/// the ranks have agreed on beforehand.
 #[inline]
 pub fn has_agreed_size(collective: Collective) -> bool {
     !matches!(collective, Collective::Gatherv | Collective::Scatterv | Collective::Alltoallv)

@@ -8,6 +8,7 @@ use crate::abi::{Handle, Handles, MPI, Request, SUCCESS, Statuses};
 use crate::errors::{finish, unavailable};
 use crate::layer::{self, Layer};
 use crate::library::{function, native};
+use crate::request_timer::WaitedRequests;
 use crate::requests::PersistentKind;
 
 type Int = *mut c_int;
@@ -27,7 +28,9 @@ unsafe fn wait_or_test(
     with_ours: impl FnOnce(&Batch, &dyn Fn() -> c_int) -> c_int,
 ) -> c_int {
     let RequestArguments { requests, count, completes, .. } = arguments;
-    let is_concerned = |layer: &&Layer| layer.requests.any_is_in_use() || layer.profiler.is_some();
+    let is_concerned = |layer: &&Layer| {
+        layer.requests.any_is_in_use() || layer.habit_timer.has_pending() || layer.profiler.is_some()
+    };
     let Some(layer) =
         layer::running().filter(|layer| is_concerned(layer) && !requests.is_null() && count > 0)
     else {
@@ -44,8 +47,17 @@ unsafe fn wait_or_test(
         };
     // SAFETY: the array has `count` entries.
     let request_at = |index| unsafe { requests.get(index) };
-    match layer.profiler.as_ref().filter(|_| completes) {
-        Some(profiler) => profiler.time_wait(&layer.requests, count as usize, &request_at, run),
+    if !completes {
+        return run();
+    }
+    let waited = WaitedRequests { table: &layer.requests, count: count as usize, request_at: &request_at };
+    let run = || {
+        layer
+            .habit_timer
+            .time_wait(waited, run, |(habits, collective), timing| habits.add_timing(collective, timing))
+    };
+    match &layer.profiler {
+        Some(profiler) => profiler.time_wait(waited, run),
         None => run(),
     }
 }

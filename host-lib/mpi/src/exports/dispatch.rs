@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outboard::{DataType, Op};
-use outboard_mpi_formats::Form;
+use outboard_mpi_formats::{Form, Threshold};
 
 use crate::abi::{Comm, Handles, MPI, Request, SUCCESS};
 use crate::aliasing::is_refused_alias;
@@ -13,6 +13,7 @@ use crate::arguments::{Arguments, Flow};
 use crate::communicator::Communicator;
 use crate::datatype::reduction;
 use crate::errors::{MpiError, finish};
+use crate::habit_sample::HabitSample;
 use crate::layer::{self, Layer};
 use crate::offload_plan::OffloadPlan;
 use crate::offloaded_call::OffloadedCall;
@@ -89,7 +90,7 @@ unsafe fn decide_and_record(
         let kind = CallKind::new(arguments, &communicator, form.form(), outcome);
         match form {
             CallForm::Blocking => profiler.record_blocking(kind, end - start),
-            CallForm::Immediate(request) => profiler.record_post(request.get(0), kind, end - start, end),
+            CallForm::Immediate(request) => profiler.record_post(request.get(0), kind, start, end),
             CallForm::Persistent(request) => profiler.note_persistent(request.get(0), kind),
         }
     }
@@ -108,7 +109,13 @@ unsafe fn screen(layer: &Layer, arguments: &Arguments, comm: Comm, form: CallFor
         return Some(layer.reason_for_no_teams);
     }
     let communicator = layer.communicators.find(comm)?;
-    if matches!(form, CallForm::Blocking) && communicator.wants_team() {
+    let has_more_to_do = match form {
+        CallForm::Blocking => {
+            communicator.wants_team() || communicator.habits.counts_blocking(arguments.collective)
+        }
+        _ => communicator.depends_on_habit(&layer.policy, arguments.collective),
+    };
+    if has_more_to_do {
         return None;
     }
     // SAFETY: the caller's promise.
@@ -127,28 +134,47 @@ unsafe fn decide(
     form: CallForm,
     native: &dyn Fn() -> c_int,
 ) -> (c_int, Result<(), Reason>) {
+    let communicator = layer.teams.as_ref().and_then(|_| layer.communicators.find(comm));
+    let is_immediate = matches!(form, CallForm::Immediate(_));
+    // SAFETY: the caller's promise.
+    let begin_sample =
+        |communicator: &Communicator| unsafe { HabitSample::begin(layer, arguments, communicator) };
+    let sample =
+        communicator.as_ref().filter(|_| is_immediate).and_then(|communicator| begin_sample(communicator));
     let outcome = layer.teams.as_ref().ok_or(layer.reason_for_no_teams).and_then(|teams| {
-        let communicator = layer.communicators.find(comm).ok_or(Reason::Invalid)?;
+        let communicator = communicator.as_ref().ok_or(Reason::Invalid)?;
         // SAFETY: the caller's promise.
-        unsafe { offload(layer, teams, arguments, comm, &communicator, form) }
+        unsafe { offload(layer, teams, arguments, comm, communicator, form) }
     });
-    let code = match (outcome, form) {
-        // A persistent call is counted each time that it is started.
-        (Ok(result), CallForm::Persistent(_)) => finish(result),
-        (Err(reason), CallForm::Persistent(request)) => {
-            let code = native();
-            if code == SUCCESS && (layer.report.is_some() || layer.profiler.is_some()) {
-                // SAFETY: MPI has just written it.
-                layer.requests.note_passed(unsafe { request.get(0) }, reason);
+    // A persistent call is counted each time that it is started.
+    if !matches!(form, CallForm::Persistent(_)) {
+        layer.count(outcome.map(drop));
+    }
+    // SAFETY: it is called only after the call has succeeded, and so has written its request.
+    let written = |request: Handles<Request>| unsafe { request.get(0) };
+    let reason = match outcome {
+        Ok(result) => {
+            // The sample ends before the error handler runs, which may make calls of its own or never return.
+            if let (Some(sample), CallForm::Immediate(request)) = (sample, form) {
+                sample.end(layer, true, result.is_ok().then(|| written(request)));
             }
-            code
+            return (finish(result), Ok(()));
         }
-        _ => {
-            layer.count(outcome.map(drop));
-            outcome.map_or_else(|_| native(), finish)
-        }
+        Err(reason) => reason,
     };
-    (code, outcome.map(drop))
+    let code = native();
+    match (form, sample, communicator) {
+        _ if code != SUCCESS => {}
+        (CallForm::Immediate(request), Some(sample), _) => sample.end(layer, false, Some(written(request))),
+        (CallForm::Persistent(request), ..) if layer.report.is_some() || layer.profiler.is_some() => {
+            layer.requests.note_passed(written(request), reason)
+        }
+        (CallForm::Blocking, _, Some(communicator)) => {
+            communicator.review_if_due(&layer.policy, arguments.collective)
+        }
+        _ => {}
+    }
+    (code, Err(reason))
 }
 
 /// Returns the result of the offloaded call, or the reason why the call goes to MPI.
@@ -172,6 +198,11 @@ unsafe fn offload(
         layer.communicators.create_team(communicator, teams, Need::Now);
     }
     let plan = plan?;
+    if plan.form == Form::Persistent
+        && communicator.thresholds(&layer.policy).depends_on_agreed_size(plan.collective, plan.form)
+    {
+        agree_on_size(&plan, comm)?;
+    }
     let lease = match form {
         // Ranks may start their persistent requests in different orders, so each needs a team of its own.
         CallForm::Persistent(_) => teams.lease(comm, communicator.origin(), Need::Now)?,
@@ -179,6 +210,14 @@ unsafe fn offload(
     };
     // SAFETY: the caller's promise.
     Ok(unsafe { run(layer, &plan, lease, communicator, form) })
+}
+
+/// Succeeds if some rank's part of a persistent call reaches its threshold. This is a blocking collective call, which an
+/// `_init` call may be.
+fn agree_on_size(plan: &OffloadPlan, comm: Comm) -> Result<(), Reason> {
+    let Threshold(least) = plan.threshold;
+    let any_is_large = comm.allreduce_max([(plan.flow.longest_bytes() >= least).into()]) == Some([1]);
+    if any_is_large { Ok(()) } else { Err(Reason::Small(least)) }
 }
 
 /// What a call reads and writes, if its size is worth offloading.
@@ -196,7 +235,8 @@ unsafe fn admit(
     // SAFETY: the caller's promise, and only an intra-communicator has a `CommRank`.
     let flow = unsafe { arguments.flow(communicator.comm_rank?) }.ok_or(Reason::Invalid)?;
     let bytes = flow.agreed_bytes(collective).ok_or(Reason::Invalid)?;
-    communicator.thresholds(&layer.policy).admit(collective, form.form(), bytes)?;
+    let habit = || communicator.habits.get(collective);
+    communicator.thresholds(&layer.policy).admit(collective, form.form(), bytes, habit)?;
     Ok(flow)
 }
 

@@ -58,9 +58,7 @@ impl CallKind {
         };
         // SAFETY: the caller's promise, and only an intra-communicator has a `CommRank`.
         let flow = comm_rank.ok().and_then(|comm_rank| unsafe { arguments.flow(comm_rank) });
-        let bytes = flow.map_or(0, |flow| {
-            flow.agreed_bytes(collective).flatten().unwrap_or_else(|| flow.longest_bytes())
-        });
+        let bytes = flow.map_or(0, |flow| flow.bytes(collective));
         // Advice depends on whether a call could be offloaded at all, so such an obstacle outranks the other reasons.
         let outcome = outcome.or_else(|reason| {
             communicator.comm_rank?;

@@ -12,7 +12,6 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 pub use self::kind::CallKind;
@@ -20,9 +19,9 @@ use self::kind::RowKey;
 use self::merge::PartialProfile;
 use self::sites::{SiteSample, Stacks};
 use self::totals::Totals;
-use crate::abi::{Comm, MPI, Request};
+use crate::abi::{Comm, Request};
 use crate::policy::Policy;
-use crate::requests::RequestTable;
+use crate::request_timer::{Post, RequestTimer, Timing, WaitedRequests};
 use crate::{lock, print_message};
 
 pub struct Profiler {
@@ -30,35 +29,25 @@ pub struct Profiler {
     file: Option<PathBuf>,
     started: (Instant, SystemTime),
     state: Mutex<ProfilerState>,
-    /// Whether `pending` has an entry. It lets a Wait or Test call skip the lock.
-    has_pending: AtomicBool,
+    timer: RequestTimer<PostedCall>,
 }
 
 #[derive(Default)]
 struct ProfilerState {
     rows: BTreeMap<RowKey, (Totals, Stacks)>,
-    /// The collectives that have been posted and not yet completed.
-    pending: BTreeMap<Request, PendingCall>,
     persistent: BTreeMap<Request, CallKind>,
 }
 
-struct PendingCall {
+struct PostedCall {
     kind: CallKind,
     sample: Option<Box<SiteSample>>,
-    /// The time inside the call that posted it, and when that call returned.
-    posting: Duration,
-    posted: Instant,
-    /// Its share of the time inside Wait and Test calls so far.
-    waiting: Duration,
 }
 
 impl ProfilerState {
-    /// Adds a call that was completed at `now`.
-    fn add_completed(&mut self, call: PendingCall, now: Instant) {
+    fn add_completed(&mut self, call: PostedCall, timing: Timing) {
         let (totals, stacks) = self.rows.entry(call.kind.key).or_default();
-        let inside = call.posting + call.waiting;
-        totals.add(call.kind.bytes, inside, (now - call.posted).saturating_sub(call.waiting));
-        stacks.add(call.sample, inside);
+        totals.add(call.kind.bytes, timing.inside, timing.outside);
+        stacks.add(call.sample, timing.inside);
     }
 }
 
@@ -68,7 +57,7 @@ impl Profiler {
             file,
             started: (Instant::now(), SystemTime::now()),
             state: Mutex::default(),
-            has_pending: false.into(),
+            timer: RequestTimer::new(),
         }
     }
 
@@ -79,16 +68,14 @@ impl Profiler {
         totals.add(kind.bytes, inside, Duration::ZERO);
     }
 
-    /// Records a call that took `posting` and returned `request` at the time `posted`.
-    pub fn record_post(&self, request: Request, kind: CallKind, posting: Duration, posted: Instant) {
+    /// Records a call that ran from `start` to `end` and returned `request`.
+    pub fn record_post(&self, request: Request, kind: CallKind, start: Instant, end: Instant) {
         let mut state = lock(&self.state);
         let sample = SiteSample::maybe(&state.rows.entry(kind.key).or_default().0);
-        let call = PendingCall { kind, sample, posting, posted, waiting: Duration::ZERO };
-        // MPI may give one handle to all calls that are complete at once.
-        if let Some(earlier) = state.pending.insert(request, call) {
-            state.add_completed(earlier, posted);
+        let post = Post { request, is_persistent: kind.is_persistent(), start, end };
+        if let Some((earlier, timing)) = self.timer.record_post(post, PostedCall { kind, sample }) {
+            state.add_completed(earlier, timing);
         }
-        self.has_pending.store(true, Relaxed);
     }
 
     pub fn note_persistent(&self, request: Request, kind: CallKind) {
@@ -98,7 +85,7 @@ impl Profiler {
     /// Records an `MPI_Start` that began at `start`, if its request is a collective.
     pub fn record_start(&self, request: Request, start: Instant) {
         let (kind, now) = (lock(&self.state).persistent.get(&request).copied(), Instant::now());
-        kind.into_iter().for_each(|kind| self.record_post(request, kind, now - start, now));
+        kind.into_iter().for_each(|kind| self.record_post(request, kind, start, now));
     }
 
     /// Records that a request is being freed.
@@ -106,51 +93,16 @@ impl Profiler {
         lock(&self.state).persistent.remove(&request);
     }
 
-    /// Runs a Wait or Test call on `count` requests. Its time is divided evenly among those that are not null.
-    pub fn time_wait(
-        &self,
-        table: &RequestTable,
-        count: usize,
-        request_at: &dyn Fn(usize) -> Request,
-        call: impl FnOnce() -> c_int,
-    ) -> c_int {
-        if !self.has_pending.load(Relaxed) {
-            return call();
-        }
-        let requests = || (0..count).map(|index| (index, request_at(index)));
-        // The calls are taken out of the table, since another thread may get a handle as soon as MPI has freed it.
-        let mut state = lock(&self.state);
-        let mut calls: Vec<_> = requests()
-            .filter_map(|(index, request)| Some((index, request, state.pending.remove(&request)?)))
-            .collect();
-        drop(state);
-        if calls.is_empty() {
-            return call();
-        }
-        let sharers = requests().filter(|(_, request)| *request != MPI.no_request).count().max(1);
-        let start = Instant::now();
-        let code = call();
-        let end = Instant::now();
-        for (index, request, mut pending) in calls.drain(..) {
-            pending.waiting += (end - start) / sharers as u32;
-            let is_complete = request_at(index) == MPI.no_request
-                || (pending.kind.is_persistent() && table.is_finished(request));
-            let mut state = lock(&self.state);
-            if is_complete {
-                state.add_completed(pending, end);
-            } else {
-                state.pending.insert(request, pending);
-            }
-            self.has_pending.store(!state.pending.is_empty(), Relaxed);
-        }
-        code
+    /// Runs a Wait or Test call.
+    pub fn time_wait(&self, waited: WaitedRequests<'_>, call: impl FnOnce() -> c_int) -> c_int {
+        self.timer.time_wait(waited, call, |call, timing| lock(&self.state).add_completed(call, timing))
     }
 
     /// Adds up the ranks' tables, and has rank 0 write the profile. It is a collective call on `world`.
     pub fn finish(&self, world: Comm, policy: &Policy) {
         let (mut state, now) = (std::mem::take(&mut *lock(&self.state)), Instant::now());
-        for call in std::mem::take(&mut state.pending).into_values() {
-            state.add_completed(call, now);
+        for (call, timing) in self.timer.finish(now) {
+            state.add_completed(call, timing);
         }
         let own = PartialProfile::of_this_rank(state.rows, now - self.started.0, policy);
         let Some((whole, file)) = own.merge_at_rank_zero(world).zip(self.file.as_ref()) else { return };
