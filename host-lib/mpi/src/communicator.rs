@@ -99,6 +99,7 @@ impl Communicator {
     }
 
     /// Follows a blocking call that MPI has completed. It may itself be a blocking collective call.
+    #[inline(always)]
     pub fn review_if_due(&self, policy: &Policy, collective: Collective) {
         if self.habits.counts_blocking(collective) && self.habits.count_blocking() {
             self.habits.review(policy.core_use.ranks_per_core, |own| self.comm.allreduce_max(own));

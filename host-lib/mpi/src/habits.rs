@@ -17,6 +17,7 @@ use std::time::Duration;
 use outboard::Collective;
 
 use crate::lock;
+use crate::report::Reason;
 use crate::request_timer::Timing;
 
 const COLLECTIVES: usize = Collective::ALL.len();
@@ -37,6 +38,10 @@ const LEAST_COUNTED_BYTES: u64 = 64 << 10;
 const LONGEST_INTERVAL: u64 = 256;
 /// A review holds for this many offloaded calls, so that a program which has changed its ways does not lose for ever.
 const MOST_CALLS_ON_ONE_REVIEW: u32 = 512;
+/// Taking a sample costs as much as a small call. So of the calls that are probably small, only the first few after a
+/// review are sampled, and then one in many. That number is prime, so that it seldom falls in step with a program's loop.
+const FIRST_SAMPLES: u32 = 4;
+const CALLS_FOR_EACH_SAMPLE: u32 = 31;
 /// What a rank says in a review of a collective that it has not seen.
 const NOT_SEEN: i64 = -1;
 
@@ -52,20 +57,24 @@ pub struct Habit {
     pub gains: bool,
 }
 
+/// A program makes one call at a time on a communicator, so the counters need no atomic additions.
 #[derive(Default)]
 pub struct Habits {
     /// Each is 0 until the collective has been reviewed. It is then the bytes times 4, plus 2 if it gains, plus 1.
     agreed: [AtomicU64; COLLECTIVES],
     /// Whether MPI has accepted a call that habits decide about. Until then there are no reviews.
     is_in_use: AtomicBool,
+    /// How many more blocking calls that could hold a review go by without one.
+    blocking_calls_to_skip: AtomicU32,
     offloaded_since_review: AtomicU32,
+    /// By collective, the calls since the last review that were probably small.
+    small_calls: [AtomicU32; COLLECTIVES],
     tally: Mutex<Tally>,
 }
 
 #[derive(Default)]
 struct Tally {
-    /// The blocking calls since the last review that could have held one, and how many make the next one due.
-    blocking_calls: u64,
+    /// The number of blocking calls from the last review to the next.
     interval: u64,
     counted_bytes: u64,
     seen: [Seen; COLLECTIVES],
@@ -148,6 +157,14 @@ fn can_hold_review(collective: Collective) -> bool {
     matches!(collective, Barrier | Allreduce | Allgather | Allgatherv | Alltoall)
 }
 
+/// Adds 1 to a counter, and returns its earlier value.
+#[inline(always)]
+fn increment(counter: &AtomicU32) -> u32 {
+    let earlier = counter.load(Relaxed);
+    counter.store(earlier.saturating_add(1), Relaxed);
+    earlier
+}
+
 impl Habits {
     /// The habit of a collective, if a review has covered it and still holds.
     #[inline]
@@ -162,6 +179,21 @@ impl Habits {
         (word != 0).then_some(Habit { bytes: word / 4, gains: word & 2 != 0 })
     }
 
+    /// Whether a non-blocking call that goes to MPI for `reason` must be [counted](Self::count).
+    #[inline(always)]
+    pub fn wants_sample(&self, collective: Collective, reason: Reason) -> bool {
+        match reason {
+            // The reviews must start on every rank, even if the ranks have given different sizes.
+            _ if !self.is_in_use.load(Relaxed) => true,
+            Reason::Small(_) => false,
+            Reason::NotReviewed | Reason::UsuallySmall(_) => {
+                let earlier = increment(&self.small_calls[collective as usize]);
+                earlier < FIRST_SAMPLES || earlier.is_multiple_of(CALLS_FOR_EACH_SAMPLE)
+            }
+            _ => true,
+        }
+    }
+
     /// Counts a non-blocking call that was offloaded or has been accepted by MPI.
     pub fn count(&self, collective: Collective, bytes: u64, is_offloaded: bool) {
         let mut tally = lock(&self.tally);
@@ -169,8 +201,7 @@ impl Habits {
         (seen.calls, seen.bytes) = (seen.calls + 1, seen.bytes.saturating_add(bytes));
         tally.counted_bytes = tally.counted_bytes.saturating_add(bytes.max(LEAST_COUNTED_BYTES));
         if is_offloaded {
-            let offloaded = &self.offloaded_since_review;
-            offloaded.store(offloaded.load(Relaxed).saturating_add(1), Relaxed);
+            increment(&self.offloaded_since_review);
         } else {
             self.is_in_use.store(true, Relaxed);
         }
@@ -188,10 +219,11 @@ impl Habits {
     }
 
     /// Counts a blocking call that MPI has completed, and returns whether a [review](Self::review) must follow.
+    #[inline(always)]
     pub fn count_blocking(&self) -> bool {
-        let mut tally = lock(&self.tally);
-        tally.blocking_calls += 1;
-        tally.blocking_calls >= tally.interval
+        let to_skip = self.blocking_calls_to_skip.load(Relaxed);
+        self.blocking_calls_to_skip.store(to_skip.saturating_sub(1), Relaxed);
+        to_skip == 0
     }
 
     /// Agrees on the habits. `maximum` gives the maximum of each value over the ranks.
@@ -220,14 +252,16 @@ impl Habits {
         let interval = tally.interval.max(1);
         let wanted = interval * BYTES_BETWEEN_REVIEWS / (counted_bytes as u64).max(1);
         tally.interval = wanted.min(2 * interval).min(LONGEST_INTERVAL);
+        self.blocking_calls_to_skip.store(tally.interval.saturating_sub(1) as u32, Relaxed);
     }
 
     /// Returns what this rank has seen since the last review, and starts a new tally.
     fn take_summaries(&self, ranks_per_core: u32) -> Summaries {
         let mut tally = lock(&self.tally);
-        tally.blocking_calls = 0;
         let seen = std::mem::take(&mut tally.seen).map(|seen| seen.summary(ranks_per_core));
-        let counted_bytes = std::mem::take(&mut tally.counted_bytes).try_into().unwrap_or(i64::MAX);
+        let small_calls: u64 = self.small_calls.iter().map(|calls| u64::from(calls.swap(0, Relaxed))).sum();
+        let counted_bytes = std::mem::take(&mut tally.counted_bytes).max(small_calls * LEAST_COUNTED_BYTES);
+        let counted_bytes = counted_bytes.try_into().unwrap_or(i64::MAX);
         std::array::from_fn(|index| seen.as_flattened().get(index).copied().unwrap_or(counted_bytes))
     }
 }
@@ -331,6 +365,17 @@ mod tests {
             let calls: [u32; 12] = std::array::from_fn(calls_until_review);
             assert_eq!([calls[0], calls[1], calls[2], calls[11]], expected);
         }
+    }
+
+    #[test]
+    fn few_small_calls_are_sampled_once_the_reviews_have_started() {
+        let habits = Habits::default();
+        let samples = |reason| (0..100).filter(|_| habits.wants_sample(Gatherv, reason)).count();
+        assert_eq!(samples(Reason::Small(8)), 100);
+        habits.count(Gatherv, 8, false);
+        assert_eq!([Reason::Small(8), Reason::NotReviewed, Reason::NoGain].map(samples), [0, 7, 100]);
+        habits.review(1, Some);
+        assert!(habits.wants_sample(Gatherv, Reason::UsuallySmall(8)));
     }
 
     #[test]

@@ -54,8 +54,8 @@ const MOST_RANKS_FOR_KERNEL_COPIES: u32 = 2;
 /// The rules that come first if this rank's node has a node stage. They cover only communicators inside the node,
 /// whose ranks all have the same answer to that.
 const NODE_STAGE_RULES: &str = "
-    scan nonblocking nodes=1 from 4M
-    allreduce scan reduce-scatter reduce-scatterv nodes=1 from 1M
+    scan nodes=1 from 4M
+    allreduce reduce-scatter reduce-scatterv nodes=1 from 1M
     reduce nonblocking persistent nodes=1 from 256K
 ";
 
@@ -234,6 +234,16 @@ impl Thresholds {
         self.depends_on_overlap(collective) || self.depends_on_agreed_size(collective, Form::Nonblocking)
     }
 
+    /// Succeeds if a call of some size is worth offloading.
+    #[inline(always)]
+    pub fn admit_any_size(&self, collective: Collective, form: Form) -> Result<(), Reason> {
+        match self.get(collective, form) {
+            Threshold::NEVER if form == Form::Blocking => Err(Reason::Blocking),
+            Threshold::NEVER => Err(Reason::Never),
+            _ => Ok(()),
+        }
+    }
+
     /// Succeeds if the call is worth offloading. `bytes` is `None` where the ranks do not all know the size of the whole
     /// call. A non-blocking call then counts as large as those before it, a persistent one passes until the ranks
     /// have agreed on its size, and a blocking one needs a threshold of 0.
@@ -245,9 +255,8 @@ impl Thresholds {
         bytes: Option<u64>,
         habit: impl FnOnce() -> Option<Habit>,
     ) -> Result<(), Reason> {
+        self.admit_any_size(collective, form)?;
         match (self.get(collective, form), bytes) {
-            (Threshold::NEVER, _) if form == Form::Blocking => Err(Reason::Blocking),
-            (Threshold::NEVER, _) => Err(Reason::Never),
             (Threshold(least), Some(bytes)) if bytes < least => Err(Reason::Small(least)),
             _ if form == Form::Nonblocking && self.depends_on_habit(collective) => {
                 self.admit_by_habit(collective, bytes, habit())
@@ -258,6 +267,7 @@ impl Thresholds {
         }
     }
 
+    #[inline(always)]
     fn admit_by_habit(
         &self,
         collective: Collective,

@@ -1,6 +1,7 @@
 //! Sends a collective call to the agent or to MPI.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -59,12 +60,17 @@ pub unsafe fn dispatch(
         return unsafe { decide_and_record(layer, profiler, &arguments(), comm, form, &{ native }) };
     }
     // SAFETY: the caller's promise.
-    match unsafe { screen(layer, &arguments(), comm, form) } {
-        Some(reason) => layer.count(Err(reason)),
+    let Some((reason, communicator)) = (unsafe { screen(layer, &arguments(), comm, form) }) else {
         // SAFETY: the caller's promise.
-        None => return unsafe { decide(layer, &arguments(), comm, form, &{ native }).0 },
+        return unsafe { decide(layer, &arguments(), comm, form, &{ native }).0 };
+    };
+    layer.count(Err(reason));
+    let (CallForm::Blocking, Some(communicator)) = (form, communicator) else { return native() };
+    let code = native();
+    if code == SUCCESS {
+        communicator.review_if_due(&layer.policy, arguments().collective);
     }
-    native()
+    code
 }
 
 /// # Safety
@@ -97,29 +103,38 @@ unsafe fn decide_and_record(
     code
 }
 
-/// Returns why a call goes to MPI, if that can be decided quickly and the layer has nothing else to do for the call.
+/// Returns why a call goes to MPI, if that can be decided quickly and the layer has nothing else to do before the call. The
+/// communicator comes with it in a job that has agents.
 ///
 /// # Safety
 /// As for `dispatch`.
 #[inline(always)]
-unsafe fn screen(layer: &Layer, arguments: &Arguments, comm: Comm, form: CallForm) -> Option<Reason> {
+unsafe fn screen(
+    layer: &Layer,
+    arguments: &Arguments,
+    comm: Comm,
+    form: CallForm,
+) -> Option<(Reason, Option<ManuallyDrop<Arc<Communicator>>>)> {
     if matches!(form, CallForm::Persistent(_)) {
         return None;
     } else if layer.teams.is_none() {
-        return Some(layer.reason_for_no_teams);
+        return Some((layer.reason_for_no_teams, None));
     }
-    let communicator = layer.communicators.find(comm)?;
-    let has_more_to_do = match form {
-        CallForm::Blocking => {
-            communicator.wants_team() || communicator.habits.counts_blocking(arguments.collective)
-        }
-        _ => communicator.depends_on_habit(&layer.policy, arguments.collective),
-    };
-    if has_more_to_do {
-        return None;
-    }
+    let (communicator, collective) = (layer.communicators.find(comm)?, arguments.collective);
+    // Finding a call's size takes most of the time, and many calls are never offloaded at any size.
+    let has_a_chance = communicator
+        .comm_rank
+        .and_then(|_| communicator.thresholds(&layer.policy).admit_any_size(collective, form.form()));
     // SAFETY: the caller's promise.
-    unsafe { admit(layer, arguments, &communicator, form) }.err()
+    let reason = has_a_chance.and_then(|()| unsafe { admit(layer, arguments, &communicator, form) }).err()?;
+    let has_more_to_do = match form {
+        CallForm::Blocking => communicator.wants_team(),
+        _ => {
+            communicator.depends_on_habit(&layer.policy, collective)
+                && communicator.habits.wants_sample(collective, reason)
+        }
+    };
+    (!has_more_to_do).then_some((reason, Some(communicator)))
 }
 
 /// Makes the call. Returns its code, and the reason if it went to MPI.
