@@ -98,12 +98,15 @@ impl Communicator {
         self.comm_rank.is_ok() && self.thresholds(policy).depends_on_habit(collective)
     }
 
-    /// Follows a blocking call that MPI has completed. It may itself be a blocking collective call.
+    /// Follows a blocking call that MPI has completed, and returns that call's code. It may itself be a blocking collective call.
     #[inline(always)]
-    pub fn review_if_due(&self, policy: &Policy, collective: Collective) {
-        if self.habits.counts_blocking(collective) && self.habits.count_blocking() {
-            self.habits.review(policy.core_use.ranks_per_core, |own| self.comm.allreduce_max(own));
+    pub fn review_if_due(&self, policy: &Policy, collective: Collective) -> c_int {
+        if !(self.habits.counts_blocking(collective) && self.habits.count_blocking()) {
+            return SUCCESS;
         }
+        // An error handler may free the communicator.
+        let (habits, comm) = (self.habits.clone(), self.comm);
+        habits.review(policy.core_use.ranks_per_core, |own| comm.allreduce_max(own)).err().unwrap_or(SUCCESS)
     }
 
     /// The communicator whose error handler gets the errors. Requests may outlive their own communicator.

@@ -7,7 +7,8 @@
 //!
 //! A review that only some ranks held would be matched with one of the program's own calls. Whether one is due therefore
 //! depends only on calls that MPI has accepted, which must be the same on every rank. Offloaded calls need not be: after a
-//! failure, one rank may give up sooner than another.
+//! failure, one rank may give up sooner than another. For the same reason, a habit holds until the next review, however
+//! many calls are offloaded by it.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -35,11 +36,10 @@ const LONGEST_PAUSE: u32 = 256;
 const BYTES_BETWEEN_REVIEWS: u64 = 16 << 20;
 const LEAST_COUNTED_BYTES: u64 = 64 << 10;
 /// The most blocking calls from one review to the next.
-const LONGEST_INTERVAL: u64 = 256;
-/// A review holds for this many offloaded calls, so that a program which has changed its ways does not lose for ever.
-const MOST_CALLS_ON_ONE_REVIEW: u32 = 512;
-/// Taking a sample costs as much as a small call. So of the calls that are probably small, only the first few after a
-/// review are sampled, and then one in many. That number is prime, so that it seldom falls in step with a program's loop.
+const LONGEST_INTERVAL: u64 = 64;
+/// Taking a sample costs as much as a small call. So calls that are usually small, or have never been reviewed, are
+/// *skimmed*: the first few after a review are sampled, and then one in many. That number is prime, so that it seldom falls in
+/// step with a program's loop.
 const FIRST_SAMPLES: u32 = 4;
 const CALLS_FOR_EACH_SAMPLE: u32 = 31;
 /// What a rank says in a review of a collective that it has not seen.
@@ -51,7 +51,7 @@ type Summaries = [i64; 2 * COLLECTIVES + 1];
 /// What the ranks have agreed about one collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Habit {
-    /// The mean size of its recent calls, on the rank where that was greatest.
+    /// The mean size of its recently sampled calls, on the rank where that was greatest.
     pub bytes: u64,
     /// Whether the ranks overlap it with enough work to gain from offloading it.
     pub gains: bool,
@@ -66,9 +66,8 @@ pub struct Habits {
     is_in_use: AtomicBool,
     /// How many more blocking calls that could hold a review go by without one.
     blocking_calls_to_skip: AtomicU32,
-    offloaded_since_review: AtomicU32,
-    /// By collective, the calls since the last review that were probably small.
-    small_calls: [AtomicU32; COLLECTIVES],
+    /// By collective, the calls since the last review that were [skimmed](FIRST_SAMPLES).
+    skimmed_calls: [AtomicU32; COLLECTIVES],
     tally: Mutex<Tally>,
 }
 
@@ -157,20 +156,11 @@ fn can_hold_review(collective: Collective) -> bool {
     matches!(collective, Barrier | Allreduce | Allgather | Allgatherv | Alltoall)
 }
 
-/// Adds 1 to a counter, and returns its earlier value.
-#[inline(always)]
-fn increment(counter: &AtomicU32) -> u32 {
-    let earlier = counter.load(Relaxed);
-    counter.store(earlier.saturating_add(1), Relaxed);
-    earlier
-}
-
 impl Habits {
-    /// The habit of a collective, if a review has covered it and still holds.
+    /// The habit of a collective, once a review has covered it.
     #[inline]
     pub fn get(&self, collective: Collective) -> Option<Habit> {
-        let holds = self.offloaded_since_review.load(Relaxed) < MOST_CALLS_ON_ONE_REVIEW;
-        self.last_agreed(collective as usize).filter(|_| holds)
+        self.last_agreed(collective as usize)
     }
 
     #[inline]
@@ -187,7 +177,9 @@ impl Habits {
             _ if !self.is_in_use.load(Relaxed) => true,
             Reason::Small(_) => false,
             Reason::NotReviewed | Reason::UsuallySmall(_) => {
-                let earlier = increment(&self.small_calls[collective as usize]);
+                let calls = &self.skimmed_calls[collective as usize];
+                let earlier = calls.load(Relaxed);
+                calls.store(earlier.wrapping_add(1), Relaxed);
                 earlier < FIRST_SAMPLES || earlier.is_multiple_of(CALLS_FOR_EACH_SAMPLE)
             }
             _ => true,
@@ -200,9 +192,7 @@ impl Habits {
         let seen = &mut tally.seen[collective as usize];
         (seen.calls, seen.bytes) = (seen.calls + 1, seen.bytes.saturating_add(bytes));
         tally.counted_bytes = tally.counted_bytes.saturating_add(bytes.max(LEAST_COUNTED_BYTES));
-        if is_offloaded {
-            increment(&self.offloaded_since_review);
-        } else {
+        if !is_offloaded {
             self.is_in_use.store(true, Relaxed);
         }
     }
@@ -230,10 +220,14 @@ impl Habits {
     ///
     /// The greatest share of work counts, because the rank that works longest is the one that the others wait for.
     #[cold]
-    pub fn review(&self, ranks_per_core: u32, maximum: impl FnOnce(Summaries) -> Option<Summaries>) {
-        let Some([summaries @ .., counted_bytes]) = maximum(self.take_summaries(ranks_per_core)) else {
-            return;
-        };
+    pub fn review<E>(
+        &self,
+        ranks_per_core: u32,
+        maximum: impl FnOnce(Summaries) -> Result<Summaries, E>,
+    ) -> Result<(), E> {
+        // If the review fails, the error handler's own calls must not begin another.
+        self.blocking_calls_to_skip.store(u32::MAX, Relaxed);
+        let [summaries @ .., counted_bytes] = maximum(self.take_summaries(ranks_per_core))?;
         let mut tally = lock(&self.tally);
         for (index, &[bytes, work]) in summaries.as_chunks().0.iter().enumerate() {
             let earlier = self.last_agreed(index);
@@ -247,20 +241,25 @@ impl Habits {
             }
             self.agreed[index].store(bytes * 4 + u64::from(verdict.gains()) * 2 + 1, Relaxed);
         }
-        self.offloaded_since_review.store(0, Relaxed);
         // The interval grows gradually, so that a short job gains too.
         let interval = tally.interval.max(1);
         let wanted = interval * BYTES_BETWEEN_REVIEWS / (counted_bytes as u64).max(1);
         tally.interval = wanted.min(2 * interval).min(LONGEST_INTERVAL);
         self.blocking_calls_to_skip.store(tally.interval.saturating_sub(1) as u32, Relaxed);
+        Ok(())
     }
 
     /// Returns what this rank has seen since the last review, and starts a new tally.
     fn take_summaries(&self, ranks_per_core: u32) -> Summaries {
         let mut tally = lock(&self.tally);
         let seen = std::mem::take(&mut tally.seen).map(|seen| seen.summary(ranks_per_core));
-        let small_calls: u64 = self.small_calls.iter().map(|calls| u64::from(calls.swap(0, Relaxed))).sum();
-        let counted_bytes = std::mem::take(&mut tally.counted_bytes).max(small_calls * LEAST_COUNTED_BYTES);
+        // Few of the skimmed calls have been sampled, so each counts as large as its collective usually is.
+        let skimmed_bytes = self.skimmed_calls.iter().enumerate().map(|(index, calls)| {
+            let usual = self.last_agreed(index).map_or(0, |habit| habit.bytes);
+            usual.max(LEAST_COUNTED_BYTES).saturating_mul(calls.swap(0, Relaxed).into())
+        });
+        let counted_bytes =
+            std::mem::take(&mut tally.counted_bytes).max(skimmed_bytes.fold(0, u64::saturating_add));
         let counted_bytes = counted_bytes.try_into().unwrap_or(i64::MAX);
         std::array::from_fn(|index| seen.as_flattened().get(index).copied().unwrap_or(counted_bytes))
     }
@@ -279,9 +278,13 @@ mod tests {
         habits.add_timing(collective, Timing { work, inside, ..Timing::default() });
     }
 
+    fn review_alone(habits: &Habits, ranks_per_core: u32) {
+        habits.review(ranks_per_core, Ok::<_, ()>).unwrap();
+    }
+
     fn gains_after(habits: &Habits, work: u64, inside: u64) -> bool {
         call(habits, Bcast, 1 << 20, work, inside);
-        habits.review(1, Some);
+        review_alone(habits, 1);
         habits.get(Bcast).unwrap().gains
     }
 
@@ -293,14 +296,18 @@ mod tests {
             call(&other, Gatherv, 8, 50, 50);
         }
         assert_eq!(root.get(Gatherv), None);
-        root.review(1, |first| {
-            let mut all = None;
-            other.review(1, |second| Some(*all.insert(std::array::from_fn(|at| first[at].max(second[at])))));
-            all
-        });
+        let with_the_other = |first: Summaries| {
+            let mut all = first;
+            other.review(1, |second| {
+                all = std::array::from_fn(|at| first[at].max(second[at]));
+                Ok::<_, ()>(all)
+            })?;
+            Ok::<_, ()>(all)
+        };
+        root.review(1, with_the_other).unwrap();
         let agreed = Some(Habit { bytes: 2000, gains: true });
         assert_eq!([root.get(Gatherv), other.get(Gatherv), root.get(Bcast)], [agreed, agreed, None]);
-        root.review(1, Some);
+        review_alone(&root, 1);
         assert_eq!(root.get(Gatherv), agreed);
     }
 
@@ -309,7 +316,7 @@ mod tests {
         for (ranks_per_core, gains) in [(1, false), (2, true)] {
             let habits = Habits::default();
             call(&habits, Bcast, 1 << 20, 25, 75);
-            habits.review(ranks_per_core, Some);
+            review_alone(&habits, ranks_per_core);
             assert_eq!(habits.get(Bcast).unwrap().gains, gains);
         }
     }
@@ -339,7 +346,7 @@ mod tests {
         let habits = Habits::default();
         let gains_when_large = |work, inside| {
             call(&habits, Bcast, 64 << 20, work, inside);
-            habits.review(1, Some);
+            review_alone(&habits, 1);
             habits.get(Bcast).unwrap().gains
         };
         assert_eq!(
@@ -352,14 +359,14 @@ mod tests {
 
     #[test]
     fn reviews_begin_early_and_are_rarer_for_smaller_calls() {
-        for (bytes, expected) in [(8, [1, 2, 4, 256]), (1 << 20, [1, 2, 4, 16]), (64 << 20, [1; 4])] {
+        for (bytes, expected) in [(8, [1, 2, 4, 64]), (1 << 20, [1, 2, 4, 16]), (64 << 20, [1; 4])] {
             let habits = Habits::default();
             let calls_until_review = |_| {
                 let calls = (1..).find(|_| {
                     habits.count(Alltoallv, bytes, false);
                     habits.count_blocking()
                 });
-                habits.review(1, Some);
+                review_alone(&habits, 1);
                 calls.unwrap()
             };
             let calls: [u32; 12] = std::array::from_fn(calls_until_review);
@@ -368,14 +375,28 @@ mod tests {
     }
 
     #[test]
-    fn few_small_calls_are_sampled_once_the_reviews_have_started() {
+    fn few_skimmed_calls_are_sampled_once_the_reviews_have_started() {
         let habits = Habits::default();
         let samples = |reason| (0..100).filter(|_| habits.wants_sample(Gatherv, reason)).count();
         assert_eq!(samples(Reason::Small(8)), 100);
         habits.count(Gatherv, 8, false);
         assert_eq!([Reason::Small(8), Reason::NotReviewed, Reason::NoGain].map(samples), [0, 7, 100]);
-        habits.review(1, Some);
+        review_alone(&habits, 1);
         assert!(habits.wants_sample(Gatherv, Reason::UsuallySmall(8)));
+    }
+
+    #[test]
+    fn calls_that_are_not_sampled_bring_the_next_review_nearer_too() {
+        let habits = Habits::default();
+        habits.count(Gatherv, 1 << 20, false);
+        let calls_until_review = |_| {
+            review_alone(&habits, 1);
+            (1..).find(|_| {
+                habits.wants_sample(Gatherv, Reason::UsuallySmall(4 << 20));
+                habits.count_blocking()
+            })
+        };
+        assert_eq!((0..10).map(calls_until_review).max(), Some(Some(16)));
     }
 
     #[test]

@@ -91,7 +91,7 @@ pub fn start() {
 
     // Lower ranks have greater marks, so the maximum finds the lowest rank with each problem. Only that rank prints it.
     let mark = (size - rank) as i64;
-    let Some([misconfigured, agentless, require, min_bytes, rules_bytes, profiles, lacks_heap, link]) =
+    let Ok([misconfigured, agentless, require, min_bytes, rules_bytes, profiles, lacks_heap, link]) =
         MPI.world.allreduce_max([
             if settings_error.is_some() { mark } else { 0 },
             if context.is_err() { mark } else { 0 },

@@ -145,21 +145,18 @@ impl Policy {
         }
     }
 
-    /// Only ranks of one world are sure to have the same rules, and so to [review](crate::habits) at the same calls.
     #[cold]
     pub fn thresholds(&self, comm: Comm, origin: Origin) -> Box<Thresholds> {
         let node_of = |member: i32| self.nodes.get(member as usize).copied().unwrap_or(0);
         let (nodes, ranks_per_node) = spread(comm.members().unwrap_or_default().into_iter().map(node_of));
         let placement = Placement { link: self.link, nodes, ranks_per_node };
+        // Only ranks of one world are sure to have the same rules, and so to hold their reviews at the same calls.
         let can_agree = origin == Origin::World;
-        let threshold = |index: usize, form: Form, is_seen_to_gain: bool| {
+        let threshold = |index: usize, form: Form, may_gain: bool| {
             let collective = Collective::ALL[index];
             let must_be_seen = form == Form::Nonblocking && only_copies(collective);
-            let defaults = if must_be_seen && !is_seen_to_gain {
-                &self.rules_without_overlap
-            } else {
-                &self.default_rules
-            };
+            let defaults =
+                if must_be_seen && !may_gain { &self.rules_without_overlap } else { &self.default_rules };
             self.threshold(defaults, collective, form, placement)
         };
         Box::new(Thresholds {
@@ -245,8 +242,8 @@ impl Thresholds {
     }
 
     /// Succeeds if the call is worth offloading. `bytes` is `None` where the ranks do not all know the size of the whole
-    /// call. A non-blocking call then counts as large as those before it, a persistent one passes until the ranks
-    /// have agreed on its size, and a blocking one needs a threshold of 0.
+    /// call. If they can agree on a size, a non-blocking call then counts as large as those before it, and a persistent one
+    /// is admitted until they have agreed. Any other such call needs a threshold of 0.
     #[inline(always)]
     pub fn admit(
         &self,

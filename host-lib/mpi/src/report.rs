@@ -22,7 +22,7 @@ pub enum Reason {
     /// The rules never offload this non-blocking or persistent collective.
     Never,
     UnknownSize,
-    /// Its [habit](crate::habits) decides, and no review that still holds has covered it.
+    /// Its [habit](crate::habits) decides, and no review has covered it yet.
     NotReviewed,
     /// The recent calls of its collective were smaller than this threshold, on average.
     UsuallySmall(u64),
@@ -74,7 +74,7 @@ impl Reason {
                 "no rank knows its whole size, and its rule is not \"from 0\" (OUTBOARD_MPI_RULES)"
             }
             Self::NotReviewed => {
-                "its size and overlap are not known until a blocking barrier or allreduce on its communicator"
+                "its size and overlap are not known until MPI does a blocking barrier or allreduce on its communicator"
             }
             Self::UsuallySmall(bytes) => {
                 return format!(

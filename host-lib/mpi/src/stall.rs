@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use outboard::{Collective, Team};
-use outboard_mpi_formats::{Form, Threshold};
+use outboard_mpi_formats::{Form, Threshold, has_agreed_size};
 use outboard_proto::{Ranks, format_bytes};
 
 use crate::layer::Layer;
@@ -74,7 +74,9 @@ impl StallWatch {
         let late: Ranks =
             late.iter().filter_map(|&other| members.get(other)).map(|&other| other as u32).collect();
         let cause = match self.threshold {
-            Threshold(0) => "a different collective, datatype or operator".into(),
+            Threshold(bytes) if bytes == 0 || !has_agreed_size(self.collective) => {
+                "a different collective, datatype or operator".into()
+            }
             Threshold(bytes) => format!(
                 "a different size, since a call of less than {} goes to MPI instead ({})",
                 format_bytes(bytes),

@@ -77,7 +77,7 @@ impl Teams {
     /// Returns a cached or new team of the ranks of an intra-communicator. This is a blocking collective call on
     /// `comm`, and has the same outcome on every rank.
     pub fn lease(&self, mut comm: Comm, origin: Origin, need: Need) -> Result<Arc<TeamLease>, Reason> {
-        if origin == Origin::Unknown && comm.allreduce_max([sessions::any_was_opened().into()]) != Some([0]) {
+        if origin == Origin::Unknown && comm.allreduce_max([sessions::any_was_opened().into()]) != Ok([0]) {
             return Err(Reason::Session);
         }
         let members = comm.members().ok_or(Reason::OtherWorld)?;
@@ -94,7 +94,7 @@ impl Teams {
         // one. A rank that has lost its agent proposes none.
         let id = idle.as_ref().filter(|_| self.context.is_connected()).map_or(0, |formed| formed.id);
         let [highest, negated_lowest, fresh_id, any_is_full] =
-            comm.allreduce_max([id, -id, fresh_id, is_full.into()]).ok_or(Reason::NoTeam)?;
+            comm.allreduce_max([id, -id, fresh_id, is_full.into()]).or(Err(Reason::NoTeam))?;
         let formed = match idle.filter(|_| highest == -negated_lowest && highest != 0) {
             Some(formed) => formed,
             None if any_is_full != 0 => return Err(Reason::NoTeam),

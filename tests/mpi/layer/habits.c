@@ -52,7 +52,7 @@ static void exchange_persistently(int bytes) {
     MPI_Start(&exchange.request), finish(&exchange), MPI_Request_free(&exchange.request);
 }
 
-/* The rule is "alltoallv from 64K", so only sizes count. The first reviews are 1, 2 and 4 blocking calls apart. */
+/* The rule is "alltoallv from 64K", so only sizes count. The first reviews are one and two blocking calls apart. */
 void test_usual_size(void) {
     int value = 0;
     MPI_Request request;
@@ -68,11 +68,6 @@ void test_usual_size(void) {
     OFFLOADED(exchange_once(8, 0)), PASSED(MPI_Barrier(WORLD));
     OFFLOADED(exchange_once(8, 0)), PASSED(MPI_Barrier(WORLD));
     PASSED(exchange_once(1 << 17, 0));
-
-    /* Without a further review, the calls go back to MPI. */
-    for (int i = 0; i < 4; i++) PASSED(MPI_Barrier(WORLD));
-    for (int i = 0; i < 512; i++) OFFLOADED(exchange_once(8, 0));
-    PASSED(exchange_once(8, 0));
 
     OFFLOADED(exchange_persistently(1 << 17)), PASSED(exchange_persistently(1 << 15));
 }

@@ -148,13 +148,13 @@ impl Comm {
         copy
     }
 
-    /// Returns the maximum of each value over all ranks. This is a blocking collective call.
-    pub fn allreduce_max<const N: usize>(self, mine: [i64; N]) -> Option<[i64; N]> {
+    /// Returns the maximum of each value over all ranks, or MPI's error code. This is a blocking collective call.
+    pub fn allreduce_max<const N: usize>(self, mine: [i64; N]) -> Result<[i64; N], c_int> {
         let (mut all, max) = ([0; N], MPI.operators[3]);
         let allreduce = native!("MPI_Allreduce", *const i64, *mut i64, c_int, Datatype, Operator, Comm);
         // SAFETY: both arrays have `N` elements of that type.
         let code = unsafe { allreduce(mine.as_ptr(), all.as_mut_ptr(), N as c_int, MPI.int64, max, self) };
-        (code == SUCCESS).then_some(all)
+        if code == SUCCESS { Ok(all) } else { Err(code) }
     }
 
     pub fn barrier(self) {

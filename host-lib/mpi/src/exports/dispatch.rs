@@ -66,11 +66,10 @@ pub unsafe fn dispatch(
     };
     layer.count(Err(reason));
     let (CallForm::Blocking, Some(communicator)) = (form, communicator) else { return native() };
-    let code = native();
-    if code == SUCCESS {
-        communicator.review_if_due(&layer.policy, arguments().collective);
+    match native() {
+        SUCCESS => communicator.review_if_due(&layer.policy, arguments().collective),
+        code => code,
     }
-    code
 }
 
 /// # Safety
@@ -177,15 +176,21 @@ unsafe fn decide(
         }
         Err(reason) => reason,
     };
-    let code = native();
+    let mut code = native();
     match (form, sample, communicator) {
         _ if code != SUCCESS => {}
-        (CallForm::Immediate(request), Some(sample), _) => sample.end(layer, false, Some(written(request))),
+        (CallForm::Immediate(request), Some(sample), Some(communicator)) => {
+            if reason == Reason::NoGain {
+                // Reductions use the same team, so timing must not decide whether the communicator asks for one.
+                let _ = communicator.team();
+            }
+            sample.end(layer, false, Some(written(request)));
+        }
         (CallForm::Persistent(request), ..) if layer.report.is_some() || layer.profiler.is_some() => {
             layer.requests.note_passed(written(request), reason)
         }
         (CallForm::Blocking, _, Some(communicator)) => {
-            communicator.review_if_due(&layer.policy, arguments.collective)
+            code = communicator.review_if_due(&layer.policy, arguments.collective)
         }
         _ => {}
     }
@@ -231,7 +236,7 @@ unsafe fn offload(
 /// `_init` call may be.
 fn agree_on_size(plan: &OffloadPlan, comm: Comm) -> Result<(), Reason> {
     let Threshold(least) = plan.threshold;
-    let any_is_large = comm.allreduce_max([(plan.flow.longest_bytes() >= least).into()]) == Some([1]);
+    let any_is_large = comm.allreduce_max([(plan.flow.longest_bytes() >= least).into()]) == Ok([1]);
     if any_is_large { Ok(()) } else { Err(Reason::Small(least)) }
 }
 
