@@ -65,6 +65,9 @@ static const struct {
  * layer gives huge pages to memory that it uses again, which a program on plain MPI would not have. */
 static double *inputs[2], *outputs[2];
 
+/* The C library's own malloc, which is the one that a program on plain MPI has. The heap does not replace it. */
+void *__libc_malloc(size_t bytes);
+
 static void work(long turns) {
     double value = 1;
     while (turns--) value = value * 0.999 + 0.5;
@@ -125,7 +128,8 @@ static void round_of(call_fn *call, enum form form, int bytes, int rank, int is_
     static int first;
     first = !first;
     for (int turn = 0, through = first; turn < 2; turn++, through = !through) {
-        in = inputs[through] = malloc(MOST_BYTES), out = outputs[through] = malloc(MOST_BYTES);
+        void *(*allocate)(size_t) = through ? malloc : __libc_malloc;
+        in = inputs[through] = allocate(MOST_BYTES), out = outputs[through] = allocate(MOST_BYTES);
         for (int i = 0; i < whole; i++) in[i] = out[i] = rank + 1;
     }
     long turns = form == WITH_WORK ? turns_like(call) : 0;

@@ -46,7 +46,7 @@ impl<'a> Point<'a> {
 }
 
 /// Measures `collectives`, or all if there are none, under `rules` or else the default rules.
-pub fn run(mpi: &Mpi, collectives: &[String], rules: Option<&str>) -> Result<()> {
+pub fn run(mpi: &Mpi, collectives: &[String], rules: Option<&str>, has_heap: bool) -> Result<()> {
     let program = mpi.compile_c("grid", &sources().join("grid.c"), &["-O2"])?;
     for over_tcp in [false, true] {
         let job = || {
@@ -56,6 +56,7 @@ pub fn run(mpi: &Mpi, collectives: &[String], rules: Option<&str>) -> Result<()>
             );
             let job = job.ranks(2).with_layer().set("OUTBOARD_MPI_REQUIRE=1").limit_seconds(3600);
             let job = job.set(format!("OUTBOARD_MPI_RULES={}", rules.unwrap_or_default()));
+            let job = job.set(format!("OUTBOARD_MPI_HEAP={}", u8::from(has_heap)));
             if over_tcp { job.over_tcp() } else { job }
         };
         let (agents, wire) = if over_tcp {

@@ -43,6 +43,9 @@ pub struct Task {
     /// The rules for the measurement `grid`. With "from 0" it shows where offload wins [default: the layer's own].
     #[arg(long)]
     rules: Option<String>,
+    /// Run the measurement `grid` with the heap, for the calls that go through the layer.
+    #[arg(long)]
+    heap: bool,
     /// Only the tests or programs whose names contain this.
     #[arg(default_value = "")]
     filter: String,
@@ -53,7 +56,7 @@ impl Task {
         if self.bench {
             let mpi = Mpi::build(self.with[0], Profile::Release)?;
             if "grid".contains(&self.filter) {
-                grid::run(&mpi, &self.collectives, self.rules.as_deref())?;
+                grid::run(&mpi, &self.collectives, self.rules.as_deref(), self.heap)?;
             }
             bench::run(&mpi, self.rounds, &self.filter)?;
         } else {
