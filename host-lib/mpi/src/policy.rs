@@ -51,7 +51,7 @@ const FEW_RANKS_RULES: &str = "
 /// More ranks are faster if each copies its own.
 const MOST_RANKS_FOR_KERNEL_COPIES: u32 = 2;
 
-/// The rules that come first if this rank's node has a node stage. They cover only communicators inside the node,
+/// The rules that come before all those if this rank's node has a node stage. They cover only communicators inside the node,
 /// whose ranks all have the same answer to that.
 const NODE_STAGE_RULES: &str = "
     scan nodes=1 from 4M
@@ -59,9 +59,10 @@ const NODE_STAGE_RULES: &str = "
     reduce nonblocking persistent nodes=1 from 256K
 ";
 
-/// The rules that join those if every rank has the heap. The ranks then copy from each other without the kernel.
+/// The rules that come first if every rank also has the heap. The ranks then copy from each other without the kernel.
 const HEAP_RULES: &str = "
-    bcast gather scatter allgather allgatherv alltoall reduce exscan nodes=1 from 1M
+    bcast gather scatter allgather allgatherv alltoall scan exscan nodes=1 from 1M
+    reduce blocking nodes=1 from 1M
 ";
 
 /// The sources of thresholds for a job, in the order in which they apply.
@@ -122,8 +123,8 @@ impl Policy {
             has_spare_cores && spread(nodes.iter().copied()).1 <= MOST_RANKS_FOR_KERNEL_COPIES;
         let defaults = |is_overlapped: bool| {
             let sets = [
-                (has_node_stage, NODE_STAGE_RULES),
                 (has_node_stage && has_heap, HEAP_RULES),
+                (has_node_stage, NODE_STAGE_RULES),
                 (is_overlapped && has_heap, SPARE_CORE_HEAP_RULES),
                 (is_overlapped, SPARE_CORE_RULES),
                 (is_overlapped && agents_keep_up, FEW_RANKS_RULES),
