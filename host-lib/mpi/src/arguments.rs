@@ -134,9 +134,8 @@ impl Arguments {
         let is_root =
             usize::try_from(self.root).ok().filter(|&root| root < comm_rank.size)? == comm_rank.rank;
         let Self { send, receive, .. } = *self;
-        let operand = |side: Side| (!side.is_in_place()).then_some(Operand { side, comm_rank });
+        let operand = |side| Operand::new(side, comm_rank);
         let reads = |side| Some(Flow::Apart { input: Some(operand(side)?), output: None });
-        let both = |side| Some(Flow::Apart { input: Some(operand(side)?), output: Some(operand(receive)?) });
         match self.collective {
             Barrier => Some(Flow::Apart { input: None, output: None }),
             Bcast if is_root => reads(send),
@@ -146,16 +145,25 @@ impl Arguments {
             }
             Exscan if comm_rank.rank == 0 => reads(if send.is_in_place() { receive } else { send }),
             Scatter | Scatterv if receive.is_in_place() => operand(send).map(Flow::KeepsOwn),
-            Scatter | Scatterv => both(send),
+            Scatter | Scatterv => Flow::apart(send, receive, comm_rank),
             // The result goes to the start of the buffer, and not to this rank's block of it.
-            ReduceScatter | ReduceScatterv if send.is_in_place() => both(Side { base: receive.base, ..send }),
+            ReduceScatter | ReduceScatterv if send.is_in_place() => {
+                Flow::apart(Side { base: receive.base, ..send }, receive, comm_rank)
+            }
             _ if send.is_in_place() => operand(receive).map(Flow::InPlace),
-            _ => both(send),
+            _ => Flow::apart(send, receive, comm_rank),
         }
     }
 }
 
 impl Flow {
+    /// Reads `send` and writes `receive`. Returns `None` if either is `MPI_IN_PLACE`.
+    #[inline(always)]
+    fn apart(send: Side, receive: Side, comm_rank: CommRank) -> Option<Self> {
+        let (input, output) = (Operand::new(send, comm_rank)?, Operand::new(receive, comm_rank)?);
+        Some(Self::Apart { input: Some(input), output: Some(output) })
+    }
+
     /// The bytes of the whole vector, or of all ranks' blocks, which MPI requires to be equal on every rank. The inner
     /// `None` is for the collectives where a rank knows only its own part, and the outer for invalid arguments.
     #[inline(always)]
@@ -199,6 +207,12 @@ impl Flow {
 }
 
 impl Operand {
+    /// Returns `None` for `MPI_IN_PLACE`.
+    #[inline(always)]
+    fn new(side: Side, comm_rank: CommRank) -> Option<Self> {
+        (!side.is_in_place()).then_some(Self { side, comm_rank })
+    }
+
     /// Whether it has a block for each rank.
     #[inline]
     pub fn is_divided(&self) -> bool {

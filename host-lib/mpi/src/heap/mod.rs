@@ -102,12 +102,16 @@ fn count(block: std::io::Result<Span>) -> Option<NonNull<c_void>> {
 }
 
 /// Returns `None` if the allocation is to be passed on.
-#[inline]
+#[inline(always)]
 fn allocate(bytes: usize, alignment: usize, contents: Contents) -> Option<NonNull<c_void>> {
+    #[inline(never)]
+    fn serve(bytes: usize, alignment: usize, contents: Contents) -> Option<NonNull<c_void>> {
+        count(keeping_errno(|| Allocator::global().allocate(bytes, alignment, contents)))
+    }
     if bytes < SMALLEST_BYTES || !is_on() || !alignment.is_power_of_two() {
         return None;
     }
-    count(keeping_errno(|| Allocator::global().allocate(bytes, alignment, contents)))
+    serve(bytes, alignment, contents)
 }
 
 /// `free` must not change `errno`, and programs expect the same of a `malloc` that succeeds.
